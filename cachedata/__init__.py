@@ -1,0 +1,32 @@
+"""Cache the deterministic half of a PyTorch data pipeline, and batch the rest."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import CacheError, CacheWarning
+
+if TYPE_CHECKING:
+    from .dataset import CachedDataset
+    from .loader.dataloader import DataLoader
+    from .split.marks import deterministic, stochastic
+
+__version__ = "0.1.0"
+__all__ = ["CacheError", "CacheWarning", "CachedDataset", "DataLoader", "deterministic", "stochastic"]
+
+# Imported on first use, so that the command line can answer without loading torch.
+_HOMES = {
+    "CachedDataset": ".dataset",
+    "DataLoader": ".loader.dataloader",
+    "deterministic": ".split.marks",
+    "stochastic": ".split.marks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

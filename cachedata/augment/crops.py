@@ -1,0 +1,136 @@
+"""Rules for the steps that only move pixels: crops, pads and flips."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from ..kernels.primitives import Border
+from .draws import Draws
+from .kinds import Kind
+from .lowering import Lowering
+from .rule import Action, NoRule, Rule, is_v2
+
+_BORDERS = {
+    "constant": Border.CONSTANT,
+    "edge": Border.EDGE,
+    "reflect": Border.REFLECT,
+    "symmetric": Border.SYMMETRIC,
+}
+
+
+def require_image(kind: Kind) -> None:
+    if kind.type == "array":
+        raise NoRule("its input is a numpy array")
+
+
+def size_column(size: Any) -> np.ndarray:
+    """A (height, width) setting as int64 [2, 1]."""
+    if len(size) != 2 or not all(isinstance(side, int | np.integer) and side > 0 for side in size):
+        raise NoRule("its size is not two positive whole numbers")
+    return np.array(size, np.int64)[:, None]
+
+
+def _flip(axis: int, step: Any, kind: Kind) -> Action:
+    require_image(kind)
+    return lambda batch, draws: batch.flip(axis, draws.uniform(1)[0] < float(step.p))
+
+
+def _center_crop(step: Any, kind: Kind) -> Action:
+    require_image(kind)
+    size = size_column(step.size)
+
+    def crop(batch: Lowering, draws: Draws) -> None:
+        missing = np.maximum(size - batch.size, 0)
+        if missing.any():
+            batch.pad(missing // 2, (missing + 1) // 2, Border.CONSTANT, (0,) * kind.channels)
+        batch.crop(np.rint((batch.size - size) / 2).astype(np.int64), size)
+
+    return crop
+
+
+def _pad(step: Any, kind: Kind) -> Action:
+    require_image(kind)
+    pad, margins = _padder(step, kind), _margins(step.padding)
+    return lambda batch, draws: pad(batch, *margins)
+
+
+def _random_crop(step: Any, kind: Kind) -> Action:
+    require_image(kind)
+    size, padding = size_column(step.size), step.padding
+    pads = padding is not None or step.pad_if_needed
+    if padding is not None and is_v2(step):
+        padding = [padding[side] for side in (0, 2, 1, 3)]  # It keeps left, right, top, bottom.
+    pad, margins = _padder(step, kind) if pads else None, _margins(0 if padding is None else padding)
+    # v1 pads a second time, and a reflection of a reflection is not one long reflection.
+    twice = padding is not None and not is_v2(step) and step.padding_mode in ("reflect", "symmetric")
+
+    def crop(batch: Lowering, draws: Draws) -> None:
+        before, after = margins
+        if pad and step.pad_if_needed:
+            missing = np.maximum(size - batch.size - before - after, 0)
+            if twice:
+                pad(batch, before, after)
+                before = after = np.zeros_like(before)
+            before, after = before + missing, after + missing
+        if pad and (before.any() or after.any()):
+            pad(batch, before, after)
+        choices = batch.size - (size - 1)
+        batch.require(
+            choices > 0, f"the crop ({size[0, 0]}x{size[1, 0]}) is larger than the image ({{size}})"
+        )
+        batch.crop((draws.uniform(2) * choices).astype(np.int64), size)
+
+    return crop
+
+
+def _margins(padding: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Torchvision's one, two or four numbers, as (top, left) and (bottom, right)."""
+    sides = list(padding) if isinstance(padding, list | tuple) else [padding]
+    if len(sides) not in (1, 2, 4) or not all(type(side) is int and side >= 0 for side in sides):
+        raise NoRule("its padding is negative, or not whole numbers")
+    left, top, right, bottom = sides * (4 // len(sides))
+    return np.array([[top], [left]]), np.array([[bottom], [right]])
+
+
+def _padder(step: Any, kind: Kind) -> Callable[[Lowering, np.ndarray, np.ndarray], None]:
+    if step.padding_mode not in _BORDERS:
+        raise NoRule("its padding mode is unknown")
+    border = _BORDERS[step.padding_mode]
+    fill = _fill(step, kind, border)
+
+    def pad(batch: Lowering, before: np.ndarray, after: np.ndarray) -> None:
+        if kind.is_tensor and border in (Border.REFLECT, Border.SYMMETRIC):
+            room = batch.size - (border == Border.REFLECT)
+            batch.require(np.maximum(before, after) <= room, "the padding is too wide to mirror ({size})")
+        batch.pad(before, after, border, fill)
+
+    return pad
+
+
+def _fill(step: Any, kind: Kind, border: Border) -> tuple[float, ...]:
+    fill = 0 if step.fill is None else step.fill
+    several = isinstance(fill, list | tuple)
+    values = list(fill) if several else [fill]
+    if not all(isinstance(value, int | float) for value in values) or len(values) not in (1, kind.channels):
+        raise NoRule("its fill is not one number, or one for each channel")
+    if several and kind.is_tensor and (not is_v2(step) or border != Border.CONSTANT):
+        raise NoRule("torchvision takes only one number as this fill")
+    if kind.dtype == torch.uint8:
+        if not all(0 <= value <= 255 for value in values):
+            raise NoRule("its fill is outside 0 to 255")
+        values = [int(value) for value in values]
+    return tuple(values) * (kind.channels // len(values))
+
+
+RULES = [
+    Rule((v1.RandomVerticalFlip, v2.RandomVerticalFlip), partial(_flip, 0)),
+    Rule((v1.RandomHorizontalFlip, v2.RandomHorizontalFlip), partial(_flip, 1)),
+    Rule((v1.CenterCrop, v2.CenterCrop), _center_crop),
+    Rule((v1.Pad, v2.Pad), _pad),
+    Rule((v1.RandomCrop, v2.RandomCrop), _random_crop),
+]

@@ -1,0 +1,1 @@
+"""Makes batches: takes stored records through the live steps, and collates them."""

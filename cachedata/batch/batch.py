@@ -1,0 +1,150 @@
+"""One batch, from its indices to its samples or their collation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from .. import rng
+from ..augment.draws import Draws, combine, sample_keys
+from ..kernels.runner import Runner
+from ..naming import name_samples
+from ..store.layout import Rows, Store
+from .collate import collate, separate
+from .lane import Lane, Progress, StepFailed
+from .pipeline import Pipeline
+
+_WHOLE_SAMPLE = combine("sample")
+
+
+class Task(NamedTuple):
+    """All that a batch depends on."""
+
+    indices: Sequence[Any]
+    #: The epoch's key, and how many samples came before these.
+    key: int
+    position: int
+
+
+class _Group(NamedTuple):
+    """The batch's samples of one form. `members` are their places in the batch."""
+
+    members: np.ndarray
+    rows: Rows
+    lanes: dict[int, Lane]
+
+
+class Batch:
+    """Only `launch` is free of the user's code. Everything here runs on the calling thread, but kernels."""
+
+    def __init__(self, pipeline: Pipeline, task: Task, runner: Runner) -> None:
+        self._pipeline, self._task, self._runner = pipeline, task, runner
+        places = pipeline.places(task.indices)
+        count = len(task.indices)
+        self._keys = sample_keys(task.key, task.position, np.zeros(count, int) if places is None else places)
+        self._groups: list[_Group] = []
+        #: Samples that run whole, as written.
+        self._singles: dict[int, Any] = {}
+        self._unmade: list[int] = []
+        if pipeline.store is None or places is None:
+            self._unmade += range(count)
+            return
+        for form_id, members in _by_form(pipeline.store, places):
+            routes, whole = pipeline.layout(form_id)
+            if whole:
+                self._unmade += members.tolist()
+            else:
+                rows, keys = pipeline.store.rows(places[members]), self._keys[members]
+                self._groups.append(
+                    _Group(members, rows, {n: Lane(r, rows, keys) for n, r in routes.items()})
+                )
+
+    def launch(self) -> "Batch":
+        """Starts the kernels that can run now."""
+        for group in self._groups:
+            with self._naming(group):
+                for lane in group.lanes.values():
+                    lane.launch(self._runner)
+        return self
+
+    def hand_over(self) -> list[list[Progress]] | None:
+        """Runs all Python steps, and returns what `take_over` needs to run the last kernels elsewhere."""
+        if self._unmade:
+            return None
+        for group in self._groups:
+            self._run_python(group, leave_last=True)
+        return [[lane.state for lane in group.lanes.values()] for group in self._groups]
+
+    def take_over(self, states: list[list[Progress]]) -> "Batch":
+        for group, progress in zip(self._groups, states, strict=True):
+            for lane, state in zip(group.lanes.values(), progress, strict=True):
+                lane.state = state
+        return self
+
+    def samples(self) -> list[Any]:
+        self._complete()
+        samples = dict(self._singles)
+        for members, rows, lanes in self._groups:
+            samples.update(zip(members.tolist(), separate(rows.form.children[-1], rows, lanes), strict=True))
+        return [samples[place] for place in range(len(samples))]
+
+    def collated(self, collate_fn: Callable[[list[Any]], Any]) -> Any:
+        self._complete()
+        try:
+            if collate_fn is not default_collate:
+                samples = self.samples()
+                with rng.borrowed(combine(self._task.key, self._task.position)):
+                    return collate_fn(samples)
+            if self._singles or len(self._groups) != 1:
+                return default_collate(self.samples())
+            _, rows, lanes = self._groups[0]
+            return collate(rows.form.children[-1], rows, lanes)
+        except Exception as error:
+            error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")
+            raise
+
+    def _complete(self) -> None:
+        for group in self._groups:
+            if not all(lane.finished for lane in group.lanes.values()):
+                self._run_python(group, leave_last=False)
+        if self._unmade:
+            seeds = Draws(self._keys, _WHOLE_SAMPLE).seeds()
+            with rng.borrowed():
+                for place in self._unmade:
+                    rng.seed_globals(seeds[place])
+                    self._singles[place] = self._pipeline.sample(self._task.indices[place])
+            self._unmade = []
+
+    def _run_python(self, group: _Group, leave_last: bool) -> None:
+        with self._naming(group):
+            while True:
+                waiting = []
+                for lane in group.lanes.values():
+                    if leave_last and lane.only_kernels_left(self._runner):
+                        continue
+                    lane.launch(self._runner)
+                    if not lane.finished:
+                        waiting.append(lane.python_steps())
+                if not waiting:
+                    return
+                # Sample by sample across the fields, as in the dataset: their steps may share state.
+                with rng.borrowed():
+                    for _ in zip(*waiting, strict=True):
+                        pass
+
+    @contextmanager
+    def _naming(self, group: _Group) -> Iterator[None]:
+        try:
+            yield
+        except StepFailed as failure:
+            cause, index = failure.__cause__ or failure, self._task.indices[group.members[failure.row]]
+            raise self._pipeline.error(index, failure.step, cause) from cause
+
+
+def _by_form(store: Store, places: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    if len(store.forms) == 1:
+        return [(0, np.arange(len(places)))]
+    form_ids = store.form_ids(places)
+    return [(form_id, np.flatnonzero(form_ids == form_id)) for form_id in np.unique(form_ids).tolist()]

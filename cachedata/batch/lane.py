@@ -1,0 +1,156 @@
+"""One field of a batch on its way through the live steps, in kernels where it can and in Python where not."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from .. import rng
+from ..augment.draws import Draws
+from ..augment.kinds import Kind, kind_of
+from ..augment.lowering import BadSample, Lowering
+from ..augment.rule import Action, NoRule
+from ..augment.rules import bind
+from ..kernels.primitives import Images
+from ..kernels.runner import Runner
+from ..split.steps import Step
+from ..store.decode import Decoder
+from ..store.layout import Form, Rows
+from .packing import pack, unpack, view_stored
+
+
+class Route(NamedTuple):
+    """Where a field is stored, its live steps, and the random stream of each."""
+
+    source: Form
+    steps: tuple[Step, ...]
+    streams: tuple[int, ...]
+
+
+class StepFailed(Exception):
+    """The error is this exception's cause."""
+
+    def __init__(self, row: int, step: str | None) -> None:
+        self.row, self.step = row, step
+
+
+@dataclass
+class Progress:
+    """How far a lane has come. This alone crosses from a worker to the loader's process."""
+
+    done: int = 0
+    #: At most one of these two is set. With neither, the field is still in the store.
+    values: list[Any] | None = None
+    images: Images | None = None
+    kind: Kind | None = None
+    #: Whether `images` is a kernel's output, as opposed to values packed for one.
+    computed: bool = False
+    #: The PIL `info` of `images`, or "stored" while it is still that of the records.
+    infos: list[dict[Any, Any]] | Literal["stored"] | None = "stored"
+
+
+@dataclass
+class Lane:
+    route: Route
+    rows: Rows
+    keys: np.ndarray
+    state: Progress = field(default_factory=Progress)
+    _running: list[Future[None]] = field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        return self.state.done == len(self.route.steps)
+
+    def launch(self, runner: Runner) -> None:
+        """Starts the kernels for as many of the next steps as have rules. Runs none of the user's code."""
+        if lowered := self._lower(runner):
+            state = self.state
+            images, batch, state.done = lowered
+            state.images, self._running = runner.launch(images, batch.windows())
+            state.kind, state.computed = batch.kind, True
+            state.infos = state.infos if batch.keeps_info else None
+
+    def only_kernels_left(self, runner: Runner) -> bool:
+        lowered = self._lower(runner)
+        return self.finished or (lowered is not None and lowered[2] == len(self.route.steps))
+
+    def _lower(self, runner: Runner) -> tuple[Images, Lowering, int] | None:
+        """The kernels' input, their work, and how many steps will be done after it."""
+        state, steps = self.state, self.route.steps
+        if state.computed or (self.finished and (steps or state.values)):
+            return None
+        if state.values:
+            self._pack(state.values, runner)
+        source = (state.kind, state.images) if state.kind and state.images else None
+        if source is None and state.values is None:
+            source = view_stored(self.rows, self.route.source)
+        if source is None:
+            return None
+        kind, images = source
+        batch, place = Lowering(kind, images.sizes, images.planar), state.done
+        while action := self._action(place, batch.kind):
+            try:
+                action(batch, Draws(self.keys, self.route.streams[place]))
+            except BadSample as error:
+                raise StepFailed(error.row, steps[place].name) from error
+            place += 1
+        return (images, batch, place) if place > state.done or not steps else None
+
+    def _pack(self, values: list[Any], runner: Runner) -> None:
+        """Gathers Python's values into one buffer, if they are of one kind and the next step has a rule."""
+        state, kinds = self.state, set(map(kind_of, values))
+        if len(kinds) == 1 and (kind := kinds.pop()) and self._action(state.done, kind):
+            state.infos = [value.info for value in values] if kind.type == "pil" else None
+            state.values, state.images, state.kind = None, pack(values, kind, runner), kind
+
+    def output(self) -> Images | None:
+        """The latest kernel's output, waited for."""
+        while self._running:
+            self._running.pop().result()
+        return self.state.images if self.state.computed else None
+
+    def values(self) -> list[Any]:
+        """The field as separate samples, as far as it has come."""
+        state, source = self.state, self.route.source
+        if state.values is None:
+            decoders = (Decoder.of_row(self.rows, row) for row in range(len(self.rows)))
+            if (images := self.output()) is None or state.kind is None:
+                state.values = [decoder.read(source) for decoder in decoders]
+            else:
+                infos = state.infos
+                if infos == "stored":
+                    infos = (
+                        [decoder.pil_info(source) for decoder in decoders]
+                        if state.kind.type == "pil"
+                        else None
+                    )
+                state.values = unpack(images, state.kind, infos)
+            state.images, state.kind, state.computed = None, None, False
+        return state.values
+
+    def python_steps(self) -> Iterator[None]:
+        """Runs the next steps as written, up to one that has a rule. Yields after each sample.
+
+        The caller has borrowed the global generators.
+        """
+        values, steps, first = self.values(), self.route.steps, self.state.done
+        end = None
+        for row, seed in enumerate(Draws(self.keys, self.route.streams[first]).seeds()):
+            rng.seed_globals(seed)
+            for place in range(first, end or len(steps)):
+                try:
+                    values[row] = steps[place].function(values[row])
+                except Exception as error:
+                    raise StepFailed(row, steps[place].name) from error
+                if end is None and (place + 1 == len(steps) or self._action(place + 1, kind_of(values[row]))):
+                    self.state.done = end = place + 1
+                    break
+            yield
+
+    def _action(self, place: int, kind: Kind | None) -> Action | None:
+        try:
+            return bind(self.route.steps[place].function, kind) if place < len(self.route.steps) else None
+        except NoRule:
+            return None

@@ -1,0 +1,1 @@
+"""Fills a store in parallel, with progress, and publishes it."""

@@ -1,0 +1,1 @@
+"""The loader: order, prefetch, workers and device transfer."""

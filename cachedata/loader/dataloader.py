@@ -1,0 +1,191 @@
+"""The DataLoader: torch's, with a faster way through cached datasets."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from .. import machine, rng
+from ..augment.draws import combine
+from ..batch.pipeline import Pipeline
+from ..dataset import CachedDataset
+from ..errors import CacheError
+from ..kernels.buffers import BufferPool
+from ..kernels.runner import Runner
+from ..processes import Workers
+from .device import Device, check_device, deliver, pick_device
+from .epoch import Epoch, Producer, Stock
+from .order import sampler_attribute, shuffle_stream, tasks
+from .prefetch import Prefetcher
+from .workers import FromWorkers, Job
+
+_BATCHES_AHEAD = 2
+
+
+class DataLoader(data.DataLoader[Any]):
+    """Torch's DataLoader, with all its arguments, that batches the live steps of a CachedDataset.
+
+    A batch belongs to its caller, and its augmentation does not depend on workers, threads or timing.
+    `num_workers` counts processes for Python steps and a `collate_fn`; when there are none, none start.
+    Any other dataset loads as under the stock loader, and is then moved to the device.
+
+    Args:
+        device: Where batches arrive. "auto" is the current CUDA device when iteration starts, else the CPU.
+        seed: Fixes the shuffle and the augmentation of every epoch. Left out, both follow torch's generator.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: Device = "auto",
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers,
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        check_device(device)
+        if seed is not None and not hasattr(seed, "__index__"):
+            raise CacheError(f"seed is {seed!r}. Pass a whole number, or leave it out.")
+        # Frameworks rebuild a loader from its public attributes, so those are exactly the arguments.
+        self.device = device
+        self.seed = seed
+        self._next_epoch = self._announced_epoch = 0
+        self._buffers = BufferPool()
+        self._idle: tuple[Pipeline | None, list[Workers]] = None, []
+
+    def set_epoch(self, epoch: int) -> None:
+        """Numbers the next epoch, and tells the sampler if it has a `set_epoch`. Otherwise epochs count from 0."""
+        self._next_epoch = self._announced_epoch = int(epoch)
+        if set_epoch := sampler_attribute(self._order, "set_epoch"):
+            set_epoch(epoch)
+
+    def __iter__(self) -> Any:
+        cached, subsets = _find_cache(self.dataset)
+        if cached is not None:
+            # The stock loader makes this draw even when it has no use for it, and its shuffle comes after.
+            drawn = rng.draw_seed(self.generator) if self.seed is None or self.generator else 0
+            return Epoch(partial(self._start, cached._pipeline, subsets, drawn), self.__len__)
+        if self.seed is not None:
+            return Epoch(partial(self._start_stock, None), self.__len__)
+        batches = super().__iter__()
+        if pick_device(self.device).type == "cpu":
+            return batches
+        return Epoch(partial(self._start_stock, batches), self.__len__)
+
+    @property
+    def _order(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def _advance(self, drawn: int) -> tuple[int, int | None]:
+        """Begins an epoch. Returns its augmentation key, and its shuffle's seed if `seed=` fixes that."""
+        epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
+        rank = str(sampler_attribute(self._order, "rank") or 0)
+        if self.seed is None:
+            # Not the running count: reseeding torch must repeat an epoch, as it does under the stock loader.
+            return combine(drawn, self._announced_epoch, rank), None
+        # Ranks share the shuffle, since a sampler may count on that to shard the data.
+        return combine(int(self.seed), epoch, rank), combine(int(self.seed), epoch)
+
+    def _start(
+        self, pipeline: Pipeline, subsets: list[Sequence[int]], drawn: int
+    ) -> tuple[Producer, Callable[[Any], Any]]:
+        device, runner = pick_device(self.device), Runner(self._buffers, machine.cores())
+        key, shuffle_seed = self._advance(drawn)
+        batched = self.batch_sampler is not None
+        work = tasks(self._order, batched, subsets, key, shuffle_stream(self._order, shuffle_seed))
+        collate: Any = self.collate_fn if batched else partial(_convert_one, self.collate_fn)
+        own_collate = self.collate_fn not in (data.default_collate, data.default_convert)
+        producer: Producer
+        if self.num_workers and (pipeline.runs_python or own_collate):
+            if self._idle[0] is not pipeline:
+                self._idle = pipeline, []
+            job = Job(self.dataset, pipeline, collate, self.worker_init_fn)
+            idle = self._idle[1] if self.persistent_workers else None
+            producer = FromWorkers(job, work, runner, key, self._worker_options(), idle)
+        else:
+            producer = Prefetcher(pipeline, work, collate, runner, self.prefetch_factor or _BATCHES_AHEAD)
+        pin = self.pin_memory and torch.cuda.is_available()
+        return producer, partial(
+            deliver, device=device, pin=pin
+        ) if pin or device.type != "cpu" else _as_it_is
+
+    def _start_stock(self, batches: Any) -> tuple[Producer, Callable[[Any], Any]]:
+        device, seed = pick_device(self.device), self._advance(0)[1]
+        stream = nullcontext() if seed is None else rng.Stream(seed)
+        with stream:
+            batches = super().__iter__() if batches is None else batches
+        moving = partial(deliver, device=device, pin=False)
+        return Stock(batches, stream), _as_it_is if device.type == "cpu" else moving
+
+    def _worker_options(self) -> dict[str, Any]:
+        names = "num_workers", "timeout", "prefetch_factor", "persistent_workers", "in_order"
+        context = self.multiprocessing_context
+        # Python 3.14 defaults to forkserver, which needs a __main__ guard and cannot take lambdas.
+        if context is None and sys.platform == "linux" and multiprocessing.get_start_method(True) != "spawn":
+            context = "fork"
+        return {"multiprocessing_context": context, **{name: getattr(self, name) for name in names}}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle": (None, [])}
+
+
+def _find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]:
+    """The cache behind a dataset and the Subsets on the way to it, unless that would bypass a user's code."""
+    subsets = []
+    while _is_plain(dataset, data.Subset):
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    return dataset if _is_plain(dataset, CachedDataset) else None, subsets
+
+
+def _is_plain(dataset: Any, base: type) -> bool:
+    cls = type(dataset)
+    return issubclass(cls, base) and all(
+        getattr(cls, name) is getattr(base, name) for name in ("__getitem__", "__getitems__")
+    )
+
+
+def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
+    return convert(samples[0])
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,131 @@
+"""Makes an epoch's batches with the Python steps in worker processes."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils.data import default_collate, get_worker_info
+
+from ..batch.batch import Batch, Task
+from ..batch.pipeline import Pipeline
+from ..errors import CacheError
+from ..kernels.buffers import BufferPool
+from ..kernels.runner import Runner
+from ..naming import name_samples
+from ..processes import Failure, Workers, WorkersLost
+
+
+@dataclass
+class Job:
+    """What a worker does with a task."""
+
+    dataset: Any
+    pipeline: Pipeline
+    collate: Callable[..., Any]
+    user_init: Callable[[int], None] | None
+    buffers: BufferPool = field(default_factory=BufferPool)
+
+    def init(self, worker: int) -> None:
+        # A worker_init_fn expects to find the loader's dataset there, not our job.
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        if self.user_init is not None:
+            self.user_init(worker)
+
+    def __call__(self, task: Task) -> tuple[bool, Any]:
+        """Whether the batch is finished; and the batch, or else how far it has come."""
+        batch = Batch(self.pipeline, task, Runner(self.buffers))
+        # The last kernels usually widen uint8 to float, so stopping before them sends a quarter of the bytes.
+        unfinished = self.collate is default_collate and self.pipeline.ends_in_kernels
+        if unfinished and (progress := batch.hand_over()) is not None:
+            return False, progress
+        return True, batch.launch().collated(self.collate)
+
+
+class FromWorkers:
+    """`idle` holds persistent workers between epochs; it is None when workers end with their epoch."""
+
+    def __init__(
+        self,
+        job: Job,
+        tasks: Iterator[Task],
+        runner: Runner,
+        seed: int,
+        options: dict[str, Any],
+        idle: list[Workers] | None,
+    ) -> None:
+        self._job, self._runner, self._seed, self._options, self._idle = job, runner, seed, options, idle
+        self._feed = _Feed(tasks)
+        self._workers: Workers | None = None
+
+    @property
+    def exhausted(self) -> bool:
+        return self._feed.ended and not self._feed.sent and self._feed.error is None
+
+    def next(self) -> Any:
+        feed = self._feed
+        try:
+            if self._workers is None:
+                self._workers = (
+                    self._idle.pop() if self._idle else Workers(self._job, self._job.init, **self._options)
+                )
+                self._workers.start(feed.restart(), self._seed)
+            number, result = self._workers.receive()
+        except StopIteration:
+            error, feed.error = feed.error, None
+            if error is None:
+                raise
+            raise error from error.__cause__
+        except WorkersLost as error:
+            held = [index for task in feed.sent.values() for index in task.indices]
+            raise CacheError(
+                f"{error}\nThe workers held {name_samples(self._job.pipeline.source, held)}. "
+                "Pass num_workers=0 to run the steps in this process and see what goes wrong."
+            ) from error
+        task = feed.sent.pop(number)
+        if isinstance(result, Failure):
+            raise result.rebuilt()
+        finished, content = result
+        if finished:
+            return content
+        return (
+            Batch(self._job.pipeline, task, self._runner)
+            .take_over(content)
+            .launch()
+            .collated(default_collate)
+        )
+
+    def pause(self) -> None:
+        """Ends the workers. New ones take up their tasks if `next` is called again."""
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.close()
+        self._runner.stop(finish_work=False)
+
+    def close(self) -> None:
+        if self._workers is not None and self._idle == []:
+            self._idle.append(self._workers)
+            self._workers = None
+        self.pause()
+
+
+class _Feed:
+    """Remembers which tasks are out, by the number that their results will bear."""
+
+    def __init__(self, tasks: Iterator[Task]) -> None:
+        self.sent: dict[int, Task] = {}
+        self.ended = False
+        #: The sampler's error, which waits for the batches before it.
+        self.error: Exception | None = None
+        self._tasks = tasks
+
+    def restart(self) -> Iterator[Task]:
+        self._tasks = itertools.chain(list(self.sent.values()), self._tasks)
+        self.sent, self.ended = {}, False
+        try:
+            for number, task in enumerate(self._tasks):
+                self.sent[number] = task
+                yield task
+        except Exception as error:
+            self.error = error
+        self.ended = True

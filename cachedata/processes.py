@@ -1,0 +1,181 @@
+"""Runs a job over a stream of tasks in worker processes, on torch's own worker machinery.
+
+That brings `get_worker_info()`, tensors through shared memory and the watch for dead workers. This module
+adds errors that keep their type and cause, and a shutdown that has finished when it returns.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import stat
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from .errors import CacheError
+
+
+def can_fork() -> bool:
+    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
+class WorkersLost(CacheError):
+    """A worker died, timed out or could not start, so the tasks that it held have no result."""
+
+
+class Workers:
+    """Each `start(tasks)` begins a pass; `receive()` then returns its results one by one.
+
+    `options` are those of torch's DataLoader that concern workers. Tasks are pulled from their iterator
+    on the calling thread only.
+    """
+
+    def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None] | None, **options: Any) -> None:
+        self._feed = _Feed()
+        self._generator = torch.Generator()
+        self._results: Any = None
+        self._feeders: set[threading.Thread] = set()
+        self._pid = os.getpid()
+        with _no_advice():
+            self._loader = DataLoader(
+                _Job(job),
+                batch_size=None,
+                sampler=self._feed,
+                collate_fn=_unchanged,
+                worker_init_fn=_Init(init),
+                generator=self._generator,
+                **options,
+            )
+
+    def start(self, tasks: Iterator[Any], seed: int) -> None:
+        self._feed.tasks = tasks
+        self._generator.manual_seed(seed)
+        with self._noting_feeders(), _no_advice():
+            self._results = iter(self._loader)
+
+    def receive(self) -> tuple[int, Any]:
+        """A task's number and its result, or its `Failure`. Raises StopIteration after the last."""
+        try:
+            with self._noting_feeders():
+                return next(self._results)
+        except (RuntimeError, OSError, EOFError) as error:
+            # Those frames hold torch's iterator, and with it the dead workers' descriptors.
+            traceback.clear_frames(error.__traceback__)
+            raise WorkersLost(str(error).strip()) from error
+
+    def close(self) -> None:
+        results, self._results = self._results, None
+        if results is None or os.getpid() != self._pid or sys.is_finalizing():
+            return
+        # Torch has no public call for this, and its __del__ waits as long as any traceback is kept.
+        with self._noting_feeders(), contextlib.suppress(RuntimeError):  # One more notice of a dead worker.
+            results._shutdown_workers()
+        vars(results).update(_workers=[], _index_queues=[], _worker_result_queue=None, _data_queue=None)
+        for feeder in self._feeders - {threading.current_thread()}:
+            feeder.join(timeout=1)
+
+    __del__ = close
+
+    @contextlib.contextmanager
+    def _noting_feeders(self) -> Iterator[None]:
+        """A queue starts a thread at its first message, and torch leaves it to end in its own time."""
+        before = set(threading.enumerate())
+        try:
+            yield
+        finally:
+            self._feeders |= {t for t in set(threading.enumerate()) - before if t.name == "QueueFeederThread"}
+
+
+class Failure(NamedTuple):
+    """An error in a form that can cross to the parent process."""
+
+    error: BaseException
+    cause: BaseException | None
+    trace: str
+
+    def rebuilt(self) -> BaseException:
+        self.error.__cause__ = self.cause
+        self.error.add_note(f"In a worker process:\n{self.trace}")
+        return self.error
+
+
+class _Feed:
+    tasks: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return enumerate(self.tasks)
+
+
+class _Job(Dataset[Any]):
+    def __init__(self, job: Callable[[Any], Any]) -> None:
+        self._job = job
+
+    def __getitem__(self, numbered: tuple[int, Any]) -> tuple[int, Any]:
+        number, task = numbered
+        try:
+            return number, _Pickled(self._job(task))
+        except Exception as error:
+            portable = _portable(error) or CacheError(f"{type(error).__name__}: {error}")
+            return number, Failure(portable, _portable(error.__cause__), traceback.format_exc())
+
+
+class _Pickled:
+    """Pickles now: a failure on the queue's own thread would only be printed, and the parent would hang."""
+
+    def __init__(self, value: Any) -> None:
+        self._bytes = bytes(ForkingPickler.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
+
+
+class _Init(NamedTuple):
+    init: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        _reopen_files()
+        if self.init is not None:
+            self.init(worker)
+
+
+def _reopen_files() -> None:
+    """Forked workers share the position of every open file, so their seeks would mix up samples."""
+    if sys.platform != "linux":
+        return
+    import fcntl
+
+    for name in os.listdir("/proc/self/fd"):
+        fd = int(name)
+        with contextlib.suppress(OSError):
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
+                own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, fd, inheritable=os.get_inheritable(fd))
+                os.close(own)
+
+
+def _portable(error: BaseException | None) -> BaseException | None:
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return None
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+@contextlib.contextmanager
+def _no_advice() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        yield

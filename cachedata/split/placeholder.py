@@ -1,0 +1,85 @@
+"""What a stand-in returns in place of a result that will only exist in each epoch."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from .plan import Hole, Pick
+
+
+class ResultUsed(BaseException):
+    """Not an Exception, because datasets often answer those with `return self[i + 1]`."""
+
+
+class Placeholders:
+    """The placeholders of one sample."""
+
+    def __init__(self) -> None:
+        self.holes: dict[int, Hole] = {}
+        #: The call whose result was used, and the line. Set even if the dataset swallows ResultUsed.
+        self.used: tuple[int, str] | None = None
+        self._alive: list[Placeholder] = []
+
+    def make(self, hole: Hole, length: int | None = None) -> "Placeholder":
+        placeholder = Placeholder(self, hole, length)
+        self.holes[id(placeholder)] = hole
+        self._alive.append(placeholder)
+        return placeholder
+
+    def clear(self) -> None:
+        self.holes.clear()
+        self._alive.clear()
+        self.used = None
+
+    def refuse(self, call: int) -> NoReturn:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
+            frame = frame.f_back
+        self.used = self.used or (call, f"{frame.f_code.co_filename}, line {frame.f_lineno}")
+        raise ResultUsed
+
+
+_NOT_THE_USERS = ("cachedata.", "torch.", "torchvision.transforms.", "numpy.", "PIL.", "abc")
+
+
+class Placeholder:
+    """Allows indexing and unpacking, which can be replayed. Any other use is refused."""
+
+    __slots__ = ("_state",)
+
+    def __init__(self, owner: Placeholders, hole: Hole, length: int | None) -> None:
+        object.__setattr__(self, "_state", (owner, hole, length))
+
+    def __getitem__(self, key: Any) -> "Placeholder":
+        return _pick(self, Pick(key)) if type(key) in (int, str) else _refuse(self)
+
+    def __iter__(self) -> Iterator["Placeholder"]:
+        length = object.__getattribute__(self, "_state")[2]
+        return _refuse(self) if length is None else (_pick(self, Pick(i, length)) for i in range(length))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        operands = [*args, *(kwargs or {}).values()]
+        operands += [item for operand in operands if type(operand) in (list, tuple) for item in operand]
+        _refuse(next(operand for operand in operands if type(operand) is cls))
+
+
+def _pick(placeholder: Placeholder, pick: Pick) -> Placeholder:
+    owner, hole, _ = object.__getattribute__(placeholder, "_state")
+    return owner.make(Hole(hole.call, (*hole.path, pick)))
+
+
+def _refuse(placeholder: Placeholder, *args: Any, **kwargs: Any) -> NoReturn:
+    owner: Placeholders
+    owner, hole, _ = object.__getattribute__(placeholder, "_state")
+    owner.refuse(hole.call)
+
+
+# Python looks these up on the class. `getattribute` also catches isinstance, which asks for __class__.
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
+_OTHERS = (
+    "getattribute setattr setitem delitem contains len reversed call bool hash eq ne lt le gt ge neg pos abs "
+    "invert int float complex index round trunc floor ceil str repr format bytes fspath enter exit"
+)
+for _name in (*_OTHERS.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):
+    setattr(Placeholder, f"__{_name}__", _refuse)

@@ -1,0 +1,101 @@
+"""The outcome of a split: where each transform is cut, and how to run what was left."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..store.decode import Decoder
+from ..store.layout import Form
+from .steps import Arguments, Chain, Step
+
+
+class Unsplittable(Exception):
+    """No cut gives this dataset's own results. The message is the cause."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause)
+        self.fix = fix
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One transform, cut in two."""
+
+    name: str
+    steps: tuple[Step, ...]
+    #: How many steps are cached.
+    at: int
+    #: For each step, why it is on its side of the cut.
+    reasons: tuple[str, ...]
+    #: For each step, why it has no batched rule, if it has none.
+    obstacles: tuple[str | None, ...]
+    #: Whether it is called with several arguments, and so kept whole.
+    joint: bool = False
+    #: The length of its result, for a dataset that unpacks it.
+    length: int | None = None
+    #: Cached steps that draw, and were marked deterministic.
+    frozen: frozenset[int] = field(default_factory=frozenset)
+
+    @property
+    def cached(self) -> tuple[Step, ...]:
+        return self.steps[: self.at]
+
+    @property
+    def live(self) -> tuple[Step, ...]:
+        return self.steps[self.at :]
+
+
+#: By site number. A site that no sample has called yet has no cut.
+Plan = dict[int, Cut]
+
+
+class Pick(NamedTuple):
+    """`result[key]`, or, when the dataset unpacked `length` values, the `key`th of them."""
+
+    key: int | str
+    length: int | None = None
+
+
+class Hole(NamedTuple):
+    """Where in a sample the result of a deferred call lands."""
+
+    call: int
+    path: tuple[Pick, ...] = ()
+
+    def picked(self, value: Any) -> Any:
+        """The part of the call's result that lands here."""
+        for key, length in self.path:
+            if length is not None and len(value := tuple(value)) != length:
+                raise ValueError(f"the transform returned {len(value)} values, not {length}")
+            value = value[key]
+        return value
+
+
+def replay(form: Form, open_record: Callable[[Any], Decoder], plan: Plan, chain: Chain) -> Any:
+    """A sample from its record: runs the live steps of each deferred call as written, and fills the holes.
+
+    A record's children are the deferred calls, in order, and then the sample.
+    """
+    results: list[Any] = []
+    decoder = open_record(lambda hole: hole.picked(results[hole.call]))
+    *calls, sample = form.children
+    for call in calls:
+        cut = plan[call.meta]
+        stored = decoder.read(call.children[0])
+        results.append(chain.run(cut.live, Arguments(*stored) if cut.joint else Arguments((stored,), {})))
+    return decoder.read(sample)
+
+
+def is_tangled(form: Form, plan: Plan) -> bool:
+    """Whether a record's calls cannot be run apart from each other, so that only `replay` will do."""
+    calls = form.children[:-1]
+    holes = [node.meta for node in form.walk() if node.tag == "hole"]
+    inputs = [call.children[0] for call in calls]
+    # One call may take another's whole result, if nothing else does.
+    chained = [node.meta for node in inputs if node.tag == "hole"]
+    return bool(calls) and (
+        any(plan[call.meta].joint for call in calls)
+        or any(node.tag == "again" for node in form.walk())
+        or any(hole.path or sum(other.call == hole.call for other in holes) > 1 for hole in chained)
+        or any(node.tag == "hole" for root in inputs if root.tag != "hole" for node in root.walk())
+    )

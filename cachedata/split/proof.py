@@ -1,0 +1,85 @@
+"""Proves a plan: under equal seeds, each probe's record must replay to the dataset's own sample."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..store.decode import Decoder
+from ..store.layout import Record
+from .detect import Watch
+from .plan import Plan, Unsplittable, replay
+from .sites import Sites
+from .steps import Arguments, Chain, Step
+from .survey import Survey, Trial, trial_seed
+from .values import digest
+
+
+@dataclass
+class Proof:
+    sites: Sites
+    watch: Watch
+    survey: Survey
+    plan: Plan
+
+    def check(self, trials: dict[int, tuple[Trial, Trial]], records: dict[int, Record], wary: bool) -> None:
+        """Raises Unsplittable."""
+        calls = [call for _, traced in trials.values() for call in traced.calls]
+        marked = any(step.mark == "stochastic" for cut in self.plan.values() for step in cut.live)
+        repeatable = not (marked or wary or any(any(call.used_entropy) for call in calls))
+        for index, (trial, _) in trials.items():
+            outcome = self._outcome(index, partial(_replay, records[index], self.plan, Chain()))
+            if outcome == (trial.digest, trial.ending):
+                continue
+            if repeatable and self.survey.trial(index, trial_seed(index, 0)).digest == trial.digest:
+                raise _differs(index)
+            # Seeds do not settle the live steps' results. Given those, the rest must still be right.
+            repeatable = False
+            if not _fits_results(records[index], self.plan, trial):
+                raise _differs(index)
+        # So far the truth has come from a copy with spies in it.
+        harmless = [index for index, (trial, _) in trials.items() if not trial.edited_in_place]
+        if harmless and repeatable:
+            index, original = harmless[0], self.sites.copy()
+            truth = self._outcome(index, lambda: original[index])[0]
+            if truth != trials[index][0].digest and truth == self._outcome(index, lambda: original[index])[0]:
+                raise _differs(index)
+
+    def _outcome(self, index: int, make: Callable[[], Any]) -> tuple[Any, bytes | None]:
+        with self.watch.borrowed(trial_seed(index, 0)):
+            try:
+                return digest(make()), self.watch.snapshot()
+            except Exception:
+                return None, None
+
+
+class _Recorded(Chain):
+    """Answers each call with what it gave in a trial, and checks that it is asked the same."""
+
+    def __init__(self, plan: Plan, trial: Trial) -> None:
+        super().__init__()
+        self._calls = iter([(call, plan[call.site].at) for call in trial.calls if plan[call.site].live])
+
+    def run(self, steps: Sequence[Step], arguments: Arguments) -> Any:
+        call, at = next(self._calls)
+        if digest(tuple(arguments) if call.joint else arguments.args[0]) != call.values[at].digest:
+            raise LookupError
+        return call.result
+
+
+def _fits_results(record: Record, plan: Plan, trial: Trial) -> bool:
+    try:
+        return digest(_replay(record, plan, _Recorded(plan, trial))) == digest(trial.sample)
+    except (LookupError, StopIteration, TypeError, ValueError):
+        return False
+
+
+def _replay(record: Record, plan: Plan, chain: Chain) -> Any:
+    return replay(record.form, partial(Decoder.of_record, record), plan, chain)
+
+
+def _differs(index: int) -> Unsplittable:
+    return Unsplittable(
+        f"sample {index} differs from one read to the next, or when its transform runs later",
+        "Make the dataset's own code depend on the index alone, and keep all that varies in one transform.",
+    )

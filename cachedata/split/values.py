@@ -1,0 +1,94 @@
+"""Compares values, and undoes in-place edits to them."""
+
+import operator
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+_DEEPEST = 32
+
+
+def digest(value: Any, depth: int = 0) -> Any:
+    """A small summary that is equal for values of equal type and bits, however they lie in memory."""
+    cls = type(value)
+    if isinstance(value, Image.Image):
+        return Image.Image, value.mode, value.size, zlib.crc32(value.tobytes()), value.getpalette()
+    if isinstance(value, torch.Tensor):
+        plain = value.detach().as_subclass(torch.Tensor).cpu().to_dense().resolve_conj().resolve_neg()
+        flat = plain.contiguous().as_strided((plain.numel(),), (1,))
+        return (
+            cls,
+            value.dtype,
+            value.shape,
+            zlib.crc32(flat.view(torch.uint8).numpy().data),
+            str(vars(value)),
+        )
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return value.dtype, value.shape, isinstance(value, np.generic), zlib.crc32(value.tobytes())
+    if value is None or isinstance(value, int | float | complex | str | bytes | PurePath | Enum):
+        return cls, repr(value)
+    if depth == _DEEPEST:
+        return cls
+    if isinstance(value, Mapping):
+        return cls, [(digest(key), digest(item, depth + 1)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return cls, [digest(item, depth + 1) for item in value]
+    if is_dataclass(cls):
+        return cls, [digest(getattr(value, field.name, None), depth + 1) for field in fields(cls)]
+    # Attributes of an unknown class may lead anywhere, so only a few levels are followed.
+    return cls, digest(getattr(value, "__dict__", None), min(max(depth + 1, _DEEPEST - 4), _DEEPEST))
+
+
+class Undo:
+    """A step that works in place may be writing into the dataset's own memory, which is not ours to change."""
+
+    def __init__(self) -> None:
+        self._restorers: list[Callable[[], bool]] = []
+
+    def keep(self, value: Any, depth: int = 0) -> None:
+        if issubclass(type(value), torch.Tensor | np.ndarray | Image.Image):
+            self._restorers.append(partial(_restore, value, _copy(value)))
+        elif issubclass(type(value), dict | list | tuple) and depth < _DEEPEST:
+            if not isinstance(value, tuple):
+                self._restorers.append(partial(_refill, value, value.copy()))
+            for item in value.values() if isinstance(value, dict) else value:
+                self.keep(item, depth + 1)
+
+    def restore(self) -> bool:
+        """Returns whether anything had changed."""
+        restorers, self._restorers = self._restorers, []
+        return any([restorer() for restorer in reversed(restorers)])  # noqa: C419 (all must run)
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
+
+
+def _restore(value: Any, old: Any) -> bool:
+    try:
+        if digest(value) == digest(old):
+            return False
+        if isinstance(value, Image.Image):
+            value.__setstate__(old.__getstate__())
+        else:
+            value[...] = old
+    except (ValueError, RuntimeError):  # Closed or reshaped since: a temporary, not the dataset's.
+        pass
+    return True
+
+
+def _refill(container: Any, old: Any) -> bool:
+    items = (container.values(), old.values()) if isinstance(old, dict) else (container, old)
+    if len(container) == len(old) and all(map(operator.is_, *items)):
+        return False
+    container.clear()
+    (container.update if isinstance(old, dict) else container.extend)(old)
+    return True

@@ -1,0 +1,1 @@
+"""One record layout, and the stores that hold records."""

@@ -1,0 +1,106 @@
+"""Turns a record back into values. Everything that comes out is a copy."""
+
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import pil
+from .layout import Form, Record, Rows
+
+
+class Decoder:
+    """Reads one record. `fill` gives the value of a hole from its meta.
+
+    A record with "again" nodes must be read whole and in order.
+    """
+
+    def __init__(self, data: np.ndarray, words: list[int], fill: Callable[[Any], Any] | None = None) -> None:
+        self._data = data
+        self._words = words
+        self._fill = fill
+        self._objects: list[Any] = []
+
+    @classmethod
+    def of_row(cls, rows: Rows, row: int, fill: Callable[[Any], Any] | None = None) -> "Decoder":
+        return cls(rows.data[rows.starts[row] :], rows.words[:, row].tolist(), fill)
+
+    @classmethod
+    def of_record(cls, record: Record, fill: Callable[[Any], Any] | None = None) -> "Decoder":
+        words = list(struct.unpack_from(f"{record.form.meta}q", record.data))
+        return cls(np.frombuffer(record.data, np.uint8), words, fill)
+
+    def read(self, form: Form) -> Any:
+        tag, meta, children, word = form
+        if tag == "int":
+            return self._words[word]
+        if tag == "hole" and self._fill is not None:
+            return self._fill(meta)
+        if tag == "sequence" and meta is not list:
+            return getattr(meta, "_make", meta)([self.read(child) for child in children])
+        if tag == "const":
+            return meta
+        if tag == "bool":
+            return bool(self._words[word])
+        if tag == "float":
+            return struct.unpack("d", struct.pack("q", self._words[word]))[0]
+        if tag in ("text", "bytes"):
+            data = self._bytes(word, self._words[word + 1]).tobytes()
+            return data if tag == "bytes" else meta(data.decode(errors="surrogatepass"))
+        if tag == "scalar":
+            return self._array(form)[()]
+        if tag == "again":
+            return self._objects[meta]
+        self._objects.append(value := self._mutable(form))
+        return value
+
+    def pil_info(self, form: Form) -> dict[Any, Any]:
+        """The `info` of a stored PIL image, without copying its pixels."""
+        return pil.unpack_info(self._pil(form)[1])
+
+    def _mutable(self, form: Form) -> Any:
+        tag, meta, children, word = form
+        if tag == "pil":
+            height, width = self._words[word + 1 : word + 3]
+            return pil.unpack(meta, (width, height), *self._pil(form))
+        if tag == "tensor":
+            return self._tensor(form)
+        if tag == "array":
+            return self._array(form)
+        if tag == "numbers":
+            return self._bytes(word, 8 * self._words[word + 1]).view(meta).tolist()
+        if tag == "sequence":
+            return [self.read(child) for child in children]
+        cls, keys = meta
+        if tag == "mapping":
+            return cls(zip(keys, map(self.read, children), strict=True))
+        if tag == "typed":
+            value, children = self._tensor(children[0]).as_subclass(cls), children[1:]
+        else:
+            value = cls.__new__(cls)
+        for key, child in zip(keys, children, strict=True):
+            object.__setattr__(value, key, self.read(child))
+        return value
+
+    def _pil(self, form: Form) -> tuple[np.ndarray, bytes]:
+        pixels, extras = self._words[form.word + 3 : form.word + 5]
+        data = self._bytes(form.word, pixels + extras)
+        return data[:pixels], data[pixels:].tobytes()
+
+    def _tensor(self, form: Form) -> torch.Tensor:
+        dtype, ndim, hwc = form.meta
+        shape = self._words[form.word + 1 : form.word + 1 + ndim]
+        flat = torch.empty(math.prod(shape), dtype=dtype, device="cpu")
+        flat.view(torch.uint8).numpy()[:] = self._bytes(form.word, flat.nbytes)
+        return flat.view(*shape[1:], shape[0]).permute(2, 0, 1) if hwc else flat.view(shape)
+
+    def _array(self, form: Form) -> np.ndarray:
+        dtype, ndim = form.meta
+        shape = self._words[form.word + 1 : form.word + 1 + ndim]
+        return np.ndarray(shape, dtype, self._bytes(form.word, math.prod(shape) * dtype.itemsize)).copy()
+
+    def _bytes(self, word: int, count: int) -> np.ndarray:
+        return self._data[self._words[word] : self._words[word] + count]

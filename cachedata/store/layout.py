@@ -1,0 +1,82 @@
+"""The record layout, and the protocol of a store.
+
+A record is one sample's bytes: a header of int64 *words*, then payloads, each at a multiple of 8.
+Its `Form` says how to read it. Forms hold what many samples share (structure, dtypes, image modes) and
+words hold what differs (numbers, sizes, payload offsets), so a whole dataset usually has one form,
+and a batch's labels and image positions come from a single look-up.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+ALIGN = 8
+
+
+class Form(NamedTuple):
+    """One node of a record's structure. `word` is the place of its first word in the header.
+
+    | tag                    | meta                        | words                           |
+    |------------------------|-----------------------------|---------------------------------|
+    | const                  | the value                   |                                 |
+    | bool, int, float       |                             | the value's bits                |
+    | text, bytes            | class                       | offset, length                  |
+    | numbers                | "int64" or "float64"        | offset, length                  |
+    | scalar, array          | dtype, dimensions           | offset, shape                   |
+    | tensor                 | dtype, dimensions, HWC?     | offset, shape                   |
+    | pil                    | mode                        | offset, height, width, 2 lengths|
+    | sequence               | class                       | children only                   |
+    | mapping, object, typed | class, keys                 | children only                   |
+    | hole                   | what the writer chose       | (filled in by the reader)       |
+    | again                  | number of an earlier object |                                 |
+
+    "typed" is a tv_tensor: the plain tensor, then its attributes. A mutable object that occurs twice is
+    stored once, and "again" after that. The root is a "record", whose meta is the header's length.
+    """
+
+    tag: str
+    meta: Any = None
+    children: tuple["Form", ...] = ()
+    word: int = 0
+
+    def walk(self) -> Iterator["Form"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class Record(NamedTuple):
+    form: Form
+    data: bytes
+
+
+@dataclass
+class Rows:
+    """Some records of one form, as they lie in a store's buffer."""
+
+    form: Form
+    data: np.ndarray
+    starts: np.ndarray
+
+    def __post_init__(self) -> None:
+        #: int64 [word, row]
+        self.words = self.data.view(np.int64)[self.starts // ALIGN + np.arange(self.form.meta)[:, None]]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+
+class Store(Protocol):
+    @property
+    def forms(self) -> Sequence[Form]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def form_ids(self, indices: np.ndarray) -> np.ndarray:
+        """For each sample, the place of its form in `forms`."""
+
+    def rows(self, indices: np.ndarray) -> Rows:
+        """The records of samples that share a form. Callers must not write to them."""

@@ -1,0 +1,56 @@
+"""What a PIL image holds beside its pixels: a palette, and `info` (transparency, EXIF, ICC profile)."""
+
+import json
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from PIL.TiffImagePlugin import IFDRational
+
+
+def pack_extras(image: Image.Image) -> bytes:
+    """JSON, or nothing when there is nothing to keep. `info` values of unusual types become None."""
+    palette = [image.palette.mode, image.getpalette(image.palette.mode)] if image.palette else None
+    if not palette and not image.info:
+        return b""
+    return json.dumps([palette, _tagged(image.info)], separators=(",", ":")).encode()
+
+
+def unpack(mode: str, size: tuple[int, int], pixels: np.ndarray, extras: bytes) -> Image.Image:
+    image = Image.frombytes(mode, size, pixels.data)  # type: ignore[arg-type]
+    if extras:
+        palette, info = json.loads(extras)
+        image.info = _untagged(info)
+        if palette:
+            image.putpalette(palette[1], palette[0])
+    return image
+
+
+def unpack_info(extras: bytes) -> dict[Any, Any]:
+    return _untagged(json.loads(extras)[1]) if extras else {}
+
+
+def _tagged(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
+    if isinstance(value, IFDRational):
+        return ["rational", [_tagged(value.numerator), _tagged(value.denominator)]]
+    if isinstance(value, tuple | list):
+        return ["tuple" if isinstance(value, tuple) else "list", [_tagged(item) for item in value]]
+    if isinstance(value, dict):
+        return ["dict", [_tagged(item) for item in value.items()]]
+    return None
+
+
+def _untagged(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    tag, content = value
+    if tag == "bytes":
+        return bytes.fromhex(content)
+    items = [_untagged(item) for item in content]
+    if tag == "rational":
+        return IFDRational(*items)
+    return dict(items) if tag == "dict" else tuple(items) if tag == "tuple" else items
