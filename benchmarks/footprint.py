@@ -1,0 +1,58 @@
+"""Memory against its allowance, and the wait for the first batch. Each figure has a fresh process."""
+
+import multiprocessing
+import tempfile
+import time
+
+import torch
+import workloads
+from torch.utils.data import Subset
+
+from cachedata import CachedDataset, DataLoader
+from cachedata.bench.measure import memory_in_use, peak_memory
+
+# Two ahead, the one being handed over, and the one that the loop still holds.
+BATCHES_IN_FLIGHT = 4
+
+
+def first_batch(name, folder):
+    cached = CachedDataset(workloads.dataset(name, folder), progress=False)
+    start = time.perf_counter()
+    next(iter(DataLoader(cached, workloads.BATCH_SIZES[name], device="cpu")))
+    print(f"{name}: first batch {time.perf_counter() - start:.2f} s after the build", flush=True)
+
+
+def memory(name, folder, workers):
+    dataset = workloads.dataset(name, folder)
+    sample, _ = next(iter(DataLoader(CachedDataset(Subset(dataset, [0]), progress=False), device="cpu")))
+    baseline = memory_in_use()
+    cached = CachedDataset(dataset, progress=False)
+    loader = DataLoader(cached, workloads.BATCH_SIZES[name], shuffle=True, num_workers=workers, device="cpu")
+    used = max(peak_memory(loader, torch.device("cpu"), 60) for _ in range(3)) - baseline
+    needed = cached.explain().nbytes + BATCHES_IN_FLIGHT * loader.batch_size * sample.nbytes
+    print(
+        f"{name}, {workers} workers: {used / 1e6:.0f} MB, {used / needed:.2f} of the cache and batches in flight",
+        flush=True,
+    )
+
+
+def in_fresh_process(function, *arguments):
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
+
+
+def main():
+    options = workloads.parser(__doc__).parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        workloads.write_folder(folder, options)
+        for name in options.workloads:
+            for workers in (0, 2, 8):
+                in_fresh_process(memory, name, folder, workers)
+            in_fresh_process(first_batch, name, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""Warm epochs and build time against the best stock loader, on the standard workloads."""
+
+import json
+import tempfile
+
+import workloads
+
+from cachedata.bench.compare import compare
+from cachedata.bench.report import as_text
+
+
+def main():
+    parser = workloads.parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        workloads.write_folder(folder, options)
+        for name in options.workloads:
+            dataset = workloads.dataset(name, folder)
+            result = compare(dataset, name, workloads.BATCH_SIZES[name], "cpu", rounds=options.rounds)
+            print(json.dumps(result) if options.json else as_text(result) + "\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

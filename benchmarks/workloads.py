@@ -1,0 +1,64 @@
+"""The datasets of the three standard workloads."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from torch.utils.data import Dataset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from cachedata.bench.workloads import clouds, train_transform, with_tail, write_jpegs
+
+BATCH_SIZES = {"small": 256, "eval": 64, "train": 64}
+
+
+class Small(Dataset):
+    """50,000 RGB images of 32x32, held and served as torchvision's CIFAR10 does it."""
+
+    def __init__(self, transform):
+        random = np.random.default_rng(0)
+        self.data = random.integers(0, 256, (50_000, 32, 32, 3), np.uint8)
+        self.targets = random.integers(0, 10, len(self.data)).tolist()
+        self.transform = transform
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.data[index])), self.targets[index]
+
+
+def dataset(name, folder):
+    if name == "small":
+        return Small(with_tail(transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()))
+    if name == "eval":
+        return ImageFolder(folder, with_tail(transforms.Resize(256), transforms.CenterCrop(224)))
+    return ImageFolder(folder, train_transform())
+
+
+def parser(description):
+    options = argparse.ArgumentParser(description=description)
+    options.add_argument("--workloads", nargs="+", choices=list(BATCH_SIZES), default=list(BATCH_SIZES))
+    options.add_argument("--images", type=int, default=2000, help="how many JPEGs eval and train have")
+    options.add_argument("--photos", type=Path, nargs="+", help="large photographs to cut the JPEGs from")
+    return options
+
+
+def write_folder(folder, options):
+    if set(options.workloads) != {"small"}:
+        write_jpegs(Path(folder), options.images, _cutter(options.photos) if options.photos else clouds)
+
+
+def _cutter(paths):
+    photos = [Image.open(path).convert("RGB") for path in paths]
+
+    def cut(random, size):
+        photo = photos[random.integers(len(photos))]
+        zoom = random.uniform(0.4, 1) * min(photo.width / size[0], photo.height / size[1])
+        width, height = size[0] * zoom, size[1] * zoom
+        left, top = random.uniform(0, photo.width - width), random.uniform(0, photo.height - height)
+        return photo.resize(size, box=(left, top, left + width, top + height), reducing_gap=2)
+
+    return cut
