@@ -1,9 +1,11 @@
-"""Folds a run of steps into as few windows, and so as few passes over the pixels, as gives the same result."""
+"""Folds a run of steps into as few windows, or passes over the pixels, as give the same result."""
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ..kernels.primitives import Border, Convert, Fill, Filter, Normalize, Scaling, Window
+from ..kernels.primitives import Border, Convert, Fill, Filter, Finish, Normalize, Scaling, Window
 from .kinds import Kind
 
 
@@ -13,6 +15,27 @@ class BadSample(ValueError):
     def __init__(self, row: int, message: str) -> None:
         super().__init__(message)
         self.row = row
+
+
+@dataclass
+class _Draft:
+    """A window that steps are still being folded into."""
+
+    start: np.ndarray
+    extent: np.ndarray
+    scaled: np.ndarray
+    origin: np.ndarray
+    step: np.ndarray
+    size: np.ndarray
+    dtype: torch.dtype
+    filter: Filter = Filter.NONE
+    border: Border = Border.NONE
+    fill: Fill | None = None
+    finish: Finish = ()
+
+    def closed(self, planar: bool) -> Window:
+        geometry = np.array((self.start, self.extent, self.scaled, self.origin, self.step, self.size))
+        return Window(geometry, self.dtype, self.filter, self.border, self.fill, self.finish, planar)
 
 
 class Lowering:
@@ -85,20 +108,19 @@ class Lowering:
 
     def flush(self) -> None:
         """Ends the current pass; what follows reads its output."""
-        self._planar = self._window.planar = self._planar or bool(self._window.finish)
-        self._done.append(self._window)
+        self._planar = self._planar or bool(self._window.finish)
+        self._done.append(self._window.closed(self._planar))
         self._open(self.size)
 
     def windows(self) -> list[Window]:
-        self._window.planar = self.kind.is_tensor
-        return [*self._done, self._window]
+        return [*self._done, self._window.closed(self.kind.is_tensor)]
 
     def _open(self, sizes: np.ndarray) -> None:
         self._zeros = zeros = np.zeros(sizes.shape, np.int64)
-        self._window = Window(zeros, sizes, sizes, zeros, zeros + 1, sizes, self.kind.dtype)
+        self._window = _Draft(zeros, sizes, sizes, zeros, zeros + 1, sizes, self.kind.dtype)
 
-    def _tighten(self) -> Window:
-        """Shrinks the box to what is in view, since borders and filters must not see what was cropped away."""
+    def _tighten(self) -> _Draft:
+        """Shrinks the box to what is in view: borders and filters must not see what was cropped away."""
         window = self._window
         if window.origin is not self._zeros:
             origin = (window.step < 0) * (window.size - 1)

@@ -1,8 +1,8 @@
 """One batch, from its indices to its samples or their collation."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -22,7 +22,8 @@ _WHOLE_SAMPLE = combine("sample")
 class Task(NamedTuple):
     """All that a batch depends on."""
 
-    indices: Sequence[Any]
+    #: A list, or an int64 array.
+    indices: Any
     #: The epoch's key, and how many samples came before these.
     key: int
     position: int
@@ -61,12 +62,44 @@ class Batch:
                     _Group(members, rows, {n: Lane(r, rows, keys) for n, r in routes.items()})
                 )
 
+    @classmethod
+    def several(cls, pipeline: Pipeline, tasks: Sequence[Task], runner: Runner) -> list["Batch"] | None:
+        """Consecutive batches, looked up and drawn for in one go: with small images that is most of the work.
+
+        None if they have to be made one by one, as when one of them has an error to report.
+        """
+        parts = [task.indices for task in tasks]
+        indices = (
+            np.concatenate(parts) if isinstance(parts[0], np.ndarray) else list(chain.from_iterable(parts))
+        )
+        try:
+            whole = cls(pipeline, tasks[0]._replace(indices=indices), runner)
+            if whole._unmade or len(whole._groups) != 1:
+                return None
+            members, rows, lanes = whole._groups[0]
+            for lane in lanes.values():
+                lane.lower(runner)
+        except (IndexError, StepFailed):
+            return None
+        batches = []
+        for task in tasks:
+            first, count = task.position - tasks[0].position, len(task.indices)
+            part, batch = slice(first, first + count), cls.__new__(cls)
+            group = _Group(
+                members[:count], rows.part(part), {n: lane.part(part) for n, lane in lanes.items()}
+            )
+            vars(batch).update(vars(whole), _task=task, _keys=whole._keys[part], _groups=[group])
+            batches.append(batch)
+        return batches
+
     def launch(self) -> "Batch":
         """Starts the kernels that can run now."""
         for group in self._groups:
-            with self._naming(group):
+            try:
                 for lane in group.lanes.values():
                     lane.launch(self._runner)
+            except StepFailed as failure:
+                self._report(group, failure)
         return self
 
     def hand_over(self) -> list[list[Progress]] | None:
@@ -110,37 +143,35 @@ class Batch:
             if not all(lane.finished for lane in group.lanes.values()):
                 self._run_python(group, leave_last=False)
         if self._unmade:
-            seeds = Draws(self._keys, _WHOLE_SAMPLE).seeds()
+            seeds, indices = Draws(self._keys, _WHOLE_SAMPLE).seeds(), self._task.indices
+            indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
             with rng.borrowed():
                 for place in self._unmade:
                     rng.seed_globals(seeds[place])
-                    self._singles[place] = self._pipeline.sample(self._task.indices[place])
+                    self._singles[place] = self._pipeline.sample(indices[place])
             self._unmade = []
 
     def _run_python(self, group: _Group, leave_last: bool) -> None:
-        with self._naming(group):
-            while True:
-                waiting = []
-                for lane in group.lanes.values():
-                    if leave_last and lane.only_kernels_left(self._runner):
-                        continue
-                    lane.launch(self._runner)
-                    if not lane.finished:
-                        waiting.append(lane.python_steps())
-                if not waiting:
-                    return
+        try:
+            while lanes := self._needing_python(group, leave_last):
                 # Sample by sample across the fields, as in the dataset: their steps may share state.
                 with rng.borrowed():
-                    for _ in zip(*waiting, strict=True):
+                    for _ in zip(*(lane.python_steps() for lane in lanes), strict=True):
                         pass
-
-    @contextmanager
-    def _naming(self, group: _Group) -> Iterator[None]:
-        try:
-            yield
         except StepFailed as failure:
-            cause, index = failure.__cause__ or failure, self._task.indices[group.members[failure.row]]
-            raise self._pipeline.error(index, failure.step, cause) from cause
+            self._report(group, failure)
+
+    def _needing_python(self, group: _Group, leave_last: bool) -> list[Lane]:
+        lanes = [
+            lane for lane in group.lanes.values() if not (leave_last and lane.only_kernels_left(self._runner))
+        ]
+        for lane in lanes:
+            lane.launch(self._runner)
+        return [lane for lane in lanes if not lane.finished]
+
+    def _report(self, group: _Group, failure: StepFailed) -> NoReturn:
+        cause, index = failure.__cause__ or failure, self._task.indices[group.members[failure.row]]
+        raise self._pipeline.error(index, failure.step, cause) from cause
 
 
 def _by_form(store: Store, places: np.ndarray) -> list[tuple[int, np.ndarray]]:

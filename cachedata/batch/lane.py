@@ -1,7 +1,6 @@
 """One field of a batch on its way through the live steps, in kernels where it can and in Python where not."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -13,8 +12,9 @@ from ..augment.kinds import Kind, kind_of
 from ..augment.lowering import BadSample, Lowering
 from ..augment.rule import Action, NoRule
 from ..augment.rules import bind
-from ..kernels.primitives import Images
+from ..kernels.primitives import Images, Window
 from ..kernels.runner import Runner
+from ..kernels.threads import Job
 from ..split.steps import Step
 from ..store.decode import Decoder
 from ..store.layout import Form, Rows
@@ -51,33 +51,55 @@ class Progress:
     infos: list[dict[Any, Any]] | Literal["stored"] | None = "stored"
 
 
+class Lowered(NamedTuple):
+    """Work for the kernels, and the state that it leads to."""
+
+    source: Images
+    windows: list[Window]
+    done: int
+    kind: Kind
+    keeps_info: bool
+
+    def part(self, rows: slice) -> "Lowered":
+        return Lowered(self.source.part(rows), [window.part(rows) for window in self.windows], *self[2:])
+
+
 @dataclass
 class Lane:
     route: Route
     rows: Rows
     keys: np.ndarray
     state: Progress = field(default_factory=Progress)
-    _running: list[Future[None]] = field(default_factory=list)
+    _lowered: Lowered | None = None
+    _running: list[Job] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
         return self.state.done == len(self.route.steps)
 
+    def part(self, rows: slice) -> "Lane":
+        """Some rows of a lane that has not been launched."""
+        lowered = self._lowered and self._lowered.part(rows)
+        return Lane(self.route, self.rows.part(rows), self.keys[rows], Progress(), lowered)
+
+    def lower(self, runner: Runner) -> Lowered | None:
+        """Draws for as many of the next steps as have rules. Runs none of the user's code."""
+        self._lowered = self._lowered or self._lower(runner)
+        return self._lowered
+
     def launch(self, runner: Runner) -> None:
-        """Starts the kernels for as many of the next steps as have rules. Runs none of the user's code."""
-        if lowered := self._lower(runner):
-            state = self.state
-            images, batch, state.done = lowered
-            state.images, self._running = runner.launch(images, batch.windows())
-            state.kind, state.computed = batch.kind, True
-            state.infos = state.infos if batch.keeps_info else None
+        """Starts the kernels for those steps."""
+        if lowered := self.lower(runner):
+            state, self._lowered = self.state, None
+            state.images, self._running = runner.launch(lowered.source, lowered.windows)
+            state.done, state.kind, state.computed = lowered.done, lowered.kind, True
+            state.infos = state.infos if lowered.keeps_info else None
 
     def only_kernels_left(self, runner: Runner) -> bool:
-        lowered = self._lower(runner)
-        return self.finished or (lowered is not None and lowered[2] == len(self.route.steps))
+        lowered = self.lower(runner)
+        return self.finished or (lowered is not None and lowered.done == len(self.route.steps))
 
-    def _lower(self, runner: Runner) -> tuple[Images, Lowering, int] | None:
-        """The kernels' input, their work, and how many steps will be done after it."""
+    def _lower(self, runner: Runner) -> Lowered | None:
         state, steps = self.state, self.route.steps
         if state.computed or (self.finished and (steps or state.values)):
             return None
@@ -96,7 +118,9 @@ class Lane:
             except BadSample as error:
                 raise StepFailed(error.row, steps[place].name) from error
             place += 1
-        return (images, batch, place) if place > state.done or not steps else None
+        if steps and place == state.done:
+            return None
+        return Lowered(images, batch.windows(), place, batch.kind, batch.keeps_info)
 
     def _pack(self, values: list[Any], runner: Runner) -> None:
         """Gathers Python's values into one buffer, if they are of one kind and the next step has a rule."""
@@ -108,7 +132,8 @@ class Lane:
     def output(self) -> Images | None:
         """The latest kernel's output, waited for."""
         while self._running:
-            self._running.pop().result()
+            self._running[-1].wait()
+            self._running.pop()
         return self.state.images if self.state.computed else None
 
     def values(self) -> list[Any]:

@@ -6,17 +6,20 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from . import loops
+from . import loops, simd
 from .primitives import Convert, Fill, Filter, Finish, Images, Normalize, Window, finished
 
 # The loops only move dtypes that numba lacks (float16, bfloat16), so any type of the same size will do.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.int64}
+# v1 divides by 255. A byte times the first 16 bits of 1/255 is exact, so adding the rest rounds just as that does.
+_HIGH = 0x8080 / 2**23
+_SCALES = {"v1": (_HIGH, 1 / 255 - _HIGH), "v2": (1 / 255, 0), "none": (1, 0)}
 
 
 def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int], None] | None:
     """A function that fills in a range of `out`'s samples, or None if the loops cannot do this window."""
     planes, lanes = (source.channels, 1) if source.planar else (1, source.channels)
-    if source.data.dtype not in (torch.uint8, torch.float32) or lanes > loops.MAX_LANES:
+    if source.data.dtype not in (torch.uint8, torch.float32) or lanes > simd.MAX_LANES:
         return None
     finish = _finish(window.finish, source.data.dtype, source.channels)
     if finish is None:
@@ -29,7 +32,7 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
         np.ascontiguousarray(source.sizes),
         planes,
         (0,) * lanes,
-        window.geometry(),
+        window.geometry,
         int(window.filter),
         int(window.border),
         _colour(window.fill) if window.fill else np.empty(0, target.dtype),
@@ -55,11 +58,11 @@ def _finish(finish: Finish, dtype: torch.dtype, channels: int) -> tuple[np.ndarr
 
 
 def _formula(finish: Finish, dtype: torch.dtype, channels: int) -> np.ndarray | None:
-    """Each channel's terms in `(x * factor / divisor - mean) / std`, which vectorizes as no table does."""
-    terms = np.tile(np.array([1, 1, 0, 1], np.float32), (channels, 1))
+    """Each channel's terms in `(x * high + x * low - mean) / std`, which vectorizes as no table does."""
+    terms = np.tile(np.array([1, 0, 0, 1], np.float32), (channels, 1))
     first, *rest = finish
     if dtype == torch.uint8 and isinstance(first, Convert) and first.dtype == torch.float32:
-        terms[:, :2] = {"v1": (1, 255), "v2": (1 / 255, 1), "none": (1, 1)}[first.scaling]
+        terms[:, :2] = _SCALES[first.scaling]
     else:
         rest.insert(0, first)
     if rest and isinstance(rest[0], Normalize):

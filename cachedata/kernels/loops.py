@@ -1,7 +1,6 @@
 """The numba loops: they read straight from the store and write straight into the batch, without the GIL.
 
-They all live in this one file because numba's disk cache notices changes only to the file that holds the
-entry point. They are serial, and run from plain threads: numba's own thread pools do not survive a fork.
+They are serial, and run from plain threads: numba's own thread pools do not survive a fork.
 
 Conventions:
 - An image is `planes` planes of `len(lanes)` interleaved channels: one plane for HWC, one lane for CHW.
@@ -11,26 +10,26 @@ Conventions:
 """
 
 import os
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import float32, njit, types
+from numba import float32, njit
 from numba import uint64 as u
-from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
-from numba.extending import intrinsic
 
+from . import primitives, simd
 from .primitives import Border, Filter
+from .simd import MAX_LANES, PIXELS
 
 Array = np.ndarray
 Lanes = tuple[int, ...]
 
-#: The most interleaved channels, and the width of `_blend`'s vectors.
-MAX_LANES = 4
-#: Elements that `gather` collects before finishing them: few enough to stay in the L1 cache.
-_BLOCK = 8192
+#: Outputs of more bytes than this will have left the CPU's caches before anyone reads them.
+_STREAMED = 8 << 20
+_CACHE_LINE = 64
 
 # A child forked while another thread compiles would inherit the lock, held for ever.
 os.register_at_fork(
@@ -40,10 +39,14 @@ os.register_at_fork(
 )
 
 _exact = njit(nogil=True, error_model="numpy")
+_inlined = njit(nogil=True, error_model="numpy", forceinline=True)
 _contracted = njit(nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 def _entry_point(loop: Callable[..., None]) -> Callable[..., None]:
+    # Numba's disk cache notices changes to this file alone, so the others' checksum goes into the name.
+    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (primitives, simd))
+    loop.__qualname__ += f"_{zlib.crc32(sources):08x}"
     try:
         return njit(nogil=True, error_model="numpy", cache=True)(loop)
     except RuntimeError:  # No cache folder is writable.
@@ -60,48 +63,46 @@ def gather(
     n = len(lanes)
     tallest, widest = geometry[5, 0, first:last].max(), geometry[5, 1, first:last].max()
     rows, columns = np.empty(tallest, np.int64), np.empty(widest, np.int64)
-    block = np.zeros(max(_BLOCK, widest * n), source.dtype)
+    line = np.empty(widest * n, source.dtype)
+    in_place = filter == Filter.NONE and (border == Border.NONE or border == Border.CONSTANT)
+    streams = border == Border.NONE and out.nbytes > _STREAMED
     for b in range(first, last):
         height, width, stride = geometry[5, 0, b], geometry[5, 1, b], sizes[1, b] * n
         if height == 0 or width == 0:
             continue
+        ahead = offsets[min(b + 1, last - 1)]
         _locate(rows, geometry, 0, b, filter, border)
         left, right = _locate(columns, geometry, 1, b, filter, border)
         step, area = geometry[4, 1, b], height * width
-        contiguous = (
-            filter == Filter.NONE and border == Border.NONE
-            and step == 1 and geometry[4, 0, b] == 1 and width == sizes[1, b]
-        )  # fmt: skip
-        rows_per_block = len(block) // (width * n)
         for plane in range(planes):
             base, to = offsets[b] + plane * sizes[0, b] * stride, out_offsets[b] + plane * area
-            if contiguous:
+            for y in range(height):
+                # Small images are over before the CPU's own prefetcher has found them.
+                if stride * source.itemsize <= 2 * _CACHE_LINE:
+                    simd.prefetch(source, ahead)
+                    simd.prefetch(source, ahead + _CACHE_LINE // source.itemsize)
+                    ahead += stride
+                row = base + rows[y] * stride
+                if not in_place:
+                    _pick_pixels(source, row, columns, width, lanes, line)
+                    values, at, direction, x, count = line, 0, 1, 0, width
+                elif rows[y] >= 0 and left < right:
+                    values, at, direction, x, count = (
+                        source,
+                        row + columns[left] * n,
+                        step,
+                        left,
+                        right - left,
+                    )
+                else:
+                    continue
                 _finish(
-                    source,
-                    base + rows[0] * stride,
-                    lanes,
-                    plane,
-                    formula,
-                    table,
-                    out,
-                    to,
-                    area,
-                    0,
-                    area,
-                    planar,
-                )
-                continue
-            for top in range(0, height, rows_per_block):
-                count = min(rows_per_block, height - top)
-                for y in range(count):
-                    if rows[top + y] >= 0:
-                        row = base + rows[top + y] * stride
-                        _copy_row(source, row, columns, width, left, right, step, lanes, block, y * width * n)
-                _finish(
-                    block, 0, lanes, plane, formula, table, out, to, area, top * width, count * width, planar
-                )
+                    values, at, direction, count, source, lanes, plane, formula, table,
+                    out, to, area, y * width + x, planar, streams,
+                )  # fmt: skip
         if border == Border.CONSTANT:
             _paint_border(out, out_offsets[b], rows, height, width, left, right, fill, planar)
+    simd.fence()
 
 
 @_entry_point
@@ -131,53 +132,57 @@ def resample(
                     for i in range(u(width * n)):
                         line[i] = np.floor(min(max(line[i], float32(0)), float32(255)) + float32(0.5))
                 _finish(
-                    line, 0, lanes, plane, formula, table, out, to, height * width, y * width, width, planar
-                )
+                    line, 0, 1, width, source, lanes, plane, formula, table,
+                    out, to, height * width, y * width, planar, out.nbytes > _STREAMED,
+                )  # fmt: skip
+    simd.fence()
 
 
-@_exact
+@_inlined
 def _finish(
-    values: Array, at: int, lanes: Lanes, plane: int, formula: Any, table: Any,
-    out: Array, to: int, area: int, pixel: int, count: int, planar: bool,
+    values: Array, at: int, step: int, count: int, source: Array, lanes: Lanes, plane: int,
+    formula: Any, table: Any, out: Array, to: int, area: int, pixel: int, planar: bool, streams: bool,
 ) -> None:  # fmt: skip
-    """Writes `count` interleaved pixels into the image at `to`, starting at its `pixel`."""
-    n = len(lanes)
-    start, first = u(at), u(to + pixel)
+    """Writes `count` interleaved pixels, read in direction `step`, into the image at `to` from `pixel` on."""
+    n, first = len(lanes), to + pixel
     if formula is not None:
-        # Held in locals, since the compiler cannot know that writing `out` leaves `formula` alone.
-        terms = (
-            _terms(formula, plane),
-            _terms(formula, plane + min(1, n - 1)),
-            _terms(formula, plane + min(2, n - 1)),
-            _terms(formula, plane + n - 1),
-        )
-        for x in range(u(count)):
-            for c in range(n):
-                factor, divisor, mean, std = terms[c]
-                value = float32(values[start + x * u(n) + u(c)])
-                out[first + u(c * area) + x] = (value * factor / divisor - mean) / std
+        if count < PIXELS:
+            for x in range(count):
+                for c in range(n):
+                    value, terms = float32(values[u(at + step * x * n + c)]), u(plane + c)
+                    if source.itemsize == 1:
+                        value = value * formula[terms, 0] + value * formula[terms, 1]
+                    out[u(first + c * area + x)] = (value - formula[terms, 2]) / formula[terms, 3]
+        elif streams and (np.int64(out.ctypes.data) // 4 + first | area | count) % PIXELS == 0:
+            if step == 1:
+                simd.stream_forwards(out, values, formula, source, lanes, first, area, at, plane, count)
+            else:
+                simd.stream_backwards(out, values, formula, source, lanes, first, area, at, plane, count)
+        elif step == 1:
+            simd.finish_forwards(out, values, formula, source, lanes, first, area, at, plane, count)
+        else:
+            simd.finish_backwards(out, values, formula, source, lanes, first, area, at, plane, count)
     elif table is not None:
+        for x in range(count):
+            for c in range(n):
+                out[u(first + c * area + x)] = table[u(plane + c), u(values[u(at + step * x * n + c)])]
+    elif planar and step == 1:
         for x in range(u(count)):
             for c in range(n):
-                out[first + u(c * area) + x] = table[u(plane + c), u(values[start + x * u(n) + u(c)])]
-    elif planar:
-        for x in range(u(count)):
-            for c in range(n):
-                out[first + u(c * area) + x] = values[start + x * u(n) + u(c)]
-    else:
-        first = u(to + pixel * n)
+                out[u(first + c * area) + x] = values[u(at + c) + x * u(n)]
+    elif step == 1:
         for i in range(u(count * n)):
-            out[first + i] = values[start + i]
-
-
-@_exact
-def _terms(formula: Array, channel: int) -> tuple[Any, Any, Any, Any]:
-    return formula[channel, 0], formula[channel, 1], formula[channel, 2], formula[channel, 3]
+            out[u(to + pixel * n) + i] = values[u(at) + i]
+    else:
+        first, across, apart = (first, 1, area) if planar else (to + pixel * n, n, 1)
+        for x in range(count):
+            for c in range(n):
+                out[u(first + c * apart + x * across)] = values[u(at - x * n + c)]
 
 
 @_exact
 def _locate(places: Array, geometry: Array, axis: int, b: int, filter: int, border: int) -> tuple[int, int]:
-    """Finds each output pixel's source along one axis (-1: the fill). Returns the run that is a plain copy."""
+    """Finds each output pixel's source along one axis (-1: the fill). Returns the run inside the box."""
     start, extent, scaled = geometry[0, axis, b], geometry[1, axis, b], geometry[2, axis, b]
     origin, step, size = geometry[3, axis, b], geometry[4, axis, b], geometry[5, axis, b]
     if filter != Filter.NONE:
@@ -219,25 +224,12 @@ def _locate_nearest(
 
 
 @_exact
-def _copy_row(
-    source: Array, row: int, columns: Array, width: int, left: int, right: int, step: int, lanes: Lanes,
-    block: Array, at: int,
-) -> None:  # fmt: skip
+def _pick_pixels(source: Array, row: int, columns: Array, width: int, lanes: Lanes, line: Array) -> None:
     n = len(lanes)
-    if left < right:
-        start, to = u(row + columns[left] * n), u(at + left * n)
-        if step == 1:
-            for i in range(u((right - left) * n)):
-                block[to + i] = source[start + i]
-        else:
-            for x in range(u(right - left)):
-                for c in range(n):
-                    block[to + x * u(n) + u(c)] = source[start - x * u(n) + u(c)]
-    for begin, end in ((0, left), (right, width)):
-        for x in range(u(begin), u(end)):
-            if columns[x] >= 0:
-                for c in range(n):
-                    block[u(at + c) + x * u(n)] = source[u(row + columns[x] * n + c)]
+    for x in range(u(width)):
+        at = u(row + columns[x] * n)
+        for c in range(n):
+            line[x * u(n) + u(c)] = source[at + u(c)]
 
 
 @_exact
@@ -252,15 +244,23 @@ def _paint_border(
     fill: Array,
     planar: bool,
 ) -> None:
-    step = 1 if planar else len(fill)
-    for c in range(len(fill)):
-        colour = fill[c]
+    n = len(fill)
+    step, apart = (1, height * width) if planar else (n, 1)
+    for c in range(n):
+        colour, corner = fill[c], u(at + c * apart)
         for y in range(height):
-            row = u(at + (c * height * width if planar else c) + y * width * step)
-            for x in range(u(left if rows[y] >= 0 else right)):
-                out[row + x * u(step)] = colour
-            for x in range(u(right), u(width)):
-                out[row + x * u(step)] = colour
+            if rows[y] < 0:
+                for x in range(u(y * width), u(y * width + width)):
+                    out[corner + x * u(step)] = colour
+        for begin, end in ((0, left), (right, width)):
+            if end - begin <= PIXELS:  # A thin strip is quicker to paint downwards.
+                for x in range(u(begin), u(end)):
+                    for y in range(u(height)):
+                        out[corner + (y * u(width) + x) * u(step)] = colour
+            else:
+                for y in range(u(height)):
+                    for x in range(u(begin), u(end)):
+                        out[corner + (y * u(width) + x) * u(step)] = colour
 
 
 @_exact
@@ -330,50 +330,13 @@ def _blend_columns(
     # A constant number of taps lets the compiler unroll them. Scales up to 2 need no more than 4.
     if padded and most == 2:
         for x in range(len(starts)):
-            _blend(line, x * n, tall, starts[u(x)] * n, n, weights, x * 2, 2)
+            simd.blend(line, tall, weights, x * n, starts[u(x)] * n, n, x * 2, 2)
     elif padded and most == 3:
         for x in range(len(starts)):
-            _blend(line, x * n, tall, starts[u(x)] * n, n, weights, x * 3, 3)
+            simd.blend(line, tall, weights, x * n, starts[u(x)] * n, n, x * 3, 3)
     elif padded and most == 4:
         for x in range(len(starts)):
-            _blend(line, x * n, tall, starts[u(x)] * n, n, weights, x * 4, 4)
+            simd.blend(line, tall, weights, x * n, starts[u(x)] * n, n, x * 4, 4)
     else:
         for x in range(len(starts)):
-            _blend(line, x * n, tall, starts[u(x)] * n, n, weights, x * most, counts[u(x)])
-
-
-@intrinsic
-def _blend(
-    typing: Any, out: Any, to: Any, values: Any, start: Any, step: Any, weights: Any, first: Any, taps: Any
-) -> Any:
-    """`out[to:to+4] = sum(weights.flat[first+k] * values[start+k*step:][:4] for k in range(taps))`
-
-    All of a pixel's channels share one vector register, which numba cannot be talked into from Python.
-    Spare lanes hold rubbish that the next pixel overwrites, so both arrays need `MAX_LANES` to spare.
-    """
-    vector = ir.VectorType(ir.FloatType(), MAX_LANES)
-    zeros = ir.Constant(ir.VectorType(ir.IntType(32), MAX_LANES), None)
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _, to, _, start, step, _, first, taps = arguments
-
-        def pointer(argument: int, index: Any, width: int) -> Any:
-            array = context.make_array(signature.args[argument])(context, builder, arguments[argument])
-            if context.enable_boundscheck:
-                for end in (index, builder.add(index, index.type(width - 1))):
-                    cgutils.do_boundscheck(context, builder, end, array.nitems)
-            address = builder.gep(array.data, [index])
-            return builder.bitcast(address, vector.as_pointer()) if width > 1 else address
-
-        total = cgutils.alloca_once_value(builder, vector([-0.0] * MAX_LANES))
-        with cgutils.for_range(builder, taps) as loop:
-            place = builder.add(start, builder.mul(loop.index, step))
-            pixel = builder.load(pointer(2, place, MAX_LANES), align=4)
-            weight = builder.load(pointer(5, builder.add(first, loop.index), 1))
-            weight = builder.insert_element(vector(None), weight, ir.IntType(32)(0))
-            product = builder.fmul(pixel, builder.shuffle_vector(weight, weight, zeros), flags=["contract"])
-            builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
-        builder.store(builder.load(total), pointer(0, to, MAX_LANES), align=4)
-
-    index = types.int64
-    return types.void(out, index, values, index, index, weights, index, index), generate
+            simd.blend(line, tall, weights, x * n, starts[u(x)] * n, n, x * most, counts[u(x)])

@@ -28,6 +28,9 @@ class Images:
     def __len__(self) -> int:
         return len(self.offsets)
 
+    def part(self, samples: slice) -> "Images":
+        return Images(self.data, self.offsets[samples], self.sizes[:, samples], self.channels, self.planar)
+
 
 class Filter(IntEnum):
     NONE = 0
@@ -94,30 +97,32 @@ class Fill(NamedTuple):
         return finished(values.view(1, -1, 1, 1), self.finish).flatten()
 
 
-@dataclass
-class Window:
+class Window(NamedTuple):
     """One pass over a batch: crop, resample, pad, crop again, flip and finish.
 
+    `geometry` is int64 [6, 2, batch]: start, extent, scaled, origin, step and size.
     The box at `start`, of size `extent`, is resampled to `scaled`. Output pixel `i`, of `size`, shows pixel
     `origin + step * i` of that, with `border` deciding what lies outside. `step` is 1 or -1.
     A window has a filter or a border, never both. Resampled uint8 is rounded once, before the finish.
     """
 
-    start: np.ndarray
-    extent: np.ndarray
-    scaled: np.ndarray
-    origin: np.ndarray
-    step: np.ndarray
-    size: np.ndarray
+    geometry: np.ndarray
     #: Of the output, after the finish.
     dtype: torch.dtype
-    filter: Filter = Filter.NONE
-    border: Border = Border.NONE
-    fill: Fill | None = None
-    finish: Finish = ()
+    filter: Filter
+    border: Border
+    fill: Fill | None
+    finish: Finish
     #: The output's layout. Only a window with an HWC source and no finish may write HWC.
-    planar: bool = True
+    planar: bool
 
-    def geometry(self) -> np.ndarray:
-        """int64 [6, 2, batch]"""
-        return np.array((self.start, self.extent, self.scaled, self.origin, self.step, self.size))
+    @property
+    def extent(self) -> np.ndarray:
+        return self.geometry[1]
+
+    @property
+    def size(self) -> np.ndarray:
+        return self.geometry[5]
+
+    def part(self, samples: slice) -> "Window":
+        return Window(self.geometry[:, :, samples].copy(), *self[1:])

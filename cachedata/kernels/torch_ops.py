@@ -29,20 +29,19 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
 # Only inference mode may write both ordinary tensors and those that a caller made in inference mode.
 @torch.inference_mode()
 def _run(source: Images, window: Window, out: Images, first: int, last: int) -> None:
-    geometry = window.geometry()
     samples = np.arange(first, last)[window.size[:, first:last].all(axis=0)]
     # A group is padded to its largest member, so one huge photograph gets a group of its own.
     largest = np.maximum(window.size, window.extent if window.filter >= Filter.BILINEAR else 0).max(axis=0)
     groups = np.log2(largest[samples]).astype(int)
     for group in np.unique(groups):
         members = samples[groups == group]
-        _write(_compute(source, window, geometry[:, :, members], members), out, members)
+        _write(_compute(source, window, members), out, members)
 
 
-def _compute(source: Images, window: Window, geometry: np.ndarray, members: np.ndarray) -> torch.Tensor:
+def _compute(source: Images, window: Window, members: np.ndarray) -> torch.Tensor:
     """NCHW, padded to the largest output."""
     device = source.data.device
-    rows, columns = (_axis(geometry[:, axis], device) for axis in (0, 1))
+    rows, columns = (_axis(window.geometry[:, axis, members], device) for axis in (0, 1))
     offsets, heights, widths = (
         torch.from_numpy(values[members]).to(device).view(-1, 1, 1, 1)
         for values in (source.offsets, *source.sizes)

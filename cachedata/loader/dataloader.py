@@ -20,7 +20,7 @@ from ..kernels.runner import Runner
 from ..processes import Workers
 from .device import Device, check_device, deliver, pick_device
 from .epoch import Epoch, Producer, Stock
-from .order import sampler_attribute, shuffle_stream, tasks
+from .order import foresight, sampler_attribute, shuffle_stream, tasks
 from .prefetch import Prefetcher
 from .workers import FromWorkers, Job
 
@@ -141,7 +141,8 @@ class DataLoader(data.DataLoader[Any]):
             idle = self._idle[1] if self.persistent_workers else None
             producer = FromWorkers(job, work, runner, key, self._worker_options(), idle)
         else:
-            producer = Prefetcher(pipeline, work, collate, runner, self.prefetch_factor or _BATCHES_AHEAD)
+            depth = self.prefetch_factor or _BATCHES_AHEAD
+            producer = Prefetcher(pipeline, work, collate, runner, depth, foresight(self._order))
         pin = self.pin_memory and torch.cuda.is_available()
         return producer, partial(
             deliver, device=device, pin=pin

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch.utils.data import BatchSampler
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, RandomSampler
 
 from .. import rng
 from ..batch.batch import Task
@@ -25,8 +27,25 @@ def shuffle_stream(sampler: Any, seed: int | None) -> AbstractContextManager[Non
     """What a sampler draws from: a stream of its own when there is a seed, or else the global generators."""
     if seed is None:
         return nullcontext()
+    return rng.Stream(seed, torch_only=_torchs_own(sampler) is not None)
+
+
+def foresight(sampler: Any) -> int:
+    """How many batches can be taken from a sampler early, with nobody the wiser."""
+    inner = _torchs_own(sampler)
+    if inner is None or (type(inner) is RandomSampler and inner.replacement and inner.generator):
+        return 0
+    return len(sampler) - 1  # Reaching its end makes a RandomSampler draw once more.
+
+
+def _torchs_own(sampler: Any) -> Any:
+    """The sampler of indices, if it is one of torch's, batched by torch or not at all."""
     inner = sampler.sampler if type(sampler) is BatchSampler else sampler
-    return rng.Stream(seed, torch_only=type(inner).__module__.startswith("torch.utils.data."))
+    return (
+        inner
+        if type(inner).__module__.startswith("torch.utils.data.") and type(inner) is not BatchSampler
+        else None
+    )
 
 
 def tasks(
@@ -38,15 +57,36 @@ def tasks(
 ) -> Iterator[Task]:
     """`subsets` are the indices of each Subset between the loader and the cache, outermost first."""
     with stream:
-        order = iter(sampler)
+        order = _batches(sampler) if batched else ([index] for index in sampler)
     position = 0
     while True:
         with stream:
-            try:
-                indices = list(next(order)) if batched else [next(order)]
-            except StopIteration:
+            if (indices := next(order, None)) is None:
                 return
         for subset in subsets:
-            indices = [[subset[i] for i in item] if type(item) is list else subset[item] for item in indices]
+            items = indices.tolist() if isinstance(indices, np.ndarray) else indices
+            indices = [[subset[i] for i in item] if type(item) is list else subset[item] for item in items]
         yield Task(indices, key, position)
         position += len(indices)
+
+
+def _batches(sampler: Any) -> Iterator[Any]:
+    inner = sampler.sampler if type(sampler) is BatchSampler else None
+    plain = (
+        type(inner) is RandomSampler and not inner.replacement and inner.num_samples == len(inner.data_source)
+    )
+    return _shuffled(sampler) if plain else map(list, sampler)
+
+
+def _shuffled(batches: Any) -> Iterator[np.ndarray]:
+    """What `shuffle=True` yields, draw for draw, without a Python object for each index."""
+    count, size, generator = len(batches.sampler), batches.batch_size, batches.sampler.generator
+    order = torch.randperm(
+        count, generator=generator or torch.Generator().manual_seed(rng.draw_seed())
+    ).numpy()
+    whole = count - count % size
+    yield from order[:whole].reshape(-1, size)
+    if generator is not None:  # RandomSampler ends by drawing a permutation, of which it uses nothing.
+        torch.randperm(count, generator=generator)
+    if whole < count and not batches.drop_last:
+        yield order[whole:]

@@ -2,15 +2,22 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 from ..batch.batch import Batch, Task
 from ..batch.pipeline import Pipeline
 from ..kernels.runner import Runner
 
+#: The most samples to draw for at once.
+_BUNDLE = 4096
+
 
 class Prefetcher:
-    """Samplers, draws and Python steps all run inside `next()`. The threads run nothing but kernels."""
+    """Samplers, draws and Python steps all run inside `next()`. The threads run nothing but kernels.
+
+    Kernels run `depth` batches ahead. The first `foresight` tasks may be taken from the sampler earlier still.
+    """
 
     def __init__(
         self,
@@ -19,9 +26,13 @@ class Prefetcher:
         collate: Callable[..., Any],
         runner: Runner,
         depth: int,
+        foresight: int,
     ) -> None:
         self._pipeline, self._tasks, self._collate = pipeline, tasks, collate
-        self._runner, self._depth = runner, depth
+        self._runner, self._depth, self._foresight = runner, depth, foresight
+        self._taken = 0
+        self._bundle = 1
+        self._planned: deque[Task | Batch] = deque()
         self._ahead: deque[Batch | Exception] = deque()
 
     @property
@@ -31,20 +42,35 @@ class Prefetcher:
     def next(self) -> Any:
         while len(self._ahead) <= self._depth:
             try:
-                if (task := next(self._tasks, None)) is None:
+                if not self._planned and not self._plan():
                     break
-                self._ahead.append(Batch(self._pipeline, task, self._runner).launch())
+                work = self._planned.popleft()
+                batch = Batch(self._pipeline, work, self._runner) if isinstance(work, Task) else work
+                self._ahead.append(batch.launch())
             except Exception as error:  # It waits its turn, as under the stock loader.
                 self._ahead.append(error)
         if not self._ahead:
             raise StopIteration
-        if isinstance(self._ahead[0], Exception):
-            raise self._ahead.popleft()  # type: ignore[misc]
-        return self._ahead.popleft().collated(self._collate)  # type: ignore[union-attr]
+        due = self._ahead.popleft()
+        if isinstance(due, Exception):
+            raise due
+        return due.collated(self._collate)
+
+    def _plan(self) -> bool:
+        for task in islice(self._tasks, max(1, min(self._bundle, self._foresight - self._taken))):
+            self._planned.append(task)
+        tasks = [task for task in self._planned if isinstance(task, Task)]
+        self._taken += len(tasks)
+        # Bundles grow, so that the first batch does not wait for a large one.
+        if tasks and sum(len(task.indices) for task in tasks) * 2 <= _BUNDLE:
+            self._bundle = 2 * len(tasks)
+        if len(tasks) > 1 and (batches := Batch.several(self._pipeline, tasks, self._runner)):
+            self._planned = deque(batches)
+        return bool(tasks)
 
     def pause(self) -> None:
-        self._runner.stop(finish_work=True)
+        self._runner.stop()
 
     def close(self) -> None:
-        self._runner.stop(finish_work=False)
+        self._runner.stop()
         self._ahead.clear()

@@ -100,7 +100,7 @@ class FromWorkers:
         workers, self._workers = self._workers, None
         if workers is not None:
             workers.close()
-        self._runner.stop(finish_work=False)
+        self._runner.stop()
 
     def close(self) -> None:
         if self._workers is not None and self._idle == []:

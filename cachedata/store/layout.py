@@ -59,13 +59,20 @@ class Rows:
     form: Form
     data: np.ndarray
     starts: np.ndarray
+    #: int64 [word, row]
+    words: np.ndarray
 
-    def __post_init__(self) -> None:
-        #: int64 [word, row]
-        self.words = self.data.view(np.int64)[self.starts // ALIGN + np.arange(self.form.meta)[:, None]]
+    @classmethod
+    def at(cls, form: Form, data: np.ndarray, starts: np.ndarray) -> "Rows":
+        return cls(
+            form, data, starts, data.view(np.int64).take(starts // ALIGN + np.arange(form.meta)[:, None])
+        )
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    def part(self, rows: slice) -> "Rows":
+        return Rows(self.form, self.data, self.starts[rows], self.words[:, rows])
 
 
 class Store(Protocol):

@@ -77,7 +77,7 @@ class MemoryStore:
         return self._form_ids[indices]
 
     def rows(self, indices: np.ndarray) -> Rows:
-        return Rows(self.forms[self._form_ids[indices[0]]], self._data, self._starts[indices])
+        return Rows.at(self.forms[self._form_ids[indices[0]]], self._data, self._starts[indices])
 
     def __deepcopy__(self, memo: Any) -> "MemoryStore":
         return self
