@@ -31,7 +31,7 @@ def memory(name, folder, workers):
     used = max(peak_memory(loader, torch.device("cpu"), 60) for _ in range(3)) - baseline
     needed = cached.explain().nbytes + BATCHES_IN_FLIGHT * loader.batch_size * sample.nbytes
     print(
-        f"{name}, {workers} workers: {used / 1e6:.0f} MB, {used / needed:.2f} of the cache and batches in flight",
+        f"{name}, {workers} workers: {used / 1e6:.0f} MB, {used / needed:.2f} of cache plus batches",
         flush=True,
     )
 

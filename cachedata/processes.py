@@ -5,6 +5,7 @@ adds errors that keep their type and cause, and a shutdown that has finished whe
 """
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import pickle
@@ -14,6 +15,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -38,7 +40,7 @@ class Workers:
     on the calling thread only.
     """
 
-    def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None] | None, **options: Any) -> None:
+    def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None], **options: Any) -> None:
         self._feed = _Feed()
         self._generator = torch.Generator()
         self._results: Any = None
@@ -50,7 +52,7 @@ class Workers:
                 batch_size=None,
                 sampler=self._feed,
                 collate_fn=_unchanged,
-                worker_init_fn=_Init(init),
+                worker_init_fn=partial(_start_worker, init),
                 generator=self._generator,
                 **options,
             )
@@ -137,21 +139,15 @@ class _Pickled:
         return pickle.loads, (self._bytes,)
 
 
-class _Init(NamedTuple):
-    init: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        _reopen_files()
-        if self.init is not None:
-            self.init(worker)
+def _start_worker(init: Callable[[int], None], worker: int) -> None:
+    _reopen_files()
+    init(worker)
 
 
 def _reopen_files() -> None:
     """Forked workers share the position of every open file, so their seeks would mix up samples."""
     if sys.platform != "linux":
         return
-    import fcntl
-
     for name in os.listdir("/proc/self/fd"):
         fd = int(name)
         with contextlib.suppress(OSError):

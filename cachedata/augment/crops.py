@@ -113,7 +113,7 @@ def _padder(step: Any, kind: Kind) -> Callable[[Lowering, np.ndarray, np.ndarray
 
 
 def _fill(step: Any, kind: Kind, border: Border) -> tuple[float, ...]:
-    fill = 0 if step.fill is None else step.fill
+    fill: Any = 0 if step.fill is None else step.fill
     several = isinstance(fill, list | tuple)
     values = list(fill) if several else [fill]
     if not all(isinstance(value, int | float) for value in values) or len(values) not in (1, kind.channels):

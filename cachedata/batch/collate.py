@@ -1,4 +1,4 @@
-"""`default_collate`'s result for records of one form, made a field at a time instead of a sample at a time."""
+"""`default_collate`'s result for records of one form, made field by field, not sample by sample."""
 
 import math
 from typing import Any

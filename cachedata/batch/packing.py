@@ -73,7 +73,7 @@ def unpack(images: Images, kind: Kind, infos: Sequence[dict[Any, Any]] | None) -
         flat, mode = images.data.numpy(), PIL_MODES[kind.channels]
         pictures = [
             Image.frombytes(mode, (w, h), flat[at : at + h * w * kind.channels]) for at, h, w in places
-        ]  # type: ignore[arg-type]
+        ]
         for picture, info in zip(pictures, infos or (), strict=False):
             picture.info = info
         return pictures

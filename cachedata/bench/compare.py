@@ -19,6 +19,8 @@ from .measure import peak_memory, samples_per_second
 
 #: A timed run lasts at least and at most this long, in seconds; a trial of one worker count, half of that.
 _LEAST, _MOST = 1.0, 10.0
+#: Between runs, for workers that were broken off to finish the batches that they had begun.
+_PAUSE = 0.3
 
 
 def compare(
@@ -62,10 +64,11 @@ def compare(
     stock = stock_loader(stock_workers)
     samples_per_second(stock, target, 0, _LEAST)
 
-    stock_rates, our_rates = [], []
+    stock_rates: list[float] = []
+    our_rates: list[float] = []
     for _ in range(rounds):
         for timed, rates in ((stock, stock_rates), (ours, our_rates)):
-            time.sleep(0.3)  # Workers that were broken off finish the batches that they had begun.
+            time.sleep(_PAUSE)
             rates.append(samples_per_second(timed, target, _LEAST, _MOST))
     stock_epoch, our_epoch = (len(dataset) / statistics.median(rates) for rates in (stock_rates, our_rates))
     return {

@@ -6,7 +6,7 @@ import threading
 from tqdm import tqdm
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):
     monitor_interval = 0  # tqdm's monitor thread never ends.
 
 

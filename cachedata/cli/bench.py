@@ -16,7 +16,7 @@ def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") ->
     parser = commands.add_parser(
         "bench",
         help="compare with the stock DataLoader",
-        description="Times the stock DataLoader, at its best worker count, and cachedata on the same dataset. "
+        description="Times the stock DataLoader, at its best worker count, and cachedata on one dataset. "
         "An image folder is given RandomResizedCrop(224), a flip, ToTensor and Normalize.",
     )
     parser.add_argument(

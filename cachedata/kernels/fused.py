@@ -11,7 +11,8 @@ from .primitives import Convert, Fill, Filter, Finish, Images, Normalize, Window
 
 # The loops only move dtypes that numba lacks (float16, bfloat16), so any type of the same size will do.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.int64}
-# v1 divides by 255. A byte times the first 16 bits of 1/255 is exact, so adding the rest rounds just as that does.
+# v1 divides by 255. A byte times the first 16 bits of 1/255 is exact, so adding the rest
+# rounds just as the division does.
 _HIGH = 0x8080 / 2**23
 _SCALES = {"v1": (_HIGH, 1 / 255 - _HIGH), "v2": (1 / 255, 0), "none": (1, 0)}
 
@@ -65,8 +66,9 @@ def _formula(finish: Finish, dtype: torch.dtype, channels: int) -> np.ndarray | 
         terms[:, :2] = _SCALES[first.scaling]
     else:
         rest.insert(0, first)
-    if rest and isinstance(rest[0], Normalize):
-        terms[:, 2:] = np.transpose(rest.pop(0))
+    if rest and isinstance(normalize := rest[0], Normalize):
+        terms[:, 2], terms[:, 3] = normalize.mean, normalize.std
+        del rest[0]
     return None if rest else terms
 
 

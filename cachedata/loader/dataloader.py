@@ -92,7 +92,7 @@ class DataLoader(data.DataLoader[Any]):
         self._idle: tuple[Pipeline | None, list[Workers]] = None, []
 
     def set_epoch(self, epoch: int) -> None:
-        """Numbers the next epoch, and tells the sampler if it has a `set_epoch`. Otherwise epochs count from 0."""
+        """Numbers the next epoch, and tells the sampler if it has a `set_epoch`. Epochs count from 0."""
         self._next_epoch = self._announced_epoch = int(epoch)
         if set_epoch := sampler_attribute(self._order, "set_epoch"):
             set_epoch(epoch)

@@ -16,7 +16,7 @@ _BUNDLE = 4096
 class Prefetcher:
     """Samplers, draws and Python steps all run inside `next()`. The threads run nothing but kernels.
 
-    Kernels run `depth` batches ahead. The first `foresight` tasks may be taken from the sampler earlier still.
+    Kernels run `depth` batches ahead. The first `foresight` tasks may leave the sampler earlier still.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..naming import name_samples
 from ..processes import Failure, Workers, WorkersLost
+from ..split.detect import Watch
 
 
 @dataclass
@@ -27,8 +28,12 @@ class Job:
     buffers: BufferPool = field(default_factory=BufferPool)
 
     def init(self, worker: int) -> None:
+        info: Any = get_worker_info()
         # A worker_init_fn expects to find the loader's dataset there, not our job.
-        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        object.__setattr__(info, "dataset", self.dataset)
+        # Copies of a step's own generator would repeat one stream in every worker and every epoch.
+        steps = [step.function for cut in self.pipeline.plan.values() for step in cut.live]
+        Watch(steps if self.pipeline.store else [self.pipeline.source]).reseed(info.seed)
         if self.user_init is not None:
             self.user_init(worker)
 

@@ -100,7 +100,7 @@ class Capture(Chain):
         raise ResultUsed
 
     def _checked(self, record: Record) -> Record:
-        """A result that lands nowhere was probably tested, or dropped by an `except` that a placeholder hit."""
+        """A result that lands nowhere was probably tested, or dropped by the dataset's `except`."""
         if record.form not in self._complete:
             landed = {node.meta.call for node in record.form.walk() if node.tag == "hole"}
             for call in set(range(len(self._calls))) - landed:

@@ -7,7 +7,7 @@ import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -32,7 +32,8 @@ class Watch:
     def __init__(self, roots: Iterable[Any]) -> None:
         found = (thing for root in roots for thing in reachable(root))
         kinds = torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator
-        self._private = [g for g in found if isinstance(g, kinds) and not isinstance(g, random.SystemRandom)]
+        private = {id(g): g for g in found if isinstance(g, kinds) and not isinstance(g, random.SystemRandom)}
+        self._private = list(private.values())
 
     def snapshot(self) -> bytes:
         """Equal snapshots mean that nothing was drawn in between."""
@@ -48,6 +49,15 @@ class Watch:
         finally:
             for generator, state in zip(self._private, states, strict=True):
                 _set_state(generator, state)
+
+    def reseed(self, seed: int) -> None:
+        """Gives each private generator a stream of its own."""
+        seeds = np.random.SeedSequence(seed).generate_state(len(self._private)).tolist()
+        for generator, own in zip(self._private, seeds, strict=True):
+            if isinstance(generator, np.random.BitGenerator):
+                generator.state = type(generator)(own).state
+            else:
+                (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(own)
 
 
 def _get_state(generator: Any) -> Any:
@@ -69,9 +79,11 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def holds_stochastic(root: Any, ignoring: Iterable[Any] = ()) -> bool:
+def holds_stochastic(root: Any, ignoring: Sequence[Any] = ()) -> bool:
     """Whether `root` can reach something marked `stochastic`, which it presumably calls."""
-    return any(mark_of(thing) == "stochastic" for thing in reachable(root, ignoring))
+    known = set(map(id, ignoring))
+    marked = (thing for thing in reachable(root, ignoring) if mark_of(thing) == "stochastic")
+    return any(type(thing) is not Marked or id(thing.__wrapped__) not in known for thing in marked)
 
 
 def reachable(root: Any, ignoring: Iterable[Any] = ()) -> Iterator[Any]:

@@ -58,7 +58,7 @@ class Placeholder:
         return _refuse(self) if length is None else (_pick(self, Pick(i, length)) for i in range(length))
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> None:
         operands = [*args, *(kwargs or {}).values()]
         operands += [item for operand in operands if type(operand) in (list, tuple) for item in operand]
         _refuse(next(operand for operand in operands if type(operand) is cls))

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -74,7 +75,17 @@ class Planner:
             raise Unsplittable("its own code calls something marked stochastic", MOVE_RANDOMNESS)
         if not any(cut.frozen for cut in plan.values()):  # Those change the results, at the user's wish.
             Proof(self.sites, self.watch, self._survey, plan).check(self._trials, self.records, self.wary)
+            self._check_next_epoch(plan)
         return self._with_tangles(plan)
+
+    def _check_next_epoch(self, plan: Plan) -> None:
+        """A generator seeded from the index and `self.epoch` looks deterministic, and would be frozen."""
+        if later := self.sites.in_next_epoch():
+            capture = Capture(later, plan, self.watch, careful=True)
+            with suppress(CutFails, CacheError):
+                if all(self._record(capture, index) == record for index, record in self.records.items()):
+                    return
+            raise Unsplittable("its samples depend on an epoch counter", MOVE_RANDOMNESS)
 
     def _cut(self) -> Plan:
         evidence: dict[int, Evidence] = {}
@@ -106,7 +117,8 @@ class Planner:
                 raise
             except Unstorable as error:
                 raise CacheError(
-                    f"{name_sample(self.sites.dataset, index)} cannot be cached: {error.field} is {error.what}.\n"
+                    f"{name_sample(self.sites.dataset, index)} cannot be cached: "
+                    f"{error.field} is {error.what}.\n"
                     "Use tensors, arrays, PIL images, numbers, strings, bytes, or tuples, lists, dicts and "
                     "dataclasses of those."
                 ) from None

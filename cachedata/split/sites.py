@@ -47,6 +47,17 @@ class Sites:
 
         return _copy(self.dataset, replace, {})
 
+    def in_next_epoch(self) -> "Sites | None":
+        """The same, on a copy whose epoch counters have moved on. None if the dataset has no such thing."""
+        copies: dict[int, Any] = {}
+        later = _copy(self.dataset, lambda name, transform: transform, copies)
+        moved = False
+        for original, holder in copies.items():
+            for name, value in vars(holder).items() if id(holder) != original else ():
+                if "epoch" in name.lower() and (value is None or type(value) is int):
+                    vars(holder)[name], moved = (value or 0) + 1, True
+        return Sites(later) if moved else None
+
     def _note(self, name: str, transform: Any) -> Any:
         if self._numbers.setdefault(id(transform), len(self.names)) == len(self.names):
             self.names.append(name)

@@ -63,7 +63,7 @@ class Survey(Chain):
         return (Step(transform, mark_of(transform)),) if joint else tuple(steps_of(transform))
 
     def trial(self, index: int, seed: int, trace: bool = False) -> Trial:
-        """`trace` also looks for entropy. Leave it off in a first run, where lazy imports may ask for some."""
+        """`trace` also looks for entropy. Leave it off in a first run, where lazy imports ask for some."""
         self._trial = trial = Trial()
         with self._watch.borrowed(seed):
             self._state = self._watch.snapshot(), self._entropy.count

@@ -48,7 +48,7 @@ def digest(value: Any, depth: int = 0) -> Any:
 
 
 class Undo:
-    """A step that works in place may be writing into the dataset's own memory, which is not ours to change."""
+    """An in-place step may be writing into the dataset's own memory, which is not ours to change."""
 
     def __init__(self) -> None:
         self._restorers: list[Callable[[], bool]] = []

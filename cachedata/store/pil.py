@@ -17,7 +17,7 @@ def pack_extras(image: Image.Image) -> bytes:
 
 
 def unpack(mode: str, size: tuple[int, int], pixels: np.ndarray, extras: bytes) -> Image.Image:
-    image = Image.frombytes(mode, size, pixels.data)  # type: ignore[arg-type]
+    image = Image.frombytes(mode, size, pixels.data)
     if extras:
         palette, info = json.loads(extras)
         image.info = _untagged(info)

@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import HealthCheck, settings
+from support import write_image_folder
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["numba", "torch"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("CACHEDATA_KERNELS", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return write_image_folder(tmp_path_factory.mktemp("images"))

@@ -1,0 +1,278 @@
+"""Promise 2, pixels: both kernel sets against torchvision itself, for equal parameters.
+
+Both sides are made to draw one given number for each sample, so that torchvision's own classes work out the
+parameters and the pixels.
+"""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
+from support import (
+    Listed,
+    as_kind,
+    assert_same,
+    cache,
+    loader,
+    modules,
+    moves,
+    pictures,
+    pixels,
+    resizes,
+    run_python,
+    tail,
+)
+from torch.utils.data import default_collate
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import InterpolationMode, v2
+
+from cachedata import CacheError, stochastic
+from cachedata.augment.draws import Draws
+
+NUMBERS = [0.0078125, 0.3046875, 0.6171875, 0.9921875]
+BICUBIC = InterpolationMode.BICUBIC
+
+
+def by_torchvision(steps, items):
+    results = []
+    for item, number in zip(items, NUMBERS, strict=False):
+        with ExitStack() as stack:
+            for name, fake in {
+                "torch.rand": lambda *size, u=number: torch.full(size, u),
+                "torch.randint": lambda low, high, size, u=number: torch.full(
+                    size, low + int(u * (high - low))
+                ),
+                "torch.Tensor.uniform_": lambda self, a, b, u=number: self.fill_(a + (b - a) * u),
+            }.items():
+                stack.enter_context(patch(name, fake))
+            results.append(v1.Compose(steps)(item))
+    return results
+
+
+def by_kernels(steps, items, all_batched=True):
+    cached = cache(Listed(items, stochastic(v1.Compose(steps))))
+    assert not all_batched or "per sample" not in str(cached.explain())
+    with (
+        patch("cachedata.batch.batch.sample_keys", lambda key, position, indices: indices.astype(np.uint64)),
+        patch.object(Draws, "uniform", lambda self, count: np.tile(np.take(NUMBERS, self.keys), (count, 1))),
+    ):
+        return [item for item, _ in cached.__getitems__(range(len(items)))]
+
+
+def check(steps, items, tolerance=0, all_batched=True):
+    assert_same(by_kernels(steps, items, all_batched), by_torchvision(steps, items), tolerance)
+
+
+def check_if_valid(steps, items, tolerance=0):
+    """Some generated pipelines are ones that torchvision refuses: for our numbers, or for a probe's."""
+    try:
+        expected = by_torchvision(steps, items)
+        cache(Listed(items, stochastic(v1.Compose(steps))))
+    except (ValueError, RuntimeError, IndexError):
+        reject()
+    assert_same(by_kernels(steps, items), expected, tolerance)
+
+
+@st.composite
+def batches(draw, kinds=("pil", "chw", "hwc", "float"), alpha=True):
+    kind = draw(st.sampled_from(kinds))
+    channels = draw(st.sampled_from([1, 3, 3] + [2, 4] * (alpha or kind != "pil") + [5] * (kind != "pil")))
+    side = st.integers(5, 40)
+    shapes = draw(st.lists(st.tuples(side, side), min_size=4, max_size=4))
+    shapes = shapes[:1] * 4 if draw(st.booleans()) else shapes
+    return kind, channels, [as_kind(pixels(*shape, channels, n), kind) for n, shape in enumerate(shapes)]
+
+
+@settings(max_examples=120)
+@given(st.data(), modules, batches())
+def test_moves_and_the_float_tail_are_exact(kernels, data, module, batch):
+    kind, channels, items = batch
+    steps = data.draw(st.lists(moves(module), min_size=1, max_size=4))
+    if data.draw(st.booleans()):  # Anywhere, so that some borders are filled after Normalize.
+        place = data.draw(st.integers(0, len(steps)))
+        steps[place:place] = tail(module, kind, channels)
+    check_if_valid(steps, items)
+
+
+@settings(max_examples=150)
+@given(st.data(), modules, batches(alpha=False))
+def test_resampling_among_moves(kernels, data, module, batch):
+    kind, channels, items = batch
+    resize = data.draw(resizes(module))
+    steps = [
+        *data.draw(st.lists(moves(module), max_size=2)),
+        resize,
+        *data.draw(st.lists(moves(module), max_size=2)),
+    ]
+    levels = {"bilinear": 1, "bicubic": 2}.get(resize.interpolation.value, 0)
+    tolerance = 1e-5 * levels if kind == "float" else levels
+    where = data.draw(st.sampled_from(["nowhere", "first", "last"]))
+    if where == "first":
+        steps, tolerance = tail(module, kind, channels) + steps, 5e-5 * levels
+    elif where == "last":
+        steps, tolerance = (
+            steps + tail(module, kind, channels),
+            levels * (5e-5 if kind == "float" else 1.01 / 255 / 0.224),
+        )
+    check_if_valid(steps, items, tolerance)
+
+
+@pytest.mark.parametrize("module", [v1, v2])
+@pytest.mark.parametrize("kind", ["pil", "chw"])
+@pytest.mark.parametrize(
+    ("name", "levels"), [("bilinear", 1), ("bicubic", 2), ("nearest", 0), ("nearest-exact", 0)]
+)
+def test_resampling_at_real_sizes(kernels, module, kind, name, levels):
+    """The shapes include ones for which each version of Pillow runs its vertical pass first."""
+    shapes = [(375, 500), (900, 230), (100, 160), (1300, 12)]
+    items = [as_kind(pixels(*shape, 3), kind) for shape in shapes]
+    check([module.Resize((224, 192), InterpolationMode(name))], items, levels)
+    check([module.RandomResizedCrop(224, interpolation=InterpolationMode(name))], items, levels)
+
+
+def test_resampling_is_not_biased(kernels):
+    items = pictures(4, (97, 131))
+    steps = [v1.Resize(64), v1.PILToTensor()]
+    ours, theirs = (torch.stack(run(steps, items)).float() for run in (by_kernels, by_torchvision))
+    assert abs((ours - theirs).mean()) < 0.02
+
+
+def test_two_resamplings(kernels):
+    check([v1.RandomResizedCrop(30), v1.RandomVerticalFlip(), v1.Resize(17)], pictures(4, (40, 50)), 2)
+
+
+@pytest.mark.parametrize("side", [512, 510])
+def test_outputs_too_large_for_the_cpu_caches(kernels, side):
+    items, finish = pictures(4, (520, 530)), tail(v1, "pil", 3)
+    check([v1.RandomCrop(side), v1.RandomHorizontalFlip(), *finish], items)
+    check([v1.RandomResizedCrop(side), v1.RandomHorizontalFlip(), *finish], items, 1.01 / 255 / 0.224)
+
+
+@pytest.mark.parametrize("width", [4, 256])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.ToTensor()],
+        [v2.ToTensor(), v2.Normalize([0.5], [0.003])],
+        [v1.ToTensor(), v1.Normalize(0.1307, 0.3081), v1.Normalize(torch.ones(3), np.array([1.0, 2, 3]))],
+        [v1.PILToTensor()],
+        [v1.PILToTensor(), v1.ConvertImageDtype(torch.float64), v1.Normalize([0.5], [0.3])],
+        [v2.PILToTensor(), v2.ConvertImageDtype(torch.float16), v2.Normalize([0.5], [0.3]), v2.Pad(2, 0.7)],
+        [v2.ToImage(), v2.ToDtype(torch.bfloat16, scale=True), v2.Normalize([0.5], [0.3])],
+        [v2.ToImage(), v2.ToDtype(torch.float32), v2.Normalize([127.0], [60.0]), v2.ToPureTensor()],
+        [v2.ToImage(), v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)],
+        [v1.ToTensor(), v2.ToDtype(torch.uint8, scale=True)],
+        [v1.Pad(3, (1, 2, 3)), v1.ToTensor(), v2.Pad(2, (0.1, 0.2, 0.3)), v1.Normalize([0.5], [0.3], True)],
+    ],
+)
+def test_conversions_are_exact_for_every_level(kernels, steps, width):
+    levels = np.arange(256, dtype=np.uint8).repeat(3).reshape(-1, width, 3)
+    check(steps, [as_kind(levels, "pil")] * 2)
+
+
+@pytest.mark.parametrize("convert", [v1.ToTensor(), v2.ToImage()])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("shape", [(9, 11), (9, 11, 3), (9, 11, 7)])
+def test_numpy_images(kernels, convert, dtype, shape):
+    items = [np.random.default_rng(n).integers(0, 256, shape).astype(dtype) for n in range(4)]
+    check([convert, v2.RandomHorizontalFlip()], items)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_other_float_sources(kernels, dtype):
+    items = [item.to(dtype) for item in pictures(4, (20, 30), "float")]
+    check([v2.RandomResizedCrop(12), v2.RandomVerticalFlip()], items, 1e-3)
+
+
+def test_nan_spreads_no_further_than_in_torchvision(kernels):
+    item = torch.rand(1, 40, 40, generator=torch.Generator().manual_seed(0))
+    item[0, 20, 20] = torch.nan
+    ours, theirs = (run([v1.Resize(17)], [item])[0] for run in (by_kernels, by_torchvision))
+    assert ours.isnan().any()
+    assert not (ours.isnan() & ~theirs.isnan()).any()
+
+
+class BiggerCrop(v1.CenterCrop):
+    def forward(self, image):
+        return super().forward(image).resize((9, 9))
+
+
+def hooked():
+    step = v1.CenterCrop(6)
+    step.register_forward_hook(lambda module, inputs, output: output.rotate(90))
+    return step
+
+
+@pytest.mark.parametrize(
+    ("step", "items", "reason"),
+    [
+        (BiggerCrop(6), pictures(4), "subclass"),
+        (hooked(), pictures(4), "hooks"),
+        (v1.Resize(7, InterpolationMode.LANCZOS), pictures(4), "lanczos"),
+        (v1.Resize(7, antialias=False), pictures(4, kind="chw"), "antialias"),
+        (v1.Resize(7), pictures(4, channels=4), "alpha"),
+        (v1.Resize(7), [picture.convert("P") for picture in pictures(4)], "input"),
+        (v1.Pad(2), [picture.convert("CMYK") for picture in pictures(4)], "input"),
+        (v1.Pad((-1, 2), padding_mode="edge"), pictures(4), "negative"),
+        (v2.Pad(2, fill={"others": 9}), pictures(4), "fill"),
+        (v2.CenterCrop(6), pictures(4, kind="array"), "numpy"),
+        (v2.Resize(7), [tv_tensors.Mask(item) for item in pictures(4, kind="chw")], "input"),
+    ],
+)
+def test_what_no_rule_covers_runs_as_written(step, items, reason):
+    check([step], items, all_batched=False)
+    line = str(cache(Listed(items, stochastic(step))).explain()).splitlines()[2]
+    assert "per sample" in line
+    assert reason in line
+
+
+def test_kernels_and_python_steps_alternate(kernels):
+    steps = [v1.RandomCrop(9), lambda p: p.rotate(90), v1.RandomHorizontalFlip(), v1.ToTensor(), torch.neg]
+    check([*steps, v1.Pad(1), v1.Normalize([0.5], [0.2])], pictures(4), all_batched=False)
+
+
+def test_pil_info_reaches_a_python_step_after_kernels():
+    items = pictures(4)
+    for number, item in enumerate(items):
+        item.info["angle"] = 90 * number
+
+    def turn(picture):
+        return picture.rotate(picture.info.get("angle", 45))
+
+    check([v1.CenterCrop(8), turn, v1.CenterCrop(6), turn, v1.Pad(1), turn], items, all_batched=False)
+
+
+def test_the_variable_picks_the_kernel_set(kernels):
+    dataset = Listed(pictures(), v1.ToTensor())
+    with patch("cachedata.kernels.loops.gather", side_effect=ZeroDivisionError):
+        batches = iter(loader(cache(dataset), 12))
+        if kernels == "torch":
+            assert_same(next(batches), default_collate(list(map(dataset.__getitem__, range(12)))))
+        else:
+            with pytest.raises(ZeroDivisionError):
+                next(batches)
+
+
+def test_an_unknown_kernel_set_is_an_error(monkeypatch):
+    monkeypatch.setenv("CACHEDATA_KERNELS", "fast")
+    with pytest.raises(CacheError, match="'numba' or 'torch'"):
+        next(iter(loader(cache(Listed(pictures(), v1.ToTensor())))))
+
+
+def test_loops_with_bounds_checks(tmp_path):
+    """In a cache folder of its own, since numba would reuse loops that were compiled without checks."""
+    checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path), "timeout": 600}
+    result = run_python("-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", "numba", **checked)
+    assert result.returncode == 0, result.stdout
+    overrun = """
+        import torch, support, cachedata.batch.packing as packing
+        view = packing.Images
+        packing.Images = lambda data, offsets, *rest: view(data, offsets + len(data) - 100, *rest)
+        support.cache(support.Listed(support.pictures(1), support.v1.ToTensor())).__getitems__([0])
+    """
+    assert "IndexError" in run_python("-c", overrun, **checked).stderr
