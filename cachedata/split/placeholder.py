@@ -70,9 +70,8 @@ def _pick(placeholder: Placeholder, pick: Pick) -> Placeholder:
 
 
 def _refuse(placeholder: Placeholder, *args: Any, **kwargs: Any) -> NoReturn:
-    owner: Placeholders
     owner, hole, _ = object.__getattribute__(placeholder, "_state")
-    owner.refuse(hole.call)
+    Placeholders.refuse(owner, hole.call)
 
 
 # Python looks these up on the class. `getattribute` also catches isinstance, which asks for __class__.
