@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from . import rng
 from .augment.draws import combine
@@ -16,8 +16,9 @@ from .errors import CacheError, CacheWarning
 from .explanation import Explanation, explain_declined, explain_plan
 from .kernels.buffers import BufferPool
 from .kernels.runner import Runner
+from .split.extended import Extended
 from .split.plan import Unsplittable
-from .split.sites import Extended, shallow_copy
+from .split.sites import shallow_copy
 
 
 class CachedDataset(Dataset[Any]):
@@ -107,6 +108,8 @@ class CachedDataset(Dataset[Any]):
             or hasattr(type(self), name)
         ):
             super().__setattr__(name, value)
+        elif get_worker_info() is not None:
+            self._set_in_worker(name, value)
         elif self._is_added_transform(name):
             self._wrap(self._wrapped, value)
         elif hasattr(self._wrapped, name):
@@ -115,6 +118,15 @@ class CachedDataset(Dataset[Any]):
             self._wrap(dataset, self._added)
         else:
             super().__setattr__(name, value)
+
+    def _set_in_worker(self, name: str, value: Any) -> None:
+        """As a `worker_init_fn` does. The dataset is this worker's own, and the cache is everyone's."""
+        if self._pipeline.store is not None and hasattr(self, name):
+            message = f"Setting {name!r} in a worker does not change cached samples. Set it before wrapping."
+            if callable(value):
+                raise CacheError(message)
+            warnings.warn(message, CacheWarning, stacklevel=3)
+        setattr(self._pipeline.source if self._is_added_transform(name) else self._wrapped, name, value)
 
     def _is_added_transform(self, name: str) -> bool:
         return name == "transform" and self._added is not None and getattr(self._wrapped, name, None) is None

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import textwrap
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ class Listed(Dataset):
         self.items = items
         self.transform = transform
         self.target_transform = target_transform
-        self.reads = []
+        self.reads = deque()  # A list would be copied along with the dataset.
 
     def __len__(self):
         return len(self.items)

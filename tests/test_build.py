@@ -57,7 +57,7 @@ def test_a_cache_that_cannot_fit_is_refused_at_once():
     dataset = Huge(pictures(1, (200, 200)), augmentation())
     with pytest.raises(CacheError, match=r"(?s)about 120\.1 TB.*Resize.*Subset"):
         cache(dataset)
-    assert len(dataset.reads) <= 32
+    assert 0 < len(dataset.reads) <= 32
 
 
 def test_a_cache_that_outgrows_its_estimate_is_refused(monkeypatch):

@@ -188,7 +188,7 @@ def test_every_way_out_of_an_epoch_cleans_up(folder, workers):
 
 
 def test_ctrl_c_inside_next(folder):
-    batches = iter(loader(failing(folder, lambda: signal.raise_signal(signal.SIGINT)), 2))
+    batches = iter(loader(failing(folder, lambda: signal.default_int_handler(signal.SIGINT, None)), 2))
     with nothing_left(), pytest.raises(KeyboardInterrupt):
         list(batches)
 
@@ -215,7 +215,8 @@ def test_a_dropped_cache_gives_its_memory_back(workers):
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c"])
 def test_a_script_without_a_main_guard_ends_in_mid_epoch(ending):
     script = f"""
-        import sys, torch
+        import signal, sys, torch
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
         from torchvision import transforms as T
         from cachedata import CachedDataset, DataLoader
         images = [(torch.zeros(3, 32, 32), 0)] * 200

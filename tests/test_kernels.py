@@ -247,6 +247,14 @@ def test_pil_info_reaches_a_python_step_after_kernels():
     check([v1.CenterCrop(8), turn, v1.CenterCrop(6), turn, v1.Pad(1), turn], items, all_batched=False)
 
 
+@pytest.mark.parametrize("step", [v1.Pad(2), v1.Pad(2, padding_mode="edge"), v1.CenterCrop(13)])
+def test_transparency_survives_a_pad_as_in_torchvision(step):
+    items = pictures(2) + pictures(2, (20, 20))
+    for item in items:
+        item.info.update(transparency=(255, 255, 255), dpi=(1, 1))
+    check([step, lambda picture: picture.info], items, all_batched=False)
+
+
 def test_the_variable_picks_the_kernel_set(kernels):
     dataset = Listed(pictures(), v1.ToTensor())
     with patch("cachedata.kernels.loops.gather", side_effect=ZeroDivisionError):

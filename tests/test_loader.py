@@ -257,11 +257,11 @@ def test_kernels_run_ahead_while_the_caller_is_busy():
 
 def test_python_steps_run_in_the_workers():
     def mark(worker):
-        data.get_worker_info().dataset.reads[:] = [worker + 1]
+        data.get_worker_info().dataset.mark = worker + 1
 
     def which(_):
         info = data.get_worker_info()
-        return info.dataset.reads[0] if info else 0
+        return getattr(info.dataset, "mark", 0) if info else 0
 
     cached = cache(Listed(pictures(), cachedata.stochastic(which)))
     assert [marks[0] for marks, _ in loader(cached, 3, num_workers=2, worker_init_fn=mark)] == [1, 2, 1, 2]

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    Custom,
     Listed,
     as_kind,
     assert_same,
@@ -103,3 +104,10 @@ def test_inference_mode_and_autocast_change_nothing(kernels):
     expected = list(loader(cached, 2, seed=0))
     with torch.inference_mode(), torch.autocast("cpu"):
         assert_same(list(loader(cached, 2, seed=0)), expected)
+
+
+def test_one_result_in_two_fields_gives_two_tensors():
+    dataset = Custom(lambda self, i: (self.transform(self.items[i]),) * 2, pictures(), augmentation())
+    inputs, targets = next(iter(loader(cache(dataset), 4)))
+    inputs += 1
+    assert_same(inputs, targets + 1)

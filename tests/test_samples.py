@@ -304,4 +304,4 @@ def test_epochs_never_go_back_to_the_source():
     cached = cache(dataset)
     dataset.reads.clear()
     assert len([cached[0], *loader(cached, 4), *torch.utils.data.DataLoader(cached, 4)]) == 7
-    assert dataset.reads == []
+    assert not dataset.reads

@@ -95,6 +95,7 @@ def test_the_table():
         functools.partial(torch.add, other=1),
         Shift(lambda: np.random.default_rng(3).random()),
         Shift(lambda: np.random.RandomState(3).rand()),
+        Shift(lambda seed=3: np.random.RandomState(seed=seed).rand()),
         Shift(lambda: random.Random(3).random()),
         Shift(lambda: torch.rand(1, generator=torch.Generator().manual_seed(3))),
         torch.nn.Dropout().eval(),
@@ -118,6 +119,7 @@ DRAWS = {
     "through a helper": lambda: from_shared_generator(),
     "fresh numpy": lambda: np.random.default_rng().random(),
     "fresh legacy numpy": lambda: np.random.RandomState().rand(),
+    "fresh with seed=None": lambda seed=None: np.random.RandomState(seed=seed).rand(),
     "fresh random": lambda: random.Random().random(),
     "system": lambda: int.from_bytes(os.urandom(4)) / 2**32,
 }
@@ -139,7 +141,9 @@ def test_a_steps_own_generator_does_not_repeat_across_workers_or_epochs(draw):
 
 @settings(max_examples=15)
 @given(
-    st.integers(0, 299), st.sampled_from(["torch", "random", "numpy", "own numpy"]), st.sampled_from([0, 2])
+    st.integers(0, 299),
+    st.sampled_from(["torch", "random", "numpy", "own numpy", "fresh numpy"]),
+    st.sampled_from([0, 2]),
 )
 def test_a_step_that_draws_for_one_sample_only(special, source, workers):
     def sometimes(x):
@@ -252,6 +256,11 @@ def edits_afterwards(self, index):
     return self.transform(item), item.neg_()
 
 
+def sets_a_parameter(self, index):
+    self.transform.angle = index
+    return self.transform(self.items[index])
+
+
 def hands_to_c(self, index):
     try:
         return round(struct.unpack("d", self.transform(self.items[index]).numpy().tobytes())[0], 9)
@@ -279,6 +288,9 @@ def hands_to_c(self, index):
             "use the",
         ),
         (lambda self, i: self.transform(self.items[i]) if type(self.transform) is Shift else 0, "differs"),
+        (sets_a_parameter, "sets or reads the state of `transform`"),
+        (lambda self, i: (self.transform(self.items[i]), self.transform.draw()), "own code draws"),
+        (lambda self, i: (self.transform(self.items[i]), bool(self.transform.draw)), "reads the state"),
         (retries, "use the result"),
         (hands_to_c, "use the result"),
         (pairs_by_state, "reseeds"),

@@ -43,8 +43,8 @@ class Lowering:
 
     def __init__(self, kind: Kind, sizes: np.ndarray, planar: bool) -> None:
         self.kind = kind
-        #: Whether PIL would have carried the images' `info` this far.
-        self.keeps_info = True
+        #: For each sample, the highest Border that it has really been given.
+        self.borders = np.zeros(sizes.shape[1], np.int64)
         self._planar = planar
         self._done: list[Window] = []
         self._open(sizes)
@@ -81,7 +81,7 @@ class Lowering:
         window.border = border
         if border == Border.CONSTANT:
             window.fill = Fill(fill, window.dtype, ())
-        self.keeps_info = False
+        self.borders = np.maximum(self.borders, border * (before + after).any(axis=0))
 
     def resample(self, size: np.ndarray, filter: Filter) -> None:
         self.require((self.size > 0) & (size > 0), "an image of {size} cannot be resized to or from nothing")

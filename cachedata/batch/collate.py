@@ -59,7 +59,10 @@ def separate(form: Form, rows: Rows, lanes: dict[int, Lane]) -> list[Any]:
 
 def _from_kernels(lane: Lane) -> torch.Tensor | None:
     images = lane.output()
-    return stacked(images) if images and lane.state.kind and lane.state.kind.is_tensor else None
+    batch = stacked(images) if images and lane.state.kind and lane.state.kind.is_tensor else None
+    # One result may land in two fields, as an autoencoder's input and target. They must not share memory.
+    taken, lane.taken = lane.taken, True
+    return batch.clone() if taken and batch is not None else batch
 
 
 def _from_store(form: Form, rows: Rows) -> torch.Tensor | None:

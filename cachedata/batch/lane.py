@@ -18,7 +18,7 @@ from ..kernels.threads import Job
 from ..split.steps import Step
 from ..store.decode import Decoder
 from ..store.layout import Form, Rows
-from .packing import pack, unpack, view_stored
+from .packing import info_after, pack, unpack, view_stored
 
 
 class Route(NamedTuple):
@@ -49,6 +49,8 @@ class Progress:
     computed: bool = False
     #: The PIL `info` of `images`, or "stored" while it is still that of the records.
     infos: list[dict[Any, Any]] | Literal["stored"] | None = "stored"
+    #: For each sample, the Border that the kernels gave it, which decides what PIL would keep of `infos`.
+    borders: Any = ()
 
 
 class Lowered(NamedTuple):
@@ -58,10 +60,16 @@ class Lowered(NamedTuple):
     windows: list[Window]
     done: int
     kind: Kind
-    keeps_info: bool
+    borders: np.ndarray
 
     def part(self, rows: slice) -> "Lowered":
-        return Lowered(self.source.part(rows), [window.part(rows) for window in self.windows], *self[2:])
+        return Lowered(
+            self.source.part(rows),
+            [window.part(rows) for window in self.windows],
+            self.done,
+            self.kind,
+            self.borders[rows],
+        )
 
 
 @dataclass
@@ -72,6 +80,8 @@ class Lane:
     state: Progress = field(default_factory=Progress)
     _lowered: Lowered | None = None
     _running: list[Job] = field(default_factory=list)
+    #: Whether a field of the batch already holds the output.
+    taken: bool = False
 
     @property
     def finished(self) -> bool:
@@ -93,7 +103,7 @@ class Lane:
             state, self._lowered = self.state, None
             state.images, self._running = runner.launch(lowered.source, lowered.windows)
             state.done, state.kind, state.computed = lowered.done, lowered.kind, True
-            state.infos = state.infos if lowered.keeps_info else None
+            state.borders = lowered.borders
 
     def only_kernels_left(self, runner: Runner) -> bool:
         lowered = self.lower(runner)
@@ -120,7 +130,7 @@ class Lane:
             place += 1
         if steps and place == state.done:
             return None
-        return Lowered(images, batch.windows(), place, batch.kind, batch.keeps_info)
+        return Lowered(images, batch.windows(), place, batch.kind, batch.borders)
 
     def _pack(self, values: list[Any], runner: Runner) -> None:
         """Gathers Python's values into one buffer, if they are of one kind and the next step has a rule."""
@@ -151,7 +161,7 @@ class Lane:
                         if state.kind.type == "pil"
                         else None
                     )
-                state.values = unpack(images, state.kind, infos)
+                state.values = unpack(images, state.kind, list(map(info_after, infos or (), state.borders)))
             state.images, state.kind, state.computed = None, None, False
         return state.values
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import tv_tensors
 
 from ..augment.kinds import PIL_MODES, Kind, array_kind, pil_kind, tensor_kind
-from ..kernels.primitives import Images
+from ..kernels.primitives import Border, Images
 from ..kernels.runner import Runner
 from ..store.layout import Form, Rows
 
@@ -66,7 +66,7 @@ def stacked(images: Images) -> torch.Tensor | None:
     return images.data.view(len(images), images.channels, *images.sizes[:, 0].tolist())
 
 
-def unpack(images: Images, kind: Kind, infos: Sequence[dict[Any, Any]] | None) -> list[Any]:
+def unpack(images: Images, kind: Kind, infos: Sequence[dict[Any, Any]]) -> list[Any]:
     """A kernel's output as separate samples. Tensors are views, of which no two overlap."""
     places = zip(images.offsets.tolist(), *images.sizes.tolist(), strict=True)
     if kind.type == "pil":
@@ -74,7 +74,7 @@ def unpack(images: Images, kind: Kind, infos: Sequence[dict[Any, Any]] | None) -
         pictures = [
             Image.frombytes(mode, (w, h), flat[at : at + h * w * kind.channels]) for at, h, w in places
         ]
-        for picture, info in zip(pictures, infos or (), strict=False):
+        for picture, info in zip(pictures, infos, strict=False):
             picture.info = info
         return pictures
     if (batch := stacked(images)) is not None:
@@ -84,3 +84,12 @@ def unpack(images: Images, kind: Kind, infos: Sequence[dict[Any, Any]] | None) -
             images.data[at : at + kind.channels * h * w].view(kind.channels, h, w) for at, h, w in places
         ]
     return [tensor.as_subclass(tv_tensors.Image) for tensor in tensors] if kind.type == "image" else tensors
+
+
+def info_after(info: dict[Any, Any], border: Border) -> dict[Any, Any]:
+    """What torchvision's padding leaves of a PIL image's `info`. That depends on the version of Pillow."""
+    if not info or border != Border.CONSTANT:
+        return info if border == Border.NONE else {}
+    image = Image.new("RGB", (1, 1))
+    image.info = info
+    return ImageOps.expand(image, 1).info

@@ -2,17 +2,19 @@
 
 import pickle
 import random
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
+import torch
 
 from .. import machine
 from ..processes import can_fork
 from ..split.capture import Capture
+from ..split.detect import forgetting_new_generators
 from ..split.plan import Plan, Unsplittable
 from ..split.planner import MOVE_RANDOMNESS, Planner
-from ..store.layout import Form, Store
+from ..store.layout import Form, Record, Store
 from ..store.memory import INDEX_BYTES
 from .budget import Budget
 from .fill import Surprise, fill
@@ -25,8 +27,12 @@ _CHUNK_SECONDS = 0.05
 
 def build(dataset: Any, num_workers: int | None, progress: bool) -> tuple[Plan, Store]:
     """Raises Unsplittable if no cut is safe, and CacheError if a sample fails or the cache will not fit."""
-    planner = Planner(dataset)
-    count = len(dataset)
+    with forgetting_new_generators([dataset]), closing(Planner(dataset)) as planner:
+        return _build(planner, num_workers, progress)
+
+
+def _build(planner: Planner, num_workers: int | None, progress: bool) -> tuple[Plan, Store]:
+    count = len(planner.sites.dataset)
     for index in _spread(count, min(max(count // 64, 4), 8)):
         planner.probe(index)
     for attempt in range(1, _MOST_ATTEMPTS + 1):
@@ -83,14 +89,35 @@ def _worker_count(planner: Planner, asked: int | None) -> int:
     return cores if cores > 1 and planner.seconds_per_record * count > _WORTH_FORKING else 0
 
 
-def _audit(planner: Planner, plan: Plan, store: Store) -> Plan:
-    """Checks what was stored against the probes, and proves each sequence of calls that no probe made."""
-    trusting = any(cut.frozen for cut in plan.values())
+def _first_difference(planner: Planner, plan: Plan, store: Store) -> int | None:
+    """A probe for which something else was stored than it gave at first."""
+    if any(cut.frozen for cut in plan.values()):
+        return None
     for index, record in planner.records.items():
         rows = store.rows(np.array([index]))
-        stored = rows.data[rows.starts[0] :][: len(record.data)]
-        if not trusting and (rows.form != record.form or stored.tobytes() != record.data):
-            raise Surprise(None, f"sample {index} differs from one read to the next")
+        stored = Record(rows.form, rows.data[rows.starts[0] :][: len(record.data)].tobytes())
+        if stored != record and stored != _on_one_thread(planner, plan, index, record):
+            return index
+    return None
+
+
+def _on_one_thread(planner: Planner, plan: Plan, index: int, first: Record) -> Record | None:
+    """The record as a worker makes it: the last bit of a large sum depends on torch's thread count."""
+    capture, threads = Capture(planner.sites, plan, planner.watch, careful=True), torch.get_num_threads()
+    with planner.watch.borrowed(0), suppress(Exception):
+        if capture.record(index) == first:
+            try:
+                torch.set_num_threads(1)
+                return capture.record(index)
+            finally:
+                torch.set_num_threads(threads)
+    return None
+
+
+def _audit(planner: Planner, plan: Plan, store: Store) -> Plan:
+    """Checks what was stored against the probes, and proves each sequence of calls that no probe made."""
+    if (index := _first_difference(planner, plan, store)) is not None:
+        raise Surprise(None, f"sample {index} differs from one read to the next")
     proved = {_calls(record.form) for record in planner.records.values()}
     unproved = {_calls(form): number for number, form in enumerate(store.forms) if _calls(form) not in proved}
     if not unproved:

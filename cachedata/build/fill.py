@@ -11,6 +11,7 @@ from ..errors import CacheError
 from ..naming import sample_error
 from ..processes import Failure, Workers, WorkersLost
 from ..split.capture import Capture, CutFails
+from ..split.entropy import counted_by
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store.layout import Form, Record
@@ -47,6 +48,10 @@ class _Filler:
         self._writer = writer
 
     def __call__(self, span: range) -> _Filled:
+        with counted_by(self._watch):
+            return self._fill(span)
+
+    def _fill(self, span: range) -> _Filled:
         before = self._watch.snapshot()
         starts, form_ids = np.empty(len(span), np.int64), np.empty(len(span), np.int32)
         forms: dict[Form, int] = {}
@@ -91,6 +96,7 @@ def fill(
     starts, form_ids = np.empty(count, np.int64), np.empty(count, np.int32)
     forms: dict[Form, int] = {}
     done = nbytes = 0
+    planner.sites.release()
     with closing(MemoryWriter()) as writer, progress_bar(count, progress) as bar:
         filler = _Filler(planner, plan, writer, careful=not workers)
         results = _in_workers(filler, spans, workers) if workers else _in_process(filler, spans, planner)

@@ -6,10 +6,12 @@ from ..store.encode import ChangedSince, Encoder, Unstorable
 from ..store.layout import Form, Record
 from .detect import Watch
 from .placeholder import Placeholder, Placeholders, ResultUsed
-from .plan import Hole, Plan
+from .plan import Hole, Pick, Plan
 from .sites import Sites
 from .steps import Arguments, Chain, Step
 from .values import Undo
+
+_POISON = (Pick("an argument's item, after the call"),)
 
 
 class CutFails(Exception):
@@ -28,7 +30,8 @@ class Capture(Chain):
         self._plan = plan
         self._watch = watch
         self._undo = Undo() if careful else None
-        self._dataset = sites.copy(self._stand_in)
+        self._sites = sites
+        self._poisoning = False
         self._frozen = {id(cut.steps[place]) for cut in plan.values() for place in cut.frozen}
         self._placeholders = Placeholders()
         self._complete: set[Form] = set()
@@ -41,7 +44,7 @@ class Capture(Chain):
         self._placeholders.clear()
         self._encoder = Encoder(self._placeholders.holes)
         try:
-            sample = self._add(self._dataset[index], "the sample")
+            sample = self._add(self._sites.read(index, self), "the sample")
         except (Exception, ResultUsed):
             if not self._problem and not self._placeholders.used:
                 raise
@@ -55,12 +58,27 @@ class Capture(Chain):
             raise self.uses_result(used[0], f" ({used[1]})")
         return self._checked(self._encoder.finish([*self._calls, sample]))
 
+    def check_arguments_unread(self, index: int) -> None:
+        """Raises CutFails if the dataset looks again into a dict or list that a live step may edit."""
+        self._poisoning = True
+        try:
+            nodes = self.record(index).form.walk()
+            read = any(node.tag == "hole" and node.meta.path == _POISON for node in nodes)
+        except CutFails as failure:
+            read = failure.site is not None  # Otherwise it returns the container itself, which is replayed.
+        finally:
+            self._poisoning = False
+        if read:
+            raise CutFails("it reads an argument again after passing it to a transform that edits it")
+
     @property
     def deferred(self) -> int:
         """How many calls the latest sample deferred."""
         return len(self._calls)
 
     def uses_result(self, call: int, where: str = "") -> CutFails:
+        if call >= len(self._calls):
+            return CutFails("it keeps a transform's result from one read to the next")
         site = self._calls[call].meta
         return CutFails(f"it goes on to use the result of `{self._plan[site].name}`{where}", site)
 
@@ -70,7 +88,13 @@ class Capture(Chain):
         with self._watch.borrowed(self._index):
             return super().call(step, arguments)
 
-    def _stand_in(self, site: int, arguments: Arguments) -> Any:
+    def touched(self, site: int, harmless: bool) -> None:
+        """What the dataset sets there would not hold in an epoch, and a deferred call has left nothing."""
+        cut = self._plan.get(site)
+        if cut and cut.live and (not harmless or any(call.meta == site for call in self._calls)):
+            self._stop(CutFails(f"it sets or reads the state of `{cut.name}`", site))
+
+    def called(self, site: int, arguments: Arguments) -> Any:
         cut = self._plan.get(site)
         if cut is None or (arguments.joint and not cut.joint):
             self._stop(CutFails("it calls a transform in a way that other samples do not"))
@@ -84,6 +108,12 @@ class Capture(Chain):
             return self.run(cut.cached, arguments)
         value = tuple(arguments) if cut.joint else self.run(cut.cached, arguments)
         self._calls.append(Form("call", site, (self._add(value, f"the input of {cut.live[0].name}"),)))
+        if self._poisoning and self._undo:
+            for container in (*arguments.args, *arguments.kwargs.values()) if cut.joint else (value,):
+                if type(container) in (dict, list):
+                    self._undo.keep(container)
+                    for key in container if type(container) is dict else range(len(container)):
+                        container[key] = self._placeholders.make(Hole(len(self._calls) - 1, _POISON))
         return self._placeholders.make(Hole(len(self._calls) - 1), cut.length)
 
     def _add(self, value: Any, role: str) -> Form:

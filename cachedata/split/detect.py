@@ -1,16 +1,16 @@
 """Detectors of randomness. They can prove it but never rule it out, so the build keeps watching."""
 
-import dis
 import functools
 import os
 import pickle
 import random
 import sys
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
-from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from .marks import Marked, mark_of
 # Their code is not searched for generators; their objects are.
 _LIBRARIES = frozenset({"torch", "torchvision", "numpy", "PIL", "cachedata", *sys.stdlib_module_names})
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, os.PathLike)
+_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _MOST_ITEMS = 64
 _MOST_OBJECTS = 5000
 
@@ -30,30 +31,43 @@ class Watch:
     """Watches the global generators, and the private ones that `roots` can reach."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        found = (thing for root in roots for thing in reachable(root))
-        kinds = torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator
-        private = {id(g): g for g in found if isinstance(g, kinds) and not isinstance(g, random.SystemRandom)}
-        self._private = list(private.values())
+        #: Requests for the system's randomness, while someone counts them.
+        self.entropy = 0
+        self._private: list[Any] = []
+        self.extend(roots)
+
+    def extend(self, roots: Iterable[Any]) -> bool:
+        """Returns whether `roots` reach generators that were not watched before."""
+        known = set(map(id, self._private))
+        found = {id(thing): thing for root in roots for thing in reachable(root) if id(thing) not in known}
+        new = [
+            g for g in found.values() if isinstance(g, _GENERATORS) and not isinstance(g, random.SystemRandom)
+        ]
+        self._private = self._private + new
+        return bool(new)
 
     def snapshot(self) -> bytes:
         """Equal snapshots mean that nothing was drawn in between."""
-        return pickle.dumps((rng.get_globals(), [_get_state(generator) for generator in self._private]))
+        return pickle.dumps(
+            (rng.get_globals(), self.entropy, [_get_state(generator) for generator in self._private])
+        )
 
     @contextmanager
     def borrowed(self, seed: int) -> Iterator[None]:
         """Seeds the global generators, and afterwards puts every generator back."""
-        states = [_get_state(generator) for generator in self._private]
+        entropy, states = self.entropy, [(generator, _get_state(generator)) for generator in self._private]
         try:
             with rng.borrowed(seed):
                 yield
         finally:
-            for generator, state in zip(self._private, states, strict=True):
+            self.entropy = entropy
+            for generator, state in states:
                 _set_state(generator, state)
 
     def reseed(self, seed: int) -> None:
-        """Gives each private generator a stream of its own."""
-        seeds = np.random.SeedSequence(seed).generate_state(len(self._private)).tolist()
-        for generator, own in zip(self._private, seeds, strict=True):
+        """Starts each private generator on a new stream. Those that were in step stay in step."""
+        for generator in self._private:
+            own = zlib.crc32(pickle.dumps((seed, _get_state(generator))))
             if isinstance(generator, np.random.BitGenerator):
                 generator.state = type(generator)(own).state
             else:
@@ -77,6 +91,25 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.state = state
     else:
         generator.set_state(state)
+
+
+@contextmanager
+def forgetting_new_generators(roots: Iterable[Any]) -> Iterator[None]:
+    """A step may make its generator on first use so that each worker has its own. This keeps it so."""
+    things = (
+        thing for root in roots for thing in reachable(root) if not isinstance(thing, type | ModuleType)
+    )
+    before = [
+        (vars(thing), dict(vars(thing))) for thing in things if type(getattr(thing, "__dict__", 0)) is dict
+    ]
+    try:
+        yield
+    finally:
+        for now, old in before:
+            for name, value in list(now.items()):
+                if isinstance(value, (*_GENERATORS, np.random.Generator)) and old.get(name) is None:
+                    del now[name]
+                    now.update({name: None} if name in old else {})
 
 
 def holds_stochastic(root: Any, ignoring: Sequence[Any] = ()) -> bool:
@@ -119,7 +152,7 @@ def _neighbours(thing: Any) -> Iterable[Any]:
     if issubclass(cls, ModuleType):
         return ()
     if issubclass(cls, type):
-        return [v for base in thing.__mro__ if _is_users(base.__module__) for v in vars(base).values()]
+        return [v for base in thing.__mro__ if is_users(base.__module__) for v in vars(base).values()]
     try:
         return [cls, *vars(thing).values()]
     except TypeError:
@@ -132,11 +165,11 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable is not bound yet.
             yield cell.cell_contents
-    if _is_users(function.__module__):
+    if is_users(function.__module__):
         names = set(_names(function.__code__))
         for value in (function.__globals__.get(name) for name in sorted(names)):
             yield value
-            if type(value) is ModuleType and _is_users(value.__name__):
+            if type(value) is ModuleType and is_users(value.__name__):
                 yield from map(vars(value).get, sorted(names))
 
 
@@ -147,42 +180,5 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     return str(module).partition(".")[0] not in _LIBRARIES
-
-
-class EntropyTrace:
-    """Inside `with`, counts requests for the system's randomness, such as an unseeded new generator makes."""
-
-    count = 0
-
-    def __enter__(self) -> None:
-        self._previous: Any = sys.getprofile()
-        sys.setprofile(self._event)
-
-    def __exit__(self, *_: object) -> None:
-        if callable(self._previous) or self._previous is None:
-            sys.setprofile(self._previous)
-        else:  # cProfile
-            sys.setprofile(None)
-            self._previous.enable()
-
-    def _event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "c_call":
-            name = function.__name__
-            if name in ("urandom", "getrandom"):
-                self.count += not _is_harmless(frame)
-            elif name == "seed":
-                self.count += isinstance(function.__self__, torch.Generator)
-        elif event == "call" and frame.f_code is random.Random.seed.__code__:
-            self.count += frame.f_locals["a"] is None
-
-
-def _is_harmless(frame: FrameType | None) -> bool:
-    """`RandomState(seed)` asks for entropy, and then throws it away."""
-    while frame is not None and not _is_users(frame.f_globals.get("__name__")):
-        frame = frame.f_back
-    if frame is None or "RandomState" not in frame.f_code.co_names:
-        return False
-    call = [op for op in dis.get_instructions(frame.f_code) if op.offset <= frame.f_lasti][-1]
-    return "CALL" in call.opname and bool(call.arg)

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +10,13 @@ from ..naming import name_sample, sample_error
 from ..store.encode import Unstorable
 from ..store.layout import Record
 from .capture import Capture, CutFails
+from .counters import whole_numbers, wound_forward
 from .cutting import Evidence, decide
 from .detect import Watch, holds_stochastic
 from .plan import Plan, Unsplittable, is_tangled
 from .proof import Proof
 from .sites import Sites
+from .steps import steps_of
 from .survey import Survey, Trial, trial_seed
 
 MOVE_RANDOMNESS = (
@@ -38,19 +39,26 @@ class Planner:
         self._trials: dict[int, tuple[Trial, Trial]] = {}
         self._needed: set[int] = set()
         self._seconds: list[float] = []
+        self._steps = [step.function for transform in self.sites.transforms for step in steps_of(transform)]
+        self._step_numbers = whole_numbers(self._steps)
+        self._holder_numbers = whole_numbers(self.sites.holders)
 
     @property
     def seconds_per_record(self) -> float:
         return max(statistics.fmean(self._seconds or [0]), 1e-6)
 
+    def close(self) -> None:
+        self.sites.release()
+
     def probe(self, index: int) -> bool:
         """Adds a sample to the evidence. Returns False if it was there already."""
         if index in self._trials:
             return False
-        pair = (
-            self._survey.trial(index, trial_seed(index, 0)),
-            self._survey.trial(index, trial_seed(index, 1), True),
-        )
+        first = self._survey.trial(index, trial_seed(index, 0))
+        # The very first read may have made generators.
+        if not self._trials and self.watch.extend([*self.sites.holders, *self.sites.transforms]):
+            first = self._survey.trial(index, trial_seed(index, 0))
+        pair = first, self._survey.trial(index, trial_seed(index, 1), trace=True)
         if any(trial.inline_draws for trial in pair):
             cause = f"its own code draws random numbers, or reseeds a generator (seen on sample {index})"
             raise Unsplittable(cause, MOVE_RANDOMNESS)
@@ -61,31 +69,42 @@ class Planner:
         """Raises Unsplittable, or CacheError if a probe cannot be stored."""
         while True:
             plan = self._cut()
+            capture = Capture(self.sites, plan, self.watch, careful=True)
             try:
-                capture = Capture(self.sites, plan, self.watch, careful=True)
                 self._seconds.clear()
                 self.records = {index: self._record(capture, index) for index in self._trials}
-                break
+                if any(trial.edited_in_place for pair in self._trials.values() for trial in pair):
+                    with self.watch.borrowed(0):
+                        capture.check_arguments_unread(next(iter(self._trials)))
             except CutFails as failure:
                 if failure.site is None or failure.site in self._needed:
                     raise Unsplittable(str(failure), _MOVE_CODE) from None
                 self._needed.add(failure.site)
-        steps = [step.function for cut in plan.values() for step in cut.steps]
-        if holds_stochastic(self.sites.dataset, ignoring=[*self.sites.transforms, *steps]):
+                continue
+            if self.wary or not self._counts(capture, self._steps, self._step_numbers):
+                break
+            self.wary = True
+        if self._counts(capture, self.sites.holders, self._holder_numbers):
+            raise Unsplittable("its samples depend on an epoch counter, or a count of reads", MOVE_RANDOMNESS)
+        if holds_stochastic(self.sites.dataset, ignoring=[*self.sites.transforms, *self._steps]):
             raise Unsplittable("its own code calls something marked stochastic", MOVE_RANDOMNESS)
         if not any(cut.frozen for cut in plan.values()):  # Those change the results, at the user's wish.
             Proof(self.sites, self.watch, self._survey, plan).check(self._trials, self.records, self.wary)
-            self._check_next_epoch(plan)
         return self._with_tangles(plan)
 
-    def _check_next_epoch(self, plan: Plan) -> None:
-        """A generator seeded from the index and `self.epoch` looks deterministic, and would be frozen."""
-        if later := self.sites.in_next_epoch():
-            capture = Capture(later, plan, self.watch, careful=True)
-            with suppress(CutFails, CacheError):
-                if all(self._record(capture, index) == record for index, record in self.records.items()):
-                    return
-            raise Unsplittable("its samples depend on an epoch counter", MOVE_RANDOMNESS)
+    def _counts(self, capture: Capture, things: list[Any], earlier: dict[tuple[int, str], Any]) -> bool:
+        """Whether what is cached depends on a counter that one of `things` keeps."""
+        for (index, record), by in zip(self.records.items(), (1_000_003, 1, 101), strict=False):
+            with wound_forward(things, earlier, by) as any_counter, self.watch.borrowed(index):
+                if not any_counter:
+                    break
+                before = self.watch.snapshot()
+                try:
+                    if capture.record(index) != record or self.watch.snapshot() != before:
+                        return True
+                except Exception:
+                    return True
+        return False
 
     def _cut(self) -> Plan:
         evidence: dict[int, Evidence] = {}
@@ -96,8 +115,8 @@ class Planner:
                 if (first.site, first.joint) == (second.site, second.joint):
                     evidence[first.site].pairs.append((first, second))
         plan: Plan = {}
-        for site, seen in evidence.items():
-            name = self.sites.names[site]
+        for site in _upstream_first(evidence):
+            name, seen = self.sites.names[site], evidence[site]
             if len({call.joint for call in seen.calls}) > 1:
                 cause = f"it calls `{name}` both with one argument and with several"
                 raise Unsplittable(cause, "Keep a separate transform for each kind of call.")
@@ -136,3 +155,19 @@ class Planner:
             site: replace(cut, obstacles=tuple(obstacle or why for obstacle in cut.obstacles))
             for site, cut in plan.items()
         }
+
+
+def _upstream_first(evidence: dict[int, Evidence]) -> list[int]:
+    """In the order of their first calls, unless one takes the result of a later one."""
+    ordered: list[int] = []
+
+    def visit(site: int, path: frozenset[int | None]) -> None:
+        for upstream in {call.follows for call in evidence[site].calls} - path:
+            if upstream is not None:
+                visit(upstream, path | {upstream})
+        if site not in ordered:
+            ordered.append(site)
+
+    for site in evidence:
+        visit(site, frozenset({site}))
+    return ordered

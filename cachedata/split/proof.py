@@ -14,6 +14,8 @@ from .steps import Arguments, Chain, Step
 from .survey import Survey, Trial, trial_seed
 from .values import digest
 
+_WITHOUT_SPIES = 2
+
 
 @dataclass
 class Proof:
@@ -27,26 +29,29 @@ class Proof:
         calls = [call for _, traced in trials.values() for call in traced.calls]
         marked = any(step.mark == "stochastic" for cut in self.plan.values() for step in cut.live)
         repeatable = not (marked or wary or any(any(call.used_entropy) for call in calls))
-        for index, (trial, _) in trials.items():
-            outcome = self._outcome(index, partial(_replay, records[index], self.plan, Chain()))
-            if outcome == (trial.digest, trial.ending):
-                continue
-            if repeatable and self.survey.trial(index, trial_seed(index, 0)).digest == trial.digest:
-                raise _differs(index)
-            # Seeds do not settle the live steps' results. Given those, the rest must still be right.
-            repeatable = False
-            if not _fits_results(records[index], self.plan, trial):
-                raise _differs(index)
-        # So far the truth has come from a copy with spies in it.
+        for index, pair in trials.items():
+            for run, trial in enumerate(pair):
+                seed, record = trial_seed(index, run), records[index]
+                if self._outcome(seed, partial(_replay, record, self.plan, Chain())) == (
+                    trial.digest,
+                    trial.ending,
+                ):
+                    continue
+                if repeatable and self.survey.trial(index, seed).digest == trial.digest:
+                    raise _differs(index)
+                # Seeds do not settle the live steps' results. Given those, the rest must still be right.
+                repeatable = False
+                if not _fits_results(record, self.plan, trial):
+                    raise _differs(index)
+        # So far the truth has come from reads with spies in them.
         harmless = [index for index, (trial, _) in trials.items() if not trial.edited_in_place]
-        if harmless and repeatable:
-            index, original = harmless[0], self.sites.copy()
-            truth = self._outcome(index, lambda: original[index])[0]
-            if truth != trials[index][0].digest and truth == self._outcome(index, lambda: original[index])[0]:
+        for index in harmless[-_WITHOUT_SPIES:] if repeatable else ():
+            read = partial(self._outcome, trial_seed(index, 0), partial(self.sites.read, index, None))
+            if (truth := read()[0]) != trials[index][0].digest and truth == read()[0]:
                 raise _differs(index)
 
-    def _outcome(self, index: int, make: Callable[[], Any]) -> tuple[Any, bytes | None]:
-        with self.watch.borrowed(trial_seed(index, 0)):
+    def _outcome(self, seed: int, make: Callable[[], Any]) -> tuple[Any, bytes | None]:
+        with self.watch.borrowed(seed):
             try:
                 return digest(make()), self.watch.snapshot()
             except Exception:
@@ -62,7 +67,10 @@ class _Recorded(Chain):
 
     def run(self, steps: Sequence[Step], arguments: Arguments) -> Any:
         call, at = next(self._calls)
-        if digest(tuple(arguments) if call.joint else arguments.args[0]) != call.values[at].digest:
+        if call.values[at].digest not in (
+            None,
+            digest(tuple(arguments) if call.joint else arguments.args[0]),
+        ):
             raise LookupError
         return call.result
 

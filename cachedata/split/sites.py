@@ -1,95 +1,168 @@
 """Finds the places where a dataset keeps its transforms, and puts stand-ins there on a shallow copy."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections import OrderedDict, defaultdict
+from typing import Any, Protocol
 
 from torch.utils.data import Dataset
 from torchvision.datasets.vision import StandardTransform
 
+from .detect import reachable
 from .marks import mark_of
 from .steps import Arguments
 
+_CONTAINERS = (list, dict, set, OrderedDict, defaultdict)
+#: Longer containers hold data, and are not searched.
+_MOST_TRANSFORMS = 64
 
-class StandIn:
-    """Looks like the transform, but hands its calls to `handler`."""
 
-    def __init__(self, transform: Any, site: int, handler: Callable[[int, Arguments], Any]) -> None:
-        self._cachedata = transform, site, handler
+class Handler(Protocol):
+    """Decides what a stand-in does."""
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        _, site, handler = self._cachedata
-        return handler(site, Arguments(args, kwargs))
+    def called(self, site: int, arguments: Arguments) -> Any: ...
 
-    def __getattribute__(self, name: str) -> Any:
-        own = name in ("_cachedata", "__call__")
-        return object.__getattribute__(self, name) if own else getattr(self._cachedata[0], name)
-
-    def __bool__(self) -> bool:
-        return bool(self._cachedata[0])
+    def touched(self, site: int, harmless: bool) -> None:
+        """The dataset reached into the transform. `harmless`: it only read a plain value."""
 
 
 class Sites:
-    """A dataset's transforms, numbered. One object that is kept in several places is one site."""
+    """A dataset's transforms, numbered. One object that is kept in several places is one site.
+
+    All reads go through one working copy, since a dataset may open on first use what can be open only once.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.names: list[str] = []
         self.transforms: list[Any] = []
+        self.handler: Handler | None = None
         self._numbers: dict[int, int] = {}
-        _copy(dataset, self._note, {})
+        self._shared: set[int] = set()
+        self._copy: _Copy | None = None
+        for _, _, name, transform in _Copy(dataset, set()).slots:
+            if self._numbers.setdefault(id(transform), len(self.names)) == len(self.names):
+                self.names.append(name)
+                self.transforms.append(transform)
+        self._shared = {id(thing) for transform in self.transforms for thing in reachable(transform)}
 
-    def copy(self, handler: Callable[[int, Arguments], Any] | None = None) -> Any:
-        """A shallow copy of the dataset. With a handler, it has a stand-in for each transform."""
+    def read(self, index: int, handler: Handler | None) -> Any:
+        """A sample of the working copy: with stand-ins that answer to `handler`, or with none."""
+        working = self._working()
+        if handler is not self.handler:
+            self.handler = handler
+            for container, key, _, transform in working.slots:
+                container[key] = StandIn(self, self._numbers[id(transform)]) if handler else transform
+        return working.dataset[index]
 
-        def replace(name: str, transform: Any) -> Any:
-            return StandIn(transform, self._numbers[id(transform)], handler) if handler else transform
+    @property
+    def holders(self) -> list[Any]:
+        """The working copies of the dataset, and of the datasets inside it."""
+        return self._working().holders
 
-        return _copy(self.dataset, replace, {})
+    def release(self) -> None:
+        """Drops the working copy and what it has opened, which a forked process must not inherit."""
+        self._copy = self.handler = None
 
-    def in_next_epoch(self) -> "Sites | None":
-        """The same, on a copy whose epoch counters have moved on. None if the dataset has no such thing."""
-        copies: dict[int, Any] = {}
-        later = _copy(self.dataset, lambda name, transform: transform, copies)
-        moved = False
-        for original, holder in copies.items():
-            for name, value in vars(holder).items() if id(holder) != original else ():
-                if "epoch" in name.lower() and (value is None or type(value) is int):
-                    vars(holder)[name], moved = (value or 0) + 1, True
-        return Sites(later) if moved else None
-
-    def _note(self, name: str, transform: Any) -> Any:
-        if self._numbers.setdefault(id(transform), len(self.names)) == len(self.names):
-            self.names.append(name)
-            self.transforms.append(transform)
-        return transform
+    def _working(self) -> "_Copy":
+        self._copy = self._copy or _Copy(self.dataset, self._shared)
+        return self._copy
 
 
-class Extended(Dataset[Any]):
-    """A dataset followed by CachedDataset's `transform=`."""
+class StandIn:
+    """Looks like a transform, but reports to the handler."""
 
-    def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
-        self.dataset = dataset
-        self.transform = transform
+    def __init__(self, sites: Sites, site: int) -> None:
+        object.__setattr__(self, "_cachedata", (sites, site))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        sites, site = self._cachedata
+        if sites.handler is None:
+            return sites.transforms[site](*args, **kwargs)
+        return sites.handler.called(site, Arguments(args, kwargs))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_cachedata", "__call__"):
+            return object.__getattribute__(self, name)
+        sites, site = self._cachedata
+        value = getattr(sites.transforms[site], name)
+        if name != "__class__":
+            _touch(self, harmless=value is None or isinstance(value, int | float | str | tuple))
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(_touch(self), name, value)
+
+    def __iter__(self) -> Any:
+        return iter(_touch(self))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _touch(self)[key]
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self._cachedata[0].transforms[self._cachedata[1]])
 
-    def __getitem__(self, index: Any) -> Any:
-        sample = self.dataset[index]
-        # Not isinstance, which a placeholder would take for a use.
-        if not issubclass(type(sample), tuple | list):
-            return self.transform(sample)
-        return getattr(sample, "_make", type(sample))([self.transform(sample[0]), *sample[1:]])
+    def __bool__(self) -> bool:
+        return bool(self._cachedata[0].transforms[self._cachedata[1]])
+
+
+def _touch(stand_in: StandIn, harmless: bool = False) -> Any:
+    sites, site = stand_in._cachedata
+    if sites.handler is not None:
+        sites.handler.touched(site, harmless)
+    return sites.transforms[site]
+
+
+class _Copy:
+    """A shallow copy of a dataset, of the datasets inside it, and of their lists and dicts.
+
+    Those are copied because a dataset may remember samples in them, unless a transform can see them too.
+    """
+
+    def __init__(self, dataset: Any, shared: set[int]) -> None:
+        self.holders: list[Any] = []
+        #: Each transform's container, its key there, its name, and the transform.
+        self.slots: list[tuple[Any, Any, str, Any]] = []
+        self._shared = shared
+        self._copies: dict[int, Any] = {}
+        self.dataset = self._holder(dataset)
+
+    def _holder(self, holder: Any) -> Any:
+        if id(holder) in self._copies:
+            return self._copies[id(holder)]
+        clone = self._copies[id(holder)] = shallow_copy(holder)
+        if clone is not holder:
+            self.holders.append(clone)
+            for name, value in vars(holder).items():
+                if _is_transform(name, value) and not _holds_transforms(value):
+                    self.slots.append((vars(clone), name, name, value))
+                else:
+                    vars(clone)[name] = self._attribute(name, value)
+        return clone
+
+    def _attribute(self, name: str, value: Any) -> Any:
+        cls = type(value)
+        if _holds_transforms(value):
+            return self._holder(value)
+        if cls in (list, tuple) and value and _holds_transforms(value[0]):
+            return cls(self._holder(part) if _holds_transforms(part) else part for part in value)
+        if cls not in _CONTAINERS or id(value) in self._shared:
+            return value
+        if id(value) not in self._copies:
+            clone = self._copies[id(value)] = value.copy()
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            if cls is not set and len(value) <= _MOST_TRANSFORMS:
+                self.slots += [(clone, k, f"{name}[{k!r}]", v) for k, v in items if _is_transform(name, v)]
+        return self._copies[id(value)]
 
 
 def shallow_copy(dataset: Any) -> Any:
     cls = type(dataset)
     if not hasattr(dataset, "__dict__"):
         return dataset
+    custom_state = hasattr(cls, "__setstate__") or cls.__getstate__ is not object.__getstate__
     if hasattr(cls, "__del__"):  # The copy's end must not close what the original still uses.
         cls = type(cls.__name__, (cls,), {"__del__": lambda self: None, "__slots__": ()})
-    elif not hasattr(cls, "__getattr__") and not hasattr(cls, "__setstate__") and not _drops_state(cls):
+    elif not hasattr(cls, "__getattr__") and not custom_state:
         return copy.copy(dataset)
     # copy.copy would recurse for ever in a forwarding __getattr__, or drop the handles that pickling drops.
     try:
@@ -97,26 +170,6 @@ def shallow_copy(dataset: Any) -> Any:
     except TypeError:
         return dataset if cls is not type(dataset) else copy.copy(dataset)
     vars(clone).update(vars(dataset))
-    return clone
-
-
-def _drops_state(cls: type) -> bool:
-    return cls.__getstate__ is not object.__getstate__
-
-
-def _copy(holder: Any, replace: Callable[[str, Any], Any], copies: dict[int, Any]) -> Any:
-    if id(holder) in copies:
-        return copies[id(holder)]
-    clone = copies[id(holder)] = shallow_copy(holder)
-    if clone is not holder:
-        for name, value in vars(holder).items():
-            if _holds_transforms(value):
-                vars(clone)[name] = _copy(value, replace, copies)
-            elif type(value) in (list, tuple) and value and _holds_transforms(value[0]):
-                parts = (_copy(part, replace, copies) if _holds_transforms(part) else part for part in value)
-                vars(clone)[name] = type(value)(parts)
-            elif _is_transform(name, value):
-                vars(clone)[name] = replace(name, value)
     return clone
 
 

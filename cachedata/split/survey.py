@@ -7,17 +7,20 @@ from typing import Any
 from ..augment.kinds import Kind, kind_of
 from ..naming import sample_error
 from ..store.encode import ChangedSince, Encoder, Unstorable
-from .detect import EntropyTrace, Watch
+from .detect import Watch
+from .entropy import EntropyTrace
 from .marks import mark_of
+from .plan import Unsplittable
 from .sites import Sites
 from .steps import Arguments, Chain, Step, steps_of
-from .values import Undo, digest
+from .values import Undo, digest, is_unread
 
 
 @dataclass
 class Seen:
     """A value, before or after a step."""
 
+    #: None if it could not be looked at.
     digest: Any
     kind: Kind | None
     #: What storing it would take; None if it cannot be stored.
@@ -54,7 +57,6 @@ class Survey(Chain):
         super().__init__()
         self._sites = sites
         self._watch = watch
-        self._dataset = sites.copy(self._spy)
         self._undo = Undo()
         self._entropy = EntropyTrace()
 
@@ -69,15 +71,26 @@ class Survey(Chain):
             self._state = self._watch.snapshot(), self._entropy.count
             try:
                 with self._entropy if trace else nullcontext():
-                    trial.sample = self._dataset[index]
+                    trial.sample = self._sites.read(index, self)
                 trial.digest = digest(trial.sample)
             except Exception as error:
-                raise sample_error(self._sites.dataset, index, self.blame(error), error) from error
+                step = self.blame(error)
+                if step is None and not trial.calls and self._loads_without_spies(index):
+                    cause = f"it fails when a stand-in takes its transform's place ({error})"
+                    raise Unsplittable(cause, "Make the dataset only call its transform.") from None
+                raise sample_error(self._sites.dataset, index, step, error) from error
             finally:
                 trial.edited_in_place = self._undo.restore()
             trial.inline_draws |= any(self._since())
             trial.ending = self._state[0]
         return trial
+
+    def _loads_without_spies(self, index: int) -> bool:
+        try:
+            self._sites.read(index, None)
+        except Exception:
+            return False
+        return bool(self._sites.transforms)
 
     def call(self, step: Step, arguments: Arguments) -> Any:
         result = super().call(step, arguments)
@@ -87,7 +100,10 @@ class Survey(Chain):
         self._call.values.append(_see(result))
         return result
 
-    def _spy(self, site: int, arguments: Arguments) -> Any:
+    def touched(self, site: int, harmless: bool) -> None:
+        """The real steps are running, so the dataset may do as it likes with them."""
+
+    def called(self, site: int, arguments: Arguments) -> Any:
         trial = self._trial
         trial.inline_draws |= any(self._since())
         value = tuple(arguments) if arguments.joint else arguments.args[0]
@@ -105,6 +121,8 @@ class Survey(Chain):
 
 
 def _see(value: Any) -> Seen:
+    if is_unread(value):
+        return Seen(None, kind_of(value), value.width * value.height * len(value.getbands()))
     encoder = Encoder()
     try:
         nbytes = len(encoder.finish([encoder.add(value)]).data)

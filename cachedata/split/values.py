@@ -47,6 +47,11 @@ def digest(value: Any, depth: int = 0) -> Any:
     return cls, digest(getattr(value, "__dict__", None), min(max(depth + 1, _DEEPEST - 4), _DEEPEST))
 
 
+def is_unread(value: Any) -> bool:
+    """An opened image file. Reading it early would change what `draft` or `thumbnail` decodes."""
+    return issubclass(type(value), Image.Image) and bool(getattr(value, "tile", None))
+
+
 class Undo:
     """An in-place step may be writing into the dataset's own memory, which is not ours to change."""
 
@@ -55,7 +60,8 @@ class Undo:
 
     def keep(self, value: Any, depth: int = 0) -> None:
         if issubclass(type(value), torch.Tensor | np.ndarray | Image.Image):
-            self._restorers.append(partial(_restore, value, _copy(value)))
+            if not is_unread(value):
+                self._restorers.append(partial(_restore, value, _copy(value)))
         elif issubclass(type(value), dict | list | tuple) and depth < _DEEPEST:
             if not isinstance(value, tuple):
                 self._restorers.append(partial(_refill, value, value.copy()))
