@@ -3,6 +3,7 @@
 import multiprocessing
 import tempfile
 import time
+import warnings
 
 import torch
 import workloads
@@ -10,9 +11,6 @@ from torch.utils.data import Subset
 
 from cachedata import CachedDataset, DataLoader
 from cachedata.bench.measure import memory_in_use, peak_memory
-
-# Two ahead, the one being handed over, and the one that the loop still holds.
-BATCHES_IN_FLIGHT = 4
 
 
 def first_batch(name, folder):
@@ -23,13 +21,16 @@ def first_batch(name, folder):
 
 
 def memory(name, folder, workers):
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     dataset = workloads.dataset(name, folder)
     sample, _ = next(iter(DataLoader(CachedDataset(Subset(dataset, [0]), progress=False), device="cpu")))
     baseline = memory_in_use()
     cached = CachedDataset(dataset, progress=False)
     loader = DataLoader(cached, workloads.BATCH_SIZES[name], shuffle=True, num_workers=workers, device="cpu")
     used = max(peak_memory(loader, torch.device("cpu"), 60) for _ in range(3)) - baseline
-    needed = cached.explain().nbytes + BATCHES_IN_FLIGHT * loader.batch_size * sample.nbytes
+    # Two ahead (for each worker, if any start), the one being handed over, and the one that the loop holds.
+    in_flight = 2 * (max(workers, 1) if "per sample" in str(cached.explain()) else 1) + 2
+    needed = cached.explain().nbytes + in_flight * loader.batch_size * sample.nbytes
     print(
         f"{name}, {workers} workers: {used / 1e6:.0f} MB, {used / needed:.2f} of cache plus batches",
         flush=True,

@@ -1,4 +1,4 @@
-"""The datasets of the three standard workloads."""
+"""The datasets of the workloads."""
 
 import argparse
 from pathlib import Path
@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 
 from cachedata.bench.workloads import clouds, train_transform, with_tail, write_jpegs
 
-BATCH_SIZES = {"small": 256, "eval": 64, "train": 64}
+BATCH_SIZES = {"small": 256, "eval": 64, "train": 64, "jitter": 64}
 
 
 class Small(Dataset):
@@ -35,7 +35,10 @@ def dataset(name, folder):
         return Small(with_tail(transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()))
     if name == "eval":
         return ImageFolder(folder, with_tail(transforms.Resize(256), transforms.CenterCrop(224)))
-    return ImageFolder(folder, train_transform())
+    transform = train_transform()
+    if name == "jitter":  # A step with no batched rule.
+        transform.transforms.insert(2, transforms.ColorJitter(0.4, 0.4, 0.4))
+    return ImageFolder(folder, transform)
 
 
 def parser(description):

@@ -6,6 +6,7 @@ adds errors that keep their type and cause, and a shutdown that has finished whe
 
 import contextlib
 import fcntl
+import gc
 import multiprocessing
 import os
 import pickle
@@ -40,7 +41,7 @@ class Workers:
     on the calling thread only.
     """
 
-    def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None], **options: Any) -> None:
+    def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None] | None, **options: Any) -> None:
         self._feed = _Feed()
         self._generator = torch.Generator()
         self._results: Any = None
@@ -139,9 +140,12 @@ class _Pickled:
         return pickle.loads, (self._bytes,)
 
 
-def _start_worker(init: Callable[[int], None], worker: int) -> None:
+def _start_worker(init: Callable[[int], None] | None, worker: int) -> None:
+    # Frozen objects are never visited by the collector, so their pages stay shared with the parent.
+    gc.freeze()
     _reopen_files()
-    init(worker)
+    if init is not None:
+        init(worker)
 
 
 def _reopen_files() -> None:

@@ -45,8 +45,10 @@ def test_generators_that_are_in_step_stay_so_in_workers():
 
 
 class Counting:
+    calls = 0
+
     def __init__(self, warm_up):
-        self.calls, self.warm_up = 0, warm_up
+        self.warm_up = warm_up
 
     def __call__(self, x):
         self.calls += 1
@@ -60,17 +62,19 @@ def test_a_counter_keeps_a_step_live_only_if_it_matters(warm_up, live):
     assert step.calls < 1000
 
 
-def test_a_memo_in_the_original_stays_empty():
+@pytest.mark.parametrize("steps", [augmentation(), v1.ToTensor()])
+def test_a_memo_in_the_original_stays_empty(steps):
     def getitem(self, index):
         if index not in self.memo:
             self.memo[index] = self.transform(self.items[index])
         return self.memo[index]
 
-    dataset = Custom(getitem, pictures(), augmentation())
+    dataset = Custom(getitem, pictures(), steps)
     dataset.memo = {}
     with pytest.warns(CacheWarning):
-        cache(dataset)
+        cached = cache(dataset)
     assert dataset.memo == {}
+    assert_same(cached[3], dataset[3])
 
 
 @pytest.mark.parametrize("workers", [0, 2])

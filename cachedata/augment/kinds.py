@@ -49,3 +49,8 @@ def kind_of(value: Any) -> Kind | None:
     if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
         return None if value.requires_grad else tensor_kind(type(value), value.dtype, value.shape)
     return None
+
+
+def common_kind(values: list[Any]) -> Kind | None:
+    kinds = set(map(kind_of, values))
+    return kinds.pop() if len(kinds) == 1 else None

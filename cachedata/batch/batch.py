@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from .. import rng
 from ..augment.draws import Draws, combine, sample_keys
@@ -133,6 +133,9 @@ class Batch:
             if self._singles or len(self._groups) != 1:
                 return default_collate(self.samples())
             _, rows, lanes = self._groups[0]
+            if get_worker_info() is None:  # A worker's default_collate stacks straight into shared memory.
+                for lane in lanes.values():
+                    lane.stack(self._runner)
             return collate(rows.form.children[-1], rows, lanes)
         except Exception as error:
             error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")

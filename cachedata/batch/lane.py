@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import rng
 from ..augment.draws import Draws
-from ..augment.kinds import Kind, kind_of
+from ..augment.kinds import Kind, common_kind, kind_of
 from ..augment.lowering import BadSample, Lowering
 from ..augment.rule import Action, NoRule
 from ..augment.rules import bind
@@ -134,10 +134,17 @@ class Lane:
 
     def _pack(self, values: list[Any], runner: Runner) -> None:
         """Gathers Python's values into one buffer, if they are of one kind and the next step has a rule."""
-        state, kinds = self.state, set(map(kind_of, values))
-        if len(kinds) == 1 and (kind := kinds.pop()) and self._action(state.done, kind):
+        state, kind = self.state, common_kind(values)
+        if kind and self._action(state.done, kind):
             state.infos = [value.info for value in values] if kind.type == "pil" else None
             state.values, state.images, state.kind = None, pack(values, kind, runner), kind
+
+    def stack(self, runner: Runner) -> None:
+        """Moves the last Python step's tensors into a recycled buffer; `torch.stack` takes a new one."""
+        state = self.state
+        if (values := state.values) and (kind := common_kind(values)) and kind.is_tensor:
+            state.values, state.images, state.kind = None, pack(values, kind, runner), kind
+            state.computed, state.infos = True, None
 
     def output(self) -> Images | None:
         """The latest kernel's output, waited for."""

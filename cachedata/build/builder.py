@@ -10,8 +10,9 @@ import torch
 
 from .. import machine
 from ..processes import can_fork
-from ..split.capture import Capture
+from ..split.capture import KEEPS_RESULTS, Capture
 from ..split.detect import forgetting_new_generators
+from ..split.placeholder import ResultUsed
 from ..split.plan import Plan, Unsplittable
 from ..split.planner import MOVE_RANDOMNESS, Planner
 from ..store.layout import Form, Record, Store
@@ -28,7 +29,10 @@ _CHUNK_SECONDS = 0.05
 def build(dataset: Any, num_workers: int | None, progress: bool) -> tuple[Plan, Store]:
     """Raises Unsplittable if no cut is safe, and CacheError if a sample fails or the cache will not fit."""
     with forgetting_new_generators([dataset]), closing(Planner(dataset)) as planner:
-        return _build(planner, num_workers, progress)
+        try:
+            return _build(planner, num_workers, progress)
+        except ResultUsed:
+            raise Unsplittable(KEEPS_RESULTS, "Remove that memo: the cache takes its place.") from None
 
 
 def _build(planner: Planner, num_workers: int | None, progress: bool) -> tuple[Plan, Store]:

@@ -1,6 +1,5 @@
 """Captures every sample into a store, and keeps watching for what the probes missed."""
 
-import gc
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
@@ -121,9 +120,8 @@ def _in_process(filler: _Filler, spans: Iterator[range], planner: Planner) -> Ge
 
 
 def _in_workers(filler: _Filler, spans: Iterator[range], count: int) -> Generator[_Filled, None, None]:
-    # Frozen objects are never visited by the collector, so their pages stay shared with the parent.
     options = {"num_workers": count, "multiprocessing_context": "fork", "in_order": False}
-    with closing(Workers(filler, lambda _: gc.freeze(), **options)) as workers:
+    with closing(Workers(filler, None, **options)) as workers:
         try:
             workers.start(spans, seed=0)
             for _, result in iter(workers.receive, None):

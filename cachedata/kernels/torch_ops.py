@@ -9,6 +9,8 @@ import torch
 
 from .primitives import Border, Filter, Images, Window, finished
 
+_CPU_PIXELS = 1 << 18
+
 
 class _Axis(NamedTuple):
     """One axis of a window. Tensors are int64 [batch, 1], but `places` has one column for each output."""
@@ -35,7 +37,10 @@ def _run(source: Images, window: Window, out: Images, first: int, last: int) -> 
     groups = np.log2(largest[samples]).astype(int)
     for group in np.unique(groups):
         members = samples[groups == group]
-        _write(_compute(source, window, members), out, members)
+        # On the CPU, temporaries must be small enough for malloc to reuse them, or page faults take over.
+        most = max(1, _CPU_PIXELS >> (2 * group)) if source.data.is_cpu else len(members)
+        for some in np.split(members, range(most, len(members), most)):
+            _write(_compute(source, window, some), out, some)
 
 
 def _compute(source: Images, window: Window, members: np.ndarray) -> torch.Tensor:

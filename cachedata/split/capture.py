@@ -11,6 +11,7 @@ from .sites import Sites
 from .steps import Arguments, Chain, Step
 from .values import Undo
 
+KEEPS_RESULTS = "it keeps a transform's result from one read to the next"
 _POISON = (Pick("an argument's item, after the call"),)
 
 
@@ -45,8 +46,10 @@ class Capture(Chain):
         self._encoder = Encoder(self._placeholders.holes)
         try:
             sample = self._add(self._sites.read(index, self), "the sample")
-        except (Exception, ResultUsed):
+        except (Exception, ResultUsed) as error:
             if not self._problem and not self._placeholders.used:
+                if isinstance(error, ResultUsed):  # A placeholder from an earlier capture.
+                    raise CutFails(KEEPS_RESULTS) from None
                 raise
         finally:
             if self._undo:
@@ -78,7 +81,7 @@ class Capture(Chain):
 
     def uses_result(self, call: int, where: str = "") -> CutFails:
         if call >= len(self._calls):
-            return CutFails("it keeps a transform's result from one read to the next")
+            return CutFails(KEEPS_RESULTS)
         site = self._calls[call].meta
         return CutFails(f"it goes on to use the result of `{self._plan[site].name}`{where}", site)
 

@@ -14,7 +14,7 @@ def whole_numbers(things: Iterable[Any]) -> dict[tuple[int, str], Any]:
     return {
         (place, name): value
         for place, thing in enumerate(things)
-        for name, value in getattr(thing, "__dict__", {}).items()
+        for name, value in _attributes(thing).items()
         if type(value) is int or (value is None and "epoch" in name.lower())
     }
 
@@ -27,6 +27,7 @@ def wound_forward(things: list[Any], earlier: dict[tuple[int, str], Any], by: in
         for key, value in whole_numbers(things).items()
         if "epoch" in key[1].lower() or (type(earlier.get(key)) is int and value > earlier[key])
     }
+    inherited = [(place, name) for place, name in counters if name not in vars(things[place])]
     try:
         for (place, name), value in counters.items():
             vars(things[place])[name] = (value or 0) + by
@@ -34,3 +35,11 @@ def wound_forward(things: list[Any], earlier: dict[tuple[int, str], Any], by: in
     finally:
         for (place, name), value in counters.items():
             vars(things[place])[name] = value
+        for place, name in inherited:
+            del vars(things[place])[name]
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    """With its class's, since a counter often starts as a class attribute."""
+    own = getattr(thing, "__dict__", None)
+    return {**vars(type(thing)), **own} if type(own) is dict else {}
