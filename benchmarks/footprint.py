@@ -22,6 +22,7 @@ def first_batch(name, folder):
 
 def memory(name, folder, workers):
     warnings.filterwarnings("ignore", "This DataLoader will create")
+    multiprocessing.set_start_method(None, force=True)  # As in a user's script, which nobody spawned.
     dataset = workloads.dataset(name, folder)
     sample, _ = next(iter(DataLoader(CachedDataset(Subset(dataset, [0]), progress=False), device="cpu")))
     baseline = memory_in_use()
