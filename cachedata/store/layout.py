@@ -82,6 +82,10 @@ class Store(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def buffer(self) -> np.ndarray | None:
+        """The `data` of all its rows, if that is always the same array. Only then can it live on a GPU."""
+
     def form_ids(self, indices: np.ndarray) -> np.ndarray:
         """For each sample, the place of its form in `forms`."""
 

@@ -73,6 +73,10 @@ class MemoryStore:
     def nbytes(self) -> int:
         return self._data.nbytes
 
+    @property
+    def buffer(self) -> np.ndarray:
+        return self._data
+
     def form_ids(self, indices: np.ndarray) -> np.ndarray:
         return self._form_ids[indices]
 
