@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 
 from cachedata.bench.workloads import clouds, train_transform, with_tail, write_jpegs
 
-BATCH_SIZES = {"small": 256, "eval": 64, "train": 64, "jitter": 64}
+BATCH_SIZES = {"small": 256, "eval": 64, "train": 64, "jitter": 64, "heavy": 64}
 
 
 class Small(Dataset):
@@ -38,6 +38,9 @@ def dataset(name, folder):
     transform = train_transform()
     if name == "jitter":  # A step with no batched rule.
         transform.transforms.insert(2, transforms.ColorJitter(0.4, 0.4, 0.4))
+    if name == "heavy":
+        transform.transforms.insert(2, transforms.TrivialAugmentWide())
+        transform.transforms.append(transforms.RandomErasing(0.1))
     return ImageFolder(folder, transform)
 
 

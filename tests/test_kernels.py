@@ -7,6 +7,7 @@ parameters and the pixels.
 from contextlib import ExitStack
 from unittest.mock import patch
 
+import gpus
 import numpy as np
 import pytest
 import torch
@@ -33,9 +34,29 @@ from torchvision.transforms import InterpolationMode, v2
 
 from cachedata import CacheError, stochastic
 from cachedata.augment.draws import Draws
+from cachedata.kernels.runner import Runner
 
 NUMBERS = [0.0078125, 0.3046875, 0.6171875, 0.9921875]
 BICUBIC = InterpolationMode.BICUBIC
+
+
+@pytest.fixture(
+    params=[
+        "numba",
+        "torch",
+        "emulated",
+        pytest.param("gpu-fused", marks=pytest.mark.cuda),
+        pytest.param("gpu-torch", marks=pytest.mark.cuda),
+    ]
+)
+def kernels(request, monkeypatch):
+    """Beside the CPU's two sets: the CUDA kernel as C++, and both of the GPU's ways."""
+    monkeypatch.setenv("CACHEDATA_KERNELS", "torch" if "torch" in request.param else "numba")
+    if request.param == "emulated":
+        monkeypatch.setattr(Runner, "launch", gpus.launch_emulated)
+    elif "gpu" in request.param:
+        monkeypatch.setattr(Runner, "launch", gpus.launch_on_gpu)
+    return request.param
 
 
 def by_torchvision(steps, items):
@@ -255,6 +276,7 @@ def test_transparency_survives_a_pad_as_in_torchvision(step):
     check([step, lambda picture: picture.info], items, all_batched=False)
 
 
+@pytest.mark.parametrize("kernels", ["numba", "torch"], indirect=True)
 def test_the_variable_picks_the_kernel_set(kernels):
     dataset = Listed(pictures(), v1.ToTensor())
     with patch("cachedata.kernels.loops.gather", side_effect=ZeroDivisionError):
@@ -275,7 +297,10 @@ def test_an_unknown_kernel_set_is_an_error(monkeypatch):
 def test_loops_with_bounds_checks(tmp_path):
     """In a cache folder of its own, since numba would reuse loops that were compiled without checks."""
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path), "timeout": 600}
-    result = run_python("-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", "numba", **checked)
+    files = __file__, __file__.replace("test_kernels", "test_formats")
+    result = run_python(
+        "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", "numba or boxes", **checked
+    )
     assert result.returncode == 0, result.stdout
     overrun = """
         import torch, support, cachedata.batch.packing as packing

@@ -103,8 +103,7 @@ class Lowering:
     def apply(self, operation: Convert | Normalize) -> None:
         window = self._window
         window.finish += (operation,)
-        if window.fill:
-            window.fill = window.fill._replace(finish=(*window.fill.finish, operation))
+        window.fill = window.fill and window.fill.then(operation)
 
     def flush(self) -> None:
         """Ends the current pass; what follows reads its output."""

@@ -12,7 +12,7 @@ from ..augment.draws import Draws, combine, sample_keys
 from ..kernels.runner import Runner
 from ..naming import name_samples
 from ..store.layout import Rows, Store
-from .collate import collate, separate
+from .collate import collate, joinable_bytes, separate
 from .lane import Lane, Progress, StepFailed
 from .pipeline import Pipeline
 
@@ -27,6 +27,13 @@ class Task(NamedTuple):
     #: The epoch's key, and how many samples came before these.
     key: int
     position: int
+
+
+class Joined(NamedTuple):
+    """The collation of several batches as one: each of its tensors is to be split by `sizes`."""
+
+    batch: Any
+    sizes: list[int]
 
 
 class _Group(NamedTuple):
@@ -49,6 +56,8 @@ class Batch:
         #: Samples that run whole, as written.
         self._singles: dict[int, Any] = {}
         self._unmade: list[int] = []
+        #: The sizes of the batches that this one stands for.
+        self._sizes = [count]
         if pipeline.store is None or places is None:
             self._unmade += range(count)
             return
@@ -63,10 +72,13 @@ class Batch:
                 )
 
     @classmethod
-    def several(cls, pipeline: Pipeline, tasks: Sequence[Task], runner: Runner) -> list["Batch"] | None:
+    def several(
+        cls, pipeline: Pipeline, tasks: Sequence[Task], runner: Runner, join: int = 0
+    ) -> list["Batch"] | None:
         """Consecutive batches, looked up and drawn for in one go: with small images that is most of the work.
 
         None if they have to be made one by one, as when one of them has an error to report.
+        As many as fit in `join` bytes become one batch, whose default collation is `Joined`.
         """
         parts = [task.indices for task in tasks]
         indices = (
@@ -81,14 +93,21 @@ class Batch:
                 lane.lower(runner)
         except (IndexError, StepFailed):
             return None
+        sizes = list(map(len, parts))
+        each = joinable_bytes(rows.form.children[-1], rows, lanes) if join and all(sizes) else None
+        together = max(1, join // (each * max(sizes))) if each else 1
         batches = []
-        for task in tasks:
-            first, count = task.position - tasks[0].position, len(task.indices)
+        for number in range(0, len(tasks), together):
+            task, joined = tasks[number], sizes[number : number + together]
+            first, count = task.position - tasks[0].position, sum(joined)
             part, batch = slice(first, first + count), cls.__new__(cls)
             group = _Group(
                 members[:count], rows.part(part), {n: lane.part(part) for n, lane in lanes.items()}
             )
-            vars(batch).update(vars(whole), _task=task, _keys=whole._keys[part], _groups=[group])
+            task = task._replace(indices=indices[part]) if len(joined) > 1 else task
+            vars(batch).update(
+                vars(whole), _task=task, _keys=whole._keys[part], _groups=[group], _sizes=joined
+            )
             batches.append(batch)
         return batches
 
@@ -136,7 +155,8 @@ class Batch:
             if get_worker_info() is None:  # A worker's default_collate stacks straight into shared memory.
                 for lane in lanes.values():
                     lane.stack(self._runner)
-            return collate(rows.form.children[-1], rows, lanes)
+            batch = collate(rows.form.children[-1], rows, lanes)
+            return Joined(batch, self._sizes) if len(self._sizes) > 1 else batch
         except Exception as error:
             error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")
             raise

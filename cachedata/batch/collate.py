@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from ..kernels.primitives import Recipe
 from ..store.decode import Decoder
 from ..store.layout import Form, Rows
 from .lane import Lane
 from .layout import leaf_key
-from .packing import stacked
 
 
 def collate(form: Form, rows: Rows, lanes: dict[int, Lane], container: type = list) -> Any:
@@ -27,7 +27,7 @@ def collate(form: Form, rows: Rows, lanes: dict[int, Lane], container: type = li
         return meta._make(fields) if hasattr(meta, "_make") else fields
     if tag == "mapping":
         return meta[0](zip(meta[1], (collate(child, rows, lanes) for child in children), strict=True))
-    batch = None
+    batch: Any = None
     if tag == "hole" and not meta.path:
         batch = _from_kernels(lanes[meta.call])
     elif tag in ("tensor", "typed") and leaf_key(form) in lanes:
@@ -57,22 +57,50 @@ def separate(form: Form, rows: Rows, lanes: dict[int, Lane]) -> list[Any]:
     return [read(row) for row in range(len(rows))]
 
 
-def _from_kernels(lane: Lane) -> torch.Tensor | None:
-    images = lane.output()
-    batch = stacked(images) if images and lane.state.kind and lane.state.kind.is_tensor else None
+def _from_kernels(lane: Lane) -> torch.Tensor | Recipe | None:
+    if (recipe := lane.recipe()) is not None:
+        return recipe
+    images, kind = lane.output(), lane.state.kind
+    batch = images.stacked(images.data) if images and images.shape and kind and kind.is_tensor else None
     # One result may land in two fields, as an autoencoder's input and target. They must not share memory.
     taken, lane.taken = lane.taken, True
     return batch.clone() if taken and batch is not None else batch
 
 
-def _from_store(form: Form, rows: Rows) -> torch.Tensor | None:
+def joinable_bytes(form: Form, rows: Rows, lanes: dict[int, Lane]) -> int | None:
+    """What one sample adds to a collation, if every run of these rows would collate to a slice of the whole.
+
+    An image counts with the source pixels that it reads, if those are more. The lanes have been lowered.
+    """
+    tag, meta, children, _ = form
+    if tag in ("int", "float", "bool"):
+        return 8
+    if tag == "mapping" or (tag == "sequence" and meta is not torch.Size):
+        parts = [joinable_bytes(child, rows, lanes) for child in children]
+        return None if None in parts else sum(filter(None, parts))
+    if tag == "hole" and not meta.path:
+        return lanes[meta.call].bytes_each()
+    if tag in ("tensor", "typed") and leaf_key(form) in lanes:
+        return lanes[leaf_key(form)].bytes_each()
+    shape = _stored_shape(form, rows) if tag in ("tensor", "array", "scalar") else None
+    return None if shape is None else math.prod(shape) * meta[0].itemsize
+
+
+def _stored_shape(form: Form, rows: Rows) -> list[int] | None:
+    """None unless all rows hold numbers, in one shape and as they would lie in a batch."""
     dtype, ndim, *hwc = form.meta
     shapes = rows.words[form.word + 1 : form.word + 1 + ndim]
-    shape = shapes[:, 0].tolist()
-    nbytes = math.prod(shape) * dtype.itemsize
     numeric = form.tag == "tensor" or (dtype.kind in "biufc" and dtype.isnative)
-    if any(hwc) or not numeric or nbytes == 0 or (shapes != shapes[:, :1]).any():
+    if any(hwc) or not numeric or not shapes[:, 0].all() or (shapes != shapes[:, :1]).any():
         return None
+    return shapes[:, 0].tolist()
+
+
+def _from_store(form: Form, rows: Rows) -> torch.Tensor | None:
+    if (shape := _stored_shape(form, rows)) is None:
+        return None
+    dtype = form.meta[0]
+    nbytes = math.prod(shape) * dtype.itemsize
     data = np.lib.stride_tricks.sliding_window_view(rows.data, nbytes)[rows.starts + rows.words[form.word]]
     flat = torch.from_numpy(data).view(dtype) if form.tag == "tensor" else torch.from_numpy(data.view(dtype))
     return flat.view(len(rows), *shape)

@@ -12,7 +12,7 @@ from ..augment.kinds import Kind, common_kind, kind_of
 from ..augment.lowering import BadSample, Lowering
 from ..augment.rule import Action, NoRule
 from ..augment.rules import bind
-from ..kernels.primitives import Images, Window
+from ..kernels.primitives import Images, Recipe, Window, common_size
 from ..kernels.runner import Runner
 from ..kernels.threads import Job
 from ..split.steps import Step
@@ -80,6 +80,8 @@ class Lane:
     state: Progress = field(default_factory=Progress)
     _lowered: Lowered | None = None
     _running: list[Job] = field(default_factory=list)
+    #: The last kernels, while they are deferred, and what would run them here.
+    _deferred: tuple[Recipe, Runner] | None = None
     #: Whether a field of the batch already holds the output.
     taken: bool = False
 
@@ -98,12 +100,30 @@ class Lane:
         return self._lowered
 
     def launch(self, runner: Runner) -> None:
-        """Starts the kernels for those steps."""
+        """Starts the kernels for those steps, or defers them."""
         if lowered := self.lower(runner):
             state, self._lowered = self.state, None
-            state.images, self._running = runner.launch(lowered.source, lowered.windows)
+            if runner.defers and self._ends_stacked(lowered):
+                self._deferred = Recipe(lowered.source, lowered.windows), runner
+            else:
+                state.images, self._running = runner.launch(lowered.source, lowered.windows)
             state.done, state.kind, state.computed = lowered.done, lowered.kind, True
             state.borders = lowered.borders
+
+    def recipe(self) -> Recipe | None:
+        return self._deferred and self._deferred[0]
+
+    def bytes_each(self) -> int | None:
+        """The larger of a sample's output and its mean box, if what is lowered ends in a stack of tensors."""
+        if self._lowered is None or not self._ends_stacked(self._lowered):
+            return None
+        source, windows, *_ = self._lowered
+        box = int(windows[0].extent[0] @ windows[0].extent[1]) // len(source) * source.data.itemsize
+        return source.channels * max(box, int(windows[-1].size[:, 0].prod()) * windows[-1].dtype.itemsize)
+
+    def _ends_stacked(self, lowered: Lowered) -> bool:
+        last = lowered.done == len(self.route.steps) and lowered.kind.is_tensor
+        return last and all(common_size(lowered.windows[-1].size) or (0,))
 
     def only_kernels_left(self, runner: Runner) -> bool:
         lowered = self.lower(runner)
@@ -148,6 +168,9 @@ class Lane:
 
     def output(self) -> Images | None:
         """The latest kernel's output, waited for."""
+        if self._deferred:
+            (recipe, runner), self._deferred = self._deferred, None
+            self.state.images, self._running = runner.launch(*recipe)
         while self._running:
             self._running[-1].wait()
             self._running.pop()

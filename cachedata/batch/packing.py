@@ -59,13 +59,6 @@ def _as_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def stacked(images: Images) -> torch.Tensor | None:
-    """A kernel's planar output as one NCHW tensor, if its sizes allow."""
-    if not (images.sizes == images.sizes[:, :1]).all():
-        return None
-    return images.data.view(len(images), images.channels, *images.sizes[:, 0].tolist())
-
-
 def unpack(images: Images, kind: Kind, infos: Sequence[dict[Any, Any]]) -> list[Any]:
     """A kernel's output as separate samples. Tensors are views, of which no two overlap."""
     places = zip(images.offsets.tolist(), *images.sizes.tolist(), strict=True)
@@ -77,8 +70,8 @@ def unpack(images: Images, kind: Kind, infos: Sequence[dict[Any, Any]]) -> list[
         for picture, info in zip(pictures, infos, strict=False):
             picture.info = info
         return pictures
-    if (batch := stacked(images)) is not None:
-        tensors = list(batch.unbind())
+    if images.shape:
+        tensors = list(images.stacked(images.data).unbind())
     else:
         tensors = [
             images.data[at : at + kind.channels * h * w].view(kind.channels, h, w) for at, h, w in places

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from ..loader.dataloader import DataLoader
 from ..loader.device import deliver
 
 
@@ -46,7 +47,7 @@ def memory_in_use() -> int:
 def _epoch(loader: Any, device: torch.device, deadline: float, each: Callable[[], None] | None = None) -> int:
     samples = 0
     for batch in loader:
-        if device.type != "cpu":
+        if device.type != "cpu" and not isinstance(loader, DataLoader):
             deliver(batch, device, pin=loader.pin_memory)
         if each:
             each()

@@ -75,7 +75,7 @@ def gather(
         left, right = _locate(columns, geometry, 1, b, filter, border)
         step, area = geometry[4, 1, b], height * width
         for plane in range(planes):
-            base, to = offsets[b] + plane * sizes[0, b] * stride, out_offsets[b] + plane * area
+            base = offsets[b] + plane * sizes[0, b] * stride
             for y in range(height):
                 # Small images are over before the CPU's own prefetcher has found them.
                 if stride * source.itemsize <= 2 * _CACHE_LINE:
@@ -97,8 +97,8 @@ def gather(
                 else:
                     continue
                 _finish(
-                    values, at, direction, count, source, lanes, plane, formula, table,
-                    out, to, area, y * width + x, planar, streams,
+                    values, at, direction, count, source, lanes, plane, planes, formula, table,
+                    out, out_offsets[b], area, y * width + x, planar, streams,
                 )  # fmt: skip
         if border == Border.CONSTANT:
             _paint_border(out, out_offsets[b], rows, height, width, left, right, fill, planar)
@@ -123,7 +123,6 @@ def resample(
         starts, counts, weights = _taps(geometry, 1, b, filter, whole_numbers)
         for plane in range(planes):
             corner = offsets[b] + (plane * sizes[0, b] + geometry[0, 0, b]) * stride + geometry[0, 1, b] * n
-            to = out_offsets[b] + plane * height * width
             for y in range(height):
                 row = corner + row_starts[y] * stride
                 _blend_rows(source, row, stride, row_weights, y, row_counts[y], tall, geometry[1, 1, b] * n)
@@ -132,27 +131,59 @@ def resample(
                     for i in range(u(width * n)):
                         line[i] = np.floor(min(max(line[i], float32(0)), float32(255)) + float32(0.5))
                 _finish(
-                    line, 0, 1, width, source, lanes, plane, formula, table,
-                    out, to, height * width, y * width, planar, out.nbytes > _STREAMED,
+                    line, 0, 1, width, source, lanes, plane, planes, formula, table,
+                    out, out_offsets[b], height * width, y * width, planar, out.nbytes > _STREAMED,
                 )  # fmt: skip
     simd.fence()
 
 
+@_entry_point
+def copy_boxes(
+    source: Array,
+    boxes: Array,
+    planes: int,
+    pixel: int,
+    out: Array,
+    out_offsets: Array,
+    first: int,
+    last: int,
+) -> None:
+    """All in bytes. The rows of `boxes` are an image's offset and size, then its box's corner and size."""
+    for b in range(first, last):
+        offset, image_height, image_width, top, left, height, width = boxes[:, b]
+        stride, to = image_width * pixel, out_offsets[b]
+        runs, length = (1, height * stride) if width == image_width else (height, width * pixel)
+        for plane in range(planes):
+            at = offset + (plane * image_height + top) * stride + left * pixel
+            for _ in range(runs):
+                for i in range(u(length)):
+                    out[u(to) + i] = source[u(at) + i]
+                at, to = at + stride, to + length
+
+
 @_inlined
 def _finish(
-    values: Array, at: int, step: int, count: int, source: Array, lanes: Lanes, plane: int,
+    values: Array, at: int, step: int, count: int, source: Array, lanes: Lanes, plane: int, planes: int,
     formula: Any, table: Any, out: Array, to: int, area: int, pixel: int, planar: bool, streams: bool,
 ) -> None:  # fmt: skip
     """Writes `count` interleaved pixels, read in direction `step`, into the image at `to` from `pixel` on."""
-    n, first = len(lanes), to + pixel
+    n = len(lanes)
+    first, across, apart = (
+        (to + plane * area + pixel, 1, area) if planar else (to + pixel * n * planes + plane, n * planes, 1)
+    )
     if formula is not None:
-        if count < PIXELS:
+        if count < PIXELS or (planes > 1 and not planar):
             for x in range(count):
                 for c in range(n):
                     value, terms = float32(values[u(at + step * x * n + c)]), u(plane + c)
                     if source.itemsize == 1:
                         value = value * formula[terms, 0] + value * formula[terms, 1]
-                    out[u(first + c * area + x)] = (value - formula[terms, 2]) / formula[terms, 3]
+                    out[u(first + c * apart + x * across)] = (value - formula[terms, 2]) / formula[terms, 3]
+        elif not planar:
+            if step == 1:
+                simd.interleave_forwards(out, values, formula, source, lanes, first, area, at, plane, count)
+            else:
+                simd.interleave_backwards(out, values, formula, source, lanes, first, area, at, plane, count)
         elif streams and (np.int64(out.ctypes.data) // 4 + first | area | count) % PIXELS == 0:
             if step == 1:
                 simd.stream_forwards(out, values, formula, source, lanes, first, area, at, plane, count)
@@ -165,19 +196,19 @@ def _finish(
     elif table is not None:
         for x in range(count):
             for c in range(n):
-                out[u(first + c * area + x)] = table[u(plane + c), u(values[u(at + step * x * n + c)])]
+                level = u(values[u(at + step * x * n + c)])
+                out[u(first + c * apart + x * across)] = table[u(plane + c), level]
     elif planar and step == 1:
         for x in range(u(count)):
             for c in range(n):
                 out[u(first + c * area) + x] = values[u(at + c) + x * u(n)]
-    elif step == 1:
+    elif planes == 1 and step == 1:
         for i in range(u(count * n)):
-            out[u(to + pixel * n) + i] = values[u(at) + i]
+            out[u(first) + i] = values[u(at) + i]
     else:
-        first, across, apart = (first, 1, area) if planar else (to + pixel * n, n, 1)
         for x in range(count):
             for c in range(n):
-                out[u(first + c * apart + x * across)] = values[u(at - x * n + c)]
+                out[u(first + c * apart + x * across)] = values[u(at + step * x * n + c)]
 
 
 @_exact

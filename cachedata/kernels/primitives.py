@@ -3,8 +3,10 @@
 Per-sample parameters are int64 arrays of shape [2, batch]: vertical first, then horizontal.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -25,11 +27,58 @@ class Images:
     #: CHW, as opposed to HWC.
     planar: bool
 
+    @classmethod
+    def packed(
+        cls, sizes: np.ndarray, channels: int, planar: bool, allocate: Callable[[int], torch.Tensor]
+    ) -> "Images":
+        """Room for images of these sizes, one after another. `allocate` is given the number of elements."""
+        counts = sizes[0] * sizes[1] * channels
+        ends = counts.cumsum()
+        return cls(allocate(int(ends[-1])), ends - counts, sizes, channels, planar)
+
     def __len__(self) -> int:
         return len(self.offsets)
 
-    def part(self, samples: slice) -> "Images":
+    def part(self, samples: slice | np.ndarray) -> "Images":
         return Images(self.data, self.offsets[samples], self.sizes[:, samples], self.channels, self.planar)
+
+    @property
+    def planes(self) -> int:
+        return self.channels if self.planar else 1
+
+    @property
+    def lanes(self) -> int:
+        """How many channels are interleaved."""
+        return 1 if self.planar else self.channels
+
+    def plane_offsets(self) -> np.ndarray:
+        """[batch, planes], from the start of each image."""
+        return (self.sizes[0] * self.sizes[1])[:, None] * np.arange(self.planes)
+
+    @property
+    def end(self) -> int:
+        """Where packed images end, in elements."""
+        return int(self.offsets[-1] + self.sizes[0, -1] * self.sizes[1, -1] * self.channels)
+
+    @cached_property
+    def shape(self) -> tuple[int, int, int, int] | None:
+        """NCHW, if the images are all of one size."""
+        size = common_size(self.sizes)
+        return size and (len(self), self.channels, *size)
+
+    def stacked(self, data: torch.Tensor) -> torch.Tensor:
+        """Packed images of one size, lying in `data`, as one NCHW tensor."""
+        assert self.shape is not None
+        count, channels, height, width = self.shape
+        return (
+            data.view(self.shape)
+            if self.planar
+            else data.view(count, height, width, channels).permute(0, 3, 1, 2)
+        )
+
+
+def common_size(sizes: np.ndarray) -> tuple[int, int] | None:
+    return (int(sizes[0, 0]), int(sizes[1, 0])) if (sizes == sizes[:, :1]).all() else None
 
 
 class Filter(IntEnum):
@@ -71,7 +120,14 @@ class Normalize(NamedTuple):
     std: tuple[float, ...]
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
-        mean, std = torch.tensor(self, dtype=batch.dtype, device=batch.device)[:, :, None, None]
+        return self.apply(batch, self.terms(batch.dtype))
+
+    def terms(self, dtype: torch.dtype) -> torch.Tensor:
+        return torch.tensor(self, dtype=dtype, device="cpu").view(2, -1, 1, 1)
+
+    @staticmethod
+    def apply(batch: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
+        mean, std = terms
         return (batch - mean).div_(std)
 
 
@@ -92,9 +148,8 @@ class Fill(NamedTuple):
     dtype: torch.dtype
     finish: Finish
 
-    def colour(self) -> torch.Tensor:
-        values = torch.tensor(self.values, dtype=self.dtype, device="cpu")
-        return finished(values.view(1, -1, 1, 1), self.finish).flatten()
+    def then(self, operation: Convert | Normalize) -> "Fill":
+        return self._replace(finish=(*self.finish, operation))
 
 
 class Window(NamedTuple):
@@ -113,7 +168,7 @@ class Window(NamedTuple):
     border: Border
     fill: Fill | None
     finish: Finish
-    #: The output's layout. Only a window with an HWC source and no finish may write HWC.
+    #: The output's layout.
     planar: bool
 
     @property
@@ -124,5 +179,28 @@ class Window(NamedTuple):
     def size(self) -> np.ndarray:
         return self.geometry[5]
 
-    def part(self, samples: slice) -> "Window":
+    def part(self, samples: slice | np.ndarray) -> "Window":
         return Window(self.geometry[:, :, samples].copy(), *self[1:])
+
+    def then(self, operation: Convert | Normalize) -> "Window":
+        """This window with one more operation in its finish."""
+        return self._replace(
+            dtype=operation.dtype if isinstance(operation, Convert) else self.dtype,
+            fill=self.fill and self.fill.then(operation),
+            finish=(*self.finish, operation),
+        )
+
+
+class Recipe(NamedTuple):
+    """A batch of images of one size, whose kernels have not run: where they run is not decided yet."""
+
+    source: Images
+    windows: list[Window]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.windows[-1].dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.source), self.source.channels, *self.windows[-1].size[:, 0].tolist()

@@ -11,6 +11,7 @@ import torch
 from ..errors import CacheError
 from . import fused, torch_ops
 from .buffers import BufferPool
+from .cargo import Cargo
 from .primitives import Images, Window
 from .threads import Crew, Job
 
@@ -18,43 +19,53 @@ from .threads import Crew, Job
 _SMALLEST_PART = 500_000
 
 
-class Runner:
-    """With no `cores`, kernels run at once on the calling thread."""
+def wants_fused() -> bool:
+    kernels = os.environ.get("CACHEDATA_KERNELS") or "numba"
+    if kernels not in ("numba", "torch"):
+        raise CacheError(f"CACHEDATA_KERNELS is {kernels!r}. Set it to 'numba' or 'torch', or unset it.")
+    return kernels == "numba"
 
-    def __init__(self, buffers: BufferPool, cores: int = 0) -> None:
-        kernels = os.environ.get("CACHEDATA_KERNELS") or "numba"
-        if kernels not in ("numba", "torch"):
-            raise CacheError(f"CACHEDATA_KERNELS is {kernels!r}. Set it to 'numba' or 'torch', or unset it.")
-        self._fused = kernels == "numba"
+
+class Runner:
+    """With no `cores`, kernels run at once on the calling thread.
+
+    With `defers`, collation leaves a Recipe where it can, in place of running a field's last kernels.
+    """
+
+    def __init__(self, buffers: BufferPool, cores: int = 0, defers: bool = False) -> None:
+        self.defers = defers
+        self._fused = wants_fused()
         self._buffers = buffers
         self._cores = cores
         # One core is the caller's: for training, or for helping when it has to wait.
         self._crew = Crew(max(1, cores - 1)) if cores else None
 
     def allocate(self, sizes: np.ndarray, channels: int, dtype: torch.dtype, planar: bool) -> Images:
-        """Room for images of these sizes, one after another."""
-        counts = sizes[0] * sizes[1] * channels
-        ends = counts.cumsum()
-        return Images(self._buffers.take(int(ends[-1]), dtype), ends - counts, sizes, channels, planar)
+        return Images.packed(sizes, channels, planar, partial(self._buffers.take, dtype=dtype))
 
     def launch(self, images: Images, windows: Sequence[Window]) -> tuple[Images, list[Job]]:
         """The output of the windows, applied in turn. It is ready when all the jobs have been waited for."""
         kernels = []
         held = [images]
-        parts = min(2 * self._cores, len(images))
+        divisible = True
         for window in windows:
             out = self.allocate(window.size, images.channels, window.dtype, window.planar)
             kernel = fused.prepare(held[-1], window, out) if self._fused else None
-            if kernel is None:
-                kernel, parts = torch_ops.prepare(held[-1], window, out), 1  # Torch has threads of its own.
+            if kernel is None:  # Torch has threads of its own.
+                kernel, divisible = partial(_run_torch_ops, held[-1], window, out), False
             kernels.append(kernel)
             held.append(out)
+        parts = sum(step.data.numel() for step in held[1:]) // _SMALLEST_PART if divisible else 1
+        return out, self.share(partial(_run, kernels, held), len(images), parts)
+
+    def share(self, work: Callable[[int, int], None], count: int, parts: int) -> list[Job]:
+        """Starts `work(first, last)` on up to `parts` ranges that together make up `range(count)`."""
         if self._crew is None:
-            _run(kernels, 0, len(images), held)
-            return out, []
-        parts = max(1, min(parts, sum(step.data.numel() for step in held[1:]) // _SMALLEST_PART))
-        edges = [len(images) * part // parts for part in range(parts + 1)]
-        return out, [self._crew.submit(partial(_run, kernels, *span, held)) for span in pairwise(edges)]
+            work(0, count)
+            return []
+        parts = max(1, min(parts, 2 * self._cores, count))
+        edges = [count * part // parts for part in range(parts + 1)]
+        return [self._crew.submit(partial(work, *span)) for span in pairwise(edges)]
 
     def stop(self) -> None:
         """Ends the threads. Unfinished work is done by whoever waits for it."""
@@ -62,7 +73,15 @@ class Runner:
             self._crew.stop()
 
 
-def _run(kernels: list[Callable[[int, int], None]], first: int, last: int, held: list[Images]) -> None:
+def _run(kernels: list[Callable[[int, int], None]], held: list[Images], first: int, last: int) -> None:
     """`held` keeps the buffers out of the pool until the last write, even if the batch was abandoned."""
     for kernel in kernels:
         kernel(first, last)
+
+
+def _run_torch_ops(source: Images, window: Window, out: Images, first: int, last: int) -> None:
+    """The range is always the whole batch."""
+    cargo = Cargo()
+    kernel = torch_ops.prepare(source, window, out, cargo, on_cpu=True)
+    cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8, device="cpu"))
+    kernel(source.data, out.data)

@@ -71,14 +71,20 @@ def blend(
     return types.void(out, values, weights, *[_INDEX] * 5), generate
 
 
-def _finish_run(backwards: bool, streaming: bool) -> Any:
+def _finish_run(backwards: bool, streaming: bool = False, planar: bool = True) -> Any:
     @intrinsic
     def finish_run(
         typing: Any, out: Any, values: Any, formula: Any, source: Any, lanes: Any,
         to: Any, area: Any, start: Any, plane: Any, count: Any,
     ) -> Any:  # fmt: skip
         n, scales = len(lanes), source.dtype == types.uint8
-        floats = ir.VectorType(ir.FloatType(), PIXELS)
+        order = range(PIXELS)[:: -1 if backwards else 1]
+        # The channel and the source element of each lane, for each vector that is stored.
+        vectors = [[(c, x * n + c) for x in order] for c in range(n)]
+        if not planar:
+            vectors = [[(c, x * n + c) for x in order for c in range(n)]]
+        width = len(vectors[0])
+        floats = ir.VectorType(ir.FloatType(), width)
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             out, values, formula = (
@@ -86,25 +92,27 @@ def _finish_run(backwards: bool, streaming: bool) -> Any:
             )
             to, area, start, plane, count = arguments[5:]
             index = to.type
-            first_term = builder.mul(plane, index(4))
-            terms = [formula.broadcast(builder.add(first_term, index(i)), PIXELS) for i in range(4 * n)]
+            numbers = formula.load(builder.mul(plane, index(4)), 4 * n)
+            terms = [
+                [_select(builder, numbers, [4 * c + i for c, _ in v]) for i in range(4)] for v in vectors
+            ]
             last = builder.sub(count, index(PIXELS))
             with cgutils.for_range_slice(builder, index(0), count, index(PIXELS)) as (x, _):
                 # The last vector overlaps the one before it, which saves a scalar remainder.
                 x = builder.select(builder.icmp_signed("<", x, last), x, last)
                 pixel = builder.sub(index(1 - PIXELS), x) if backwards else x
                 pixels = values.load(builder.add(start, builder.mul(pixel, index(n))), PIXELS * n)
-                for c in range(n):
-                    high, low, mean, std = terms[4 * c : 4 * c + 4]
-                    value = _select(builder, pixels, list(range(c, PIXELS * n, n))[:: -1 if backwards else 1])
+                for c, (vector, (high, low, mean, std)) in enumerate(zip(vectors, terms, strict=True)):
+                    value = _select(builder, pixels, [element for _, element in vector])
                     value = value if value.type == floats else builder.uitofp(value, floats)
                     if scales:
                         value = builder.fadd(builder.fmul(value, high), builder.fmul(value, low))
                     value = builder.fdiv(builder.fsub(value, mean), std)
-                    place = builder.add(builder.add(to, x), builder.mul(area, index(c)))
-                    store = builder.store(
-                        value, out.pointer(place, PIXELS), align=4 * PIXELS if streaming else 4
+                    ahead = (
+                        builder.add(x, builder.mul(area, index(c))) if planar else builder.mul(x, index(n))
                     )
+                    pointer = out.pointer(builder.add(to, ahead), width)
+                    store = builder.store(value, pointer, align=4 * PIXELS if streaming else 4)
                     if streaming:
                         store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
@@ -116,8 +124,10 @@ def _finish_run(backwards: bool, streaming: bool) -> Any:
 #: Each applies the formula to `count` interleaved pixels, at least PIXELS, and writes them to planes that are
 #: `area` apart. Only the dtype of `source` is used. The streaming ones bypass the CPU's caches, which spares
 #: it from reading memory that is about to be overwritten; they need aligned planes, and a `fence` afterwards.
-finish_forwards, finish_backwards = _finish_run(False, False), _finish_run(True, False)
-stream_forwards, stream_backwards = _finish_run(False, True), _finish_run(True, True)
+finish_forwards, finish_backwards = _finish_run(False), _finish_run(True)
+stream_forwards, stream_backwards = _finish_run(False, streaming=True), _finish_run(True, streaming=True)
+#: These write the pixels interleaved.
+interleave_forwards, interleave_backwards = _finish_run(False, planar=False), _finish_run(True, planar=False)
 
 
 @intrinsic

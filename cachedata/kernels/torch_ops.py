@@ -1,155 +1,163 @@
-"""The torch kernel set: batched ops on the source's device. It covers every window, and is the reference."""
+"""The torch kernel set: batched ops on any device. It covers every window, and is the reference.
+
+Shapes are worked out on the host, and all numbers travel in the cargo. So a kernel neither waits for the
+device nor copies to it, and its operations do not depend on the batch size.
+"""
 
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .primitives import Border, Filter, Images, Window, finished
+from . import finishes
+from .cargo import Cargo, Kernel
+from .primitives import Border, Filter, Images, Normalize, Window
+from .torch_resample import resampler
 
-_CPU_PIXELS = 1 << 18
+#: On the CPU, temporaries must be small enough for malloc to reuse them, or page faults take over.
+_CPU_PIXELS = 1 << 19
+#: How many times the mean side an image may have, and still be padded along with the others.
+_OUTLIER = 3
 
-
-class _Axis(NamedTuple):
-    """One axis of a window. Tensors are int64 [batch, 1], but `places` has one column for each output."""
-
-    start: torch.Tensor
-    extent: torch.Tensor
-    scaled: torch.Tensor
-    places: torch.Tensor
-    #: The same geometry on the host, for deciding shapes without waiting for the device.
-    host: np.ndarray
+#: Makes NCHW pixels from a flat source, padded to the largest output, and says which lie in the border.
+_Reader = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]
 
 
-def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int], None]:
-    """A function that fills in a range of `out`'s samples."""
-    return partial(_run, source, window, out)
+def prepare(source: Images, window: Window, out: Images, cargo: Cargo, on_cpu: bool = False) -> Kernel:
+    """Uses only the layouts and dtypes of `source` and `out`; the kernel is given their memory."""
+    finish = _finisher(window, source, cargo)
+    fill = None if window.fill is None else cargo.add(finishes.colour(window.fill).view(-1, 1, 1))
+    reader = resampler if window.filter >= Filter.BILINEAR else _gatherer
+    groups = [
+        (reader(source.part(members), window.part(members), cargo), _writer(out, members, cargo))
+        for members in _groups(window, on_cpu)
+    ]
+
+    # Only inference mode may write both ordinary tensors and those that a caller made in inference mode.
+    @torch.inference_mode()
+    def run(data: torch.Tensor, target: torch.Tensor) -> None:
+        for read, write in groups:
+            pixels, outside = read(data)
+            write(target, finish(pixels), None if fill is None else (outside, cargo[fill]))
+
+    return run
 
 
-# Only inference mode may write both ordinary tensors and those that a caller made in inference mode.
-@torch.inference_mode()
-def _run(source: Images, window: Window, out: Images, first: int, last: int) -> None:
-    samples = np.arange(first, last)[window.size[:, first:last].all(axis=0)]
-    # A group is padded to its largest member, so one huge photograph gets a group of its own.
-    largest = np.maximum(window.size, window.extent if window.filter >= Filter.BILINEAR else 0).max(axis=0)
-    groups = np.log2(largest[samples]).astype(int)
-    for group in np.unique(groups):
-        members = samples[groups == group]
-        # On the CPU, temporaries must be small enough for malloc to reuse them, or page faults take over.
-        most = max(1, _CPU_PIXELS >> (2 * group)) if source.data.is_cpu else len(members)
-        for some in np.split(members, range(most, len(members), most)):
-            _write(_compute(source, window, some), out, some)
+def _groups(window: Window, on_cpu: bool) -> Iterator[np.ndarray]:
+    """A group is padded to its largest member, so one huge photograph gets a group of its own."""
+    sides = np.maximum(window.size, window.extent if window.filter >= Filter.BILINEAR else 0).max(axis=0)
+    left = np.flatnonzero(window.size.all(axis=0))
+    while len(left):
+        fits = sides[left] <= _OUTLIER * sides[left].mean()
+        members, left = left[fits], left[~fits]
+        most = max(1, _CPU_PIXELS // int(sides[members].max()) ** 2) if on_cpu else len(members)
+        yield from np.split(members, range(most, len(members), most))
 
 
-def _compute(source: Images, window: Window, members: np.ndarray) -> torch.Tensor:
-    """NCHW, padded to the largest output."""
-    device = source.data.device
-    rows, columns = (_axis(window.geometry[:, axis, members], device) for axis in (0, 1))
-    offsets, heights, widths = (
-        torch.from_numpy(values[members]).to(device).view(-1, 1, 1, 1)
-        for values in (source.offsets, *source.sizes)
-    )
-    channels = torch.arange(source.channels, device=device).view(1, -1, 1, 1)
-    corners = offsets + (channels * heights * widths if source.planar else channels)
-    pixel = 1 if source.planar else source.channels
+def _gatherer(source: Images, window: Window, cargo: Cargo) -> _Reader:
+    """For windows in which each output pixel is one source pixel, or the fill. Both axes go together."""
+    start, extent, _, origin, step, size = window.geometry
+    height, width = size.max(axis=1).tolist()
+    ragged = (size != size[:, :1]).any()
+    strides = np.array((source.sizes[1], np.ones_like(source.offsets))) * source.lanes
+    corners = start * strides
+    corners[0] += source.offsets
+    numbers = cargo.add(np.array((origin, step, size - 1, 0 * step, extent - 1, corners, strides))[..., None])
+    counting = cargo.add(np.arange(max(height, width)))
+    planes = cargo.add(source.plane_offsets()[..., None, None]) if source.planes > 1 else None
+    locate = _locator(window, cargo)
 
-    def read(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return source.data[(corners + y[:, None, :, None] * (widths * pixel)) + x[:, None, None, :] * pixel]
+    def read(data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        origin, step, last_output, zero, last, corners, strides = cargo[numbers]
+        places = origin.addcmul(step, cargo[counting].minimum(last_output) if ragged else cargo[counting])
+        inside = locate(places).clamp(zero, last)
+        rows, columns = _crossed(corners.addcmul(inside, strides), height, width)
+        rows = rows if planes is None else rows + cargo[planes]
+        pixels = data.unfold(0, source.lanes, 1)[rows + columns].movedim(4, 2).flatten(1, 2)
+        if window.fill is None:
+            return pixels, None
+        return pixels, torch.logical_or(*_crossed(inside != places, height, width))
 
-    if window.filter >= Filter.BILINEAR:
-        return finished(_resample(read, rows, columns, window.filter, source.data.dtype), window.finish)
-    batch = finished(read(_locate(rows, window), _locate(columns, window)), window.finish)
-    if window.fill is None:
-        return batch
-    y, x = ((axis.places >= 0) & (axis.places < axis.extent) for axis in (rows, columns))
-    colour = window.fill.colour().to(device).view(1, -1, 1, 1)
-    return torch.where(y[:, None, :, None] & x[:, None, None, :], batch, colour)
-
-
-def _axis(host: np.ndarray, device: torch.device) -> _Axis:
-    start, extent, scaled, origin, step, size = torch.from_numpy(host).to(device)[:, :, None]
-    outputs = torch.arange(int(host[5].max()), device=device).minimum(size - 1)
-    return _Axis(start, extent, scaled, origin + step * outputs, host)
+    return read
 
 
-def _locate(axis: _Axis, window: Window) -> torch.Tensor:
-    places, extent = axis.places, axis.extent
+def _crossed(axes: torch.Tensor, height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """[2, batch, place] as rows and columns that broadcast to NCHW."""
+    rows, columns = axes
+    return rows.narrow(1, 0, height).view(-1, 1, height, 1), columns.narrow(1, 0, width).view(-1, 1, 1, width)
+
+
+def _locator(window: Window, cargo: Cargo) -> Callable[[torch.Tensor], torch.Tensor]:
+    """From places in the scaled, padded box to places in the box."""
+    extent, scaled = window.geometry[1:3, :, :, None]
     if window.filter == Filter.NEAREST_PIL:
         # PIL adds the ratio up, and its rounding errors decide ties. A device would add in another order.
-        ratios = np.repeat((axis.host[1] / axis.host[2])[:, None], axis.host[2].max(), axis=1)
-        ratios[:, 0] /= 2
-        places = torch.from_numpy(ratios.cumsum(axis=1).astype(np.int64)).to(places.device).gather(1, places)
-    elif window.filter != Filter.NONE:
-        centres = places.float() + (0.5 if window.filter == Filter.NEAREST_EXACT else 0)
-        places = (centres * (extent.float() / axis.scaled.float())).long()
-    elif window.border in (Border.REFLECT, Border.SYMMETRIC):
+        ratios = np.repeat(extent / scaled, scaled.max(), axis=2)
+        ratios[:, :, 0] /= 2
+        nearest = cargo.add(ratios.cumsum(axis=2).astype(np.int64))
+        return lambda places: cargo[nearest].gather(2, places.clamp(0, ratios.shape[2] - 1))
+    if window.filter != Filter.NONE:
+        ratio = cargo.add(torch.from_numpy(extent.astype(np.float32) / scaled.astype(np.float32)))
+        centre = 0.5 if window.filter == Filter.NEAREST_EXACT else 0
+        return lambda places: ((places.float() + centre) * cargo[ratio]).long()
+    if window.border in (Border.REFLECT, Border.SYMMETRIC):
         repeats_edge = int(window.border == Border.SYMMETRIC)
-        period = (2 * (extent - 1 + repeats_edge)).clamp(min=1)
-        places = places % period
-        places = places.minimum(period - places - repeats_edge)
-    return axis.start + places.minimum(extent - 1).clamp(min=0)
+        period = np.maximum(2 * (extent - 1 + repeats_edge), 1)
+        periods, mirrors = cargo.add(period), cargo.add(period - repeats_edge)
+        return lambda places: (within := places % cargo[periods]).minimum(cargo[mirrors] - within)
+    return lambda places: places
 
 
-def _resample(
-    read: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-    rows: _Axis,
-    columns: _Axis,
-    filter: Filter,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """Sums over taps instead of multiplying matrices, whose precision autocast and TF32 would change."""
-    exact = torch.promote_types(dtype, torch.float32)
-    across = torch.arange(int(columns.host[1].max()), device=rows.start.device)
-    box = columns.start + across.minimum(columns.extent - 1)
-    tall = _total(read(rows.start + y, box) * w[:, None, :, None] for y, w in _taps(rows, filter, exact))
-    batch = _total(
-        tall.gather(3, x[:, None, None, :].expand(*tall.shape[:3], -1)) * w[:, None, None, :]
-        for x, w in _taps(columns, filter, exact)
-    )
-    return (batch.clamp_(0, 255).add_(0.5) if dtype == torch.uint8 else batch).to(dtype)
-
-
-def _taps(axis: _Axis, filter: Filter, dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """For each tap, every output's source pixel within the box, and its weight."""
-    radius = 2 if filter == Filter.BICUBIC else 1
-    most = int(np.ceil(2 * radius * max((axis.host[1] / axis.host[2]).max(), 1)))
-    ratio = axis.extent.double() / axis.scaled
-    stretch = ratio.clamp(min=1)
-    reach = torch.where(axis.extent == axis.scaled, 0.5, radius * stretch)
-    centres = (axis.places + 0.5) * ratio
-    low = (centres - reach + 0.5).long().clamp(min=0)
-    high = (centres + reach + 0.5).long().minimum(axis.extent)
-    pixels = low + torch.arange(most, device=low.device).view(-1, 1, 1)
-    x = (pixels + 0.5 - centres).abs() / stretch
-    if filter == Filter.BILINEAR:
-        weights = (1 - x).clamp(min=0)
-    else:
-        weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
-    weights = weights * (pixels < high)
-    return zip(pixels.minimum(high - 1), (weights / weights.sum(dim=0)).to(dtype), strict=True)
-
-
-def _total(terms: Iterator[torch.Tensor]) -> torch.Tensor:
-    return reduce(torch.Tensor.add_, terms)
-
-
-def _write(batch: torch.Tensor, out: Images, members: np.ndarray) -> None:
-    device = batch.device
-    sizes = out.sizes[:, members]
-    offsets = torch.from_numpy(out.offsets[members]).to(device)
-    if (sizes == sizes[:, :1]).all():
-        flat = (batch if out.planar else batch.permute(0, 2, 3, 1)).flatten(1)
-        if len(members) == len(out):
-            out.data.view_as(flat).copy_(flat)
+def _finisher(window: Window, source: Images, cargo: Cargo) -> Callable[[torch.Tensor], torch.Tensor]:
+    if window.finish and source.data.dtype == torch.uint8:
+        table = cargo.add(finishes.table(window.finish, source.channels).flatten())
+        firsts = cargo.add(256 * np.arange(source.channels).reshape(-1, 1, 1))
+        return lambda batch: cargo[table][batch + cargo[firsts]]
+    terms, dtype = {}, source.data.dtype
+    for place, operation in enumerate(window.finish):
+        if isinstance(operation, Normalize):
+            terms[place] = cargo.add(operation.terms(dtype))
         else:
-            out.data[offsets[:, None] + torch.arange(flat.shape[1], device=device)] = flat
-        return
-    # The padding repeats each image's last row and column, so it may safely land on them again.
-    heights, widths = torch.from_numpy(sizes).to(device).view(2, -1, 1, 1, 1)
-    channels, y, x = (torch.arange(count, device=device) for count in batch.shape[1:])
-    channels = channels.view(1, -1, 1, 1)
-    pixels = y.view(-1, 1).minimum(heights - 1) * widths + x.minimum(widths - 1)
-    places = channels * heights * widths + pixels if out.planar else channels + pixels * out.channels
-    out.data[offsets.view(-1, 1, 1, 1) + places] = batch
+            dtype = operation.dtype
+
+    def finish(batch: torch.Tensor) -> torch.Tensor:
+        for place, operation in enumerate(window.finish):
+            batch = Normalize.apply(batch, cargo[terms[place]]) if place in terms else operation(batch)
+        return batch
+
+    return finish
+
+
+def _writer(out: Images, members: np.ndarray, cargo: Cargo) -> Callable[..., None]:
+    shape, everyone = out.shape, len(members) == len(out)
+    if shape is None:
+        scatter = _scatterer(out.part(members), cargo)
+    elif not everyone:
+        chosen = cargo.add(members)
+
+    def write(target: torch.Tensor, batch: torch.Tensor, border: tuple[torch.Tensor, ...] | None) -> None:
+        if shape and everyone:
+            whole = out.stacked(target)
+            whole.copy_(batch) if border is None else torch.where(border[0], border[1], batch, out=whole)
+            return
+        batch = batch if border is None else torch.where(border[0], border[1], batch)
+        if shape:
+            out.stacked(target).index_put_((cargo[chosen],), batch)
+        else:
+            scatter(target, batch)
+
+    return write
+
+
+def _scatterer(out: Images, cargo: Cargo) -> Callable[[torch.Tensor, torch.Tensor], None]:
+    """The padding repeats each image's last row and column, so it may safely land on them again."""
+    heights, widths = out.sizes
+    firsts = out.offsets[:, None] + (out.plane_offsets() if out.planar else np.arange(out.channels))
+    y, x = (np.minimum(np.arange(sides.max()), sides[:, None] - 1) for sides in (heights, widths))
+    rows = cargo.add((firsts[:, :, None] + (y * widths[:, None] * out.lanes)[:, None])[..., None])
+    columns = cargo.add(x[:, None, None] * out.lanes)
+
+    def scatter(target: torch.Tensor, batch: torch.Tensor) -> None:
+        target.index_put_((cargo[rows] + cargo[columns],), batch)
+
+    return scatter

@@ -18,10 +18,15 @@ from ..errors import CacheError
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..processes import Workers
-from .device import Device, check_device, deliver, pick_device
+from . import gpu
+from .device import Device, check_device, pick_device
 from .epoch import Epoch, Producer, Stock
+from .feed import Feed
+from .formats import Format, check_format, sibling_fields
+from .host import HostParcel
 from .order import foresight, sampler_attribute, shuffle_stream, tasks
 from .prefetch import Prefetcher
+from .residence import Residence
 from .workers import FromWorkers, Job
 
 _BATCHES_AHEAD = 2
@@ -37,6 +42,9 @@ class DataLoader(data.DataLoader[Any]):
     Args:
         device: Where batches arrive. "auto" is the current CUDA device when iteration starts, else the CPU.
         seed: Fixes the shuffle and the augmentation of every epoch. Left out, both follow torch's generator.
+        dtype: A float type for the images. Labels, masks and boxes keep theirs.
+        memory_format: `torch.channels_last` or `torch.contiguous_format`, for the images.
+        resident: Whether the cache lives on the GPU. Left out, it does if it fits in 5% of the free memory.
     """
 
     def __init__(
@@ -61,6 +69,9 @@ class DataLoader(data.DataLoader[Any]):
         in_order: bool = True,
         device: Device = "auto",
         seed: int | None = None,
+        dtype: torch.dtype | None = None,
+        memory_format: torch.memory_format | None = None,
+        resident: bool | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -82,11 +93,18 @@ class DataLoader(data.DataLoader[Any]):
             in_order=in_order,
         )
         check_device(device)
+        check_format(dtype, memory_format)
+        if resident is not None and not isinstance(resident, bool):
+            raise CacheError(f"resident is {resident!r}. Pass True or False, or leave it out.")
         if seed is not None and not hasattr(seed, "__index__"):
             raise CacheError(f"seed is {seed!r}. Pass a whole number, or leave it out.")
         # Frameworks rebuild a loader from its public attributes, so those are exactly the arguments.
         self.device = device
         self.seed = seed
+        self.dtype = dtype
+        self.memory_format = memory_format
+        self.resident = resident
+        self._residence: tuple[Any, Residence] | None = None
         self._next_epoch = self._announced_epoch = 0
         self._buffers = BufferPool()
         self._idle: tuple[Pipeline | None, list[Workers]] = None, []
@@ -106,13 +124,17 @@ class DataLoader(data.DataLoader[Any]):
         if self.seed is not None:
             return Epoch(partial(self._start_stock, None), self.__len__)
         batches = super().__iter__()
-        if pick_device(self.device).type == "cpu":
+        if pick_device(self.device) == torch.device("cpu") and not self._format.changes_anything:
             return batches
         return Epoch(partial(self._start_stock, batches), self.__len__)
 
     @property
     def _order(self) -> Any:
         return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    @property
+    def _format(self) -> Format:
+        return Format(self.dtype, self.memory_format)
 
     def _advance(self, drawn: int) -> tuple[int, int | None]:
         """Begins an epoch. Returns its augmentation key, and its shuffle's seed if `seed=` fixes that."""
@@ -124,15 +146,16 @@ class DataLoader(data.DataLoader[Any]):
         # Ranks share the shuffle, since a sampler may count on that to shard the data.
         return combine(int(self.seed), epoch, rank), combine(int(self.seed), epoch)
 
-    def _start(
-        self, pipeline: Pipeline, subsets: list[Sequence[int]], drawn: int
-    ) -> tuple[Producer, Callable[[Any], Any]]:
-        device, runner = pick_device(self.device), Runner(self._buffers, machine.cores())
+    def _start(self, pipeline: Pipeline, subsets: list[Sequence[int]], drawn: int) -> Producer:
+        device, format = pick_device(self.device), self._format
         key, shuffle_seed = self._advance(drawn)
         batched = self.batch_sampler is not None
         work = tasks(self._order, batched, subsets, key, shuffle_stream(self._order, shuffle_seed))
         collate: Any = self.collate_fn if batched else partial(_convert_one, self.collate_fn)
         own_collate = self.collate_fn not in (data.default_collate, data.default_convert)
+        stacks, on_gpu = collate is data.default_collate, gpu.serves(device)
+        runner = Runner(self._buffers, machine.cores(), defers=stacks and (on_gpu or format.changes_anything))
+        depth = self.prefetch_factor or _BATCHES_AHEAD
         producer: Producer
         if self.num_workers and (pipeline.runs_python or own_collate):
             if self._idle[0] is not pipeline:
@@ -141,20 +164,46 @@ class DataLoader(data.DataLoader[Any]):
             idle = self._idle[1] if self.persistent_workers else None
             producer = FromWorkers(job, work, runner, key, self._worker_options(), idle)
         else:
-            depth = self.prefetch_factor or _BATCHES_AHEAD
-            producer = Prefetcher(pipeline, work, collate, runner, depth, foresight(self._order))
+            join = gpu.JOINED_BYTES if on_gpu and stacks else 0
+            producer = Prefetcher(pipeline, work, collate, runner, depth, foresight(self._order), join)
+            # The user's code may refill what it has returned, so nothing is held across a call to it.
+            depth = depth if stacks else 0
+        if format.changes_anything and not own_collate:
+            format = format._replace(siblings=sibling_fields(pipeline))
+        if on_gpu:
+            residence = self._residence_of(pipeline, device)
+            return Feed(producer, gpu.Uploader(device, runner, format, residence), depth)
         pin = self.pin_memory and torch.cuda.is_available()
-        return producer, partial(
-            deliver, device=device, pin=pin
-        ) if pin or device.type != "cpu" else _as_it_is
+        if pin or device.type != "cpu" or format.changes_anything:
+            pack = partial(HostParcel, runner=runner, format=format, device=device, pin=pin)
+            return Feed(producer, pack, depth if runner.defers else 0)
+        return producer
 
-    def _start_stock(self, batches: Any) -> tuple[Producer, Callable[[Any], Any]]:
+    def _start_stock(self, batches: Any) -> Producer:
         device, seed = pick_device(self.device), self._advance(0)[1]
         stream = nullcontext() if seed is None else rng.Stream(seed)
         with stream:
             batches = super().__iter__() if batches is None else batches
-        moving = partial(deliver, device=device, pin=False)
-        return Stock(batches, stream), _as_it_is if device.type == "cpu" else moving
+        runner = Runner(self._buffers, machine.cores())
+        producer = Stock(batches, stream, runner)
+        # Never ahead: that would change the order in which the dataset and the trainer draw random numbers.
+        if gpu.serves(device):
+            fresh = self.pin_memory and self.num_workers > 0
+            residence = self._residence_of(None, device)
+            return Feed(producer, gpu.Uploader(device, runner, self._format, residence, fresh), 0)
+        if device.type != "cpu" or self._format.changes_anything:
+            pin = self.pin_memory and device.type == "cpu" and torch.cuda.is_available()
+            return Feed(
+                producer, partial(HostParcel, runner=runner, format=self._format, device=device, pin=pin), 0
+            )
+        return producer
+
+    def _residence_of(self, pipeline: Pipeline | None, device: torch.device) -> Residence:
+        key = pipeline, device, self.resident
+        if self._residence is None or self._residence[0] != key:
+            store = None if pipeline is None else pipeline.store
+            self._residence = key, Residence(store, gpu.side_stream(device), device, self.resident)
+        return self._residence[1]
 
     def _worker_options(self) -> dict[str, Any]:
         names = "num_workers", "timeout", "prefetch_factor", "persistent_workers", "in_order"
@@ -165,7 +214,7 @@ class DataLoader(data.DataLoader[Any]):
         return {"multiprocessing_context": context, **{name: getattr(self, name) for name in names}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": (None, [])}
+        return {**vars(self), "_idle": (None, []), "_residence": None}
 
 
 def _find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]:
@@ -186,7 +235,3 @@ def _is_plain(dataset: Any, base: type) -> bool:
 
 def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
     return convert(samples[0])
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch

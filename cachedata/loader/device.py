@@ -1,15 +1,13 @@
-"""Picks the device, and moves finished batches to it."""
+"""Picks the device, and moves finished batches to it with plain copies."""
 
-import copy
-import dataclasses
 import os
-from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from .. import machine
 from ..errors import CacheError
+from .structure import Structure
 
 Device = torch.device | str | int | None
 
@@ -18,17 +16,22 @@ def check_device(device: Device) -> None:
     if device is None or device == "auto":
         return
     try:
-        wants_cuda = isinstance(device, int) or torch.device(device).type == "cuda"
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise CacheError(f"{device!r} is not a device. Pass 'auto', 'cpu', 'cuda' or 'cuda:1'.") from error
-    if wants_cuda and not torch.cuda.is_available():
+    if parsed.type != "cuda":
+        return
+    if not torch.cuda.is_available():
         raise CacheError(f"device={device!r} needs a GPU, and torch sees none. Pass device='auto' or 'cpu'.")
+    if (parsed.index or 0) >= (count := torch.cuda.device_count()):
+        raise CacheError(f"There is no device {parsed}. Pass 'auto', or a GPU from 0 to {count - 1}.")
 
 
 def pick_device(device: Device) -> torch.device:
     """Call this on the consumer's thread, when iteration starts."""
     if device is not None and device != "auto":
-        return torch.device(device)
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        return torch.device("cuda", torch.cuda.current_device()) if chosen == torch.device("cuda") else chosen
     if not torch.cuda.is_available():
         return torch.device("cpu")
     current = torch.cuda.current_device()
@@ -43,24 +46,16 @@ def pick_device(device: Device) -> torch.device:
 
 def deliver(batch: Any, device: torch.device, pin: bool) -> Any:
     """The batch with its tensors on `device`. With `pin`, they go through pinned memory, or stay in it."""
-    if isinstance(batch, torch.Tensor):
+    structure = Structure(batch)
+    return structure.rebuilt(move(leaf, device, pin) for leaf in structure.leaves)
+
+
+def move(leaf: Any, device: torch.device, pin: bool) -> Any:
+    if isinstance(leaf, torch.Tensor):
         # Without pinning the copy blocks, so a recycled buffer is never still being read.
-        return batch.pin_memory().to(device, non_blocking=True) if pin and batch.is_cpu else batch.to(device)
-    if isinstance(batch, Mapping):
-        moved = {key: deliver(value, device, pin) for key, value in batch.items()}
-        if not isinstance(batch, MutableMapping):
-            return moved
-        batch = copy.copy(batch)
-        batch.update(moved)
-        return batch
-    if isinstance(batch, tuple | list) and (hasattr(batch, "_make") or type(batch) in (tuple, list)):
-        return getattr(batch, "_make", type(batch))([deliver(item, device, pin) for item in batch])
-    if pin and hasattr(batch, "pin_memory"):
-        batch = batch.pin_memory()
-    if hasattr(batch, "to"):
-        return batch.to(device)
-    if dataclasses.is_dataclass(type(batch)):
-        batch = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(batch, field.name, deliver(getattr(batch, field.name), device, pin))
-    return batch
+        return leaf.pin_memory().to(device, non_blocking=True) if pin and leaf.is_cpu else leaf.to(device)
+    if pin and hasattr(leaf, "pin_memory"):
+        leaf = leaf.pin_memory()
+    if hasattr(leaf, "to"):
+        return leaf.to(device)
+    return leaf

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from ..kernels.runner import Runner
+
 
 class Producer(Protocol):
     @property
@@ -26,9 +28,7 @@ class Epoch:
     As under the stock loader, a caller who catches an error can go on to the next batch.
     """
 
-    def __init__(
-        self, start: Callable[[], tuple[Producer, Callable[[Any], Any]]], length: Callable[[], int]
-    ) -> None:
+    def __init__(self, start: Callable[[], Producer], length: Callable[[], int]) -> None:
         self._start: Any = start
         self._length = length
         self._producer: Producer | None = None
@@ -42,12 +42,12 @@ class Epoch:
 
     def __next__(self) -> Any:
         if self._start is not None:
-            self._producer, self._deliver = self._start()
+            self._producer = self._start()
             self._start = None
         if self._producer is None:
             raise StopIteration
         try:
-            batch = self._deliver(self._producer.next())
+            batch = self._producer.next()
         except StopIteration:
             self.close()
             raise
@@ -72,8 +72,8 @@ class Stock:
 
     exhausted = False
 
-    def __init__(self, batches: Iterator[Any], stream: AbstractContextManager[None]) -> None:
-        self._batches, self._stream = batches, stream
+    def __init__(self, batches: Iterator[Any], stream: AbstractContextManager[None], runner: Runner) -> None:
+        self._batches, self._stream, self._runner = batches, stream, runner
 
     def next(self) -> Any:
         with self._stream:
@@ -81,5 +81,6 @@ class Stock:
 
     def pause(self) -> None:
         """Torch's iterator looks after its workers."""
+        self._runner.stop()
 
     close = pause

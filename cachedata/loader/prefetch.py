@@ -10,13 +10,14 @@ from ..batch.pipeline import Pipeline
 from ..kernels.runner import Runner
 
 #: The most samples to draw for at once.
-_BUNDLE = 4096
+_BUNDLE, _JOINED_BUNDLE = 4096, 8192
 
 
 class Prefetcher:
     """Samplers, draws and Python steps all run inside `next()`. The threads run nothing but kernels.
 
     Kernels run `depth` batches ahead. The first `foresight` tasks may leave the sampler earlier still.
+    With `join`, small batches come out `Joined`, up to that many bytes at a time.
     """
 
     def __init__(
@@ -27,9 +28,11 @@ class Prefetcher:
         runner: Runner,
         depth: int,
         foresight: int,
+        join: int = 0,
     ) -> None:
         self._pipeline, self._tasks, self._collate = pipeline, tasks, collate
         self._runner, self._depth, self._foresight = runner, depth, foresight
+        self._join = join
         self._taken = 0
         self._bundle = 1
         self._planned: deque[Task | Batch] = deque()
@@ -61,10 +64,14 @@ class Prefetcher:
             self._planned.append(task)
         tasks = [task for task in self._planned if isinstance(task, Task)]
         self._taken += len(tasks)
-        # Bundles grow, so that the first batch does not wait for a large one.
-        if tasks and sum(len(task.indices) for task in tasks) * 2 <= _BUNDLE:
+        samples = sum(len(task.indices) for task in tasks)
+        if self._join and samples:
+            self._bundle = _JOINED_BUNDLE * len(tasks) // samples
+        elif (
+            tasks and samples * 2 <= _BUNDLE
+        ):  # Bundles grow, so the first batch need not wait for a large one.
             self._bundle = 2 * len(tasks)
-        if len(tasks) > 1 and (batches := Batch.several(self._pipeline, tasks, self._runner)):
+        if len(tasks) > 1 and (batches := Batch.several(self._pipeline, tasks, self._runner, self._join)):
             self._planned = deque(batches)
         return bool(tasks)
 

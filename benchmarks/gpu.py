@@ -1,0 +1,169 @@
+"""Runs the CUDA tests, then measures loading and training on a GPU. It downloads nothing."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import workloads
+from torch.utils import data
+from torchvision import models
+
+from cachedata import CachedDataset, DataLoader, machine
+from cachedata.bench.measure import samples_per_second
+from cachedata.loader import gpu
+
+DEVICE = torch.device("cuda", 0)
+WAYS = {"resident": True, "streamed": False}
+KERNELS = {"fused": "numba", "torch ops": "torch"}
+
+
+def stock_loader(dataset, batch_size):
+    return data.DataLoader(
+        dataset, batch_size, True, num_workers=machine.cores(), pin_memory=True, persistent_workers=True
+    )
+
+
+def our_loader(cached, batch_size, **more):
+    workers = {"num_workers": machine.cores(), "persistent_workers": True}
+    return DataLoader(cached, batch_size, True, device=DEVICE, **workers, **more)
+
+
+def summary(values):
+    return {"median": statistics.median(values), "least": min(values), "most": max(values)}
+
+
+def copy_rate():
+    """Bytes a second from pinned memory to the GPU."""
+    host, rates = torch.ones(1 << 28, dtype=torch.uint8).pin_memory(), []
+    for _ in range(9):
+        start = time.perf_counter()
+        host.to(DEVICE, non_blocking=True)
+        torch.cuda.synchronize()
+        rates.append(host.nbytes / (time.perf_counter() - start))
+    return statistics.median(rates)
+
+
+def work_of(loader):
+    """For each batch of an epoch: kernels and copies, the GPU's time in kernels, and the bytes uploaded."""
+    uploaded, upload = [], gpu.upload
+    with (
+        patch.object(
+            gpu, "upload", lambda tensor, to: (uploaded.append(tensor.nbytes), upload(tensor, to))[1]
+        ),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
+    ):
+        samples_per_second(loader, DEVICE, 0, 10)
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return {
+        "operations": len(events) / len(loader),
+        "kernel_us": sum(event.device_time for event in events if "HtoD" not in event.name) / len(loader),
+        "uploaded_bytes": sum(uploaded) / len(loader),
+    }
+
+
+def loading(name, dataset, cached, rounds):
+    """Yields a row for each loader, and the loader, whose work is counted once all timing is over."""
+    batch_size = workloads.BATCH_SIZES[name]
+    loaders = {("stock", "fused"): stock_loader(dataset, batch_size)}
+    for kernels in KERNELS:
+        loaders |= {(way, kernels): our_loader(cached, batch_size, resident=on) for way, on in WAYS.items()}
+    if "per sample" in str(cached.explain()):  # Then no kernel on the GPU reads the cache.
+        loaders = {key: loaders[key] for key in (("stock", "fused"), ("streamed", "fused"))}
+    rates = {key: [] for key in loaders}
+    for _ in range(1 + rounds):
+        for (way, kernels), loader in loaders.items():
+            with patch.dict("os.environ", CACHEDATA_KERNELS=KERNELS[kernels]):
+                rates[way, kernels].append(samples_per_second(loader, DEVICE, 0.5, 10))
+    stock = statistics.median(rates["stock", "fused"][1:])
+    for (way, kernels), (_, *warm) in rates.items():
+        row = {"workload": name, "loader": way, **summary(warm), "ratio": statistics.median(warm) / stock}
+        yield (row, None) if way == "stock" else ({**row, "kernels": kernels}, loaders[way, kernels])
+
+
+def training(name, dataset, cached, batch_size, rounds):
+    """Whole epochs of SGD under bfloat16 autocast, channels last."""
+    model = getattr(models, name)(num_classes=10).to(DEVICE, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9)
+    format = {"memory_format": torch.channels_last}
+    feeds = {way: our_loader(cached, batch_size, resident=on, **format) for way, on in WAYS.items()}
+    feeds = {"one batch": [next(iter(feeds["streamed"]))] * len(feeds["streamed"]), **feeds}
+    feeds["stock"] = stock_loader(dataset, batch_size)
+
+    def milliseconds_per_step(batches):
+        start = time.perf_counter()
+        for images, labels in batches:
+            images = images.to(DEVICE, non_blocking=True).contiguous(**format)
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(model(images), labels.to(DEVICE, non_blocking=True))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / len(batches) * 1000
+
+    times = {way: [] for way in feeds}
+    for number in range(1 + rounds):
+        for way in list(feeds)[:: -1 if number % 2 else 1]:
+            times[way].append(milliseconds_per_step(feeds[way]))
+    for way, (_, *warm) in times.items():
+        slower = [100 * (ours / best - 1) for ours, best in zip(warm, times["one batch"][1:], strict=True)]
+        row = {"model": name, "batch": batch_size, "loader": way, "ms": statistics.median(warm)}
+        yield {**row, "percent_slower": summary(slower)}
+
+
+def report(row):
+    rounded = json.loads(
+        json.dumps(row), parse_float=lambda text: round(float(text), 2 if float(text) < 999 else None)
+    )
+    print(json.dumps(rounded), flush=True)
+
+
+def main():
+    parser = workloads.parser(__doc__)
+    parser.set_defaults(workloads=["small", "eval", "train", "heavy"], images=12_800)
+    parser.add_argument("--models", nargs="*", default=["resnet18", "resnet50"], help="trained on train")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-tests", action="store_true")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("torch sees no GPU. Run speed.py to measure the CPU.")
+    start = time.perf_counter()
+    if not options.no_tests:
+        tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda"]
+        if subprocess.run(tests, cwd=Path(__file__).parent.parent).returncode:
+            raise SystemExit("The CUDA tests failed, so nothing was measured.")
+    warnings.filterwarnings("ignore", module="torch.profiler")
+    torch.backends.cudnn.benchmark = True
+    bus = copy_rate()
+    card = torch.cuda.get_device_name(DEVICE)
+    report({"gpu": card, "cores": machine.cores(), "torch": torch.__version__, "bus_GB_per_s": bus / 1e9})
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        workloads.write_folder(folder, options)
+        for name in options.workloads:
+            dataset = workloads.dataset(name, folder)
+            cached = CachedDataset(dataset, progress=False)
+            rows += loading(name, dataset, cached, options.rounds)
+            for model in options.models if name == "train" else ():
+                for batch_size in (64, 256):
+                    for row in training(model, dataset, cached, batch_size, options.rounds):
+                        report(row)
+        # Last, because the profiler leaves every later launch slower.
+        for row, loader in rows:
+            if loader is not None:
+                with patch.dict("os.environ", CACHEDATA_KERNELS=KERNELS[row["kernels"]]):
+                    row |= work_of(loader)
+                row["share_of_bus"] = row["median"] / loader.batch_size * row["uploaded_bytes"] / bus
+            report(row)
+    report({"seconds": time.perf_counter() - start})
+
+
+if __name__ == "__main__":
+    main()

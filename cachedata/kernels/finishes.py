@@ -1,0 +1,39 @@
+"""A window's finish in the forms that kernels take. Each gives torchvision's result bit for bit."""
+
+from functools import lru_cache
+
+import torch
+
+from .primitives import Convert, Fill, Finish, Normalize, finished
+
+# v1 divides by 255. A byte times the first 16 bits of 1/255 is exact, so adding the rest
+# rounds just as the division does.
+_HIGH = 0x8080 / 2**23
+_SCALES = {"v1": (_HIGH, 1 / 255 - _HIGH), "v2": (1 / 255, 0), "none": (1, 0)}
+
+
+@lru_cache(maxsize=64)
+def table(finish: Finish, channels: int) -> torch.Tensor:
+    """[channels, 256]: what becomes of each level of a uint8 source."""
+    levels = torch.arange(256, dtype=torch.uint8, device="cpu").expand(1, channels, 1, 256)
+    return finished(levels, finish).reshape(channels, 256).contiguous()
+
+
+@lru_cache(maxsize=64)
+def formula(finish: Finish, dtype: torch.dtype, channels: int) -> torch.Tensor | None:
+    """float32 [channels, 4]: the terms in `(x * high + x * low - mean) / std`, if the finish is just that."""
+    terms = torch.tensor([1, 0, 0, 1], dtype=torch.float32, device="cpu").repeat(channels, 1)
+    rest = list(finish)
+    if dtype == torch.uint8 and rest and isinstance(first := rest[0], Convert):
+        terms[:, :2], dtype = terms.new_tensor(_SCALES[first.scaling]), first.dtype
+        del rest[0]
+    if rest and isinstance(rest[0], Normalize):
+        terms[:, 2:] = terms.new_tensor(rest.pop(0)).T
+    return None if rest or dtype != torch.float32 else terms
+
+
+@lru_cache(maxsize=64)
+def colour(fill: Fill) -> torch.Tensor:
+    """[channels]: a constant border in the output."""
+    values = torch.tensor(fill.values, dtype=fill.dtype, device="cpu")
+    return finished(values.view(1, -1, 1, 1), fill.finish).flatten()

@@ -1,0 +1,90 @@
+"""Takes collated batches the last part of their way, ahead of the training loop."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from .epoch import Producer
+
+
+class Parcel(Protocol):
+    """One batch, or several that were joined. Making it starts the work of the host's threads."""
+
+    #: How many batches it holds, and whether `send` has to wait for the host's threads.
+    count: int
+    gathers: bool
+
+    def send(self) -> None:
+        """Starts the device's work."""
+
+    def receive(self) -> Any:
+        """The next of its batches, ready for the caller's use."""
+
+
+class Feed:
+    """Keeps `depth` parcels sent ahead and, while the host's threads have work in them, as many more."""
+
+    def __init__(self, producer: Producer, pack: Callable[[Any], Parcel], depth: int) -> None:
+        self._producer, self._pack, self._depth = producer, pack, depth
+        self._packed: deque[Parcel | Exception] = deque()
+        self._sent: deque[Parcel | Exception] = deque()
+        self._current: Any = None
+        self._left = 0
+        self._ended = False
+
+    @property
+    def exhausted(self) -> bool:
+        return self._ended and not (self._left or self._sent or self._packed)
+
+    def next(self) -> Any:
+        if not self._left:
+            self._fill()
+            if not self._sent:
+                raise StopIteration
+            self._current = self._sent.popleft()
+            if isinstance(self._current, Exception):
+                raise self._current
+            self._left = self._current.count
+        self._left -= 1
+        return self._current.receive()
+
+    def _fill(self) -> None:
+        self._current = None
+        while self._wants_more():
+            try:
+                self._packed.append(self._pack(self._producer.next()))
+                self._ended = self._producer.exhausted
+            except StopIteration:
+                self._ended = True
+            except Exception as error:  # It waits its turn, as under the stock loader.
+                self._packed.append(error)
+            if self._packed and not getattr(self._packed[0], "gathers", False):
+                self._send()
+        while self._packed and len(self._sent) <= self._depth:
+            self._send()
+
+    def _wants_more(self) -> bool:
+        # A producer that has failed must be paused before it goes on, which happens when its error is raised.
+        waiting = [*self._sent, *self._packed]
+        if self._ended or (waiting and isinstance(waiting[-1], Exception)):
+            return False
+        return len(waiting) <= self._depth * (2 if waiting and getattr(waiting[-1], "gathers", False) else 1)
+
+    def _send(self) -> None:
+        if len(self._sent) <= self._depth:
+            parcel = self._packed.popleft()
+            try:
+                if not isinstance(parcel, Exception):
+                    parcel.send()
+            except Exception as error:
+                parcel = error
+            self._sent.append(parcel)
+
+    def pause(self) -> None:
+        self._producer.pause()
+
+    def close(self) -> None:
+        self._producer.close()
+        self._packed.clear()
+        self._sent.clear()
+        self._current = None

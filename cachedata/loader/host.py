@@ -1,0 +1,39 @@
+"""Finishes batches on the CPU, for a loader that changes their format or moves them with plain copies."""
+
+from typing import Any
+
+import torch
+
+from ..kernels.primitives import Recipe
+from ..kernels.runner import Runner
+from ..kernels.threads import Job
+from .device import move
+from .formats import Format
+from .structure import Structure
+
+
+class HostParcel:
+    count, gathers = 1, False
+
+    def __init__(self, batch: Any, runner: Runner, format: Format, device: torch.device, pin: bool) -> None:
+        self._batch, self._device, self._pin = Structure(batch), device, pin
+        self._jobs: list[Job] = []
+        leaves, images = self._batch.leaves, format.images(self._batch)
+        for place, leaf in enumerate(leaves):
+            if isinstance(leaf, Recipe):
+                out, jobs = runner.launch(*(format.of_recipe(leaf) if place in images else leaf))
+                leaves[place] = out.stacked(out.data)
+                self._jobs += jobs
+            elif place in images:
+                leaves[place] = format.of_tensor(leaf)
+
+    def send(self) -> None:
+        """The kernels are running already."""
+
+    def receive(self) -> Any:
+        for job in self._jobs:
+            job.wait()
+        leaves = self._batch.leaves
+        if self._pin or self._device.type != "cpu":
+            leaves = [move(leaf, self._device, self._pin) for leaf in leaves]
+        return self._batch.rebuilt(leaves)

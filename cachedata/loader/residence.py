@@ -1,0 +1,80 @@
+"""Keeps a cache in a GPU's memory, so that an epoch uploads no pixels."""
+
+import warnings
+import weakref
+
+import numpy as np
+import torch
+
+from ..errors import CacheWarning
+from ..kernels.primitives import Images
+from ..machine import format_bytes
+from ..store.layout import Store
+
+#: Of the GPU's free memory. It is small because the model's activations are not there yet when we look.
+SHARE = 0.05
+
+
+class _Copy:
+    def __init__(self, buffer: np.ndarray, data: torch.Tensor) -> None:
+        self.buffer = buffer  # It keeps its id from being reused.
+        self.data: torch.Tensor | None = data
+
+
+#: Loaders of one cache share a copy, which lasts as long as one of them does.
+_copies: "weakref.WeakValueDictionary[tuple[int, torch.device], _Copy]" = weakref.WeakValueDictionary()
+
+
+class Residence:
+    """One loader's use of one store on one GPU. `wish` is the loader's `resident`."""
+
+    def __init__(
+        self, store: Store | None, stream: torch.cuda.Stream, device: torch.device, wish: bool | None
+    ) -> None:
+        self._buffer = None if store is None or wish is False else store.buffer
+        self._stream, self._device, self._wish = stream, device, wish
+        self._copy: _Copy | None = None
+        if wish and store is not None and self._buffer is None:
+            _warn("This kind of cache cannot be kept on the GPU")
+
+    def find(self, source: Images) -> torch.Tensor | None:
+        """`source.data` on the GPU, if that is the store and it lives there. The first call moves it in."""
+        if self._buffer is None or source.data.data_ptr() != self._buffer.ctypes.data:
+            return None
+        self._copy = self._copy or self._move_in(self._buffer)
+        if self._copy is None or self._copy.data is None:
+            self._buffer = None
+            return None
+        return self._copy.data.view(source.data.dtype)
+
+    def evict(self) -> None:
+        if self._copy is not None and self._copy.data is not None:
+            self._copy.data = None
+            _warn(f"{self._device} ran out of memory while it held the cache")
+
+    def _move_in(self, buffer: np.ndarray) -> _Copy | None:
+        key = id(buffer), self._device
+        if (copy := _copies.get(key)) and copy.data is not None:
+            return copy
+        if not self._wish and buffer.nbytes > SHARE * torch.cuda.mem_get_info(self._device)[0]:
+            return None
+        pixels = torch.from_numpy(buffer)
+        try:
+            # Not through pinned memory: that would stay allocated, and nothing ever writes to a store.
+            with torch.cuda.stream(self._stream), torch.inference_mode(False):
+                copy = _copies[key] = _Copy(buffer, upload(pixels, self._device))
+        except torch.OutOfMemoryError:
+            _warn(f"The cache ({format_bytes(buffer.nbytes)}) does not fit on {self._device}")
+            return None
+        return copy
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.to(device, non_blocking=True, copy=True)
+
+
+def _warn(cause: str) -> None:
+    message = (
+        f"{cause}, so its pixels are uploaded batch by batch. Pass resident=False to do that from the start."
+    )
+    warnings.warn(message, CacheWarning, stacklevel=3)
