@@ -19,6 +19,7 @@ from cachedata import CachedDataset, DataLoader, machine
 from cachedata.bench.measure import samples_per_second
 from cachedata.loader import gpu
 
+START = time.perf_counter()
 DEVICE = torch.device("cuda", 0)
 WAYS = {"resident": True, "streamed": False}
 KERNELS = {"fused": "numba", "torch ops": "torch"}
@@ -87,21 +88,19 @@ def loading(name, dataset, cached, rounds):
         yield (row, None) if way == "stock" else ({**row, "kernels": kernels}, loaders[way, kernels])
 
 
-def training(name, dataset, cached, batch_size, rounds):
+def training(name, cached, batch_size, rounds):
     """Whole epochs of SGD under bfloat16 autocast, channels last."""
     model = getattr(models, name)(num_classes=10).to(DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9)
     format = {"memory_format": torch.channels_last}
     feeds = {way: our_loader(cached, batch_size, resident=on, **format) for way, on in WAYS.items()}
     feeds = {"one batch": [next(iter(feeds["streamed"]))] * len(feeds["streamed"]), **feeds}
-    feeds["stock"] = stock_loader(dataset, batch_size)
 
     def milliseconds_per_step(batches):
         start = time.perf_counter()
         for images, labels in batches:
-            images = images.to(DEVICE, non_blocking=True).contiguous(**format)
             with torch.autocast("cuda", torch.bfloat16):
-                loss = torch.nn.functional.cross_entropy(model(images), labels.to(DEVICE, non_blocking=True))
+                loss = torch.nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -122,25 +121,23 @@ def report(row):
     rounded = json.loads(
         json.dumps(row), parse_float=lambda text: round(float(text), 2 if float(text) < 999 else None)
     )
-    print(json.dumps(rounded), flush=True)
+    print(json.dumps({"at_seconds": round(time.perf_counter() - START), **rounded}), flush=True)
 
 
 def main():
     parser = workloads.parser(__doc__)
-    parser.set_defaults(workloads=["small", "eval", "train", "heavy"], images=12_800)
+    parser.set_defaults(workloads=["small", "eval", "train", "heavy"], images=8192)
     parser.add_argument("--models", nargs="*", default=["resnet18", "resnet50"], help="trained on train")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-tests", action="store_true")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU. Run speed.py to measure the CPU.")
-    start = time.perf_counter()
     if not options.no_tests:
         tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda"]
         if subprocess.run(tests, cwd=Path(__file__).parent.parent).returncode:
             raise SystemExit("The CUDA tests failed, so nothing was measured.")
     warnings.filterwarnings("ignore", module="torch.profiler")
-    torch.backends.cudnn.benchmark = True
     bus = copy_rate()
     card = torch.cuda.get_device_name(DEVICE)
     report({"gpu": card, "cores": machine.cores(), "torch": torch.__version__, "bus_GB_per_s": bus / 1e9})
@@ -150,19 +147,21 @@ def main():
         for name in options.workloads:
             dataset = workloads.dataset(name, folder)
             cached = CachedDataset(dataset, progress=False)
-            rows += loading(name, dataset, cached, options.rounds)
+            for row, loader in loading(name, dataset, cached, options.rounds):
+                report(row)
+                rows += [(row, loader)] * (loader is not None)
             for model in options.models if name == "train" else ():
                 for batch_size in (64, 256):
-                    for row in training(model, dataset, cached, batch_size, options.rounds):
+                    for row in training(model, cached, batch_size, options.rounds + 2):
                         report(row)
         # Last, because the profiler leaves every later launch slower.
         for row, loader in rows:
-            if loader is not None:
-                with patch.dict("os.environ", CACHEDATA_KERNELS=KERNELS[row["kernels"]]):
-                    row |= work_of(loader)
-                row["share_of_bus"] = row["median"] / loader.batch_size * row["uploaded_bytes"] / bus
-            report(row)
-    report({"seconds": time.perf_counter() - start})
+            with patch.dict("os.environ", CACHEDATA_KERNELS=KERNELS[row["kernels"]]):
+                work = work_of(loader)
+            share = row["median"] / loader.batch_size * work["uploaded_bytes"] / bus
+            report(
+                {key: row[key] for key in ("workload", "loader", "kernels")} | work | {"share_of_bus": share}
+            )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cachedata.kernels import cuda, nvrtc, threads, torch_ops
@@ -63,7 +63,7 @@ def _launch(device, launcher, runner, images, windows):
     for window in (first, *windows[1:]):
         out, cargo = runner.allocate(window.size, images.channels, window.dtype, window.planar), Cargo()
         kernel = launcher and cuda.prepare(images, window, out, cargo, launcher)
-        kernel = kernel or torch_ops.prepare(images, window, out, cargo)
+        kernel = kernel or torch_ops.prepare(images, window, out, cargo, len(images))
         cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8)).to(device)
         target = torch.full_like(out.data, 77, device=device)
         kernel(images.data.to(device), target)
@@ -137,6 +137,7 @@ class Double(Decomposing):
         self.uploads, self.pageable, self.pinned = [], [], {}
         monkeypatch.setattr(gpu, "serves", lambda device: device == self.device)
         monkeypatch.setattr(gpu, "side_stream", lambda device: self.side)
+        monkeypatch.setattr(gpu, "joined_bytes", lambda device: 1 << 25)
         monkeypatch.setattr(gpu, "pinned", self.pin)
         monkeypatch.setattr(dataloader, "check_device", lambda device: None)
         monkeypatch.setattr(torch.cuda, "stream", self.on_side_stream)
@@ -169,6 +170,9 @@ class Late(Double):
         self.memory, self.recorded = {}, set()
         self.used = self.peak = 0
         self.limit = 1 << 40
+        monkeypatch.setattr(
+            torch.Tensor, "clone", lambda tensor, clone=torch.Tensor.clone: self.clone(tensor, clone)
+        )
         monkeypatch.setattr(threads.Crew, "submit", lambda crew, work: threads.Job(work, crew._queue))
         monkeypatch.setattr(nvrtc, "launcher", lambda _: lambda *a: self.side.put(partial(emulated, *a)))
         monkeypatch.setattr(
@@ -178,6 +182,15 @@ class Late(Double):
     def on_side_stream(self, stream):
         assert stream is self.side
         return self
+
+    def clone(self, tensor, clone):
+        """Outside the side stream's block, a copy of the device's memory runs on the consumer's stream."""
+        if not self.holds(tensor) or _get_current_dispatch_mode() is self:
+            return clone(tensor)
+        copy = self.allocate(torch.empty_like(tensor))
+        self.recorded.add(copy.untyped_storage().data_ptr())
+        self.consumer.put(partial(self.address(copy).copy_, self.address(tensor)))
+        return copy
 
     def holds(self, tensor):
         return tensor.untyped_storage().data_ptr() in self.memory

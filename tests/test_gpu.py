@@ -184,6 +184,15 @@ def test_kept_batches_under_a_busy_consumer(gpu, kernels, resident, order):
     assert_same(copies, expected)
 
 
+def test_a_kept_batch_does_not_keep_those_that_were_made_with_it(gpu, kernels):
+    cached = cache(Listed(pictures(60, (100, 100)), with_tail(v1.RandomCrop(96))))
+    check(gpu, cached, 2)
+    batches = loader(cached, 2, device=gpu.device, memory_format=torch.channels_last)
+    for images, _ in batches:
+        assert images.untyped_storage().nbytes() <= images.nbytes + 8
+        assert images.is_contiguous(memory_format=torch.channels_last)
+
+
 def test_changing_a_batch_leaves_its_neighbours_graph_alone(gpu):
     batches = list(loader(cache(Listed(pictures(20), augmentation())), 2, device=gpu.device))
     weight = torch.ones(1, device=gpu.device, requires_grad=True)

@@ -57,19 +57,25 @@ def _random_resized_crop(step: Any, kind: Kind) -> Action:
     return crop
 
 
-def draw_boxes(sizes: np.ndarray, scale: Any, ratio: Any, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+def draw_boxes(
+    sizes: np.ndarray, scale: Any, ratio: Any, draws: Draws, tries: int = 2
+) -> tuple[np.ndarray, np.ndarray]:
     """Corners and sizes. Each sample takes its first attempt that fits, or else a central box."""
-    numbers = draws.uniform(2 * _ATTEMPTS + 2)
+    numbers = draws.uniform(2 + 2 * tries)
     height, width = sizes
     low, high = math.log(ratio[0]), math.log(ratio[1])
-    area = height * width * (scale[0] + (scale[1] - scale[0]) * numbers[:_ATTEMPTS])
-    aspect = np.exp(low + (high - low) * numbers[_ATTEMPTS:-2])
+    area = height * width * (scale[0] + (scale[1] - scale[0]) * numbers[2::2])
+    aspect = np.exp(low + (high - low) * numbers[3::2])
     attempts = np.rint(np.sqrt((area / aspect, area * aspect))).astype(np.int64)
     fits = ((attempts > 0) & (attempts <= sizes[:, None])).all(axis=0)
     box = attempts[:, fits.argmax(axis=0), np.arange(len(height))]
-    corner = (numbers[-2:] * (sizes - box + 1)).astype(np.int64)
+    corner = (numbers[:2] * (sizes - box + 1)).astype(np.int64)
     found = fits.any(axis=0)
     if found.all():
+        return corner, box
+    if tries < _ATTEMPTS:  # Few samples need more. Their first attempts come out the same again.
+        rest = Draws(draws.keys[~found], draws.stream)
+        corner[:, ~found], box[:, ~found] = draw_boxes(sizes[:, ~found], scale, ratio, rest, _ATTEMPTS)
         return corner, box
     central = np.minimum(sizes, np.rint((width / ratio[0], height * ratio[1])).astype(np.int64))
     return np.where(found, corner, (sizes - central) // 2), np.where(found, box, central)

@@ -82,6 +82,6 @@ def _run(kernels: list[Callable[[int, int], None]], held: list[Images], first: i
 def _run_torch_ops(source: Images, window: Window, out: Images, first: int, last: int) -> None:
     """The range is always the whole batch."""
     cargo = Cargo()
-    kernel = torch_ops.prepare(source, window, out, cargo, on_cpu=True)
+    kernel = torch_ops.prepare(source, window, out, cargo)
     cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8, device="cpu"))
     kernel(source.data, out.data)

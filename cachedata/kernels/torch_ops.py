@@ -23,14 +23,17 @@ _OUTLIER = 3
 _Reader = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]
 
 
-def prepare(source: Images, window: Window, out: Images, cargo: Cargo, on_cpu: bool = False) -> Kernel:
-    """Uses only the layouts and dtypes of `source` and `out`; the kernel is given their memory."""
+def prepare(source: Images, window: Window, out: Images, cargo: Cargo, most: int | None = None) -> Kernel:
+    """Uses only the layouts and dtypes of `source` and `out`; the kernel is given their memory.
+
+    It works on `most` images at a time. Left out, that is as many as suit the CPU.
+    """
     finish = _finisher(window, source, cargo)
     fill = None if window.fill is None else cargo.add(finishes.colour(window.fill).view(-1, 1, 1))
     reader = resampler if window.filter >= Filter.BILINEAR else _gatherer
     groups = [
         (reader(source.part(members), window.part(members), cargo), _writer(out, members, cargo))
-        for members in _groups(window, on_cpu)
+        for members in _groups(window, most)
     ]
 
     # Only inference mode may write both ordinary tensors and those that a caller made in inference mode.
@@ -43,15 +46,15 @@ def prepare(source: Images, window: Window, out: Images, cargo: Cargo, on_cpu: b
     return run
 
 
-def _groups(window: Window, on_cpu: bool) -> Iterator[np.ndarray]:
+def _groups(window: Window, most: int | None) -> Iterator[np.ndarray]:
     """A group is padded to its largest member, so one huge photograph gets a group of its own."""
     sides = np.maximum(window.size, window.extent if window.filter >= Filter.BILINEAR else 0).max(axis=0)
     left = np.flatnonzero(window.size.all(axis=0))
     while len(left):
         fits = sides[left] <= _OUTLIER * sides[left].mean()
         members, left = left[fits], left[~fits]
-        most = max(1, _CPU_PIXELS // int(sides[members].max()) ** 2) if on_cpu else len(members)
-        yield from np.split(members, range(most, len(members), most))
+        count = most or max(1, _CPU_PIXELS // int(sides[members].max()) ** 2)
+        yield from np.split(members, range(count, len(members), count))
 
 
 def _gatherer(source: Images, window: Window, cargo: Cargo) -> _Reader:
@@ -129,15 +132,15 @@ def _finisher(window: Window, source: Images, cargo: Cargo) -> Callable[[torch.T
 
 
 def _writer(out: Images, members: np.ndarray, cargo: Cargo) -> Callable[..., None]:
-    shape, everyone = out.shape, len(members) == len(out)
+    shape, adjacent = out.shape, members[-1] - members[0] == len(members) - 1
     if shape is None:
         scatter = _scatterer(out.part(members), cargo)
-    elif not everyone:
+    elif not adjacent:
         chosen = cargo.add(members)
 
     def write(target: torch.Tensor, batch: torch.Tensor, border: tuple[torch.Tensor, ...] | None) -> None:
-        if shape and everyone:
-            whole = out.stacked(target)
+        if shape and adjacent:
+            whole = out.stacked(target).narrow(0, int(members[0]), len(members))
             whole.copy_(batch) if border is None else torch.where(border[0], border[1], batch, out=whole)
             return
         batch = batch if border is None else torch.where(border[0], border[1], batch)

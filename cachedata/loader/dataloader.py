@@ -164,7 +164,7 @@ class DataLoader(data.DataLoader[Any]):
             idle = self._idle[1] if self.persistent_workers else None
             producer = FromWorkers(job, work, runner, key, self._worker_options(), idle)
         else:
-            join = gpu.JOINED_BYTES if on_gpu and stacks else 0
+            join = gpu.joined_bytes(device) if on_gpu and stacks else 0
             producer = Prefetcher(pipeline, work, collate, runner, depth, foresight(self._order), join)
             # The user's code may refill what it has returned, so nothing is held across a call to it.
             depth = depth if stacks else 0

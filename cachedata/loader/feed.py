@@ -1,7 +1,7 @@
 """Takes collated batches the last part of their way, ahead of the training loop."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from .epoch import Producer
@@ -22,7 +22,7 @@ class Parcel(Protocol):
 
 
 class Feed:
-    """Keeps `depth` parcels sent ahead and, while the host's threads have work in them, as many more."""
+    """Keeps at least `depth` batches sent ahead and, if threads gather them, as many more packed."""
 
     def __init__(self, producer: Producer, pack: Callable[[Any], Parcel], depth: int) -> None:
         self._producer, self._pack, self._depth = producer, pack, depth
@@ -50,35 +50,40 @@ class Feed:
 
     def _fill(self) -> None:
         self._current = None
-        while self._wants_more():
-            try:
-                self._packed.append(self._pack(self._producer.next()))
-                self._ended = self._producer.exhausted
-            except StopIteration:
-                self._ended = True
-            except Exception as error:  # It waits its turn, as under the stock loader.
-                self._packed.append(error)
-            if self._packed and not getattr(self._packed[0], "gathers", False):
-                self._send()
-        while self._packed and len(self._sent) <= self._depth:
-            self._send()
+        while True:
+            to_send = not self._sent or _count(self._sent) - _count([self._sent[0]]) < self._depth
+            gathering = bool(self._packed) and getattr(self._packed[0], "gathers", False)
+            # Those behind the one that is sent are gathered meanwhile.
+            spare = _count(self._packed) - (_count([self._packed[0]]) if to_send and self._packed else 0)
+            if self._may_pack() and (spare < self._depth if gathering else to_send and not self._packed):
+                self._pack_next()
+            elif to_send and self._packed:
+                self._send_next()
+            else:
+                return
 
-    def _wants_more(self) -> bool:
+    def _may_pack(self) -> bool:
         # A producer that has failed must be paused before it goes on, which happens when its error is raised.
-        waiting = [*self._sent, *self._packed]
-        if self._ended or (waiting and isinstance(waiting[-1], Exception)):
-            return False
-        return len(waiting) <= self._depth * (2 if waiting and getattr(waiting[-1], "gathers", False) else 1)
+        waiting = self._packed or self._sent
+        return not (self._ended or (waiting and isinstance(waiting[-1], Exception)))
 
-    def _send(self) -> None:
-        if len(self._sent) <= self._depth:
-            parcel = self._packed.popleft()
-            try:
-                if not isinstance(parcel, Exception):
-                    parcel.send()
-            except Exception as error:
-                parcel = error
-            self._sent.append(parcel)
+    def _pack_next(self) -> None:
+        try:
+            self._packed.append(self._pack(self._producer.next()))
+            self._ended = self._producer.exhausted
+        except StopIteration:
+            self._ended = True
+        except Exception as error:  # It waits its turn, as under the stock loader.
+            self._packed.append(error)
+
+    def _send_next(self) -> None:
+        parcel = self._packed.popleft()
+        try:
+            if not isinstance(parcel, Exception):
+                parcel.send()
+        except Exception as error:
+            parcel = error
+        self._sent.append(parcel)
 
     def pause(self) -> None:
         self._producer.pause()
@@ -88,3 +93,7 @@ class Feed:
         self._packed.clear()
         self._sent.clear()
         self._current = None
+
+
+def _count(parcels: Iterable[Parcel | Exception]) -> int:
+    return sum(getattr(parcel, "count", 1) for parcel in parcels)

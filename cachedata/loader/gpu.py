@@ -4,11 +4,12 @@ Four waits order all this:
 - an upload is queued only after the threads that fill its pinned memory have finished;
 - the caller's stream waits for the parcel's event;
 - `record_stream` keeps a batch's memory from the side stream until the caller's stream has done with it;
-- the host waits when it is many parcels ahead of the caller's stream, which bounds the memory in flight.
+- the host waits when it is several batches ahead of the caller's stream, which bounds the memory in flight.
 
 Pinned memory is never refilled. It goes back to torch's allocator, which holds it until its copy has ended.
 """
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
@@ -29,14 +30,14 @@ from .formats import Format
 from .residence import Residence, upload
 from .structure import Structure
 
-#: Small batches are made several at a time, up to this many bytes: their cost is all in launches and Python.
-JOINED_BYTES = 32 << 20
-#: A field of up to this many bytes travels with the parameters.
+#: A field of up to this many bytes travels with the parameters, and joined batches may share its memory.
 _SMALL = 1 << 20
 #: Bytes for each gathering thread. More parts cost the training loop more turns at the GIL.
-_PART = 4 << 20
-#: How many parcels the host may hand over that the caller's stream has not reached.
+_PART = 8 << 20
+#: How many batches the host may hand over that the caller's stream has not reached.
 _LEAD = 4
+#: Torch ops have large temporaries, so they take this many bytes of a parcel at a time, or one batch.
+_TORCH_BYTES = 32 << 20
 
 _Maker = Callable[[], Any]
 
@@ -49,6 +50,12 @@ def serves(device: torch.device) -> bool:
 def side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all loaders, because torch's allocator keeps a pool of memory for each stream."""
     return torch.cuda.Stream(device)
+
+
+@cache
+def joined_bytes(device: torch.device) -> int:
+    """Batches are made several at a time, up to this size, since their cost is all in Python and launches."""
+    return torch.cuda.get_device_properties(device).total_memory // 256
 
 
 def pinned(nbytes: int) -> torch.Tensor:
@@ -69,15 +76,17 @@ class Uploader:
             fresh,
         )
         self.stream = side_stream(device)
-        self._handed: deque[torch.cuda.Event] = deque()
+        self._handed = 0
+        self._marks: deque[tuple[int, torch.cuda.Event]] = deque()
 
     def __call__(self, batch: Any) -> "GpuParcel":
         return GpuParcel(self, *(batch if isinstance(batch, Joined) else (batch, [])))
 
-    def keep_pace(self, consumer: torch.cuda.Stream) -> None:
-        self._handed.append(consumer.record_event())
-        if len(self._handed) > _LEAD:
-            self._handed.popleft().synchronize()
+    def keep_pace(self, consumer: torch.cuda.Stream, batches: int) -> None:
+        while self._marks and self._marks[0][0] <= self._handed - _LEAD:
+            self._marks.popleft()[1].synchronize()
+        self._marks.append((self._handed, consumer.record_event()))
+        self._handed += batches
 
 
 class GpuParcel:
@@ -85,9 +94,12 @@ class GpuParcel:
         self._uploader, self._sizes, self.count = uploader, sizes, len(sizes) or 1
         self._batch = Structure(batch)
         self._images = uploader.format.images(self._batch)
-        self._work: _Work | None = _Work(uploader, self._batch.leaves, self._images)
+        self._work: _Work | None = self._planned()
         self.gathers = bool(self._work.jobs)
         self._consumer: torch.cuda.Stream | None = None
+
+    def _planned(self) -> "_Work":
+        return _Work(self._uploader, self._batch.leaves, self._images, max(self._sizes, default=sys.maxsize))
 
     def send(self) -> None:
         uploader, work, self._work = self._uploader, self._work, None
@@ -101,30 +113,30 @@ class GpuParcel:
         if made is None:
             del work  # It holds the cache's copy.
             uploader.residence.evict()
-            made = _Work(uploader, self._batch.leaves, self._images).run()
+            made = self._planned().run()
         self._ready = uploader.stream.record_event()
-        self._tensors = [tensor for tensor in made if tensor is not None]
-        self._late = len(self._tensors) < len(made)
-        self._due = deque(zip(*map(self._split, made), strict=True) if self._sizes else [made])
-
-    def _split(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        # Views share one version counter: changing a batch would spoil autograd's use of its neighbours.
-        with torch.inference_mode(False):
-            return [part.data for part in tensor.split_with_sizes(self._sizes)]
+        self._made = made
+        parts = (tensor.split_with_sizes(self._sizes) for tensor in made)
+        self._due = deque(zip(*parts, strict=True) if self._sizes else [made])
 
     def receive(self) -> Any:
         uploader = self._uploader
-        consumer = torch.cuda.current_stream(uploader.device)
+        consumer = torch.cuda.current_stream(uploader.device.index)
         if self._consumer is None or consumer != self._consumer:
             consumer.wait_event(self._ready)
-            for tensor in self._tensors:
-                tensor.record_stream(consumer)
-            uploader.keep_pace(consumer)
+            for tensor in self._made:
+                if tensor is not None:
+                    tensor.record_stream(consumer)
+            uploader.keep_pace(consumer, self.count)
             self._consumer = consumer
         leaves = self._due.popleft()
-        if self._late:
-            leaves = [self._moved(place) if leaf is None else leaf for place, leaf in enumerate(leaves)]
-        return self._batch.rebuilt(leaves)
+        if self._sizes:
+            # A view would keep the whole parcel alive, and share autograd's version counter with the others.
+            pairs = zip(leaves, self._made, strict=True)
+            return self._batch.rebuilt(
+                [part.clone() if whole.nbytes > _SMALL else part.data for part, whole in pairs]
+            )
+        return self._batch.rebuilt(self._moved(n) if leaf is None else leaf for n, leaf in enumerate(leaves))
 
     def _moved(self, place: int) -> Any:
         """On the caller's stream, for a leaf that may hold tensors that `record_stream` cannot reach."""
@@ -135,8 +147,8 @@ class GpuParcel:
 class _Work:
     """All that the device is to do for one parcel. Making this starts the gathering."""
 
-    def __init__(self, uploader: Uploader, leaves: list[Any], images: list[int]) -> None:
-        self._uploader, self._cargo = uploader, Cargo()
+    def __init__(self, uploader: Uploader, leaves: list[Any], images: list[int], batch_size: int) -> None:
+        self._uploader, self._cargo, self._batch_size = uploader, Cargo(), batch_size
         self.jobs: list[Job] = []
         self.resident = False
         self._makers = [self._maker(leaf, place in images) for place, leaf in enumerate(leaves)]
@@ -166,12 +178,12 @@ class _Work:
         cargo, device = self._cargo, self._uploader.device
         if self._uploader.fresh and tensor.is_pinned():
             return partial(upload, tensor, device)
+        if tensor.nbytes <= _SMALL and tensor.is_contiguous():
+            ticket = cargo.add(tensor)
+            return lambda: cargo[ticket].clone()
         # Dimensions in the order in which they lie, so that a channels-last tensor stays one.
-        order = list(range(tensor.ndim)) if tensor.is_contiguous() else list(tensor.dim_order())
+        order = tensor.dim_order()
         dense, back = tensor.permute(order).contiguous(), sorted(range(tensor.ndim), key=order.__getitem__)
-        if tensor.nbytes <= _SMALL:
-            ticket = cargo.add(dense)
-            return lambda: cargo[ticket].permute(back).clone()
         staged = pinned(tensor.nbytes)
         self._gather(partial(_copy_range, as_bytes(dense).numpy(), staged.numpy()), len(staged), len(staged))
         arranged = staged.view(dense.dtype).view(dense.shape).permute(back)
@@ -191,7 +203,12 @@ class _Work:
                 window.size, source.channels, window.planar, partial(_no_memory, window.dtype)
             )
             kernel = launch and cuda.prepare(source, window, out, self._cargo, launch)
-            passes.append((kernel or torch_ops.prepare(source, window, out, self._cargo), out))
+            passes.append(
+                (
+                    kernel or torch_ops.prepare(source, window, out, self._cargo, self._at_once(source, out)),
+                    out,
+                )
+            )
             source = out
 
         def make() -> torch.Tensor:
@@ -203,6 +220,10 @@ class _Work:
             return out.stacked(data)
 
         return make
+
+    def _at_once(self, *images: Images) -> int:
+        largest = max(int(some.sizes[0] @ some.sizes[1]) * some.channels * 4 for some in images)
+        return max(self._batch_size, _TORCH_BYTES * len(images[0]) // max(largest, 1))
 
     def _gather(self, copy: Callable[[int, int], None], count: int, nbytes: int) -> None:
         self.jobs += self._uploader.runner.share(copy, count, round(nbytes / _PART))

@@ -35,7 +35,8 @@ def foresight(sampler: Any) -> int:
     inner = _torchs_own(sampler)
     if inner is None or (type(inner) is RandomSampler and inner.replacement and inner.generator):
         return 0
-    return len(sampler) - 1  # Reaching its end makes a RandomSampler draw once more.
+    # Reaching its end makes a RandomSampler draw once more.
+    return len(sampler) - (getattr(inner, "generator", None) is not None)
 
 
 def _torchs_own(sampler: Any) -> Any:

@@ -10,7 +10,9 @@ from ..batch.pipeline import Pipeline
 from ..kernels.runner import Runner
 
 #: The most samples to draw for at once.
-_BUNDLE, _JOINED_BUNDLE = 4096, 8192
+_BUNDLE = 4096
+#: The most samples and batches when they are joined. A GPU runs dry if the host stops for long.
+_JOINED_SAMPLES, _JOINED_BATCHES = 32_768, 128
 
 
 class Prefetcher:
@@ -60,20 +62,23 @@ class Prefetcher:
         return due.collated(self._collate)
 
     def _plan(self) -> bool:
-        for task in islice(self._tasks, max(1, min(self._bundle, self._foresight - self._taken))):
-            self._planned.append(task)
+        self._take(self._bundle)
+        if self._join and self._taken == 1 and self._planned and isinstance(first := self._planned[0], Task):
+            self._bundle = max(1, min(_JOINED_BATCHES, _JOINED_SAMPLES // max(1, len(first.indices))))
+            self._take(self._bundle - 1)
         tasks = [task for task in self._planned if isinstance(task, Task)]
-        self._taken += len(tasks)
-        samples = sum(len(task.indices) for task in tasks)
-        if self._join and samples:
-            self._bundle = _JOINED_BUNDLE * len(tasks) // samples
-        elif (
-            tasks and samples * 2 <= _BUNDLE
-        ):  # Bundles grow, so the first batch need not wait for a large one.
+        # Bundles grow, so that the first batch does not wait for a large one.
+        if not self._join and tasks and sum(len(task.indices) for task in tasks) * 2 <= _BUNDLE:
             self._bundle = 2 * len(tasks)
         if len(tasks) > 1 and (batches := Batch.several(self._pipeline, tasks, self._runner, self._join)):
             self._planned = deque(batches)
         return bool(tasks)
+
+    def _take(self, count: int) -> None:
+        """One by one, so that an error from the sampler loses none."""
+        for task in islice(self._tasks, max(not self._planned, min(count, self._foresight - self._taken))):
+            self._planned.append(task)
+            self._taken += 1
 
     def pause(self) -> None:
         self._runner.stop()
