@@ -17,7 +17,7 @@ from torchvision import models
 
 from cachedata import CachedDataset, DataLoader, machine
 from cachedata.bench.measure import samples_per_second
-from cachedata.loader import gpu
+from cachedata.loader import link
 
 START = time.perf_counter()
 DEVICE = torch.device("cuda", 0)
@@ -53,10 +53,10 @@ def copy_rate():
 
 def work_of(loader):
     """For each batch of an epoch: kernels and copies, the GPU's time in kernels, and the bytes uploaded."""
-    uploaded, upload = [], gpu.upload
+    uploaded, upload = [], link.upload
     with (
         patch.object(
-            gpu, "upload", lambda tensor, to: (uploaded.append(tensor.nbytes), upload(tensor, to))[1]
+            link, "upload", lambda tensor, to: (uploaded.append(tensor.nbytes), upload(tensor, to))[1]
         ),
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
     ):

@@ -16,11 +16,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import get_worker_info
 
 from cachedata.kernels import cuda, nvrtc, threads, torch_ops
 from cachedata.kernels.boxes import cut_out
 from cachedata.kernels.cargo import Cargo
-from cachedata.loader import dataloader, gpu
+from cachedata.loader import dataloader, link
 from cachedata.loader.structure import Structure
 
 AS_CPP = """
@@ -78,7 +79,7 @@ def launch_emulated(runner, images, windows):
 
 
 def launch_on_gpu(runner, images, windows):
-    stream = gpu.side_stream(torch.device("cuda", 0))
+    stream = link.side_stream(torch.device("cuda", 0))
     with torch.cuda.stream(stream):
         return _launch("cuda:0", nvrtc.launcher(stream) if runner._fused else None, runner, images, windows)
 
@@ -135,16 +136,17 @@ class Double(Decomposing):
         super().__init__()
         self.side, self.consumer = Stream(eager), Stream()
         self.uploads, self.pageable, self.pinned = [], [], {}
-        monkeypatch.setattr(gpu, "serves", lambda device: device == self.device)
-        monkeypatch.setattr(gpu, "side_stream", lambda device: self.side)
-        monkeypatch.setattr(gpu, "joined_bytes", lambda device: 1 << 25)
-        monkeypatch.setattr(gpu, "pinned", self.pin)
+        monkeypatch.setattr(link, "serves", lambda device: device == self.device)
+        monkeypatch.setattr(link, "side_stream", lambda device: self.side)
+        monkeypatch.setattr(link, "joined_bytes", lambda device: 1 << 25)
+        monkeypatch.setattr(link, "pinned", self.pin)
         monkeypatch.setattr(dataloader, "check_device", lambda device: None)
         monkeypatch.setattr(torch.cuda, "stream", self.on_side_stream)
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.consumer)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (self.free_memory, 1 << 40))
 
     def pin(self, nbytes):
+        assert get_worker_info() is None, "a worker uses the GPU"
         tensor = torch.full((nbytes,), POISON, dtype=torch.uint8)
         self.pinned[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
@@ -180,7 +182,7 @@ class Late(Double):
         )
 
     def on_side_stream(self, stream):
-        assert stream is self.side
+        assert (stream, get_worker_info()) == (self.side, None)
         return self
 
     def clone(self, tensor, clone):
@@ -197,6 +199,8 @@ class Late(Double):
 
     def allocate(self, like):
         nbytes = like.untyped_storage().nbytes()
+        if self.used + nbytes > self.limit:
+            self.synchronize()  # As torch's allocator does, for memory that streams were still using.
         if self.used + nbytes > self.limit:
             raise torch.OutOfMemoryError(f"Tried to allocate {nbytes} bytes")
         raw = np.full(nbytes + 8 - nbytes % 8, POISON, np.uint8)
@@ -245,7 +249,7 @@ class Late(Double):
         """A copy, made on the consumer's stream. It is filled in by `synchronize`."""
         structure = Structure(batch)
         assert all(map(self.holds, structure.leaves))
-        copies = [torch.empty_like(leaf) for leaf in structure.leaves]
+        copies = [leaf.to("cpu", copy=True) for leaf in structure.leaves]
         for copy, leaf in zip(copies, structure.leaves, strict=True):
             self.consumer.put(partial(copy.copy_, self.address(leaf)))
         return structure.rebuilt(copies)

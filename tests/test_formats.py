@@ -79,6 +79,10 @@ def floats(*shape):
         (lambda x: (x(), x(), floats(3, 10, 10)), [True, True, False]),
         (lambda x: ([x(), x(), floats(1, 10, 10)], 1), [[True, True, False], False]),
         (lambda x: {"depth_target": floats(3, 10, 10), "x": x()}, {"depth_target": False, "x": True}),
+        (lambda x: (floats(5, 4), floats(1, 10, 10), x()), [False, False, True]),
+        (lambda x: {"depth": floats(3, 10, 10), "unlabeled": x()}, {"depth": False, "unlabeled": True}),
+        (lambda x: [{"x": x(), "normals": floats(3, 10, 10)}], [{"x": True, "normals": False}]),
+        (lambda x: {"a": [x()], "b": [x()]}, {"a": [True], "b": [True]}),
         (lambda x: Sample(x(), x()), Sample(False, True)),
     ],
 )
@@ -104,6 +108,24 @@ def test_images_that_no_kernel_makes(wrap, arguments, changed):
     steps = v1.Compose([augmentation(), v1.RandomErasing()])
     dataset = Listed(pictures(), steps, lambda n: floats(3, 10, 10))
     assert changed_fields(wrap(dataset), **arguments) == changed
+
+
+def test_a_grey_mask_that_shares_the_images_transform_is_left_alone():
+    dataset = Custom(
+        lambda self, i: (*map(self.transform, self.items[i : i + 2]),), pictures(channels=1), v1.ToTensor()
+    )
+    assert changed_fields(cache(dataset)) == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("sample", "changed"),
+    [
+        ((floats(5, 4), floats(3, 8, 8)), [False, True]),
+        ({"depth": floats(1, 8, 8), "pixel_values": floats(3, 8, 8)}, {"depth": False, "pixel_values": True}),
+    ],
+)
+def test_without_a_transform_names_and_shapes_decide(sample, changed):
+    assert changed_fields([sample] * 2) == changed
 
 
 def test_channels_last_after_a_python_step():

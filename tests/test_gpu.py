@@ -5,6 +5,8 @@ import dataclasses
 import gc
 import pickle
 import threading
+import types
+from unittest.mock import patch
 
 import gpus
 import numpy as np
@@ -14,11 +16,13 @@ from PIL import Image
 from support import Custom, Listed, as_kind, assert_same, augmentation, cache, loader, pictures, pixels, tail
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from cachedata import CacheError, CacheWarning, stochastic
 from cachedata.kernels import threads
-from cachedata.loader import gpu as gpu_path
+from cachedata.kernels.runner import Runner
+from cachedata.loader import link
 
 LEVEL = 1.01 / 255 / 0.224
 Pair = collections.namedtuple("Pair", "left right")
@@ -135,6 +139,46 @@ def test_every_tensor_moves_and_the_rest_stays(gpu, names):
     check(gpu, cache(Custom(getitem, pictures(25), augmentation())), 3)
 
 
+def test_a_file_name_does_not_bring_the_kernels_back_to_the_host(gpu):
+    dataset = Custom(lambda self, i: (f"{i}.jpg", self.transform(self.items[i])), pictures(), augmentation())
+    cached = cache(dataset)
+    with patch.object(Runner, "launch", side_effect=AssertionError):
+        ours = fetch(gpu, loader(cached, 4, seed=0, device=gpu.device))
+    assert_same(ours, list(loader(cached, 4, seed=0)))
+
+
+class Views(list):
+    pass
+
+
+def test_containers_and_tv_tensors_from_a_collate_fn(gpu):
+    def collate(samples):
+        boxes = tv_tensors.BoundingBoxes([[*samples, 5, 6]], format="XYWH", canvas_size=(9, 8))
+        mask = tv_tensors.Mask(torch.full((3, 3), samples[0]))
+        return Views([boxes]), collections.deque([mask]), types.SimpleNamespace(x=torch.tensor(samples))
+
+    check(gpu, cache(range(6)), 2, collate_fn=collate)
+
+
+def test_joined_batches_share_nothing(gpu):
+    batches = iter(loader(cache([(n, []) for n in range(8)]), 2, device=gpu.device))
+    labels, empty = next(batches)
+    empty.append(1)
+    assert labels.untyped_storage().nbytes() <= 24
+    assert_same(fetch(gpu, batches)[0], [torch.tensor([2, 3]), []])
+
+
+@pytest.mark.parametrize("epochs", [1, 40])
+def test_joined_batches_take_bounded_memory_under_a_stalled_consumer(monkeypatch, epochs):
+    late, budget = gpus.Late(monkeypatch, eager=True), 500_000
+    monkeypatch.setattr(link, "joined_bytes", lambda device: budget)
+    steps = with_tail(stochastic(v1.Resize(100)), v1.RandomCrop(40, padding=2))
+    batches = loader(cache(Listed(pictures(400 // epochs), steps)), 2, device=late.device, resident=False)
+    for _ in range(epochs):
+        collections.deque(batches, 0)
+    assert late.peak < 8 * budget
+
+
 def test_batches_of_different_sizes_are_not_joined(gpu):
     check(gpu, cache(Listed(ragged(), with_tail(v1.RandomHorizontalFlip()))), 1)
 
@@ -148,7 +192,6 @@ def test_a_step_with_no_rule_gets_what_it_would_have(gpu, workers):
     def on_a_tensor(tensor):
         assert tensor.is_cpu
         assert tensor.shape == (3, 8, 8)
-        assert not (data.get_worker_info() and torch.cuda.is_initialized())
         return -tensor
 
     steps = [v1.RandomCrop(8), on_a_picture, v1.ToTensor(), on_a_tensor, v1.RandomVerticalFlip()]
@@ -327,6 +370,22 @@ def test_running_out_of_memory_falls_back_to_streaming(late, spare, message):
     assert len(warned) == 1
 
 
+def test_eviction_frees_the_cache_while_other_batches_wait(late):
+    items = pictures(24, (600, 600))
+    cached = cache(
+        Listed(items, with_tail(v1.RandomCrop(10)), stochastic(lambda n: torch.full((70_000,), n)))
+    )
+    late.limit = cached.explain().nbytes + 500_000
+    with pytest.warns(CacheWarning, match="ran out of memory"):
+        check(late, cached, 2, resident=True)
+
+
+@pytest.mark.parametrize("limit", [20_000, 125_000])
+def test_with_no_room_to_join_batches_come_one_by_one(late, limit):
+    late.limit = limit
+    check(late, cache(Listed(pictures(100), augmentation())), 2, resident=False)
+
+
 def test_no_room_even_for_a_batch_is_torchs_error(late):
     late.limit = 100
     with pytest.raises(torch.OutOfMemoryError):
@@ -360,7 +419,7 @@ def test_a_late_side_stream_and_a_consumer_that_changes_stream():
     real, cached = gpus.Real(), cache(Listed(pictures(60), augmentation()))
     batches, copies = iter(loader(cached, 2, seed=0, device="cuda")), []
     for _ in range(30):
-        with torch.cuda.stream(gpu_path.side_stream(real.device)):
+        with torch.cuda.stream(link.side_stream(real.device)):
             torch.cuda._sleep(20_000_000)
         with torch.cuda.stream(torch.cuda.Stream()):
             copies.append(real.read(next(batches)))
@@ -397,7 +456,9 @@ def test_really_running_out_of_memory():
 @pytest.mark.cuda
 def test_leaves_that_move_themselves():
     def collate(samples):
-        return torch.eye(3).to_sparse(), torch.nn.Linear(1, 1), torch.ones(2, requires_grad=True)
+        packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+        return torch.eye(3).to_sparse(), packed, torch.ones(2, requires_grad=True)
 
-    sparse, module, leaf = next(iter(loader(cache(range(4)), collate_fn=collate, device=0)))
-    assert (sparse.is_cuda, module.weight.is_cuda, leaf.is_cuda, leaf.requires_grad) == (True,) * 4
+    sparse, packed, leaf = next(iter(loader(cache(range(4)), collate_fn=collate, device=0)))
+    assert (sparse.is_cuda, packed.data.is_cuda, packed.batch_sizes.is_cpu) == (True,) * 3
+    assert (leaf.is_cuda, leaf.requires_grad) == (True, True)

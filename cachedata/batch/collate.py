@@ -49,10 +49,10 @@ def separate(form: Form, rows: Rows, lanes: dict[int, Lane]) -> list[Any]:
     if tag == "sequence" and children:
         fields = zip(*(separate(child, rows, lanes) for child in children), strict=True)
         return list(map(getattr(meta, "_make", meta), fields))
-    results = {call: lane.values() for call, lane in lanes.items() if call >= 0}
 
+    # A lane is asked only if a hole needs it: a file name must not bring deferred kernels back to the host.
     def read(row: int) -> Any:
-        return Decoder.of_row(rows, row, lambda hole: hole.picked(results[hole.call][row])).read(form)
+        return Decoder.of_row(rows, row, lambda hole: hole.picked(lanes[hole.call].values()[row])).read(form)
 
     return [read(row) for row in range(len(rows))]
 
@@ -70,7 +70,7 @@ def _from_kernels(lane: Lane) -> torch.Tensor | Recipe | None:
 def joinable_bytes(form: Form, rows: Rows, lanes: dict[int, Lane]) -> int | None:
     """What one sample adds to a collation, if every run of these rows would collate to a slice of the whole.
 
-    An image counts with the source pixels that it reads, if those are more. The lanes have been lowered.
+    An image counts as the largest that it is on its way. The lanes have been lowered.
     """
     tag, meta, children, _ = form
     if tag in ("int", "float", "bool"):

@@ -114,12 +114,19 @@ class Lane:
         return self._deferred and self._deferred[0]
 
     def bytes_each(self) -> int | None:
-        """The larger of a sample's output and its mean box, if what is lowered ends in a stack of tensors."""
+        """A sample's mean bytes where they are most, if what is lowered ends in a stack of tensors."""
         if self._lowered is None or not self._ends_stacked(self._lowered):
             return None
         source, windows, *_ = self._lowered
-        box = int(windows[0].extent[0] @ windows[0].extent[1]) // len(source) * source.data.itemsize
-        return source.channels * max(box, int(windows[-1].size[:, 0].prod()) * windows[-1].dtype.itemsize)
+        stages = [
+            (windows[0].extent, source.data.dtype),
+            *((window.size, window.dtype) for window in windows),
+        ]
+        return (
+            source.channels
+            * max(int(size[0] @ size[1]) * dtype.itemsize for size, dtype in stages)
+            // len(source)
+        )
 
     def _ends_stacked(self, lowered: Lowered) -> bool:
         last = lowered.done == len(self.route.steps) and lowered.kind.is_tensor

@@ -53,12 +53,12 @@ def compiled(capability: tuple[int, int]) -> bytes:
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=sm_%d%d" % capability])
         if status.value:
-            log = b" " * _checked(*nvrtc.nvrtcGetProgramLogSize(program))
+            log = bytearray(_checked(*nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise CacheError(f"{status.name}: {log[:-1].decode(errors='replace')}")
-        image = b" " * _checked(*nvrtc.nvrtcGetCUBINSize(program))
+        image = bytearray(_checked(*nvrtc.nvrtcGetCUBINSize(program)))
         _checked(*nvrtc.nvrtcGetCUBIN(program, image))
-        return image
+        return bytes(image)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -190,12 +190,24 @@ class Window(NamedTuple):
             finish=(*self.finish, operation),
         )
 
+    def before_narrowing(self, source: torch.dtype) -> "Window | None":
+        """This window without its last operation, if that takes a float32 source to a 16-bit float."""
+        conversions = [operation for operation in self.finish if isinstance(operation, Convert)]
+        narrows = source == torch.float32 and self.dtype.itemsize == 2 and conversions == [*self.finish[-1:]]
+        if not narrows or (self.fill and not self.fill.finish):
+            return None
+        fill = self.fill and self.fill._replace(finish=self.fill.finish[:-1])
+        return self._replace(dtype=source, fill=fill, finish=self.finish[:-1])
+
 
 class Recipe(NamedTuple):
     """A batch of images of one size, whose kernels have not run: where they run is not decided yet."""
 
     source: Images
     windows: list[Window]
+
+    def part(self, samples: slice) -> "Recipe":
+        return Recipe(self.source.part(samples), [window.part(samples) for window in self.windows])
 
     @property
     def dtype(self) -> torch.dtype:

@@ -50,13 +50,22 @@ class Runner:
         divisible = True
         for window in windows:
             out = self.allocate(window.size, images.channels, window.dtype, window.planar)
-            kernel = fused.prepare(held[-1], window, out) if self._fused else None
+            kernel = self._fused_kernel(held[-1], window, out) if self._fused else None
             if kernel is None:  # Torch has threads of its own.
                 kernel, divisible = partial(_run_torch_ops, held[-1], window, out), False
             kernels.append(kernel)
             held.append(out)
         parts = sum(step.data.numel() for step in held[1:]) // _SMALLEST_PART if divisible else 1
         return out, self.share(partial(_run, kernels, held), len(images), parts)
+
+    def _fused_kernel(self, source: Images, window: Window, out: Images) -> Callable[[int, int], None] | None:
+        kernel, wide = fused.prepare(source, window, out), window.before_narrowing(source.data.dtype)
+        if kernel is not None or wide is None:
+            return kernel
+        # Numba has no 16-bit floats. A byte finds its own in a table, but a float needs torch's cast.
+        floats = self.allocate(wide.size, source.channels, wide.dtype, wide.planar)
+        kernel = fused.prepare(source, wide, floats)
+        return kernel and partial(_run_and_narrow, kernel, floats, out)
 
     def share(self, work: Callable[[int, int], None], count: int, parts: int) -> list[Job]:
         """Starts `work(first, last)` on up to `parts` ranges that together make up `range(count)`."""
@@ -85,3 +94,12 @@ def _run_torch_ops(source: Images, window: Window, out: Images, first: int, last
     kernel = torch_ops.prepare(source, window, out, cargo)
     cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8, device="cpu"))
     kernel(source.data, out.data)
+
+
+@torch.inference_mode()
+def _run_and_narrow(
+    kernel: Callable[[int, int], None], floats: Images, out: Images, first: int, last: int
+) -> None:
+    kernel(first, last)
+    span = slice(int(out.offsets[first]), out.part(slice(first, last)).end)
+    out.data[span].copy_(floats.data[span])

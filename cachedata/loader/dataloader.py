@@ -18,15 +18,15 @@ from ..errors import CacheError
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..processes import Workers
-from . import gpu
+from . import link
 from .device import Device, check_device, pick_device
 from .epoch import Epoch, Producer, Stock
 from .feed import Feed
-from .formats import Format, check_format, sibling_fields
+from .formats import Format, check_format, transform_results
+from .gpu import Gpu
 from .host import HostParcel
 from .order import foresight, sampler_attribute, shuffle_stream, tasks
 from .prefetch import Prefetcher
-from .residence import Residence
 from .workers import FromWorkers, Job
 
 _BATCHES_AHEAD = 2
@@ -104,7 +104,7 @@ class DataLoader(data.DataLoader[Any]):
         self.dtype = dtype
         self.memory_format = memory_format
         self.resident = resident
-        self._residence: tuple[Any, Residence] | None = None
+        self._gpu: tuple[Any, Gpu] | None = None
         self._next_epoch = self._announced_epoch = 0
         self._buffers = BufferPool()
         self._idle: tuple[Pipeline | None, list[Workers]] = None, []
@@ -153,8 +153,10 @@ class DataLoader(data.DataLoader[Any]):
         work = tasks(self._order, batched, subsets, key, shuffle_stream(self._order, shuffle_seed))
         collate: Any = self.collate_fn if batched else partial(_convert_one, self.collate_fn)
         own_collate = self.collate_fn not in (data.default_collate, data.default_convert)
-        stacks, on_gpu = collate is data.default_collate, gpu.serves(device)
-        runner = Runner(self._buffers, machine.cores(), defers=stacks and (on_gpu or format.changes_anything))
+        stacks, gpu = collate is data.default_collate, self._gpu_for(pipeline, device)
+        runner = Runner(
+            self._buffers, machine.cores(), defers=stacks and bool(gpu or format.changes_anything)
+        )
         depth = self.prefetch_factor or _BATCHES_AHEAD
         producer: Producer
         if self.num_workers and (pipeline.runs_python or own_collate):
@@ -164,15 +166,14 @@ class DataLoader(data.DataLoader[Any]):
             idle = self._idle[1] if self.persistent_workers else None
             producer = FromWorkers(job, work, runner, key, self._worker_options(), idle)
         else:
-            join = gpu.joined_bytes(device) if on_gpu and stacks else 0
+            join = gpu.join if gpu and stacks else 0
             producer = Prefetcher(pipeline, work, collate, runner, depth, foresight(self._order), join)
             # The user's code may refill what it has returned, so nothing is held across a call to it.
             depth = depth if stacks else 0
         if format.changes_anything and not own_collate:
-            format = format._replace(siblings=sibling_fields(pipeline))
-        if on_gpu:
-            residence = self._residence_of(pipeline, device)
-            return Feed(producer, gpu.Uploader(device, runner, format, residence), depth)
+            format = format._replace(results=transform_results(pipeline))
+        if gpu:
+            return Feed(producer, partial(gpu.pack, runner=runner, format=format), depth)
         pin = self.pin_memory and torch.cuda.is_available()
         if pin or device.type != "cpu" or format.changes_anything:
             pack = partial(HostParcel, runner=runner, format=format, device=device, pin=pin)
@@ -187,10 +188,9 @@ class DataLoader(data.DataLoader[Any]):
         runner = Runner(self._buffers, machine.cores())
         producer = Stock(batches, stream, runner)
         # Never ahead: that would change the order in which the dataset and the trainer draw random numbers.
-        if gpu.serves(device):
+        if gpu := self._gpu_for(None, device):
             fresh = self.pin_memory and self.num_workers > 0
-            residence = self._residence_of(None, device)
-            return Feed(producer, gpu.Uploader(device, runner, self._format, residence, fresh), 0)
+            return Feed(producer, partial(gpu.pack, runner=runner, format=self._format, fresh=fresh), 0)
         if device.type != "cpu" or self._format.changes_anything:
             pin = self.pin_memory and device.type == "cpu" and torch.cuda.is_available()
             return Feed(
@@ -198,12 +198,13 @@ class DataLoader(data.DataLoader[Any]):
             )
         return producer
 
-    def _residence_of(self, pipeline: Pipeline | None, device: torch.device) -> Residence:
+    def _gpu_for(self, pipeline: Pipeline | None, device: torch.device) -> Gpu | None:
         key = pipeline, device, self.resident
-        if self._residence is None or self._residence[0] != key:
-            store = None if pipeline is None else pipeline.store
-            self._residence = key, Residence(store, gpu.side_stream(device), device, self.resident)
-        return self._residence[1]
+        if not link.serves(device):
+            self._gpu = None
+        elif self._gpu is None or self._gpu[0] != key:
+            self._gpu = key, Gpu(device, None if pipeline is None else pipeline.store, self.resident)
+        return self._gpu and self._gpu[1]
 
     def _worker_options(self) -> dict[str, Any]:
         names = "num_workers", "timeout", "prefetch_factor", "persistent_workers", "in_order"
@@ -214,7 +215,7 @@ class DataLoader(data.DataLoader[Any]):
         return {"multiprocessing_context": context, **{name: getattr(self, name) for name in names}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": (None, []), "_residence": None}
+        return {**vars(self), "_idle": (None, []), "_gpu": None}
 
 
 def _find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]:

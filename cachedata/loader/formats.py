@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,16 @@ from torchvision import tv_tensors
 from ..batch.pipeline import Pipeline
 from ..errors import CacheError, CacheWarning
 from ..kernels.primitives import Convert, Recipe
+from ..split.plan import Hole
+from ..store.layout import Form
 from .structure import Structure
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
-_NOT_IMAGES = re.compile("label|target|mask|box|keypoint", re.IGNORECASE)
+_IMAGES = re.compile("image|img|pixel", re.IGNORECASE)
+_NOT_IMAGES = re.compile("(?<![a-z])(label|target|mask|b?box|keypoint)(e?s)?(?![a-z])", re.IGNORECASE)
+
+Path = tuple[Any, ...]
 
 
 def check_format(dtype: Any, memory_format: Any) -> None:
@@ -29,28 +34,43 @@ def check_format(dtype: Any, memory_format: Any) -> None:
 class Format(NamedTuple):
     dtype: torch.dtype | None
     memory_format: torch.memory_format | None
-    #: Sets of a batch's fields that are results of one transform, as `sibling_fields` finds them.
-    siblings: Collection[Collection[Any]] = ()
+    #: Where the results of transforms lie in a batch, as `transform_results` finds them.
+    results: Mapping[Path, Any] = {}
 
     @property
     def changes_anything(self) -> bool:
         return self.dtype is not None or self.memory_format is not None
 
     def images(self, batch: Structure) -> list[int]:
-        """The leaves to change: those of the first field with images, and of the same transform's others."""
+        """The leaves to change: the likeliest image, and other views like it."""
         if not self.changes_anything:
             return []
-        leaves, fields = batch.leaves, [path[:1] for path in batch.paths]
-        able = [n for n, path in enumerate(batch.paths) if _may_be_images(leaves[n], path)]
-        # Three dimensions may be an image that was not stacked, but are more often boxes.
-        stacked = [n for n in able if len(leaves[n].shape) > 3 or batch.paths[n][:1] in ((), (0,))]
-        if not stacked:
+        leaves, paths = batch.leaves, batch.paths
+        signs = {
+            n: self._signs(leaves[n], path) for n, path in enumerate(paths) if _may_be_images(leaves[n], path)
+        }
+        best = max(signs, key=signs.__getitem__, default=None)
+        if best is None or not any(signs[best]):
             message = "dtype= and memory_format= have no effect: the batch holds no images. Leave them out."
             warnings.warn(message, CacheWarning, stacklevel=2)
             return []
-        field, first = fields[stacked[0]], leaves[stacked[0]]
-        wanted = next((group for group in self.siblings if field in group), [field])
-        return [n for n in able if fields[n] in wanted and _traits(leaves[n]) == _traits(first)]
+        # A grey image cannot be told from a mask that went through the same transform.
+        transform = self.results.get(paths[best]) if leaves[best].shape[-3] > 1 else None
+
+        def is_view(path: Path) -> bool:
+            beside = _is_listed(path) and path[:-1] == paths[best][:-1]
+            return (
+                path == paths[best]
+                or beside
+                or (transform is not None and self.results.get(path) == transform)
+            )
+
+        return [n for n in signs if is_view(paths[n]) and _traits(leaves[n]) == _traits(leaves[best])]
+
+    def _signs(self, leaf: Any, path: Path) -> tuple[bool, ...]:
+        """The strongest first. Three dimensions may be an image that was not stacked, but are often boxes."""
+        transformed = any(path[:length] in self.results for length in range(len(path) + 1))
+        return transformed, _names(path, _IMAGES), len(leaf.shape) > 3 or _is_listed(path), path in ((), (0,))
 
     def of_recipe(self, recipe: Recipe) -> Recipe:
         last = recipe.windows[-1]
@@ -63,26 +83,44 @@ class Format(NamedTuple):
         layout = self.memory_format if self.memory_format and images.ndim == 4 else torch.preserve_format
         changed = images.to(self.dtype or images.dtype, memory_format=layout)
         # `to` leaves alone a tensor whose strides only resemble the format.
-        return changed if layout is torch.preserve_format else changed.contiguous(memory_format=layout)
+        fits = layout is torch.preserve_format or changed.is_contiguous(memory_format=layout)
+        return changed if fits else changed.contiguous(memory_format=layout)
 
 
-def sibling_fields(pipeline: Pipeline) -> list[set[Any]]:
-    """For each transform, the fields of a sample that hold its whole result: the views of an image."""
-    fields: dict[int, set[Any]] = {}
+def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
+    """For each place where a live transform's result lands: which transform that is, and which part."""
+    results = {}
     for form in pipeline.store.forms if pipeline.store else ():
-        *calls, (tag, meta, children, _) = form.children
+        *calls, sample = form.children
+        for path, hole in _holes(sample, ()):
+            if not _NOT_IMAGES.search(pipeline.plan[site := calls[hole.call].meta].name):
+                results[path] = site, hole.path
+    return results
+
+
+def _holes(form: Form, path: Path) -> Iterator[tuple[Path, Hole]]:
+    tag, meta, children, _ = form
+    if tag == "hole":
+        yield path, meta
+    elif tag in ("mapping", "sequence"):
         keys = meta[1] if tag == "mapping" else getattr(meta, "_fields", range(len(children)))
-        for key, child in zip(keys, children, strict=False):
-            if child.tag == "hole" and not child.meta.path:
-                fields.setdefault(calls[child.meta.call].meta, set()).add((key,))
-    return list(fields.values())
+        for key, child in zip(keys, children, strict=True):
+            yield from _holes(child, (*path, key))
 
 
-def _may_be_images(leaf: Any, path: tuple[Any, ...]) -> bool:
+def _is_listed(path: Path) -> bool:
+    """Whether a leaf is in a list inside the batch, as views and unstacked images are."""
+    return len(path) > 1 and isinstance(path[-1], int)
+
+
+def _names(path: Path, words: re.Pattern[str]) -> bool:
+    return any(isinstance(key, str) and words.search(key) for key in path)
+
+
+def _may_be_images(leaf: Any, path: Path) -> bool:
     if type(leaf) not in (Recipe, torch.Tensor, tv_tensors.Image, tv_tensors.Video) or len(leaf.shape) < 3:
         return False
-    named_otherwise = any(isinstance(key, str) and _NOT_IMAGES.search(key) for key in path)
-    return (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8) and not named_otherwise
+    return (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8) and not _names(path, _NOT_IMAGES)
 
 
 def _traits(images: Any) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from ..errors import CacheWarning
 from ..kernels.primitives import Images
 from ..machine import format_bytes
 from ..store.layout import Store
+from . import link
 
 #: Of the GPU's free memory. It is small because the model's activations are not there yet when we look.
 SHARE = 0.05
@@ -28,24 +29,29 @@ _copies: "weakref.WeakValueDictionary[tuple[int, torch.device], _Copy]" = weakre
 class Residence:
     """One loader's use of one store on one GPU. `wish` is the loader's `resident`."""
 
-    def __init__(
-        self, store: Store | None, stream: torch.cuda.Stream, device: torch.device, wish: bool | None
-    ) -> None:
+    def __init__(self, store: Store | None, device: torch.device, wish: bool | None) -> None:
         self._buffer = None if store is None or wish is False else store.buffer
-        self._stream, self._device, self._wish = stream, device, wish
+        self._device, self._wish = device, wish
         self._copy: _Copy | None = None
         if wish and store is not None and self._buffer is None:
             _warn("This kind of cache cannot be kept on the GPU")
 
-    def find(self, source: Images) -> torch.Tensor | None:
-        """`source.data` on the GPU, if that is the store and it lives there. The first call moves it in."""
+    @property
+    def data(self) -> torch.Tensor | None:
+        return self._copy.data if self._copy else None
+
+    def view(self, dtype: torch.dtype) -> torch.Tensor:
+        assert self.data is not None
+        return self.data.view(dtype)
+
+    def holds(self, source: Images) -> bool:
+        """Whether `source` lies in the store, and that lives on the GPU. The first call moves it in."""
         if self._buffer is None or source.data.data_ptr() != self._buffer.ctypes.data:
-            return None
+            return False
         self._copy = self._copy or self._move_in(self._buffer)
-        if self._copy is None or self._copy.data is None:
+        if self.data is None:
             self._buffer = None
-            return None
-        return self._copy.data.view(source.data.dtype)
+        return self.data is not None
 
     def evict(self) -> None:
         if self._copy is not None and self._copy.data is not None:
@@ -61,16 +67,12 @@ class Residence:
         pixels = torch.from_numpy(buffer)
         try:
             # Not through pinned memory: that would stay allocated, and nothing ever writes to a store.
-            with torch.cuda.stream(self._stream), torch.inference_mode(False):
-                copy = _copies[key] = _Copy(buffer, upload(pixels, self._device))
+            with torch.cuda.stream(link.side_stream(self._device)), torch.inference_mode(False):
+                copy = _copies[key] = _Copy(buffer, link.upload(pixels, self._device))
         except torch.OutOfMemoryError:
             _warn(f"The cache ({format_bytes(buffer.nbytes)}) does not fit on {self._device}")
             return None
         return copy
-
-
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return tensor.to(device, non_blocking=True, copy=True)
 
 
 def _warn(cause: str) -> None:

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,18 +35,27 @@ class Structure:
             if cls is dict or not isinstance(value, MutableMapping):
                 return lambda leaves: {key: part(leaves) for key, part in zip(keys, parts, strict=True)}
             return _changer(value, keys, parts, cls.__setitem__)
-        if cls in (tuple, list) or (isinstance(value, tuple) and hasattr(cls, "_make")):
-            if not set(map(type, value)) <= {str, bytes, int, float}:
-                make = getattr(cls, "_make", cls)
-                parts = self._each(zip(getattr(cls, "_fields", range(len(value))), value, strict=True), path)
+        if hasattr(value, "to"):  # It knows best: a PackedSequence keeps one of its tensors on the host.
+            return self._leaf(value, path)
+        if (
+            cls is tuple
+            or isinstance(value, list | deque)
+            or (isinstance(value, tuple) and hasattr(cls, "_make"))
+        ):
+            if set(map(type, value)) <= {str, bytes, int, float}:
+                return lambda leaves: copy.copy(value)
+            keys = list(getattr(cls, "_fields", range(len(value))))
+            parts, make = self._each(zip(keys, value, strict=True), path), getattr(cls, "_make", cls)
+            if cls is list or isinstance(value, tuple):
                 return lambda leaves: make([part(leaves) for part in parts])
-        elif dataclasses.is_dataclass(cls) and not hasattr(value, "to"):
-            keys = [field.name for field in dataclasses.fields(value)]
+            return _changer(value, keys, parts, cls.__setitem__)
+        if cls is SimpleNamespace or dataclasses.is_dataclass(cls):
+            keys = (
+                list(vars(value)) if cls is SimpleNamespace else [f.name for f in dataclasses.fields(value)]
+            )
             parts = self._each(((key, getattr(value, key)) for key in keys), path)
             return _changer(value, keys, parts, object.__setattr__)
-        elif hasattr(value, "to") or hasattr(value, "pin_memory"):
-            return self._leaf(value, path)
-        return lambda leaves: value
+        return self._leaf(value, path) if hasattr(value, "pin_memory") else lambda leaves: value
 
     def _each(self, items: Iterable[tuple[Any, Any]], path: tuple[Any, ...]) -> list[_Builder]:
         return [self._take(item, (*path, key)) for key, item in items]

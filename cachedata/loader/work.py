@@ -1,0 +1,145 @@
+"""What a GPU does for one parcel: the gathering into pinned memory, the uploads and the last kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torchvision.tv_tensors import TVTensor
+
+from ..kernels import cuda, nvrtc, torch_ops
+from ..kernels.boxes import cut_out
+from ..kernels.cargo import Cargo, Kernel, as_bytes
+from ..kernels.primitives import Images, Recipe, Window
+from ..kernels.runner import Runner, wants_fused
+from ..kernels.threads import Job
+from . import link
+from .formats import Format
+from .residence import Residence
+
+#: A field of up to this many bytes travels with the parameters.
+_SMALL = 1 << 20
+#: Bytes for each gathering thread. More parts cost the training loop more turns at the GIL.
+_PART = 8 << 20
+#: Torch ops have large temporaries, so they take this many bytes of a parcel at a time, or one batch.
+_TORCH_BYTES = 32 << 20
+
+_Maker = Callable[[], Any]
+
+
+class Setting(NamedTuple):
+    device: torch.device
+    residence: Residence
+    runner: Runner
+    format: Format
+    #: Whether a tensor that is pinned already is known to have no other user.
+    fresh: bool
+
+
+class Work:
+    """Making this starts the gathering. `images` are the places of the leaves that take the format."""
+
+    def __init__(self, setting: Setting, leaves: list[Any], images: list[int], batch_size: int) -> None:
+        self._setting, self._cargo, self._batch_size = setting, Cargo(), batch_size
+        self.leaves = leaves
+        self.jobs: list[Job] = []
+        self.reads_resident = False
+        self._makers = [self._maker(leaf, place in images) for place, leaf in enumerate(leaves)]
+
+    def run(self) -> list[Any]:
+        """Queues it all on the side stream. Returns each leaf, or None for one that has to move itself."""
+        device, cargo = self._setting.device, self._cargo
+        numbers = cargo.pack(link.pinned(cargo.nbytes)) if cargo.nbytes else None
+        for job in self.jobs:
+            job.wait()
+        # A batch made ahead must not take on the mode that the caller happens to be in now.
+        with torch.cuda.stream(link.side_stream(device)), torch.inference_mode(False):
+            if numbers is not None:
+                cargo.data = link.upload(numbers, device)
+            return [make() for make in self._makers]
+
+    def _maker(self, leaf: Any, is_image: bool) -> _Maker:
+        format = self._setting.format
+        if isinstance(leaf, Recipe):
+            return self._kernels(format.of_recipe(leaf) if is_image else leaf)
+        if isinstance(leaf, TVTensor) and _is_plain(plain := leaf.as_subclass(torch.Tensor)):
+            return partial(_typed_like, leaf, self._maker(plain, is_image))
+        if not _is_plain(leaf):
+            return lambda: None
+        copy = self._copier(leaf)
+        return (lambda: format.of_tensor(copy())) if is_image else copy
+
+    def _copier(self, tensor: torch.Tensor) -> _Maker:
+        cargo, device = self._cargo, self._setting.device
+        if self._setting.fresh and tensor.is_pinned():
+            return partial(link.upload, tensor, device)
+        if tensor.nbytes <= _SMALL and tensor.is_contiguous():
+            ticket = cargo.add(tensor)
+            return lambda: cargo[ticket].clone()
+        # Dimensions in the order in which they lie, so that a channels-last tensor stays one.
+        order = tensor.dim_order()
+        dense, back = tensor.permute(order).contiguous(), sorted(range(tensor.ndim), key=order.__getitem__)
+        staged = link.pinned(tensor.nbytes)
+        self._gather(partial(_copy_range, as_bytes(dense).numpy(), staged.numpy()), len(staged), len(staged))
+        return partial(link.upload, staged.view(dense.dtype).view(dense.shape).permute(back), device)
+
+    def _kernels(self, recipe: Recipe) -> _Maker:
+        source, (first, *rest) = recipe
+        device, residence = self._setting.device, self._setting.residence
+        if resident := residence.holds(source):
+            self.reads_resident = True
+        else:
+            source, first, copy = cut_out(source, first, link.pinned)
+            self._gather(copy, len(source), source.data.nbytes)
+        pixels, passes = source.data, []
+        for window in (first, *rest):
+            out = Images.packed(
+                window.size, source.channels, window.planar, partial(_no_memory, window.dtype)
+            )
+            passes.append((self._kernel(source, window, out), out))
+            source = out
+
+        def make() -> torch.Tensor:
+            # Looked up now, so that work which is waiting does not keep an evicted cache alive.
+            data = residence.view(pixels.dtype) if resident else link.upload(pixels, device)
+            for kernel, out in passes:
+                target = torch.empty(out.end, dtype=out.data.dtype, device=device)
+                kernel(data, target)
+                data = target
+            return out.stacked(data)
+
+        return make
+
+    def _kernel(self, source: Images, window: Window, out: Images) -> Kernel:
+        launch = nvrtc.launcher(link.side_stream(self._setting.device)) if wants_fused() else None
+        if launch and (kernel := cuda.prepare(source, window, out, self._cargo, launch)):
+            return kernel
+        as_floats = (
+            4 * source.channels * max(1, *(int(some.sizes[0] @ some.sizes[1]) for some in (source, out)))
+        )
+        at_once = max(self._batch_size, _TORCH_BYTES * len(source) // as_floats)
+        return torch_ops.prepare(source, window, out, self._cargo, at_once)
+
+    def _gather(self, copy: Callable[[int, int], None], count: int, nbytes: int) -> None:
+        self.jobs += self._setting.runner.share(copy, count, round(nbytes / _PART))
+
+
+def _is_plain(leaf: Any) -> bool:
+    if type(leaf) is not torch.Tensor or not leaf.is_cpu or leaf.layout != torch.strided:
+        return False
+    return not (leaf.requires_grad or leaf.is_nested or leaf.is_quantized or leaf.is_conj() or leaf.is_neg())
+
+
+def _typed_like(leaf: TVTensor, make: _Maker) -> TVTensor:
+    typed = make().as_subclass(type(leaf))
+    vars(typed).update(vars(leaf))
+    return typed
+
+
+def _copy_range(source: np.ndarray, out: np.ndarray, first: int, last: int) -> None:
+    out[first:last] = source[first:last]
+
+
+def _no_memory(dtype: torch.dtype, count: int) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu")
