@@ -1,6 +1,7 @@
 """Runs the CUDA tests, then measures loading and training on a GPU. It downloads nothing."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,8 @@ from cachedata.loader import link
 START = time.perf_counter()
 DEVICE = torch.device("cuda", 0)
 WAYS = {"resident": True, "streamed": False}
+#: Seconds for each batch size. Small batches keep the host busy and not the GPU, and that is noisier.
+TRAINING = {64: 45, 256: 10}
 KERNELS = {"fused": "numba", "torch ops": "torch"}
 
 
@@ -88,8 +91,8 @@ def loading(name, dataset, cached, rounds):
         yield (row, None) if way == "stock" else ({**row, "kernels": kernels}, loaders[way, kernels])
 
 
-def training(name, cached, batch_size, rounds):
-    """Whole epochs of SGD under bfloat16 autocast, channels last."""
+def training(name, cached, batch_size, seconds):
+    """Whole epochs of SGD under bfloat16 autocast, channels last. The feeds take turns for `seconds`."""
     model = getattr(models, name)(num_classes=10).to(DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9)
     format = {"memory_format": torch.channels_last}
@@ -97,24 +100,31 @@ def training(name, cached, batch_size, rounds):
     feeds = {"one batch": [next(iter(feeds["streamed"]))] * len(feeds["streamed"]), **feeds}
 
     def milliseconds_per_step(batches):
-        start = time.perf_counter()
+        """In all, and inside the loader."""
+        start = asked = time.perf_counter()
+        waited = 0
         for images, labels in batches:
+            waited += time.perf_counter() - asked
             with torch.autocast("cuda", torch.bfloat16):
                 loss = torch.nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            asked = time.perf_counter()
         torch.cuda.synchronize()
-        return (time.perf_counter() - start) / len(batches) * 1000
+        return (time.perf_counter() - start) / len(batches) * 1000, waited / len(batches) * 1000
 
-    times = {way: [] for way in feeds}
-    for number in range(1 + rounds):
-        for way in list(feeds)[:: -1 if number % 2 else 1]:
+    for batches in feeds.values():
+        milliseconds_per_step(batches)
+    times, end = {way: [] for way in feeds}, time.perf_counter() + seconds
+    while (rounds := len(times["streamed"])) < 3 or time.perf_counter() < end:
+        for way in list(feeds)[rounds % 3 :] + list(feeds)[: rounds % 3]:
             times[way].append(milliseconds_per_step(feeds[way]))
-    for way, (_, *warm) in times.items():
-        slower = [100 * (ours / best - 1) for ours, best in zip(warm, times["one batch"][1:], strict=True)]
-        row = {"model": name, "batch": batch_size, "loader": way, "ms": statistics.median(warm)}
-        yield {**row, "percent_slower": summary(slower)}
+    for way, runs in times.items():
+        slower = [100 * (ours[0] / best[0] - 1) for ours, best in zip(runs, times["one batch"], strict=True)]
+        step, in_loader = map(statistics.median, zip(*runs, strict=True))
+        row = {"model": name, "batch": batch_size, "loader": way, "rounds": rounds, "ms": step}
+        yield {**row, "ms_in_loader": in_loader, "percent_slower": summary(slower)}
 
 
 def report(row):
@@ -128,14 +138,27 @@ def main():
     parser = workloads.parser(__doc__)
     parser.set_defaults(workloads=["small", "eval", "train", "heavy"], images=8192)
     parser.add_argument("--models", nargs="*", default=["resnet18", "resnet50"], help="trained on train")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-tests", action="store_true")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU. Run speed.py to measure the CPU.")
     if not options.no_tests:
-        tests = [sys.executable, "-m", "pytest", "-q", "-m", "cuda"]
-        if subprocess.run(tests, cwd=Path(__file__).parent.parent).returncode:
+        tests = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-m",
+            "cuda",
+            "-n",
+            str(min(8, machine.cores())),
+            "--no-header",
+            "--disable-warnings",
+        ]
+        if subprocess.run(
+            tests, cwd=Path(__file__).parent.parent, env={**os.environ, "OMP_NUM_THREADS": "1"}
+        ).returncode:
             raise SystemExit("The CUDA tests failed, so nothing was measured.")
     warnings.filterwarnings("ignore", module="torch.profiler")
     bus = copy_rate()
@@ -151,8 +174,8 @@ def main():
                 report(row)
                 rows += [(row, loader)] * (loader is not None)
             for model in options.models if name == "train" else ():
-                for batch_size in (64, 256):
-                    for row in training(model, cached, batch_size, options.rounds + 2):
+                for batch_size, seconds in TRAINING.items():
+                    for row in training(model, cached, batch_size, seconds):
                         report(row)
         # Last, because the profiler leaves every later launch slower.
         for row, loader in rows:

@@ -33,14 +33,15 @@ using std::max, std::min;
 #define __global__
 #define __float_as_uint std::bit_cast<unsigned>
 #define to_float16(value) std::bit_cast<unsigned short>((_Float16)(value))
-static thread_local struct { unsigned x; } blockIdx, blockDim, threadIdx;
+static struct { unsigned x; } blockIdx, blockDim, threadIdx;
+extern "C" { int SETTINGS; }
 #include "windows.cu"
-extern "C" void launch(void (*entry)(Arguments), unsigned blocks, unsigned threads, Arguments *arguments) {
+extern "C" void launch(unsigned blocks, unsigned threads, Arguments *arguments) {
     blockDim.x = threads;
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) entry(*arguments);
+        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) window(*arguments);
 }
-"""
+""".replace("SETTINGS", ", ".join(cuda.Settings._fields).upper())
 POISON = 0x7F
 
 
@@ -54,8 +55,11 @@ def _library():
         return ctypes.CDLL(f"{folder}/windows.so")
 
 
-def emulated(entry, blocks, fields):
-    _library().launch(_library()[entry], blocks, cuda.THREADS, (ctypes.c_int64 * len(fields))(*fields))
+def emulated(settings, blocks, fields):
+    """The settings are variables here, so that one compilation serves for all."""
+    for name, value in settings._asdict().items():
+        ctypes.c_int.in_dll(_library(), name.upper()).value = value
+    _library().launch(blocks, cuda.THREADS, (ctypes.c_int64 * len(fields))(*fields))
 
 
 def _launch(device, launcher, runner, images, windows):
@@ -75,13 +79,15 @@ def _launch(device, launcher, runner, images, windows):
 
 def launch_emulated(runner, images, windows):
     """In place of `Runner.launch`: the GPU's way through every window, ragged ones too."""
-    return _launch("cpu", emulated, runner, images, windows)
+    return _launch("cpu", lambda settings: partial(emulated, settings), runner, images, windows)
 
 
 def launch_on_gpu(runner, images, windows):
     stream = link.side_stream(torch.device("cuda", 0))
     with torch.cuda.stream(stream):
-        return _launch("cuda:0", nvrtc.launcher(stream) if runner._fused else None, runner, images, windows)
+        return _launch(
+            "cuda:0", partial(nvrtc.launcher, stream) if runner._fused else None, runner, images, windows
+        )
 
 
 class Stream:
@@ -176,7 +182,9 @@ class Late(Double):
             torch.Tensor, "clone", lambda tensor, clone=torch.Tensor.clone: self.clone(tensor, clone)
         )
         monkeypatch.setattr(threads.Crew, "submit", lambda crew, work: threads.Job(work, crew._queue))
-        monkeypatch.setattr(nvrtc, "launcher", lambda _: lambda *a: self.side.put(partial(emulated, *a)))
+        monkeypatch.setattr(
+            nvrtc, "launcher", lambda _, s: lambda *a: self.side.put(partial(emulated, s, *a))
+        )
         monkeypatch.setattr(
             torch.Tensor, "record_stream", lambda t, _: self.recorded.add(t.untyped_storage().data_ptr())
         )
@@ -298,7 +306,7 @@ class Fake(Double):
         super().__init__(monkeypatch, eager=True)
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self.operations = []
-        monkeypatch.setattr(nvrtc, "launcher", lambda stream: None)
+        monkeypatch.setattr(nvrtc, "launcher", lambda stream, settings: None)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
 
     @contextmanager

@@ -14,7 +14,8 @@ from cachedata import CacheError, CacheWarning, stochastic
 from cachedata.augment.kinds import kind_of
 from cachedata.augment.rule import NoRule
 from cachedata.augment.rules import RULES, bind
-from cachedata.kernels import nvrtc
+from cachedata.kernels import cuda, nvrtc
+from cachedata.kernels.primitives import Border, Filter
 
 #: Values for constructors' arguments, by name. The first of each is used, and then the others one at a time.
 SETTINGS = {
@@ -128,10 +129,17 @@ def test_operations_on_ragged_images_do_not_grow_with_the_batch(fake):
     assert many <= few + 3  # Rows that end near the buffer's end are read another way.
 
 
+KERNELS = [
+    cuda.Settings(True, 3, False, Filter.BILINEAR, Border.NONE, True, 4, False),
+    cuda.Settings(False, 1, True, Filter.NONE, Border.REFLECT, False, 2, False),
+]
+
+
 @pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
-def test_the_kernel_compiles(capability):
+@pytest.mark.parametrize("settings", KERNELS)
+def test_the_kernel_compiles(capability, settings):
     pytest.importorskip("cuda.bindings")
-    assert nvrtc.compiled(capability).startswith(b"\x7fELF")
+    assert nvrtc.compiled(capability, settings).startswith(b"\x7fELF")
 
 
 def test_without_the_bindings_torch_ops_take_over(monkeypatch):
@@ -139,9 +147,9 @@ def test_without_the_bindings_torch_ops_take_over(monkeypatch):
     monkeypatch.setattr(nvrtc, "import_module", lambda name: __import__("not_installed"))
     stream = gpus.Stream()
     with pytest.warns(CacheWarning, match="slower torch ops"):
-        assert nvrtc.launcher(stream) is None
+        assert nvrtc.launcher(stream, KERNELS[0]) is None
     with warnings.catch_warnings(action="error"):
-        assert nvrtc.launcher(stream) is None
+        assert nvrtc.launcher(stream, KERNELS[0]) is None
 
 
 def test_a_gpu_that_is_not_there(monkeypatch):

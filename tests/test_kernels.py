@@ -156,6 +156,11 @@ def test_resampling_at_real_sizes(kernels, module, kind, name, levels):
     check([module.RandomResizedCrop(224, interpolation=InterpolationMode(name))], items, levels)
 
 
+@pytest.mark.parametrize("side", [20_000, 70_000])
+def test_sides_whose_product_overflows_32_bits(kernels, side):
+    check([v1.Resize((2, side - 7))], pictures(1, (3, side)), 1)
+
+
 def test_resampling_is_not_biased(kernels):
     items = pictures(4, (97, 131))
     steps = [v1.Resize(64), v1.PILToTensor()]

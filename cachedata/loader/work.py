@@ -112,8 +112,8 @@ class Work:
         return make
 
     def _kernel(self, source: Images, window: Window, out: Images) -> Kernel:
-        launch = nvrtc.launcher(link.side_stream(self._setting.device)) if wants_fused() else None
-        if launch and (kernel := cuda.prepare(source, window, out, self._cargo, launch)):
+        load = partial(nvrtc.launcher, link.side_stream(self._setting.device))
+        if wants_fused() and (kernel := cuda.prepare(source, window, out, self._cargo, load)):
             return kernel
         as_floats = (
             4 * source.channels * max(1, *(int(some.sizes[0] @ some.sizes[1]) for some in (source, out)))
