@@ -97,24 +97,29 @@ def _finish_run(backwards: bool, streaming: bool = False, planar: bool = True) -
                 [_select(builder, numbers, [4 * c + i for c, _ in v]) for i in range(4)] for v in vectors
             ]
             last = builder.sub(count, index(PIXELS))
-            with cgutils.for_range_slice(builder, index(0), count, index(PIXELS)) as (x, _):
-                # The last vector overlaps the one before it, which saves a scalar remainder.
-                x = builder.select(builder.icmp_signed("<", x, last), x, last)
-                pixel = builder.sub(index(1 - PIXELS), x) if backwards else x
-                pixels = values.load(builder.add(start, builder.mul(pixel, index(n))), PIXELS * n)
-                for c, (vector, (high, low, mean, std)) in enumerate(zip(vectors, terms, strict=True)):
-                    value = _select(builder, pixels, [element for _, element in vector])
-                    value = value if value.type == floats else builder.uitofp(value, floats)
-                    if scales:
-                        value = builder.fadd(builder.fmul(value, high), builder.fmul(value, low))
-                    value = builder.fdiv(builder.fsub(value, mean), std)
-                    ahead = (
-                        builder.add(x, builder.mul(area, index(c))) if planar else builder.mul(x, index(n))
-                    )
-                    pointer = out.pointer(builder.add(to, ahead), width)
-                    store = builder.store(value, pointer, align=4 * PIXELS if streaming else 4)
-                    if streaming:
-                        store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+            def write(c: int, x: Any, pixels: Any) -> None:
+                high, low, mean, std = terms[c]
+                value = _select(builder, pixels, [element for _, element in vectors[c]])
+                value = value if value.type == floats else builder.uitofp(value, floats)
+                if scales:
+                    value = builder.fadd(builder.fmul(value, high), builder.fmul(value, low))
+                value = builder.fdiv(builder.fsub(value, mean), std)
+                ahead = builder.add(x, builder.mul(area, index(c))) if planar else builder.mul(x, index(n))
+                pointer = out.pointer(builder.add(to, ahead), width)
+                store = builder.store(value, pointer, align=4 * PIXELS if streaming else 4)
+                if streaming:
+                    store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+            # A plane at a time when streaming: on Zen 3, three streams at once run at half the speed.
+            for together in [[c] for c in range(n)] if streaming else [list(range(len(vectors)))]:
+                with cgutils.for_range_slice(builder, index(0), count, index(PIXELS)) as (x, _):
+                    # The last vector overlaps the one before it, which saves a scalar remainder.
+                    x = builder.select(builder.icmp_signed("<", x, last), x, last)
+                    pixel = builder.sub(index(1 - PIXELS), x) if backwards else x
+                    pixels = values.load(builder.add(start, builder.mul(pixel, index(n))), PIXELS * n)
+                    for c in together:
+                        write(c, x, pixels)
 
         return types.void(out, values, formula, source, lanes, *[_INDEX] * 5), generate
 
