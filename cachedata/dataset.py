@@ -1,21 +1,28 @@
 """CachedDataset: ties the split, the build and the store together."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
 from . import rng
 from .augment.draws import combine
 from .batch.batch import Batch, Task
 from .batch.pipeline import Pipeline
-from .build.builder import build
+from .build.builder import build_in_memory, planning
+from .build.lasting import find_or_build
+from .build.options import Options
+from .build.progress import say
+from .caches.opened import Stored, locate, open_pipeline
 from .errors import CacheError, CacheWarning
-from .explanation import Explanation, explain_declined, explain_plan
+from .explanation import Explanation, explain_cache, explain_declined, explain_opened, list_skipped
 from .kernels.buffers import BufferPool
 from .kernels.runner import Runner
+from .skipping import aligned, is_per_sample
 from .split.extended import Extended
 from .split.plan import Unsplittable
 from .split.sites import shallow_copy
@@ -25,14 +32,20 @@ class CachedDataset(Dataset[Any]):
     """A dataset whose deterministic work is done once, and whose random steps run in every epoch.
 
     From equal global RNG states, `cached[i]` equals `dataset[i]` bit for bit. A dataset that cannot be
-    split safely runs uncached, with one CacheWarning. The cache is a snapshot: later changes to the
-    original dataset or its files are not seen.
+    split safely runs uncached, with one CacheWarning. The constructor returns with the cache built or, on
+    disk, found: one whose cached steps, dataset and source files are as they are now. Changes after that
+    are seen at the next wrapping.
 
     Args:
         dataset: A map-style dataset. It is not changed, and its attributes are forwarded.
         transform: Runs after the dataset's own, on the first element of a tuple or list sample, and on
             any other sample whole.
-        backend: Where the cache lives. Only "memory", the default, exists.
+        backend: "memory", "lmdb" or "zarr". Left out: memory without a `path`. With one, a cache of
+            either kind that is there already, or else lmdb.
+        path: A root that holds many caches, each in a subfolder. The default for lmdb and zarr is
+            $CACHEDATA_DIR, or else your cache folder.
+        compression: "zstd" makes a smaller zarr cache, without loss, that is slower to read.
+        on_error: "skip" leaves out samples that cannot be read. `explain().skipped` lists them.
         num_workers: Processes for the build. Left out, all cores; 0 builds in this process.
         progress: Whether to show a progress bar on stderr.
 
@@ -40,32 +53,79 @@ class CachedDataset(Dataset[Any]):
         CacheError: A sample fails to load or cannot be stored, or the cache will not fit.
     """
 
+    #: The source's indices of the samples, if some were skipped.
+    _kept: np.ndarray | None
+
     def __init__(
         self,
         dataset: Any,
         transform: Callable[[Any], Any] | None = None,
         *,
         backend: str | None = None,
+        path: str | os.PathLike[str] | None = None,
+        compression: str | None = None,
+        on_error: str = "raise",
         num_workers: int | None = None,
         progress: bool = True,
     ) -> None:
-        _check_arguments(dataset, transform, backend, num_workers)
-        self._build_options = num_workers, progress
+        _check_dataset(dataset)
+        self._options = Options.checked(backend, path, compression, on_error, num_workers, progress)
         self._buffers = BufferPool()
         self._wrap(dataset, transform)
 
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], transform: Callable[[Any], Any] | None = None) -> Self:
+        """A built cache, without its source. `path` is the cache's folder, or a root with just one.
+
+        It yields what the cached steps gave. The steps that followed them are not stored: `explain()` names
+        them, and they belong in `transform`. Whether the source has changed since is not checked.
+
+        Raises:
+            CacheError: There is no cache, or several; or it is unfinished, damaged or of a newer format.
+        """
+        opened = cls.__new__(cls)
+        opened._buffers = BufferPool()
+        opened._wrap(locate(path), transform)
+        if transform is None and (steps := opened.explain().not_stored):
+            say(f"these steps are not stored in the cache, and belong in transform=: {', '.join(steps)}")
+        return opened
+
     def _wrap(self, dataset: Any, transform: Callable[[Any], Any] | None) -> None:
-        source = dataset if transform is None else Extended(dataset, transform)
+        _check_transform(transform)
+        if type(dataset) is Stored:
+            self._pipeline = open_pipeline(dataset, transform)
+            self._explanation = explain_opened(self._pipeline.plan, self._pipeline.store)
+            self._kept, self._found = None, True
+        else:
+            self._build(dataset, transform)
+        self._aligned: dict[str, Any] = {}
+        self._wrapped, self._added = dataset, transform
+
+    def _build(self, dataset: Any, transform: Callable[[Any], Any] | None) -> None:
+        source: Any = dataset if transform is None else Extended(dataset, transform)
+        options = self._options
+        kept: np.ndarray | None = None
         try:
-            plan, store = build(source, *self._build_options)
-            self._pipeline = Pipeline(source, plan, store)
-            self._explanation = explain_plan(plan, len(source), store.nbytes)
+            with planning(source) as planner:
+                if options.root is None:
+                    built = build_in_memory(planner, options)
+                else:
+                    built = find_or_build(planner, options, options.root)
         except Unsplittable as reason:
-            message = f"{type(dataset).__name__} runs uncached: {reason}. {reason.fix}"
-            warnings.warn(message, CacheWarning, stacklevel=3)
+            skips = ", and skips no samples" * options.skip
+            message = f"{type(dataset).__name__} runs uncached{skips}: {reason}. {reason.fix}"
+            warnings.warn(message, CacheWarning, stacklevel=4)
             self._pipeline = Pipeline(source, {}, None)
             self._explanation = explain_declined(source, str(reason))
-        self._wrapped, self._added = dataset, transform
+            self._kept, self._found = None, False
+            return
+        if built.skipped:
+            kept = np.delete(np.arange(len(source)), [entry.index for entry in built.skipped])
+            source = Subset(source, kept)  # type: ignore[arg-type]
+            say(list_skipped(tuple(built.skipped)))
+        self._pipeline = Pipeline(source, built.plan, built.store)
+        self._explanation = explain_cache(built.plan, len(source), built.store, built.skipped)
+        self._kept, self._found = kept, built.found
 
     def explain(self) -> Explanation:
         """Each step as cached, batched or per sample, with the reason; and the size of the cache."""
@@ -97,7 +157,14 @@ class CachedDataset(Dataset[Any]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_wrapped" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return self._added if self._is_added_transform(name) else getattr(self._wrapped, name)
+        if self._is_added_transform(name):
+            return self._added
+        value = getattr(self._wrapped, name)
+        if self._kept is None or not is_per_sample(name, value, len(self._wrapped)):
+            return value
+        if name not in self._aligned:
+            self._aligned[name] = aligned(name, value, self._kept)
+        return self._aligned[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Assigning to one of the dataset's attributes does so on a copy of it, and rebuilds the cache."""
@@ -112,7 +179,14 @@ class CachedDataset(Dataset[Any]):
             self._set_in_worker(name, value)
         elif self._is_added_transform(name):
             self._wrap(self._wrapped, value)
-        elif hasattr(self._wrapped, name):
+        elif type(self._wrapped) is not Stored and hasattr(self._wrapped, name):
+            if self._kept is not None and is_per_sample(
+                name, getattr(self._wrapped, name), len(self._wrapped)
+            ):
+                raise CacheError(
+                    f"Some samples were skipped, so a new {name!r} would not line up with the dataset's. "
+                    "Set it on the dataset, and wrap that."
+                )
             dataset = shallow_copy(self._wrapped)
             setattr(dataset, name, value)
             self._wrap(dataset, self._added)
@@ -129,7 +203,13 @@ class CachedDataset(Dataset[Any]):
         setattr(self._pipeline.source if self._is_added_transform(name) else self._wrapped, name, value)
 
     def _is_added_transform(self, name: str) -> bool:
-        return name == "transform" and self._added is not None and getattr(self._wrapped, name, None) is None
+        added = self._added is not None or type(self._wrapped) is Stored
+        return name == "transform" and added and getattr(self._wrapped, name, None) is None
+
+    def _cachedata_identity(self) -> Any:
+        """What stands for this object in the fingerprint of a dataset that holds it."""
+        path = self._explanation.path
+        return self._wrapped, self._added, self._kept, path and path.name
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self._wrapped).__name__}, {len(self):,} samples)"
@@ -150,7 +230,7 @@ def _is_forwarded(name: str) -> bool:
     return False
 
 
-def _check_arguments(dataset: Any, transform: Any, backend: str | None, num_workers: int | None) -> None:
+def _check_dataset(dataset: Any) -> None:
     indexable = hasattr(type(dataset), "__getitem__") and hasattr(type(dataset), "__len__")
     if isinstance(dataset, str | bytes):
         raise CacheError("CachedDataset takes a dataset, not a path. Try CachedDataset(ImageFolder(path)).")
@@ -159,11 +239,10 @@ def _check_arguments(dataset: Any, transform: Any, backend: str | None, num_work
             f"{type(dataset).__name__} cannot be cached: that takes a dataset with __getitem__ and __len__. "
             "cachedata.DataLoader loads an iterable dataset without the wrapper."
         )
+
+
+def _check_transform(transform: Any) -> None:
     if transform is not None and not callable(transform):
         raise CacheError(
             f"transform must be callable, not a {type(transform).__name__}. Put steps in a Compose."
         )
-    if backend not in (None, "memory"):
-        raise CacheError(f"There is no backend {backend!r}. This version has 'memory'.")
-    if num_workers is not None and (not isinstance(num_workers, int) or num_workers < 0):
-        raise CacheError(f"num_workers is {num_workers!r}. Pass 0 or more, or leave it out to use all cores.")

@@ -7,3 +7,22 @@ class CacheError(RuntimeError):
 
 class CacheWarning(UserWarning):
     """Results are still right, but cachedata is not helping as much as it could."""
+
+
+class Damaged(CacheError):
+    """A cache's files are not as they were written."""
+
+    def __init__(self, cause: str, folder: object = None) -> None:
+        super().__init__(cause, folder)
+        self.cause, self.folder = cause, folder
+
+    def __str__(self) -> str:
+        name, place = (f"The cache {self.folder}", self.folder) if self.folder else ("A cache", "FOLDER")
+        return (
+            f"{name} is damaged: {self.cause}.\n"
+            f"Restore it from a copy, or remove it with `cachedata prune {place} --all` and build it again."
+        )
+
+
+class NewerFormat(CacheError):
+    """A cache was written by a later release."""

@@ -1,18 +1,24 @@
 """What `CachedDataset.explain()` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from .build.options import Skipped
 from .machine import format_bytes
 from .split.plan import Plan
 from .split.sites import Sites
 from .split.steps import steps_of
+from .store.disk import DiskStore
+from .store.manifest import Manifest
+
+_SKIPPED_SHOWN = 10
 
 
 class Line(NamedTuple):
     transform: str
     step: str
-    runs: Literal["cached", "batched", "per sample"]
+    runs: Literal["cached", "batched", "per sample", "not stored"]
     reason: str
 
 
@@ -25,6 +31,13 @@ class Explanation:
     #: The size of the cache.
     nbytes: int
     _declined: str | None = None
+    #: "memory", "lmdb" or "zarr". None if nothing is cached.
+    backend: str | None = None
+    #: The cache's own folder, if it is on disk.
+    path: Path | None = None
+    compression: str | None = None
+    #: The samples that `on_error="skip"` left out: each has `index` (in the source), `file` and `error`.
+    skipped: tuple[Skipped, ...] = ()
 
     @property
     def cached(self) -> list[str]:
@@ -34,7 +47,28 @@ class Explanation:
     @property
     def live(self) -> list[str]:
         """The names of the steps that run in each epoch."""
-        return [line.step for line in self._lines if line.runs != "cached"]
+        return [line.step for line in self._lines if line.runs in ("batched", "per sample")]
+
+    @property
+    def not_stored(self) -> list[str]:
+        """For an opened cache, the names of the steps that followed the stored ones when it was built."""
+        return [line.step for line in self._lines if line.runs == "not stored"]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        return {
+            "samples": self._count,
+            "nbytes": self.nbytes,
+            "backend": self.backend,
+            "compression": self.compression,
+            "path": self.path and str(self.path),
+            "uncached_because": self._declined,
+            "cached": self.cached,
+            "live": self.live,
+            "not_stored": self.not_stored,
+            "steps": [line._asdict() for line in self._lines],
+            "skipped": [entry._asdict() for entry in self.skipped],
+        }
 
     def __repr__(self) -> str:
         loading = ("per sample", "") if self._declined else ("cached", "reading and decoding")
@@ -43,10 +77,50 @@ class Explanation:
         table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         if self._declined:
             return f"{table}\n{self._count:,} samples, not cached: {self._declined}"
-        return f"{table}\n{self._count:,} samples, {format_bytes(self.nbytes)} in memory"
+        size = f"{format_bytes(self.nbytes)} in {self.backend}" + f" ({self.compression})" * bool(
+            self.compression
+        )
+        if self.backend is None:
+            size = f"about {format_bytes(self.nbytes)} once built"
+        summary = f"{table}\n{self._count:,} samples, {size}" + f" at {self.path}" * bool(self.path)
+        return f"{summary}\n{list_skipped(self.skipped)}" if self.skipped else summary
 
 
-def explain_plan(plan: Plan, count: int, nbytes: int) -> Explanation:
+def list_skipped(skipped: tuple[Skipped, ...]) -> str:
+    lines = [f'on_error="skip" left out {len(skipped):,} unreadable sample{"s" * (len(skipped) > 1)}:']
+    for index, file, error in skipped[:_SKIPPED_SHOWN]:
+        lines.append(f"  sample {index}{f' ({file})' if file else ''}: {error}")
+    if len(skipped) > _SKIPPED_SHOWN:
+        lines.append(f"  and {len(skipped) - _SKIPPED_SHOWN:,} more, which explain().skipped lists")
+    return "\n".join(lines)
+
+
+def explain_cache(plan: Plan, count: int, store: Any, skipped: list[Skipped]) -> Explanation:
+    explanation = Explanation(_lines(plan), count, store.nbytes, backend="memory", skipped=tuple(skipped))
+    if not isinstance(store, DiskStore):
+        return explanation
+    manifest = store.manifest
+    return replace(explanation, backend=manifest.backend, path=store.folder, compression=manifest.compression)
+
+
+def explain_opened(plan: Plan, store: Any) -> Explanation:
+    """`plan` has the transform that was passed to `open`, if any."""
+    manifest: Manifest = store.manifest
+    lines = []
+    for transform in manifest.transforms:
+        lines += [Line(transform["name"], step, "cached", "deterministic") for step in transform["cached"]]
+        lines += [
+            Line(transform["name"], step, "not stored", "belongs in transform=") for step in transform["live"]
+        ]
+    explanation = explain_cache(plan, manifest.length, store, list(map(Skipped._make, manifest.skipped)))
+    return replace(explanation, _lines=(*lines, *explanation._lines))
+
+
+def explain_unbuilt(plan: Plan, count: int, nbytes: int) -> Explanation:
+    return Explanation(_lines(plan), count, nbytes)
+
+
+def _lines(plan: Plan) -> tuple[Line, ...]:
     lines = []
     for cut in plan.values():
         for place, (step, reason, obstacle) in enumerate(
@@ -58,7 +132,7 @@ def explain_plan(plan: Plan, count: int, nbytes: int) -> Explanation:
                 lines.append(Line(cut.name, step.name, "per sample", f"{reason}; {obstacle}"))
             else:
                 lines.append(Line(cut.name, step.name, "batched", reason))
-    return Explanation(tuple(lines), count, nbytes)
+    return tuple(lines)
 
 
 def explain_declined(dataset: Any, cause: str) -> Explanation:

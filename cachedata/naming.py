@@ -11,11 +11,15 @@ from torch.utils.data import ConcatDataset, Subset
 from .errors import CacheError
 
 
-def name_sample(dataset: Any, index: Any) -> str:
+def file_of(dataset: Any, index: Any) -> str | None:
     try:
-        file = _file_of(dataset, index)
+        return _file_of(dataset, index)
     except Exception:  # A guess about someone else's class must not hide the error being reported.
-        file = None
+        return None
+
+
+def name_sample(dataset: Any, index: Any) -> str:
+    file = file_of(dataset, index)
     return f"sample {index} ({file})" if file else f"sample {index}"
 
 
@@ -24,9 +28,12 @@ def name_samples(dataset: Any, indices: Sequence[Any], most: int = 4) -> str:
     return f"{names} and {len(indices) - most} more" if len(indices) > most else names
 
 
-def sample_error(dataset: Any, index: Any, step: str | None, cause: BaseException) -> CacheError:
+def sample_error(
+    dataset: Any, index: Any, step: str | None, cause: BaseException, skippable: bool = False
+) -> CacheError:
     where = f"failed in {step}" if step else "failed to load"
-    fix = "Repair or remove that sample, or correct the step." if step else "Repair or remove that sample."
+    fix = "Repair or remove that sample, or correct the step" if step else "Repair or remove that sample"
+    fix += ', or pass on_error="skip".' if skippable else "."
     return CacheError(f"{name_sample(dataset, index)} {where}: {type(cause).__name__}: {cause}\n{fix}")
 
 

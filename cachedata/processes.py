@@ -5,11 +5,13 @@ adds errors that keep their type and cause, and a shutdown that has finished whe
 """
 
 import contextlib
+import ctypes
 import fcntl
 import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import stat
 import sys
 import threading
@@ -25,9 +27,18 @@ from torch.utils.data import DataLoader, Dataset
 
 from .errors import CacheError
 
+_PR_SET_PDEATHSIG = 1
+
 
 def can_fork() -> bool:
     return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+
+def end_with_parent(parent: int, worker: int) -> None:
+    """Makes the kernel kill this process when the thread that started it ends, even by `kill -9`."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 class WorkersLost(CacheError):

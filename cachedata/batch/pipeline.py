@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CacheError
+from ..errors import CacheError, Damaged
 from ..naming import sample_error
 from ..split.plan import Plan, replay
 from ..split.steps import Chain
@@ -59,13 +59,13 @@ class Pipeline:
     def sample(self, index: Any) -> Any:
         """The sample as the source gives it, drawing from the global generators as the source would."""
         places, chain = self.places([index]), Chain()
+        rows = None if self.store is None or places is None else self.store.rows(places)
         try:
-            if self.store is None or places is None:
+            if rows is None:
                 return self.source[index]
-            rows = self.store.rows(places)
             return replay(rows.form, partial(Decoder.of_row, rows, 0), self.plan, chain)
         except Exception as error:
-            if places is None:
+            if places is None or isinstance(error, Damaged):
                 raise
             raise self.error(index, chain.blame(error), error) from error
 

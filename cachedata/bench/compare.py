@@ -3,6 +3,7 @@
 import math
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,16 @@ _PAUSE = 0.3
 def compare(
     dataset: Any, name: str, batch_size: int, device: str = "auto", backend: str = "memory", rounds: int = 3
 ) -> dict[str, Any]:
-    """The figures, as `cachedata bench --json` prints them."""
+    """The figures, as `cachedata bench --json` prints them. A cache on disk goes in a temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="cachedata-bench-") as root:
+        return _compare(
+            dataset, name, batch_size, device, backend, rounds, None if backend == "memory" else root
+        )
+
+
+def _compare(
+    dataset: Any, name: str, batch_size: int, device: str, backend: str, rounds: int, path: str | None
+) -> dict[str, Any]:
     if isinstance(dataset, CachedDataset):
         dataset = dataset._pipeline.source
     if len(dataset) == 0:
@@ -50,7 +60,7 @@ def compare(
     stock_memory = peak_memory(stock_loader(stock_workers), target, _MOST / 2)
 
     start = time.perf_counter()
-    cached = CachedDataset(dataset, backend=backend)
+    cached = CachedDataset(dataset, backend=backend, path=path)
     build_seconds = time.perf_counter() - start
 
     def our_loader(workers: int) -> Any:

@@ -1,4 +1,4 @@
-"""The build's progress bar."""
+"""The build's progress bar and messages."""
 
 import sys
 import threading
@@ -14,8 +14,18 @@ class _Bar(tqdm):
 _Bar.set_lock(threading.RLock())
 
 
-def progress_bar(total: int, shown: bool) -> _Bar:
+def say(message: str) -> None:
+    """For what explains a wait. It is shown even without the bar."""
+    print(f"cachedata: {message}", file=sys.stderr, flush=True)
+
+
+def progress_bar(total: int, shown: bool, done: int = 0, verb: str = "caching") -> _Bar:
     live = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
     return _Bar(
-        total=total, desc="caching", unit=" samples", disable=not shown, mininterval=0.1 if live else 2
+        total=total,
+        initial=done,
+        desc=verb,
+        unit=" samples",
+        disable=not shown,
+        mininterval=0.1 if live else 2,
     )

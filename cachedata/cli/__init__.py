@@ -1,27 +1,34 @@
 """The command line. Each command is a module that imports torch only once it runs."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import CacheError
-from . import bench
+from . import bench, build, explain, ls, prune, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 on an error, 2 on wrong usage and 130 on Ctrl-C."""
     parser = argparse.ArgumentParser(
-        prog="cachedata", description="Cached, batched data loading for PyTorch."
+        prog="cachedata",
+        description="Cached, batched data loading for PyTorch.",
+        epilog="The exit code is 0 on success, 1 on an error, 2 on wrong usage and 130 on Ctrl-C.",
     )
     parser.add_argument("--version", action="version", version=f"cachedata {__version__}")
-    bench.register(parser.add_subparsers(title="commands", metavar="COMMAND", required=True))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (build, explain, ls, verify, prune, bench):
+        command.register(commands)
     arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments)
     except CacheError as error:
         print(f"cachedata: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    except BrokenPipeError:  # As in `cachedata ls | head -1`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

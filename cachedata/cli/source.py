@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,24 +15,19 @@ from typing import Any
 from ..errors import CacheError
 
 HELP = "file.py:name or module:name (a dataset, or a function that returns one), or an image folder"
+TRANSFORM_HELP = (
+    "a transform, or a function without arguments that returns one; file.py:name works too. "
+    "It runs after the dataset's own"
+)
 
 
-def load_source(source: str, folder_transform: Callable[[Any], Any]) -> Any:
-    if Path(source).is_dir():
-        from torchvision.datasets import ImageFolder
+def load_source(source: str, folder_transform: Callable[[Any], Any] | None) -> tuple[Any, list[str]]:
+    """The dataset and, for an image folder, the hidden files and folders that were left out."""
+    if os.path.isdir(source):
+        from .folder import image_folder
 
-        try:
-            return ImageFolder(source, folder_transform)
-        except FileNotFoundError as error:
-            raise CacheError(f"{error}\nAn image folder has a subfolder of images for each class.") from None
-    place, _, name = source.rpartition(":")
-    if not place or not name.isidentifier():
-        raise CacheError(f"{source!r} is not a folder, and names no object. SOURCE is {HELP}.")
-    with _blaming(f"Importing {place}"):
-        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
-    if not hasattr(module, name):
-        raise CacheError(f"{place} has no {name!r} at its top level. Name a dataset or a function there.")
-    dataset = getattr(module, name)
+        return image_folder(source, folder_transform)
+    dataset, name = _named(source, f"{source!r} is not a folder, and names no object. SOURCE is {HELP}.")
     if isinstance(dataset, type) or (callable(dataset) and not hasattr(dataset, "__getitem__")):
         with _blaming(f"Calling {name}()"):
             dataset = dataset()
@@ -38,7 +35,48 @@ def load_source(source: str, folder_transform: Callable[[Any], Any]) -> Any:
         raise CacheError(
             f"{source} gives a {type(dataset).__name__}, not a dataset with __getitem__ and __len__."
         )
-    return dataset
+    with _blaming(f"len({name})"):
+        len(dataset)
+    return dataset, []
+
+
+def load_with_transform(source: str, transform: str | None) -> tuple[Any, Any, list[str]]:
+    """As `load_source`, with what CachedDataset is to get as `transform=` in between."""
+    from ..dataset import CachedDataset
+
+    added = load_transform(transform) if transform is not None else None
+    dataset, hidden = load_source(source, None)
+    if isinstance(dataset, CachedDataset):
+        raise CacheError(f"{source} is a CachedDataset already. Name the dataset that it wraps.")
+    return dataset, added, hidden
+
+
+def load_transform(text: str) -> Any:
+    transform, name = _named(text, f"--transform is {text!r}. Write it as module:name or file.py:name.")
+    if isinstance(transform, type) or (inspect.isfunction(transform) and not _takes_a_sample(transform)):
+        with _blaming(f"Calling {name}()"):
+            transform = transform()
+    if not callable(transform):
+        raise CacheError(
+            f"{text} gives a {type(transform).__name__}, not a transform. Put steps in a Compose."
+        )
+    return transform
+
+
+def _takes_a_sample(function: Any) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(parameter.default is parameter.empty for parameter in parameters)
+
+
+def _named(text: str, misspelled: str) -> tuple[Any, str]:
+    place, _, name = text.rpartition(":")
+    if not place or not name.isidentifier():
+        raise CacheError(misspelled)
+    with _blaming(f"Importing {place}"):
+        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    if not hasattr(module, name):
+        raise CacheError(f"{place} has no {name!r} at its top level. Name something that is defined there.")
+    return getattr(module, name), name
 
 
 def _import_module(name: str) -> ModuleType:
@@ -50,7 +88,7 @@ def _import_file(path: Path) -> ModuleType:
     name = path.stem if path.stem not in sys.modules else f"_cachedata_source_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
-        raise CacheError(f"There is no file {path}. SOURCE is {HELP}.")
+        raise CacheError(f"There is no file {path}. Give its path from the current folder.")
     sys.path.insert(0, str(path.resolve().parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -63,7 +101,7 @@ def _blaming(action: str) -> Iterator[None]:
         yield
     except CacheError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script may parse its arguments as it is imported.
         frame = traceback.extract_tb(error.__traceback__)[-1]
         ours = frame.filename == __file__ or frame.filename.startswith("<")
         where = "" if ours else f" ({frame.filename}, line {frame.lineno})"

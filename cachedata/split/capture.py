@@ -3,10 +3,10 @@
 from typing import Any, NoReturn
 
 from ..store.encode import ChangedSince, Encoder, Unstorable
-from ..store.layout import Form, Record
+from ..store.layout import Form, Hole, Pick, Record
 from .detect import Watch
 from .placeholder import Placeholder, Placeholders, ResultUsed
-from .plan import Hole, Pick, Plan
+from .plan import Plan
 from .sites import Sites
 from .steps import Arguments, Chain, Step
 from .values import Undo
@@ -36,6 +36,8 @@ class Capture(Chain):
         self._frozen = {id(cut.steps[place]) for cut in plan.values() for place in cut.frozen}
         self._placeholders = Placeholders()
         self._complete: set[Form] = set()
+        #: Whether it is a surprise if the dataset reads a live transform's settings, and no probe did.
+        self.minds_settings = False
 
     def record(self, index: int) -> Record:
         """Raises CutFails, Unstorable, or what the dataset raised."""
@@ -96,6 +98,8 @@ class Capture(Chain):
         cut = self._plan.get(site)
         if cut and cut.live and (not harmless or any(call.meta == site for call in self._calls)):
             self._stop(CutFails(f"it sets or reads the state of `{cut.name}`", site))
+        if cut and cut.live and self.minds_settings and site not in self._sites.touched:
+            self._stop(CutFails(f"it reads the settings of `{cut.name}` for some samples only"))
 
     def called(self, site: int, arguments: Arguments) -> Any:
         cut = self._plan.get(site)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from .plan import Hole, Pick
+from ..store.layout import Hole, Pick
 
 
 class ResultUsed(BaseException):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..store.decode import Decoder
 from ..store.layout import Form
@@ -47,28 +47,6 @@ class Cut:
 
 #: By site number. A site that no sample has called yet has no cut.
 Plan = dict[int, Cut]
-
-
-class Pick(NamedTuple):
-    """`result[key]`, or, when the dataset unpacked `length` values, the `key`th of them."""
-
-    key: int | str
-    length: int | None = None
-
-
-class Hole(NamedTuple):
-    """Where in a sample the result of a deferred call lands."""
-
-    call: int
-    path: tuple[Pick, ...] = ()
-
-    def picked(self, value: Any) -> Any:
-        """The part of the call's result that lands here."""
-        for key, length in self.path:
-            if length is not None and len(value := tuple(value)) != length:
-                raise ValueError(f"the transform returned {len(value)} values, not {length}")
-            value = value[key]
-        return value
 
 
 def replay(form: Form, open_record: Callable[[Any], Decoder], plan: Plan, chain: Chain) -> Any:

@@ -47,6 +47,33 @@ class Planner:
     def seconds_per_record(self) -> float:
         return max(statistics.fmean(self._seconds or [0]), 1e-6)
 
+    @property
+    def probes(self) -> list[int]:
+        return list(self._trials)
+
+    def hints(self, probes: list[int]) -> dict[str, Any]:
+        """What another planner needs to come to the same plan, as JSON."""
+        return {"probes": probes, "needed": sorted(self._needed), "wary": self.wary}
+
+    def adopt(self, hints: dict[str, Any]) -> bool:
+        """Takes over all but the probes. Returns whether that was news."""
+        before = self.hints([])
+        self._needed.update(hints["needed"])
+        self.wary |= hints["wary"]
+        return self.hints([]) != before
+
+    def witnesses(self) -> list[int]:
+        """A few probes that lead to the same cuts as all of them do."""
+
+        def outline(probes: list[int]) -> Any:
+            return {site: (cut.at, cut.joint, cut.frozen) for site, cut in self._cut(probes).items()}
+
+        kept, wanted = self.probes, outline(self.probes)
+        for index in reversed(self.probes):
+            if (fewer := [other for other in kept if other != index]) and outline(fewer) == wanted:
+                kept = fewer
+        return kept
+
     def close(self) -> None:
         self.sites.release()
 
@@ -68,7 +95,7 @@ class Planner:
     def plan(self) -> Plan:
         """Raises Unsplittable, or CacheError if a probe cannot be stored."""
         while True:
-            plan = self._cut()
+            plan = self._cut(self.probes)
             capture = Capture(self.sites, plan, self.watch, careful=True)
             try:
                 self._seconds.clear()
@@ -92,6 +119,10 @@ class Planner:
             Proof(self.sites, self.watch, self._survey, plan).check(self._trials, self.records, self.wary)
         return self._with_tangles(plan)
 
+    def unproved_plan(self) -> Plan:
+        """From the probes as they ran, for a caller who will cache nothing."""
+        return self._cut(self.probes)
+
     def _counts(self, capture: Capture, things: list[Any], earlier: dict[tuple[int, str], Any]) -> bool:
         """Whether what is cached depends on a counter that one of `things` keeps."""
         for (index, record), by in zip(self.records.items(), (1_000_003, 1, 101), strict=False):
@@ -106,9 +137,9 @@ class Planner:
                     return True
         return False
 
-    def _cut(self) -> Plan:
+    def _cut(self, probes: list[int]) -> Plan:
         evidence: dict[int, Evidence] = {}
-        for one, other in self._trials.values():
+        for one, other in (self._trials[index] for index in probes):
             for call in (*one.calls, *other.calls):
                 evidence.setdefault(call.site, Evidence([], [])).calls.append(call)
             for first, second in zip(one.calls, other.calls, strict=False):

@@ -36,6 +36,12 @@ class Sites:
         self.names: list[str] = []
         self.transforms: list[Any] = []
         self.handler: Handler | None = None
+        #: How many samples have been read.
+        self.reads = 0
+        #: The sites whose insides the dataset was seen to use.
+        self.touched: set[int] = set()
+        #: Records the files that are opened during a read, for a cache on disk.
+        self.opens: Any = None
         self._numbers: dict[int, int] = {}
         self._shared: set[int] = set()
         self._copy: _Copy | None = None
@@ -47,12 +53,24 @@ class Sites:
 
     def read(self, index: int, handler: Handler | None) -> Any:
         """A sample of the working copy: with stand-ins that answer to `handler`, or with none."""
+        dataset = self._answering_to(handler)
+        self.reads += 1
+        if self.opens is None or handler is None:
+            return dataset[index]
+        with self.opens:
+            return dataset[index]
+
+    def with_stand_ins(self) -> Any:
+        """The working copy, to be looked at and not read."""
+        return self._answering_to(self.handler or object())
+
+    def _answering_to(self, handler: Any) -> Any:
         working = self._working()
         if handler is not self.handler:
             self.handler = handler
             for container, key, _, transform in working.slots:
                 container[key] = StandIn(self, self._numbers[id(transform)]) if handler else transform
-        return working.dataset[index]
+        return working.dataset
 
     @property
     def holders(self) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 from ..augment.kinds import Kind, kind_of
@@ -78,7 +79,7 @@ class Survey(Chain):
                 if step is None and not trial.calls and self._loads_without_spies(index):
                     cause = f"it fails when a stand-in takes its transform's place ({error})"
                     raise Unsplittable(cause, "Make the dataset only call its transform.") from None
-                raise sample_error(self._sites.dataset, index, step, error) from error
+                raise sample_error(self._sites.dataset, index, step, error, skippable=step is None) from error
             finally:
                 trial.edited_in_place = self._undo.restore()
             trial.inline_draws |= any(self._since())
@@ -93,7 +94,12 @@ class Survey(Chain):
         return bool(self._sites.transforms)
 
     def call(self, step: Step, arguments: Arguments) -> Any:
-        result = super().call(step, arguments)
+        opens = self._sites.opens or SimpleNamespace()
+        opens.owner = self._call.site, len(self._call.drew)  # If it stays live, its files are no sources.
+        try:
+            result = super().call(step, arguments)
+        finally:
+            opens.owner = None
         drew, used_entropy = self._since()
         self._call.drew.append(drew)
         self._call.used_entropy.append(used_entropy)
@@ -102,6 +108,7 @@ class Survey(Chain):
 
     def touched(self, site: int, harmless: bool) -> None:
         """The real steps are running, so the dataset may do as it likes with them."""
+        self._sites.touched.add(site)
 
     def called(self, site: int, arguments: Arguments) -> Any:
         trial = self._trial

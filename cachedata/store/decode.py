@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..errors import Damaged
 from . import pil
 from .layout import Form, Record, Rows
 
@@ -49,7 +50,10 @@ class Decoder:
             return struct.unpack("d", struct.pack("q", self._words[word]))[0]
         if tag in ("text", "bytes"):
             data = self._bytes(word, self._words[word + 1]).tobytes()
-            return data if tag == "bytes" else meta(data.decode(errors="surrogatepass"))
+            try:
+                return data if tag == "bytes" else meta(data.decode(errors="surrogatepass"))
+            except ValueError as error:
+                raise Damaged(f"a stored text cannot be read ({error})") from None
         if tag == "scalar":
             return self._array(form)[()]
         if tag == "again":
@@ -86,9 +90,8 @@ class Decoder:
         return value
 
     def _pil(self, form: Form) -> tuple[np.ndarray, bytes]:
-        pixels, extras = self._words[form.word + 3 : form.word + 5]
-        data = self._bytes(form.word, pixels + extras)
-        return data[:pixels], data[pixels:].tobytes()
+        pixels, _, extras = self._words[form.word + 3 : form.word + 6]
+        return self._bytes(form.word, pixels), self._bytes(form.word + 4, extras).tobytes()
 
     def _tensor(self, form: Form) -> torch.Tensor:
         dtype, ndim, hwc = form.meta

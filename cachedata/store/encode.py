@@ -102,8 +102,9 @@ class Encoder:
         cls = type(value)
         if isinstance(value, Image.Image):
             pixels, extras = value.tobytes(), pil.pack_extras(value)
-            sizes = value.height, value.width, len(pixels), len(extras)
-            return self._payload("pil", value.mode, pixels + extras, *sizes)
+            form = self._payload("pil", value.mode, pixels, value.height, value.width, len(pixels))
+            self._payload("pil", None, extras, len(extras))
+            return form
         if cls is torch.Tensor:
             return self._tensor(value)
         if isinstance(value, TVTensor):

@@ -26,10 +26,11 @@ class Form(NamedTuple):
     | numbers                | "int64" or "float64"        | offset, length                  |
     | scalar, array          | dtype, dimensions           | offset, shape                   |
     | tensor                 | dtype, dimensions, HWC?     | offset, shape                   |
-    | pil                    | mode                        | offset, height, width, 2 lengths|
+    | pil                    | mode                        | offset, height, width, length;  |
+    |                        |                             | offset and length of the extras |
     | sequence               | class                       | children only                   |
     | mapping, object, typed | class, keys                 | children only                   |
-    | hole                   | what the writer chose       | (filled in by the reader)       |
+    | hole                   | a Hole                      | (filled in by the reader)       |
     | again                  | number of an earlier object |                                 |
 
     "typed" is a tv_tensor: the plain tensor, then its attributes. A mutable object that occurs twice is
@@ -45,6 +46,28 @@ class Form(NamedTuple):
         yield self
         for child in self.children:
             yield from child.walk()
+
+
+class Pick(NamedTuple):
+    """`result[key]`, or, when the dataset unpacked `length` values, the `key`th of them."""
+
+    key: int | str
+    length: int | None = None
+
+
+class Hole(NamedTuple):
+    """Where in a sample the result of a deferred call lands."""
+
+    call: int
+    path: tuple[Pick, ...] = ()
+
+    def picked(self, value: Any) -> Any:
+        """The part of the call's result that lands here."""
+        for key, length in self.path:
+            if length is not None and len(value := tuple(value)) != length:
+                raise ValueError(f"the transform returned {len(value)} values, not {length}")
+            value = value[key]
+        return value
 
 
 class Record(NamedTuple):

@@ -1,11 +1,16 @@
 """What a PIL image holds beside its pixels: a palette, and `info` (transparency, EXIF, ICC profile)."""
 
 import json
+from functools import cache
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from PIL.TiffImagePlugin import IFDRational
+
+from ..errors import Damaged
+
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 
 
 def pack_extras(image: Image.Image) -> bytes:
@@ -19,15 +24,27 @@ def pack_extras(image: Image.Image) -> bytes:
 def unpack(mode: str, size: tuple[int, int], pixels: np.ndarray, extras: bytes) -> Image.Image:
     image = Image.frombytes(mode, size, pixels.data)
     if extras:
-        palette, info = json.loads(extras)
-        image.info = _untagged(info)
-        if palette:
-            image.putpalette(palette[1], palette[0])
+        try:
+            palette, info = json.loads(extras)
+            image.info = dict(_untagged(info))
+            if palette:
+                image.putpalette(palette[1], palette[0])
+        except _MALFORMED as error:
+            raise Damaged(f"a stored image's palette or info cannot be read ({error})") from None
     return image
 
 
 def unpack_info(extras: bytes) -> dict[Any, Any]:
-    return _untagged(json.loads(extras)[1]) if extras else {}
+    try:
+        return dict(_untagged(json.loads(extras)[1])) if extras else {}
+    except _MALFORMED as error:
+        raise Damaged(f"a stored image's info cannot be read ({error})") from None
+
+
+@cache
+def bits_per_pixel(mode: str) -> int:
+    """As `tobytes` packs them. Raises ValueError for a mode that Pillow does not have."""
+    return len(Image.new(mode, (8, 1)).tobytes())
 
 
 def _tagged(value: Any) -> Any:

@@ -1,0 +1,88 @@
+"""A cache on disk: found, or else built once however many processes ask for it."""
+
+import errno
+import os
+import shutil
+import warnings
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+from ..caches.lock import holding
+from ..caches.root import remove
+from ..errors import CacheError, CacheWarning
+from ..fingerprint.opens import Opens
+from ..fingerprint.recipe import Fingerprint
+from ..fingerprint.walker import hash_of
+from ..split.plan import Unsplittable
+from ..split.planner import Planner
+from ..store.files import UNFINISHED
+from ..store.lmdb_backend import require_lmdb
+from .builder import build
+from .options import Built, Options
+from .probing import probe_these
+from .progress import say
+from .reuse import Search
+from .staging import Staging
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM = 16 << 20
+
+
+def find_or_build(planner: Planner, options: Options, root: Path) -> Built:
+    """Raises Unsplittable or CacheError."""
+    fingerprint = Fingerprint(planner.sites)
+    planner.sites.opens = Opens(absolute=fingerprint.is_folder)
+    search = Search(root, planner, fingerprint, options)
+    built = search.find() or _build_once(planner, options, root, fingerprint, search)
+    if missing := getattr(built.store.forms, "stand_ins", None):
+        message = f"Some samples hold a {missing[0]}, which is not imported, so they get a stand-in for it."
+        warnings.warn(f"{message} Import it before wrapping the dataset.", CacheWarning, stacklevel=5)
+    return built
+
+
+def _build_once(
+    planner: Planner, options: Options, root: Path, fingerprint: Fingerprint, search: Search
+) -> Built:
+    if options.backend != "zarr":
+        require_lmdb()
+    fingerprint.leave_out_scratch()
+    # The cut may yet move, but every process that wants this cache starts from the same one.
+    recipe = fingerprint.parts(search.plan, planner.wary), fingerprint.cuts(search.plan)
+    folder = root / (hash_of([recipe, options.backend or "lmdb", options.compression]) + UNFINISHED)
+    try:
+        with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
+            staging = Staging(folder, planner, fingerprint, options)
+            try:
+                if found := search.find():
+                    remove(folder)
+                    return found
+                if reason := search.why_not():
+                    say(reason)
+                if hints := staging.hints:
+                    planner.adopt(hints)
+                    probe_these(planner, hints["probes"], options.skip)
+                return staging.publish(
+                    build(planner, options, staging.fill, staging.discard), search.replaced
+                )
+            except BaseException as error:
+                with suppress(OSError):
+                    if isinstance(error, Unsplittable) or not staging.has_shards:
+                        remove(folder)
+                raise
+    except OSError as error:
+        raise _cannot_write(root, error) from error
+
+
+def _cannot_write(root: Path, error: OSError) -> CacheError:
+    # LMDB reports a write that the disk cut short as an I/O error.
+    cut_short = error.errno == errno.EIO and shutil.disk_usage(root).free < _NO_ROOM
+    if error.errno in _FULL or cut_short or any(os.strerror(code) in str(error) for code in _FULL):
+        fix = "The disk is full. Make room and run again: the finished part is kept, and the build resumes."
+    elif error.errno in (errno.ENOLCK, errno.ENOSYS):
+        fix = "That file system has no locks. Build on a local disk, and copy the cache's folder there."
+    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        fix = "It is read-only, and no cache there fits this dataset. Pass a path that you can write to."
+    else:
+        fix = "Check the path and the disk, and run again: the build resumes from the finished part."
+    return CacheError(f"The cache cannot be written in {root}: {error}\n{fix}")

@@ -1,0 +1,61 @@
+"""What the user asked of a build, and what it gives back."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..caches.root import resolve_root
+from ..errors import CacheError
+from ..split.plan import Plan
+from ..store.layout import Store
+from ..store.manifest import BACKENDS, COMPRESSIONS
+
+
+class Skipped(NamedTuple):
+    """A sample that could not be read. `index` is its place in the source."""
+
+    index: int  # type: ignore[assignment]
+    file: str | None
+    error: str
+
+
+class Built(NamedTuple):
+    plan: Plan
+    store: Store
+    skipped: list[Skipped]
+    #: Whether it was on disk already.
+    found: bool = False
+
+
+@dataclass(frozen=True)
+class Options:
+    #: None for the memory store.
+    root: Path | None
+    #: None if a cache of any kind will do.
+    backend: str | None
+    compression: str | None
+    skip: bool
+    num_workers: int | None
+    progress: bool
+
+    @classmethod
+    def checked(
+        cls, backend: Any, path: Any, compression: Any, on_error: Any, num_workers: Any, progress: bool
+    ) -> "Options":
+        if backend not in (None, "memory", *BACKENDS):
+            raise CacheError(f"There is no backend {backend!r}. Pass 'memory', 'lmdb' or 'zarr'.")
+        if backend == "memory" and path is not None:
+            raise CacheError("The memory backend has no path. Leave one of the two out.")
+        if compression not in (None, *COMPRESSIONS):
+            raise CacheError(f"There is no compression {compression!r}. Pass 'zstd', or leave it out.")
+        if compression and backend not in (None, "zarr"):
+            raise CacheError(f"The {backend} backend has no compression. Pass backend='zarr'.")
+        if on_error not in ("raise", "skip"):
+            raise CacheError(f"on_error is {on_error!r}. Pass 'raise' or 'skip'.")
+        if num_workers is not None and (not isinstance(num_workers, int) or num_workers < 0):
+            raise CacheError(
+                f"num_workers is {num_workers!r}. Pass 0 or more, or leave it out to use all cores."
+            )
+        backend = "zarr" if compression else backend
+        root = resolve_root(path) if backend in BACKENDS or path is not None else None
+        return cls(root, backend, compression, on_error == "skip", num_workers, progress)

@@ -1,0 +1,105 @@
+"""Captures runs of samples, here or in workers, and keeps watching for what the probes missed."""
+
+import mmap
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from ..errors import CacheError
+from ..naming import file_of, sample_error
+from ..processes import Failure, Workers, WorkersLost, end_with_parent
+from ..split.capture import Capture, CutFails
+from ..split.entropy import counted_by
+from ..split.plan import Plan
+from ..split.planner import Planner
+from ..split.values import digest
+from ..store.encode import Unstorable
+from ..store.layout import Record
+from .options import Skipped
+
+_LONGEST_ERROR = 200
+
+
+class Surprise(Exception):
+    """A sample did something that no probe did. `index` is None if it would not do it again."""
+
+    def __init__(self, index: int | None, cause: str, error: CacheError | None = None) -> None:
+        super().__init__(index, cause, error)
+        self.index, self.cause, self.error = index, cause, error
+
+
+class Reading:
+    """One pass over the dataset. With no `workers`, it runs in this process."""
+
+    def __init__(self, planner: Planner, plan: Plan, workers: int, skip: bool) -> None:
+        self._sites, self._watch = planner.sites, planner.watch
+        self._workers, self._skip = workers, skip
+        self._capture = Capture(planner.sites, plan, planner.watch, careful=not workers)
+        self._capture.minds_settings = planner.sites.opens is not None
+        self._over = mmap.mmap(-1, 1)  # Shared with the workers, who then drop what they are doing.
+
+    def run(self, job: Callable[[Any], Any], tasks: Iterable[Any]) -> Generator[Any, None, None]:
+        """The job's result for each task, in any order."""
+        self._sites.release()
+        if not self._workers:
+            with self._watch.borrowed(0):
+                yield from map(job, tasks)
+            return
+        options = {"num_workers": self._workers, "multiprocessing_context": "fork", "in_order": False}
+        with closing(Workers(job, partial(end_with_parent, os.getpid()), **options)) as workers:
+            try:
+                workers.start(iter(tasks), seed=0)
+                for _, result in iter(workers.receive, None):
+                    if isinstance(result, Failure):
+                        raise result.rebuilt()
+                    yield result
+            except WorkersLost as error:
+                raise CacheError(
+                    f"A worker was lost while building the cache: {error}\n"
+                    "It crashed or ran out of memory. Pass num_workers=0 to build here, and see why."
+                ) from error
+            finally:
+                self._over[0] = 1
+
+    def records(self, span: range) -> Iterator[Record | Skipped]:
+        """For a job to go through to the end. Raises Surprise, after the last record at the latest."""
+        with counted_by(self._watch):
+            before = self._watch.snapshot()
+            for index in span:
+                if self._over[0]:
+                    raise CacheError("The build was given up.")
+                yield self._record(index)
+            if self._watch.snapshot() != before:
+                raise Surprise(self._first_to_draw(span), "it drew random numbers during the build")
+
+    def _record(self, index: int) -> Record | Skipped:
+        try:
+            return self._capture.record(index)
+        except CutFails as failure:
+            raise Surprise(index, str(failure)) from None
+        except Exception as error:
+            if self._skip and not isinstance(error, MemoryError | Unstorable) and not self._loads(index):
+                text = " ".join(f"{type(error).__name__}: {error}".split())
+                return Skipped(index, file_of(self._sites.dataset, index), text[:_LONGEST_ERROR])
+            step = self._capture.blame(error)
+            named = sample_error(self._sites.dataset, index, step, error, skippable=not self._skip)
+            raise Surprise(index, str(error), named) from error
+
+    def _loads(self, index: int) -> bool:
+        """Whether it was only our stand-in, or bad luck, that made it fail."""
+        with self._watch.borrowed(index):
+            try:
+                digest(self._sites.read(index, None))
+            except Exception:
+                return False
+        return True
+
+    def _first_to_draw(self, span: range) -> int | None:
+        for index in span:
+            before = self._watch.snapshot()
+            self._record(index)
+            if self._watch.snapshot() != before:
+                return index
+        return None

@@ -1,0 +1,330 @@
+"""Fills an unfinished folder shard by shard, taking up what an earlier build left there, and publishes it."""
+
+import hashlib
+import json
+import math
+import os
+import time
+import zlib
+from contextlib import closing, suppress
+from itertools import count as numbers
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import __version__
+from ..caches.root import MARKER_TEXT, examine, remove, remove_work
+from ..fingerprint.recipe import Fingerprint
+from ..fingerprint.sources import first_change
+from ..fingerprint.walker import hash_of
+from ..naming import file_of
+from ..split.extended import Extended
+from ..split.plan import Plan
+from ..split.planner import Planner
+from ..store import files
+from ..store.backend import CHECKSUM, ENTRY_BYTES, FORM, Writer
+from ..store.disk import DiskStore
+from ..store.fields import Field, common_fields
+from ..store.form_table import FormTable
+from ..store.lmdb_backend import LmdbWriter
+from ..store.manifest import FORMAT, Manifest
+from ..store.stored_forms import StoredForms
+from ..store.zarr_writer import Misfit, ZarrWriter, zstd
+from .budget import DiskBudget, estimate
+from .builder import first_difference
+from .options import Built, Options, Skipped
+from .probing import on_one_thread, recompute, spread
+from .progress import progress_bar, say
+from .reading import Reading
+from .reuse import offered_classes
+from .shards import ShardJob, note_name, read_note, span_of, write_note
+
+#: A shard is what an interruption can cost. It is the smallest that any of these asks for.
+_FEWEST_SHARDS = 8
+_SHARD_BYTES = 256 << 20
+_SHARD_SECONDS = 10
+_SHARD_SAMPLES = range(8, 1 << 16)
+#: Each is a file or more, and a memory map.
+_MOST_SHARDS = 2048
+
+
+class Staging:
+    """The caller holds the folder's lock."""
+
+    def __init__(self, folder: Path, planner: Planner, fingerprint: Fingerprint, options: Options) -> None:
+        self._folder, self._planner, self._fingerprint, self._options = folder, planner, fingerprint, options
+        self._backend = options.backend or "lmdb"
+        self._count = len(planner.sites.dataset)
+        job = read_note(folder, files.JOB)
+        self._job: dict[str, Any] = job if job and job.get("release") == [FORMAT, __version__] else {}
+        self._done: set[int] = set()
+        self._inherited = bool(self._job)
+
+    @property
+    def hints(self) -> dict[str, Any] | None:
+        """What the interrupted build had learned."""
+        return self._job.get("hints")
+
+    @property
+    def has_shards(self) -> bool:
+        return any(path.stem.isdigit() for path in (self._folder / files.WORK).glob("*.json"))
+
+    def discard(self) -> None:
+        remove(self._folder, keeping=(files.LOCK,))
+        self._job, self._done = {}, set()
+
+    def fill(self, plan: Plan, workers: int) -> Built:
+        """Raises Surprise if the plan turns out not to hold."""
+        recipe = hash_of(self._recipe(plan))
+        if self._job.get("recipe") != recipe or not self._take_up(plan):
+            self.discard()
+        elif self._inherited and self._done:
+            say(f"resuming an interrupted build: {self._finished():,} of {self._count:,} samples are done")
+        self._inherited = False
+        size = self._check_space(plan)
+        if not self._job:
+            fields = common_fields(list(self._planner.records.values())) if self._backend == "zarr" else []
+            self._start(plan, recipe, self._shard_size(size, workers), fields)
+        while True:
+            try:
+                self._write_shards(plan, workers)
+                return self._seal(plan)
+            except Misfit as misfit:  # A field's size varies after all, so it cannot be an ordinary array.
+                fields = [field for field in self._fields() if field in misfit.args[0]]
+                shard_size = self._job["shard_size"]
+                self.discard()
+                self._start(plan, recipe, shard_size, fields)
+
+    def publish(self, built: Built, replaces: list[str]) -> Built:
+        assert isinstance(built.store, DiskStore)
+        manifest, planner = built.store.manifest, self._planner
+        frozen = any(cut.frozen for cut in built.plan.values())
+        repeatable = not frozen or first_difference(planner, built) is None
+        manifest.recipe = {**self._recipe(built.plan), "repeatable": repeatable}
+        manifest.hints = planner.hints(planner.witnesses())
+        manifest.replaces = replaces
+        manifest.write(self._folder)
+        skipped = [entry.index for entry in built.skipped]
+        name = hash_of(
+            [FORMAT, self._recipe(built.plan), self._backend, manifest.compression, self._sources, skipped]
+        )
+        for number in numbers(1):
+            target = self._folder.with_name(name if number == 1 else f"{name}-{number}")
+            # It has our fingerprint, and yet it would not do.
+            if (
+                (old := examine(target))
+                and old.state in ("ready", "stale", "damaged")
+                and not target.is_symlink()
+            ):
+                with suppress(OSError):
+                    remove(target, old.manifest)
+            if not os.path.lexists(target):
+                break
+        self._folder.rename(target)
+        files.sync_folder(target.parent)
+        remove_work(target)
+        return built._replace(store=DiskStore(target, manifest, self._forms(target, manifest)))
+
+    def _recipe(self, plan: Plan) -> dict[str, Any]:
+        return {
+            "parts": self._fingerprint.parts(plan, self._planner.wary),
+            "cuts": self._fingerprint.cuts(plan),
+        }
+
+    def _fields(self) -> list[Field]:
+        return [Field.from_json(entry) for entry in self._job["fields"]]
+
+    def _writer(self) -> Writer:
+        if self._backend == "lmdb":
+            return LmdbWriter(self._folder)
+        return ZarrWriter(self._folder, self._job["shard_size"], self._fields(), self._job["piece"])
+
+    def _shards(self) -> range:
+        return range(-(-self._count // self._job["shard_size"]))
+
+    def _span(self, number: int) -> range:
+        return span_of(number, self._job["shard_size"], self._count)
+
+    def _finished(self) -> int:
+        return sum(len(self._span(number)) for number in self._done)
+
+    def _note(self, number: int) -> dict[str, Any] | None:
+        note = read_note(self._folder, note_name(number))
+        return note if note and note["job"] == self._job["id"] else None
+
+    def _take_up(self, plan: Plan) -> bool:
+        """Finds the finished shards. False if the source has changed since: any of them may then be stale."""
+        for leftover in (self._folder / files.WORK).glob("*_*_*.tmp"):
+            leftover.unlink()
+        if not self._writer().is_intact() or first_change(self._job["sources"]):
+            return False
+        self._done = set()
+        firsts: list[tuple[int, int]] = []
+        for number in self._shards():
+            if (note := self._note(number)) is None or (note["skipped"] and not self._options.skip):
+                continue
+            if first_change(note["sources"]):
+                return False
+            paths = ((self._folder / name, size) for name, (size, _) in note["files"].items())
+            if all(path.is_file() and path.stat().st_size == size for path, size in paths):
+                self._done.add(number)
+                stored = sorted(set(self._span(number)) - {entry[0] for entry in note["skipped"]})
+                firsts += zip(stored[:1], note["index"][CHECKSUM], strict=False)
+        if any(cut.frozen for cut in plan.values()):
+            return True
+        return all(self._still_gives(plan, *firsts[place]) for place in spread(len(firsts), 8))
+
+    def _still_gives(self, plan: Plan, index: int, checksum: int) -> bool:
+        for make in (recompute, on_one_thread):
+            with suppress(Exception):
+                if (record := make(self._planner, plan, index)) and zlib.crc32(record.data) == checksum:
+                    return True
+        return False
+
+    def _check_space(self, plan: Plan) -> float:
+        """Returns the bytes for each sample."""
+        budget, left = DiskBudget(self._folder.parent), self._count - self._finished()
+        for record in self._planner.records.values():
+            FormTable().add(record.form)  # Refuses now what it would refuse later.
+        codec = zstd() if self._options.compression else None
+        size_of = (lambda data: min(len(codec.encode(data)), len(data))) if codec else len
+        size = estimate(self._planner, plan, budget, ENTRY_BYTES, size_of)
+        budget.require(size * left, left)
+        return size
+
+    def _shard_size(self, sample_bytes: float, workers: int) -> int:
+        seconds = self._planner.seconds_per_record
+        # Enough to keep many workers busy to the end, unless the build is over at once anyway.
+        fewest = max(_FEWEST_SHARDS, min(4 * workers, int(10 * seconds * self._count)))
+        size = min(
+            self._count / fewest, _SHARD_BYTES / sample_bytes, _SHARD_SECONDS / seconds, _SHARD_SAMPLES.stop
+        )
+        shards = math.ceil(self._count / max(size, _SHARD_SAMPLES.start))
+        return max(1, math.ceil(self._count / max(1, min(shards, _MOST_SHARDS))))
+
+    def _start(self, plan: Plan, recipe: str, shard_size: int, fields: list[Field]) -> None:
+        planner, piece = self._planner, None
+        if self._options.compression:
+            moved = sum(field.nbytes for field in fields if field.moved)
+            rest = float(np.mean([len(record.data) - moved for record in planner.records.values()] or [1]))
+            piece = min(max(1 << math.ceil(math.log2(max(rest, 1))), 1 << 12), 1 << 16)
+        for file in self._fingerprint.files(plan, planner.wary):
+            planner.sites.opens.note(file)
+        live = {(site, place) for site, cut in plan.items() for place in range(cut.at, len(cut.steps))}
+        self._job = {
+            "release": [FORMAT, __version__],
+            "id": f"{time.time_ns():x}-{os.getpid():x}",
+            "recipe": recipe,
+            "hints": planner.hints(planner.probes),
+            "shard_size": shard_size,
+            "fields": fields,
+            "piece": piece,
+            "sources": planner.sites.opens.entries(ignoring=live),
+        }
+        files.write_file(self._folder, files.MARKER, MARKER_TEXT)
+        self._writer().create()
+        write_note(self._folder, files.JOB, self._job)
+
+    def _write_shards(self, plan: Plan, workers: int) -> None:
+        sites, todo = self._planner.sites, [number for number in self._shards() if number not in self._done]
+        reading = Reading(self._planner, plan, min(workers, len(todo)), self._options.skip)
+        lists_files = any(
+            os.path.isfile(file_of(sites.dataset, index) or "") for index in self._planner.probes
+        )
+        job = ShardJob(
+            self._folder,
+            self._job["id"],
+            self._job["shard_size"],
+            self._writer(),
+            reading,
+            sites,
+            self._fingerprint.is_folder,
+            lists_files,
+        )
+        bar = progress_bar(self._count, self._options.progress, self._finished())
+        with bar, closing(reading.run(job, todo)) as results:
+            for samples in results:
+                bar.update(samples)
+
+    def _seal(self, plan: Plan) -> Built:
+        """Joins the shards' notes into a store that can be audited. Only the manifest is left to write."""
+        index, forms = np.zeros((self._count, 4), np.int64), FormTable()
+        index[:, FORM] = -1
+        listing = files.write_file(self._folder, files.MARKER, MARKER_TEXT)
+        skipped: list[Skipped] = []
+        with files.new_file(self._folder, files.SOURCES) as file:
+            sources = _SourceList(file)
+            sources.add(self._job["sources"])
+            for number in self._shards():
+                if (note := self._note(number)) is None:
+                    raise OSError(f"{note_name(number)} was removed during the build")
+                span, entries = self._span(number), np.array(note["index"], np.int64).T
+                entries[:, FORM] = np.array(forms.merge(note["forms"]), np.int64)[entries[:, FORM]]
+                index[np.delete(span, [entry[0] - span.start for entry in note["skipped"]])] = entries
+                skipped += map(Skipped._make, note["skipped"])
+                listing |= note["files"]
+                sources.add(note["sources"])
+        self._sources = sources.digest()
+        layout, own = self._writer().seal(index)
+        source = self._planner.sites.dataset
+        source = source.dataset if type(source) is Extended else source
+        root = getattr(source, "__dict__", {}).get("root")
+        manifest = Manifest(
+            cachedata=__version__,
+            id=self._job["id"],
+            created=int(time.time()),
+            backend=self._backend,
+            compression=self._options.compression,
+            dataset=type(source).__name__,
+            source=os.fspath(root) if isinstance(root, str | Path) else None,
+            count=self._count,
+            shard_size=self._job["shard_size"],
+            skipped=skipped,
+            transforms=_transforms(plan),
+            classes=_class_names(source),
+            recipe={},
+            hints={},
+            replaces=[],
+            forms=forms.as_json(),
+            layout=json.loads(json.dumps({**layout, "checksum": zlib.crc32(index.reshape(-1).data)})),
+            files={**listing, files.SOURCES: (file.size, file.checksum), **own},
+        )
+        return Built(plan, DiskStore(self._folder, manifest, self._forms(self._folder, manifest)), skipped)
+
+    def _forms(self, folder: Path, manifest: Manifest) -> StoredForms:
+        return StoredForms(folder, manifest, offered_classes(self._planner, self._fingerprint))
+
+
+class _SourceList:
+    def __init__(self, file: files.NewFile) -> None:
+        self._file = file
+        self._hashes: list[np.ndarray] = []
+
+    def add(self, entries: list[Any]) -> None:
+        self._file.write(json.dumps(entries, separators=(",", ":")).encode() + b"\n")
+        contents = (hash_of([path, size, content or times]) for path, size, *times, content in entries)
+        self._hashes.append(np.array([int(content, 16) for content in contents], np.uint64))
+
+    def digest(self) -> str:
+        """Of the files and their contents, however they were shared out among the shards."""
+        return hashlib.sha256(np.unique(np.concatenate(self._hashes)).tobytes()).hexdigest()
+
+
+def _transforms(plan: Plan) -> list[dict[str, Any]]:
+    return [
+        {
+            "site": site,
+            "name": cut.name,
+            "joint": cut.joint,
+            "cached": [str(step.name) for step in cut.cached],
+            "live": [str(step.name) for step in cut.live],
+        }
+        for site, cut in plan.items()
+    ]
+
+
+def _class_names(dataset: Any) -> list[str] | None:
+    names = getattr(dataset, "classes", None)
+    listed = isinstance(names, list | tuple) and len(names) <= 100_000 and all(type(n) is str for n in names)
+    return list(names or ()) if listed else None

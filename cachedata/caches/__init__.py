@@ -1,0 +1,1 @@
+"""Caches on disk as a whole: finding, locking, opening, verifying and removing them."""

@@ -1,0 +1,96 @@
+"""A cache on its own, without the dataset that it was built from."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..batch.pipeline import Pipeline
+from ..build.builder import planning
+from ..build.probing import probe
+from ..errors import CacheError
+from ..split.extended import Extended
+from ..split.plan import Plan, Unsplittable
+from ..store.disk import DiskStore
+from ..store.manifest import Manifest
+from ..store.rewrite import redeferred
+from ..store.stored_forms import StoredForms
+from .root import caches_at, resolve_root
+
+
+class Stored:
+    """Stands where the dataset would."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+        if manifest.classes is not None:
+            self.classes = manifest.classes
+
+    def __len__(self) -> int:
+        return self._manifest.length
+
+    def __getitem__(self, index: Any) -> Any:
+        raise TypeError(f"A cache that is opened without its source takes whole numbers, not {index!r}.")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"A cache that is opened without its source has no attribute {name!r}.")
+
+    def _cachedata_identity(self) -> str:
+        return self._manifest.id
+
+
+def locate(path: Any) -> Stored:
+    """The cache at `path`: a cache's folder, or a root with just one."""
+    caches = caches_at(path)
+    finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or caches[:1]
+    finished = [cache for cache in finished if cache.state != "replaced"] or finished
+    if not finished:
+        raise CacheError(f"There is no cache in {resolve_root(path)}. `cachedata build` makes one.")
+    if len(finished) > 1:
+        root = finished[0].folder.parent
+        raise CacheError(
+            f"{root} holds {len(finished)} caches. Name the folder of one, such as {finished[0].folder}. "
+            f"`cachedata ls {root}` tells them apart."
+        )
+    if finished[0].error:
+        raise finished[0].error
+    assert finished[0].manifest is not None
+    return Stored(finished[0].folder, finished[0].manifest)
+
+
+def open_pipeline(stored: Stored, transform: Callable[[Any], Any] | None) -> Pipeline:
+    """Every step of `transform` is live, since nothing is written."""
+    plain = Pipeline(stored, {}, _store(stored, []))
+    if plain.length:
+        plain.sample(0)  # What cannot be read without the source is refused now.
+    if transform is None or not plain.length:
+        return plain
+    return Pipeline(stored, _live_plan(plain, transform), _store(stored, [0]))
+
+
+def _store(stored: Stored, sites: list[int]) -> DiskStore:
+    folder, manifest = stored._folder, stored._manifest
+    joint = [transform["site"] for transform in manifest.transforms if transform["joint"]]
+    return DiskStore(folder, manifest, StoredForms(folder, manifest, (), partial(redeferred, joint, sites)))
+
+
+class _Samples:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._read, self._length = pipeline.sample, pipeline.length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self._read(index)
+
+
+def _live_plan(plain: Pipeline, transform: Callable[[Any], Any]) -> Plan:
+    try:
+        with planning(Extended(_Samples(plain), transform)) as planner:
+            probe(planner, skip=False)
+            (cut,) = planner.unproved_plan().values()
+    except Unsplittable as reason:
+        raise CacheError(f"The transform cannot be applied to this cache: {reason}.") from None
+    return {0: replace(cut, at=0, reasons=("passed to open",) * len(cut.steps), frozen=frozenset())}

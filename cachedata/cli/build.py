@@ -1,0 +1,66 @@
+"""`cachedata build`: makes a cache on disk ahead of training."""
+
+import argparse
+import time
+import warnings
+
+from ..errors import CacheError, CacheWarning
+from ..store.manifest import BACKENDS, COMPRESSIONS
+from . import source
+from .shared import DEFAULT_ROOT, Commands, add_command, at_least, show, users_code
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "build",
+        run,
+        "build a cache on disk",
+        "Builds a cache, resumes an interrupted build, or finds that the cache is up to date. A script that "
+        "wraps the same dataset with the same path then uses it. An image folder without --transform is "
+        "stored decoded, which suits any pipeline that starts with a random step.",
+    )
+    parser.add_argument("source", metavar="SOURCE", help=source.HELP)
+    parser.add_argument("--transform", metavar="module:name", help=source.TRANSFORM_HELP)
+    parser.add_argument("--backend", choices=BACKENDS, help="default: lmdb, unless there is a zarr cache")
+    parser.add_argument("--path", metavar="P", help=f"the root for the cache's folder ({DEFAULT_ROOT})")
+    parser.add_argument(
+        "--num-workers", type=at_least(0), metavar="N", help="processes (default: all cores; 0: this one)"
+    )
+    parser.add_argument("--compression", choices=COMPRESSIONS, help="lossless, smaller and slower; zarr only")
+    parser.add_argument(
+        "--on-error",
+        choices=["raise", "skip"],
+        default="raise",
+        help="whether an unreadable sample stops the build (the default), or is left out and listed",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..caches.root import resolve_root
+    from ..dataset import CachedDataset
+
+    root = resolve_root(arguments.path)
+    with users_code(), warnings.catch_warnings():
+        dataset, transform, hidden = source.load_with_transform(arguments.source, arguments.transform)
+        warnings.filterwarnings("error", ".* runs uncached", CacheWarning)
+        start = time.perf_counter()
+        try:
+            cached = CachedDataset(
+                dataset,
+                transform,
+                backend=arguments.backend,
+                path=root,
+                compression=arguments.compression,
+                on_error=arguments.on_error,
+                num_workers=arguments.num_workers,
+            )
+        except CacheWarning as warning:
+            raise CacheError(f"Nothing was built. {warning}") from None
+        except CacheError as error:
+            raise CacheError(str(error).replace('on_error="skip"', "--on-error skip")) from None
+    seconds, explanation = time.perf_counter() - start, cached.explain()
+    result = {**explanation.as_dict(), "built": not cached._found, "seconds": seconds, "hidden": hidden}
+    verdict = "Up to date: nothing was built." if cached._found else f"Built in {seconds:.1f} s."
+    show(arguments, result, f"{explanation}\n{verdict}")
+    return 0

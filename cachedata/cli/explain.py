@@ -1,0 +1,57 @@
+"""`cachedata explain`: which steps are cached, for a dataset or for a built cache."""
+
+import argparse
+import os
+from typing import Any
+
+from ..caches.root import caches_at
+from . import source
+from .shared import Commands, add_command, show, users_code
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "explain",
+        run,
+        "show which steps are cached, and why",
+        "For a dataset, probes a few samples and shows the split and the size that a build would have. "
+        "Nothing is built. For a cache, shows which steps it holds.",
+    )
+    parser.add_argument("source", metavar="SOURCE", help=f"{source.HELP}; or a cache's folder")
+    parser.add_argument("--transform", metavar="module:name", help=source.TRANSFORM_HELP)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..caches.opened import locate, open_pipeline
+    from ..explanation import explain_opened
+
+    with users_code():
+        if os.path.isdir(arguments.source) and caches_at(arguments.source):
+            transform = arguments.transform and source.load_transform(arguments.transform)
+            pipeline = open_pipeline(locate(arguments.source), transform)
+            explanation = explain_opened(pipeline.plan, pipeline.store)
+        else:
+            explanation = _forecast(*source.load_with_transform(arguments.source, arguments.transform)[:2])
+    show(arguments, explanation.as_dict(), str(explanation))
+    return 0
+
+
+def _forecast(dataset: Any, transform: Any) -> Any:
+    from ..build.budget import estimate
+    from ..build.builder import planning
+    from ..build.probing import probe
+    from ..explanation import explain_declined, explain_unbuilt
+    from ..split.extended import Extended
+    from ..split.plan import Unsplittable
+    from ..store.backend import ENTRY_BYTES
+
+    dataset = dataset if transform is None else Extended(dataset, transform)
+    try:
+        with planning(dataset) as planner:
+            probe(planner, skip=True)  # A broken file is for the build to report.
+            plan = planner.plan()
+            nbytes = estimate(planner, plan, None, ENTRY_BYTES) * len(dataset)
+    except Unsplittable as reason:
+        return explain_declined(dataset, f"{reason}. {reason.fix}")
+    return explain_unbuilt(plan, len(dataset), int(nbytes))

@@ -1,0 +1,65 @@
+"""`cachedata ls`: the caches in a root."""
+
+import argparse
+from datetime import datetime
+from typing import Any
+
+from ..caches.root import Cache, caches_at, resolve_root
+from ..machine import format_bytes
+from .shared import Commands, add_command, add_place, place_of, show
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "ls",
+        run,
+        "list the caches in a root",
+        "Lists each cache with its state: ready, replaced (a later build took its place), stale (a "
+        "recomputed sample differed), building, unfinished, damaged, newer (a later release wrote it) or "
+        "unreadable. It looks at manifests and file sizes, and not at the source.",
+    )
+    add_place(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    entries = [describe(cache) for cache in caches_at(place_of(arguments))]
+    rows = [("Name", "State", "Backend", "Samples", "Size", "Built", "Dataset", "Cached steps")]
+    rows += [
+        (
+            entry["name"],
+            entry["state"],
+            "+".join(filter(None, (entry["backend"], entry["compression"]))),
+            "" if entry["samples"] is None else f"{entry['samples']:,}",
+            format_bytes(entry["nbytes"]),
+            (entry["created"] or "")[:16].replace("T", " "),
+            " ".join(filter(None, (entry["dataset"], entry["source"]))),
+            ", ".join(entry["cached"]),
+        )
+        for entry in entries
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if entries else []
+    size, root = format_bytes(sum(entry["nbytes"] for entry in entries)), resolve_root(place_of(arguments))
+    total = f"{len(entries)} cache{'s' * (len(entries) != 1)}, {size}, in {root}"
+    show(arguments, entries, "\n".join([*table, total]))
+    return 0
+
+
+def describe(cache: Cache) -> dict[str, Any]:
+    manifest = cache.manifest
+    return {
+        "name": cache.folder.name,
+        "path": str(cache.folder),
+        "state": cache.state,
+        "problem": cache.error and str(cache.error),
+        "nbytes": cache.nbytes,
+        "backend": manifest and manifest.backend,
+        "compression": manifest and manifest.compression,
+        "samples": manifest and manifest.length,
+        "skipped": manifest and len(manifest.skipped),
+        "created": manifest and datetime.fromtimestamp(manifest.created).astimezone().isoformat(),
+        "dataset": manifest and manifest.dataset,
+        "source": manifest and manifest.source,
+        "cached": [step for entry in manifest.transforms for step in entry["cached"]] if manifest else [],
+    }

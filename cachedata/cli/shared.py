@@ -1,0 +1,53 @@
+"""What several commands take and print."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, TypeAlias
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+DEFAULT_ROOT = "default: $CACHEDATA_DIR, or else your cache folder"
+
+
+def add_command(
+    commands: Commands, name: str, run: Callable[[argparse.Namespace], int], summary: str, description: str
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=description)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_place(parser: argparse.ArgumentParser) -> None:
+    """Either spelling is taken, since `build` needs the flag."""
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("place", metavar="PATH", nargs="?", help=f"a root, or one cache ({DEFAULT_ROOT})")
+    group.add_argument("--path", metavar="P", help="the same as PATH")
+
+
+def place_of(arguments: argparse.Namespace) -> str | None:
+    return arguments.path if arguments.place is None else arguments.place
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return whole_number
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    """What a dataset prints must not spoil the JSON."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def show(arguments: argparse.Namespace, result: Any, text: str) -> None:
+    # A file's name need not be valid Unicode.
+    print(json.dumps(result, indent=2) if arguments.json else text.encode(errors="backslashreplace").decode())

@@ -1,0 +1,1 @@
+"""Says what a cache depends on: code, state and source files."""

@@ -1,0 +1,182 @@
+"""The fingerprint of what makes a cache's records, other than the source files' contents."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torchvision.datasets import DatasetFolder
+
+from ..augment.rules import rule_for
+from ..errors import CacheError
+from ..split.extended import Extended
+from ..split.plan import Plan
+from ..split.sites import Sites
+from ..split.steps import steps_of
+from .libraries import settings
+from .walker import Walker, hash_of
+
+_FOLDER_OWN = ("root", "samples", "imgs", "extensions", "transform", "target_transform", "transforms")
+
+
+class _Group(NamedTuple):
+    """The parts of one thing. `site` is None for the dataset, and `place` for a whole transform."""
+
+    site: int | None
+    place: int | None
+    walker: Walker
+
+
+class Fingerprint:
+    """Made before the dataset is read, of the dataset and of every step. A recipe selects from that.
+
+    An ImageFolder's code is known, so its recipe says only what it stores. However its root is spelled, and
+    whether its transform is absent, wholly live or passed to CachedDataset, the cache is the same.
+    """
+
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        self._large: dict[int, tuple[Any, str]] = {}
+        self._chains = _folder_chains(sites)
+        self._labels = _unique(sites.names)
+        self._groups = self._walk()
+        self._parts = {label: part for group in self._groups for label, part in group.walker.parts.items()}
+        self._scratch: set[str] = set()
+
+    @property
+    def is_folder(self) -> bool:
+        return self._chains is not None
+
+    @property
+    def first_sites(self) -> list[int]:
+        """For a folder: the sites that its images go through, in order."""
+        return (self._chains or {}).get("transform", [])
+
+    @property
+    def classes(self) -> list[type]:
+        """Every class that the dataset and its steps lead to."""
+        return [cls for group in self._groups for cls in group.walker.classes]
+
+    def differences(self, parts: dict[str, str]) -> list[str]:
+        """The labels of a cache's parts that are not so now."""
+        return [label for label, part in parts.items() if self._parts.get(label) != part]
+
+    def leave_out_scratch(self) -> None:
+        """Call after some reads. What they changed is a counter, a memo or a handle, and not a setting.
+
+        Bulk data stays in, as it was: one edit in place must not hide all other changes to it.
+        """
+        for before, after in zip(self._groups, self._walk(), strict=False):
+            old, new = before.walker, after.walker
+            for label, part in old.parts.items():
+                bulk = label in old.lengths and old.lengths[label] == new.lengths.get(label)
+                if new.parts.get(label) != part and not bulk:
+                    self._scratch.add(label)
+
+    def parts(self, plan: Plan, wary: bool) -> dict[str, str]:
+        walkers = self._selected(plan, wary)
+        return {label: part for w in walkers for label, part in w.parts.items() if label not in self._scratch}
+
+    def files(self, plan: Plan, wary: bool) -> list[str]:
+        """Those that are held open or mapped."""
+        return sorted({file for walker in self._selected(plan, wary) for file in walker.files})
+
+    def cuts(self, plan: Plan) -> dict[str, str]:
+        """Where each transform is cut. Caches with equal parts and cuts have equal records."""
+        chains = self._chains or {}
+        cuts = {
+            name: f"{sum(plan[s].at for s in chain if s in plan)} cached" for name, chain in chains.items()
+        }
+        if not chains or any(site in plan and plan[site].live for site in chains["target_transform"]):
+            for site, cut in sorted(plan.items()):
+                kind = ", joint" * cut.joint + ", deferred" * bool(cut.live)
+                cuts[self._labels[site]] = f"site {site}, {cut.at} cached{kind}"
+        return cuts
+
+    def _selected(self, plan: Plan, wary: bool) -> Iterator[Walker]:
+        for site, place, walker in self._groups:
+            cut = None if site is None else plan.get(site)
+            if site is None:
+                yield walker
+            elif cut is None or site in self._sites.touched or (cut.joint and (cut.at or wary)):
+                if place is None:  # The dataset may use any of it.
+                    yield walker
+            elif place is None or cut.joint:
+                continue
+            # After a build that could not tell which step was random, every suspect counts.
+            elif place < cut.at or (wary and not rule_for(cut.steps[place].function)):
+                yield walker
+
+    def _walk(self) -> list[_Group]:
+        groups = [self._group(None, None, {**settings(), **self._dataset()})]
+        chains = self._chains or {label: [site] for site, label in enumerate(self._labels)}
+        for name, chain in chains.items():
+            number = 0
+            for site in chain:
+                transform = self._sites.transforms[site]
+                groups.append(self._group(site, None, {self._labels[site]: transform}))
+                for place, step in enumerate(steps_of(transform)):
+                    groups.append(self._group(site, place, {f"{name}[{number}] {step.name}": step.function}))
+                    number += 1
+        return groups
+
+    def _group(self, site: int | None, place: int | None, roots: dict[str, Any]) -> _Group:
+        walker = Walker(self._large)
+        for label, value in roots.items():
+            try:
+                walker.add(label, value)
+            except RecursionError:
+                raise CacheError(
+                    f"The state of {label} is nested too deeply to fingerprint. Keep it in flat lists or "
+                    "arrays, or use the memory backend."
+                ) from None
+        return _Group(site, place, walker)
+
+    def _dataset(self) -> dict[str, Any]:
+        dataset = self._sites.with_stand_ins()
+        if self._chains is None:
+            return {"dataset": dataset, "the number of samples": len(dataset)}
+        folder = dataset.dataset if type(dataset) is Extended else dataset
+        rest = object.__new__(type(folder))
+        vars(rest).update({name: value for name, value in vars(folder).items() if name not in _FOLDER_OWN})
+        root = os.path.join(folder.root, "")
+        names = [os.fspath(path) for path, _ in folder.samples]
+        return {
+            "the folder's path": os.path.realpath(root),
+            "the list of files": hash_of(
+                [n[len(root) :] if n.startswith(root) else os.path.abspath(n) for n in names]
+            ),
+            "the list of labels": [label for _, label in folder.samples],
+            "dataset": rest,
+        }
+
+
+def _folder_chains(sites: Sites) -> dict[str, list[int]] | None:
+    """The sites that a DatasetFolder's images and labels go through. None for any other dataset."""
+    extended = type(sites.dataset) is Extended
+    folder = sites.dataset.dataset if extended else sites.dataset
+    methods = ("__getitem__", "__len__")
+    if any(getattr(type(folder), name) is not getattr(DatasetFolder, name) for name in methods):
+        return None
+    if not isinstance(folder.root, str | os.PathLike) or not all(
+        isinstance(path, str | os.PathLike) for path, _ in folder.samples
+    ):
+        return None
+    numbers = {id(transform): site for site, transform in enumerate(sites.transforms)}
+    first = [folder.transform, sites.dataset.transform if extended else None]
+    chains = {
+        name: [numbers.get(id(transform), -1) for transform in transforms if transform is not None]
+        for name, transforms in (("transform", first), ("target_transform", [folder.target_transform]))
+    }
+    return (
+        chains if sorted(site for c in chains.values() for site in c) == list(range(len(numbers))) else None
+    )
+
+
+def _unique(names: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    labels = []
+    for name in names:
+        seen[name] += 1
+        labels.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return labels

@@ -1,0 +1,37 @@
+"""Keeps a dataset's per-sample attributes in line with its samples, after some were skipped."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .errors import CacheError
+
+_ALIGNED = ("targets", "labels", "samples", "imgs")
+#: These may have as many entries as there are samples, by chance.
+_PER_CLASS = ("classes", "class_to_idx")
+
+
+class Misaligned(CacheError, AttributeError):
+    """An AttributeError too, so that `hasattr` says no."""
+
+
+def is_per_sample(name: str, value: Any, count: int) -> bool:
+    if name in _PER_CLASS or isinstance(value, str | bytes | type):
+        return False
+    try:
+        return len(value) == count
+    except TypeError:
+        return False
+
+
+def aligned(name: str, value: Any, kept: np.ndarray) -> Any:
+    """The entries of a per-sample attribute for the samples that were kept."""
+    if name in _ALIGNED and type(value) in (list, tuple):
+        return type(value)(value[index] for index in kept.tolist())
+    if name in _ALIGNED and isinstance(value, np.ndarray | torch.Tensor):
+        return value[kept]
+    raise Misaligned(
+        f"{name!r} has an entry for each of the dataset's samples, and some of those were skipped, so its "
+        "entries would not line up. Take it from the original dataset, less the indices in explain().skipped."
+    )

@@ -1,0 +1,82 @@
+"""The store for a cache on disk, of either back end. Nothing leaves it that has not been checked."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import CacheError, Damaged
+from .backend import CHECKSUM, ENTRY_BYTES, FORM, LENGTH, START, Reader
+from .extents import BadRow, Extents
+from .files import MANIFEST
+from .layout import ALIGN, Form, Rows
+from .lmdb_backend import LmdbReader
+from .manifest import LARGEST, Manifest
+from .zarr_reader import ZarrReader
+
+
+class DiskStore:
+    """It only reads, takes no lock and holds no descriptor, so it can be opened twice, forked and pickled."""
+
+    def __init__(self, folder: Path, manifest: Manifest, forms: Sequence[Form]) -> None:
+        """Raises Damaged."""
+        self.folder, self.manifest, self.forms = folder, manifest, forms
+        self.nbytes = manifest.nbytes
+        manifest.check_files(folder)
+        self._reader: Reader = (LmdbReader if manifest.backend == "lmdb" else ZarrReader)(folder, manifest)
+        raw = self._reader.index
+        if len(raw) != ENTRY_BYTES * manifest.count or zlib.crc32(raw.data) != manifest.layout.get(
+            "checksum"
+        ):
+            raise Damaged("its index does not match its checksum", folder)
+        index = np.frombuffer(raw, "<i8").reshape(-1, 4)
+        stored = index[:, FORM] >= 0
+        #: For each stored sample, its index in the source.
+        self.origins = np.flatnonzero(stored)
+        # Copies, so that what is checked here cannot change.
+        self._starts, self._lengths, self._form_ids = (index[stored, n] for n in (START, LENGTH, FORM))
+        self.checksums = index[stored, CHECKSUM].astype(np.uint32)
+        spans = self._starts | self._lengths
+        if (
+            np.flatnonzero(~stored).tolist() != [entry[0] for entry in manifest.skipped]
+            or (self._form_ids >= len(forms)).any()
+            or ((spans < 0) | (spans > 2 * LARGEST) | (spans % ALIGN != 0)).any()
+            or (self._starts + self._lengths > self._reader.ends(self.origins)).any()
+        ):
+            raise Damaged("its index does not fit its files", folder)
+        self._extents: dict[int, Extents] = {}
+
+    @property
+    def buffer(self) -> np.ndarray | None:
+        return self._reader.buffer
+
+    def form_ids(self, indices: np.ndarray) -> np.ndarray:
+        return self._form_ids[indices]
+
+    def rows(self, indices: np.ndarray) -> Rows:
+        lengths = self._lengths[indices]
+        data, starts, apart = self._reader.fetch(self.origins[indices], self._starts[indices], lengths)
+        try:
+            return self.extents(int(self._form_ids[indices[0]])).checked(data, starts, lengths, apart)
+        except BadRow as bad:
+            cause = f"the sizes and offsets of sample {indices[bad.row]} do not fit its record"
+            raise Damaged(cause, self.folder) from None
+
+    def extents(self, form_id: int) -> Extents:
+        if form_id not in self._extents:
+            self._extents[form_id] = Extents(self.forms[form_id])
+        return self._extents[form_id]
+
+    def __deepcopy__(self, memo: Any) -> "DiskStore":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.folder, self.manifest.id, self.forms)
+
+
+def _reopen(folder: Path, build: str, forms: Sequence[Form]) -> DiskStore:
+    if not (folder / MANIFEST).exists() or (manifest := Manifest.read(folder)).id != build:
+        raise CacheError(f"The cache {folder} was removed or rebuilt while in use. Wrap or open it again.")
+    return DiskStore(folder, manifest, forms)

@@ -1,0 +1,112 @@
+"""Writes a cache's files so that each is whole or absent, and outlasts a power cut."""
+
+import errno
+import io
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+MANIFEST = "manifest.json"
+#: Shows that a folder is ours when its manifest is missing or unreadable.
+MARKER = "cachedata.txt"
+SOURCES = "sources.jsonl"
+#: The source files' times, when they were last found to be unchanged but for those.
+STAMPS = "stamps.bin"
+#: There if a recomputed sample has shown that the cache is stale.
+REFUTED = "stale.txt"
+#: The folder of everything that only a build needs.
+WORK = "work"
+LOCK = "work/lock"
+JOB = "work/job.json"
+#: What ends the name of a folder whose build has not finished.
+UNFINISHED = ".partial"
+
+#: The files that a manifest may list.
+STORED_NAME = re.compile(
+    r"cachedata\.txt|sources\.jsonl|data\.mdb|((records|fields)/)?zarr\.json"
+    r"|(index|records/\d+|fields/\w[\w.-]*)/(zarr\.json|c(\.\d+)+)",
+    re.ASCII,
+)
+#: The other files that we write.
+PASSING_NAME = re.compile(
+    r"manifest\.json|stamps\.bin|stale\.txt|work/(lock|turn|job\.json|\d+\.json|\d+_\w+_\w+\.tmp)"
+)
+
+#: By name: the size, and the CRC-32 of a file that holds no samples.
+Listing = dict[str, tuple[int, int | None]]
+
+
+class NewFile:
+    """Has a temporary name until `commit`. So two writers of the same content do each other no harm."""
+
+    def __init__(self, folder: Path, name: str, checked: bool = True) -> None:
+        self.name = name
+        self.size = 0
+        self.checksum = 0 if checked else None
+        self._folder = folder
+        (folder / WORK).mkdir(exist_ok=True)
+        # Not tempfile, whose files only their owner may read.
+        self._temporary = folder / WORK / f"{os.getpid()}_{id(self):x}_{time.time_ns():x}.tmp"
+        self._file = io.BufferedWriter(io.FileIO(self._temporary, "x"), 1 << 18)
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.size += self._file.write(data)
+        if self.checksum is not None:
+            self.checksum = zlib.crc32(data, self.checksum)
+
+    def commit(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._file.close()
+        path = self._folder / self.name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._temporary.replace(path)
+        for parent in Path(self.name).parents:
+            sync_folder(self._folder / parent)
+
+    def close(self) -> None:
+        """Discards the file, unless it was committed."""
+        self._file.raw.close()  # Closing the buffer would write it out, on a disk that may be full.
+        self._temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # During a build, the lock is in it.
+            self._temporary.parent.rmdir()
+
+
+def write_file(folder: Path, name: str, *parts: bytes | memoryview) -> Listing:
+    with new_file(folder, name) as file:
+        for part in parts:
+            file.write(part)
+    return {name: (file.size, file.checksum)}
+
+
+@contextmanager
+def new_file(folder: Path, name: str) -> Iterator[NewFile]:
+    file = NewFile(folder, name)
+    try:
+        yield file
+        file.commit()
+    finally:
+        file.close()
+
+
+def sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot.
+            raise
+    finally:
+        os.close(fd)
+
+
+def checksum_of(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

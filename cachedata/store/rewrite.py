@@ -1,0 +1,70 @@
+"""Other ways to read the same records: with the deferred calls taken out of a form, or with new ones."""
+
+from collections.abc import Collection, Sequence
+from itertools import count
+
+from ..errors import CacheError
+from .form_table import MOST_NODES
+from .layout import Form, Hole, Pick
+from .stored_forms import MOST_DEPTH, is_numbered
+
+
+def redeferred(joint: Collection[int], sites: Sequence[int], form: Form) -> Form:
+    """The sample as if its live steps did nothing, then with a call to each of `sites` in turn.
+
+    The new calls get the first element of a tuple or list, and any other sample whole. `joint` are the
+    sites whose stored input is a call's arguments.
+    """
+    sample = _without_calls(form, joint)
+    calls: list[Form] = []
+    for site in sites:
+        hole = Form("hole", Hole(len(calls)))
+        if sample.tag == "sequence" and sample.children:
+            first, sample = sample.children[0], sample._replace(children=(hole, *sample.children[1:]))
+        else:
+            first, sample = sample, hole
+        calls.append(Form("call", site, (first,)))
+    return form._replace(children=(*calls, sample))
+
+
+def _without_calls(form: Form, joint: Collection[int]) -> Form:
+    *calls, sample = form.children
+    objects = _objects(form)
+    nodes = count()
+
+    def filled(node: Form, depth: int) -> Form:
+        if next(nodes) > MOST_NODES or depth > 2 * MOST_DEPTH:
+            raise CacheError("The cache's samples are too large to be read without their source.")
+        if node.tag == "again":  # The first of them may now be read later, or not at all.
+            return filled(objects[node.meta], depth + 1)
+        if node.tag != "hole":
+            return node._replace(children=tuple(filled(child, depth + 1) for child in node.children))
+        call = calls[node.meta.call]
+        value = filled(call.children[0], depth + 1)
+        if call.meta in joint:  # As a transform answers: with its arguments, or with its keywords.
+            args, kwargs = (_picked(value, Pick(place)) for place in (0, 1))
+            value = args if len(args.children) > 1 or (args.children and node.meta.path) else kwargs
+            value = args.children[0] if value is kwargs and args.children else value
+        for pick in node.meta.path:
+            value = _picked(value, pick)
+        return value
+
+    return filled(sample, 0)
+
+
+def _objects(node: Form) -> list[Form]:
+    """What "again" counts, in the decoder's order."""
+    found = [thing for child in node.children[node.tag == "typed" :] for thing in _objects(child)]
+    return [*found, node] if is_numbered(node.tag, node.meta) else found
+
+
+def _picked(node: Form, pick: Pick) -> Form:
+    if node.tag == "mapping" and pick.length is None and pick.key in node.meta[1]:
+        return node.children[node.meta[1].index(pick.key)]
+    size = len(node.children)
+    if node.tag == "sequence" and pick.length in (None, size) and pick.key in range(-size, size):
+        return node.children[int(pick.key)]
+    raise CacheError(
+        f"This cache cannot be read without its source: the dataset takes item {pick.key!r} from the result "
+        "of a step that is not stored. Wrap the dataset with CachedDataset(dataset, path=...) instead."
+    )
