@@ -68,6 +68,8 @@ class Batch:
 
         None if they have to be made one by one, as when one of them has an error to report.
         """
+        if pipeline.store is not None and pipeline.store.buffer is None:
+            return None  # Such a store copies what is looked up, and these may be thousands of images.
         parts = [task.indices for task in tasks]
         indices = (
             np.concatenate(parts) if isinstance(parts[0], np.ndarray) else list(chain.from_iterable(parts))
