@@ -179,3 +179,15 @@ def test_a_worker_init_fn_that_sets_an_attribute():
 
     with pytest.raises(CacheError, match="before wrapping"):
         next(iter(loader(cache(Listed(ZEROS, stochastic(abs))), num_workers=1, worker_init_fn=replace)))
+
+
+def test_a_step_that_holds_an_object_whose_attributes_all_raise():
+    class Touchy:
+        __slots__ = ("unset",)
+
+        def __getattr__(self, name):
+            raise RuntimeError(name)
+
+    step = Counting(None)
+    step.held = Touchy()
+    assert cache(Listed(ZEROS, step)).explain().cached == ["Counting"]

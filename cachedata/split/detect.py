@@ -99,9 +99,7 @@ def forgetting_new_generators(roots: Iterable[Any]) -> Iterator[None]:
     things = (
         thing for root in roots for thing in reachable(root) if not isinstance(thing, type | ModuleType)
     )
-    before = [
-        (vars(thing), dict(vars(thing))) for thing in things if type(getattr(thing, "__dict__", 0)) is dict
-    ]
+    before = [(own, dict(own)) for own in map(_own_dict, things) if type(own) is dict]
     try:
         yield
     finally:
@@ -110,6 +108,14 @@ def forgetting_new_generators(roots: Iterable[Any]) -> Iterator[None]:
                 if isinstance(value, (*_GENERATORS, np.random.Generator)) and old.get(name) is None:
                     del now[name]
                     now.update({name: None} if name in old else {})
+
+
+def _own_dict(thing: Any) -> Any:
+    """Not through getattr: without a `__dict__` that would ask `__getattr__`, which may raise anything."""
+    try:
+        return object.__getattribute__(thing, "__dict__")
+    except (AttributeError, TypeError):
+        return None
 
 
 def holds_stochastic(root: Any, ignoring: Sequence[Any] = ()) -> bool:
@@ -155,9 +161,14 @@ def _neighbours(thing: Any) -> Iterable[Any]:
         return [v for base in thing.__mro__ if is_users(base.__module__) for v in vars(base).values()]
     try:
         return [cls, *vars(thing).values()]
-    except TypeError:
-        slots = [s for base in cls.__mro__ for s in vars(base).values() if type(s) is MemberDescriptorType]
-        return [cls, *(getattr(thing, slot.__name__, None) for slot in slots)]
+    except Exception:  # It has no `__dict__`, and its `__getattr__` may raise anything.
+        found = [cls]
+        for slot in (
+            s for base in cls.__mro__ for s in vars(base).values() if type(s) is MemberDescriptorType
+        ):
+            with suppress(AttributeError):
+                found.append(slot.__get__(thing))
+        return found
 
 
 def _used_by(function: FunctionType) -> Iterator[Any]:
