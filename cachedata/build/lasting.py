@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from ..caches.lock import holding
-from ..caches.root import remove
+from ..caches.root import examine, remove
 from ..errors import CacheError, CacheWarning
 from ..fingerprint.opens import Opens
 from ..fingerprint.recipe import Fingerprint
@@ -31,6 +31,11 @@ _NO_ROOM = 16 << 20
 
 def find_or_build(planner: Planner, options: Options, root: Path) -> Built:
     """Raises Unsplittable or CacheError."""
+    if examine(root):
+        raise CacheError(
+            f"{root} is one cache's folder, and path is the root that holds such folders. "
+            f"Pass {root.parent}, or read the cache with CachedDataset.open."
+        )
     fingerprint = Fingerprint(planner.sites)
     planner.sites.opens = Opens(absolute=fingerprint.is_folder)
     search = Search(root, planner, fingerprint, options)

@@ -66,10 +66,8 @@ def _acquire(path: Path, before_waiting: Callable[[], None]) -> int | None:
         path.parent.mkdir(exist_ok=True)
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except (FileNotFoundError, FileExistsError):
-        if any(os.path.lexists(p) and not p.exists() for p in (path, *path.parents)) or any(
-            parent.is_file() for parent in path.parents
-        ):
-            raise
+        if any(place.is_symlink() or place.is_file() for place in path.parents[:2]) or path.is_symlink():
+            raise  # No race, but something in the way.
         return None
     try:
         if not _try(fd, fcntl.LOCK_EX):

@@ -11,6 +11,7 @@ import os
 import random
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -196,16 +197,18 @@ def _instance(value: Any) -> Parts:
     if cls is BuiltinFunctionType and (value.__self__ is None or isinstance(value.__self__, ModuleType)):
         return Parts([value.__qualname__, release(value.__module__ or "builtins")])
     if _is_users(cls):  # Its pickling methods may drop state that matters, or change it.
-        for base in (dict, list, tuple, set, frozenset, str, bytes, int, float):
+        for base in (dict, list, tuple, deque, set, frozenset, str, bytes, int, float):
             if issubclass(cls, base):
                 children.append((".items", base(value) if base is not str else str.__str__(value)))
         return Parts("object", children + _named(_attributes(value)))
     if (reduced := _reduced(value)) is not None:
         return Parts("object", children + reduced)
     # A handle of a C library, such as an HDF5 file.
-    names = (_quietly(value, name) for name in ("filename", "name"))
+    names = (_quietly(holder, "filename") for holder in (value, _quietly(value, "file")))
     file = next((name for name in names if isinstance(name, str) and os.path.isfile(name)), None)
-    return Parts(["opaque", file], children + _named(_attributes(value)) * (file is None), file, opaque=True)
+    if file:
+        return Parts(["handle", file, str(_quietly(value, "name"))], children, file)
+    return Parts("opaque", children + _named(_attributes(value)), opaque=True)
 
 
 def _reduced(value: Any) -> Children | None:

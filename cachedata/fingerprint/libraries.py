@@ -50,7 +50,7 @@ def is_library(module: Any) -> bool:
     if top in _CORE or top in sys.builtin_module_names:
         return True
     place = _file_of(module) or _place_of(top)
-    return is_installed(place) if place else top in sys.stdlib_module_names
+    return is_installed(place) or _is_recorded(top) if place else top in sys.stdlib_module_names
 
 
 def release(module: str, imported: bool = True) -> list[Any]:
@@ -62,6 +62,18 @@ def release(module: str, imported: bool = True) -> list[Any]:
         return [module, _contents(_place_of(top))]
     version = getattr(sys.modules.get(top), "__dict__", {}).get("__version__")
     return [module, str(version), _contents(_place_of(top)), _contents(_file_of(module))]
+
+
+@cache
+def _is_recorded(top: str) -> bool:
+    """Whether pip put it in a folder of another name, as with `--target`."""
+    with suppress(OSError):
+        if place := _place_of(top):
+            mention = f"\n{os.path.basename(place)}{'/' if os.path.isdir(place) else ','}".encode()
+            return any(
+                mention in b"\n" + r.read_bytes() for r in Path(place).parent.glob("*.dist-info/RECORD")
+            )
+    return False
 
 
 def _file_of(module: str) -> str | None:

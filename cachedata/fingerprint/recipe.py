@@ -64,13 +64,14 @@ class Fingerprint:
     def leave_out_scratch(self) -> None:
         """Call after some reads. What they changed is a counter, a memo or a handle, and not a setting.
 
-        Bulk data stays in, as it was: one edit in place must not hide all other changes to it.
+        Bulk data stays in as it was, unless it grew: one edit in place must not hide all other changes to
+        it. So does what has only gained another name.
         """
         for before, after in zip(self._groups, self._walk(), strict=False):
             old, new = before.walker, after.walker
             for label, part in old.parts.items():
-                bulk = label in old.lengths and old.lengths[label] == new.lengths.get(label)
-                if new.parts.get(label) != part and not bulk:
+                bulk = label in old.lengths and old.lengths[label] >= new.lengths.get(label, -1)
+                if new.parts.get(label, part) != part and not bulk and label not in new.aliases:
                     self._scratch.add(label)
 
     def parts(self, plan: Plan, wary: bool) -> dict[str, str]:

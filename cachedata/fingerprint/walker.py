@@ -15,10 +15,15 @@ from .describe import Behaviour, Parts, constructors, describe
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NESTING = frozenset({list, tuple, dict})
 _SEQUENCES, _MAPPINGS = (list, tuple, deque), (dict, OrderedDict, defaultdict)
-#: Containers with more items are data, and get one hash.
+#: A larger dict, or a longer list of datasets or steps, gets one hash.
 _FEW = 64
 _FEW_OBJECTS = 1024
-_LARGE_BYTES = 1 << 16
+_LONGEST_LABEL = 160
+_LARGE = 1 << 16
+#: So few plain values, or only these, may be a counter or a memo that has yet to be filled.
+_COUNTER = 4
+_BLANK = (None, 0)
+_COUNTING_DTYPES = (torch.int32, torch.int64)
 
 
 def hash_of(value: Any) -> str:
@@ -37,6 +42,8 @@ class Walker:
         self.parts: dict[str, str] = {}
         #: For bulk data, its length. For an object, whose hash is that of its attributes' names, -1.
         self.lengths: dict[str, int] = {}
+        #: The labels of objects that have had another label before.
+        self.aliases: set[str] = set()
         self.files: set[str] = set()
         self.classes: dict[type, None] = {}
         self._large = large
@@ -61,7 +68,8 @@ class Walker:
             return hash_of(["set", sorted(self._hash(item, None) for item in value)])
         if cls is tuple:  # Whether two equal tuples are one object is up to the compiler.
             return self._container(value, label)
-        key = ("behaviour", id(value.cls)) if cls is Behaviour else id(value)
+        # A hash without a label must not depend on what has a label.
+        key = label is None, cls is Behaviour, id(value.cls if cls is Behaviour else value)
         if key not in self._seen:
             self._seen[key] = value, hash_of(["same as", label])
             digest = (
@@ -70,6 +78,8 @@ class Walker:
             if label is None:
                 self._seen[key] = value, digest
             return digest
+        if label is not None:
+            self.aliases.add(label)
         return self._seen[key][1]
 
     def _object(self, value: Any, label: str | None) -> str:
@@ -89,6 +99,8 @@ class Walker:
     def _joined(self, parts: Parts, label: str | None) -> str:
         if label is None:
             return hash_of([parts.head, [(name, self._hash(child, None)) for name, child in parts.children]])
+        if len(label) > _LONGEST_LABEL:
+            label = f"{label[:40]}...{hash_of(label)}...{label[-40:]}"
         for name, child in parts.children:
             while label + name in self.parts:
                 name += "'"
@@ -102,7 +114,7 @@ class Walker:
                 return self._joined(Parts(name, [(f"[{key!r}]", item) for key, item in value.items()]), label)
             if not mapping and len(value) <= _FEW_OBJECTS and any(map(_has_behaviour, value)):
                 return self._joined(Parts(name, [(f"[{n}]", item) for n, item in enumerate(value)]), label)
-            if len(value) > _FEW:
+            if mapping or _is_bulk(value):
                 self.lengths[label] = len(value)
         items = dict(value) if mapping else list(value)
         hasher = hashlib.sha256(name.encode())
@@ -127,9 +139,9 @@ class Walker:
         else:
             digest = hash_of([type(array).__name__, str(array.dtype), self._contents(array)])
         size = array.size if isinstance(array, np.ndarray) else array.numel()
-        if size >= _LARGE_BYTES and not isinstance(array, np.memmap):
+        if size >= _LARGE and not isinstance(array, np.memmap):
             self._large[id(array)] = array, digest
-        if label is not None and size > _FEW:
+        if label is not None and size > _COUNTER and not _is_blank(array, size):
             self.lengths[label] = size
         return digest
 
@@ -158,6 +170,15 @@ class Walker:
         for first in range(0, len(rows) if rows.nbytes else 0, step):  # A strided array is copied, in parts.
             hasher.update(np.ascontiguousarray(rows[first : first + step]).reshape(-1).view(np.uint8).data)
         return array.shape, hasher.hexdigest()
+
+
+def _is_bulk(items: Any) -> bool:
+    return any(type(item) not in _PLAIN or (len(items) > _COUNTER and item not in _BLANK) for item in items)
+
+
+def _is_blank(array: Any, size: int) -> bool:
+    numeric = array.dtype.kind in "biuf" if isinstance(array, np.ndarray) else array.dtype in _COUNTING_DTYPES
+    return size < _LARGE and numeric and not array.any()
 
 
 def _has_behaviour(value: Any) -> bool:

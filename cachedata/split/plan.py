@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..store.decode import Decoder
-from ..store.layout import Form
+from ..store.layout import Form, Hole
 from .steps import Arguments, Chain, Step
 
 
@@ -55,7 +55,11 @@ def replay(form: Form, open_record: Callable[[Any], Decoder], plan: Plan, chain:
     A record's children are the deferred calls, in order, and then the sample.
     """
     results: list[Any] = []
-    decoder = open_record(lambda hole: hole.picked(results[hole.call]))
+
+    def fill(hole: Hole) -> Any:
+        return hole.picked(results[hole.call])
+
+    decoder = open_record(fill)
     *calls, sample = form.children
     for call in calls:
         cut = plan[call.meta]

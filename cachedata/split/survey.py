@@ -60,6 +60,7 @@ class Survey(Chain):
         self._watch = watch
         self._undo = Undo()
         self._entropy = EntropyTrace()
+        self._touched: set[int] = set()
 
     def steps(self, site: int, joint: bool) -> tuple[Step, ...]:
         transform = self._sites.transforms[site]
@@ -68,6 +69,7 @@ class Survey(Chain):
     def trial(self, index: int, seed: int, trace: bool = False) -> Trial:
         """`trace` also looks for entropy. Leave it off in a first run, where lazy imports ask for some."""
         self._trial = trial = Trial()
+        self._touched.clear()  # Between reads it is we who look.
         with self._watch.borrowed(seed):
             self._state = self._watch.snapshot(), self._entropy.count
             try:
@@ -84,6 +86,7 @@ class Survey(Chain):
                 trial.edited_in_place = self._undo.restore()
             trial.inline_draws |= any(self._since())
             trial.ending = self._state[0]
+        self._sites.touched |= self._touched
         return trial
 
     def _loads_without_spies(self, index: int) -> bool:
@@ -108,7 +111,7 @@ class Survey(Chain):
 
     def touched(self, site: int, harmless: bool) -> None:
         """The real steps are running, so the dataset may do as it likes with them."""
-        self._sites.touched.add(site)
+        self._touched.add(site)
 
     def called(self, site: int, arguments: Arguments) -> Any:
         trial = self._trial

@@ -59,7 +59,7 @@ def name_class(cls: type, descriptions: dict[str, Any]) -> str:
     """The class's name in a table of forms. Adds its description, if it needs one."""
     if cls in _KNOWN_NAMES:
         return _KNOWN_NAMES[cls]
-    description = {"module": cls.__module__, "name": cls.__qualname__, **_shape(cls)}
+    description = {"module": _module_of(cls), "name": cls.__qualname__, **_shape(cls)}
     name = f"{cls.__name__}#{zlib.crc32(json.dumps(description).encode()):08x}"
     descriptions[name] = description
     return name
@@ -71,8 +71,10 @@ def find_class(description: Any, offered: Iterable[type]) -> type:
         raise ValueError("a class's description is malformed")
     module, name = description["module"], description["name"]
     shape = {key: description[key] for key in ("kind", "fields", "values")}
-    # Its module is `__main__` in one run and has a name in the next, so that only breaks ties.
-    named = sorted((cls for cls in offered if cls.__qualname__ == name), key=lambda c: c.__module__ != module)
+    # The class may have moved from a notebook to a module, so its module only breaks ties.
+    named = sorted(
+        (cls for cls in offered if cls.__qualname__ == name), key=lambda c: _module_of(c) != module
+    )
     for cls in (*named, _imported(module, name), _imported("__main__", name)):
         if issubclass(type(cls), type) and _shape(cls) == shape:
             return cls
@@ -81,6 +83,14 @@ def find_class(description: Any, offered: Iterable[type]) -> type:
 
 def is_stand_in(cls: type) -> bool:
     return cls.__module__ == __name__
+
+
+def _module_of(cls: type) -> str:
+    """For a script, the name that it has when it is imported."""
+    script = vars(sys.modules["__main__"]) if cls.__module__ == "__main__" else {}
+    if script.get("__spec__"):
+        return script["__spec__"].name
+    return PurePath(script["__file__"]).stem if script.get("__file__") else cls.__module__
 
 
 def _shape(cls: Any) -> dict[str, Any]:

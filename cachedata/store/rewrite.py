@@ -43,8 +43,7 @@ def _without_calls(form: Form, joint: Collection[int]) -> Form:
         value = filled(call.children[0], depth + 1)
         if call.meta in joint:  # As a transform answers: with its arguments, or with its keywords.
             args, kwargs = (_picked(value, Pick(place)) for place in (0, 1))
-            value = args if len(args.children) > 1 or (args.children and node.meta.path) else kwargs
-            value = args.children[0] if value is kwargs and args.children else value
+            value = args if len(args.children) > 1 else args.children[0] if args.children else kwargs
         for pick in node.meta.path:
             value = _picked(value, pick)
         return value
