@@ -22,6 +22,7 @@ from support import (
     Custom,
     Listed,
     augmentation,
+    cache,
     pictures,
     run_python,
 )
@@ -140,6 +141,22 @@ def test_changing_only_the_live_steps_reuses_the_cache(wrap, kind):
     ]
     said = [wrap(Listed(pictures(), v1.Compose([v1.Resize(11), tail])), kind) for tail in tails]
     assert said == ["", None, None, None, None]
+
+
+@pytest.mark.parametrize("own", [None, v1.Resize(11), v1.RandomInvert()])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_live_transform_argument_may_come_and_go(wrap, own, order):
+    dataset = Listed(pictures(), own)
+    added = [None, augmentation(), v1.RandomVerticalFlip()][::order]
+    assert [wrap(dataset, "zarr", steps, truth=cache(dataset, steps)) for steps in added] == ["", None, None]
+    cached_too = wrap(dataset, "zarr", v1.Pad(1), truth=cache(dataset, v1.Pad(1)))
+    assert (cached_too is None) == isinstance(own, v1.RandomInvert)
+
+
+def test_a_transform_argument_for_a_list_of_numbers(wrap):
+    items, step = [[n, 2] if n == 37 else (n, 2) for n in range(80)], stochastic(lambda n: n + 1)
+    assert wrap(items) == ""
+    assert "stored whole" in wrap(items, "zarr", step, truth=cache(items, step))
 
 
 def test_a_dataset_that_makes_its_own_transform(wrap):

@@ -3,6 +3,7 @@
 import random
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,15 +16,15 @@ from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.sources import source_change
 from ..naming import name_sample, sample_error
 from ..split.capture import CutFails
-from ..split.extended import Extended
+from ..split.extended import unextended
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store.disk import DiskStore
 from ..store.encode import Unstorable
 from ..store.files import REFUTED, write_file
-from ..store.layout import Record
+from ..store.layout import Form, Record
 from ..store.manifest import Manifest
-from ..store.rewrite import redeferred
+from ..store.rewrite import redeferred, with_call, without_last_call
 from ..store.stored_forms import StoredForms
 from .options import Built, Options, Skipped
 from .probing import on_one_thread, probe, probe_these, recompute, stored_record
@@ -75,8 +76,7 @@ class Search:
         if self._rejected:
             name, reason = next(iter(self._rejected.values()))
             return f"rebuilding the cache {name}: {reason}"
-        dataset = self._planner.sites.dataset
-        kind = type(dataset.dataset if type(dataset) is Extended else dataset).__name__
+        kind = type(unextended(self._planner.sites.dataset)).__name__
         near = [
             (len(changes), -manifest.created, cache.folder.name, changes)
             for cache in self._caches
@@ -140,20 +140,29 @@ class Search:
             raise _Stale("a recomputed sample differed from the stored one")
         if change := source_change(cache.folder, manifest):
             raise _Stale(change)
-        stored = [transform["site"] for transform in manifest.transforms if transform["live"]]
-        deferred = [site for site, cut in self.plan.items() if cut.live]
-        adapt = None
-        if self._fingerprint.is_folder and stored != deferred:
-            adapt = partial(
-                redeferred, (), [site for site in self._fingerprint.first_sites if site in deferred]
-            )
-        elif set(stored) != set(deferred):
-            raise Damaged("the manifest's transforms do not fit its recipe")
-        forms = StoredForms(cache.folder, manifest, offered_classes(self._planner, self._fingerprint), adapt)
+        classes = offered_classes(self._planner, self._fingerprint)
+        forms = StoredForms(cache.folder, manifest, classes, self._adapter(manifest))
         store = DiskStore(cache.folder, manifest, forms)
         if manifest.recipe["repeatable"]:
             self._recheck(store)
         return Built(self.plan, store, list(map(Skipped._make, manifest.skipped)), found=True)
+
+    def _adapter(self, manifest: Manifest) -> Callable[[Form], Form] | None:
+        """For a cache that was built with live steps where there now are none, or the other way round."""
+        stored = {transform["site"] for transform in manifest.transforms if transform["live"]}
+        deferred = {site for site, cut in self.plan.items() if cut.live}
+        first = [site for site in self._fingerprint.first_sites if site in deferred]
+        if stored == deferred:
+            return None
+        if self._fingerprint.is_folder:
+            return partial(redeferred, (), first)
+        if stored > deferred:
+            return without_last_call
+        nodes = manifest.forms["nodes"]
+        samples = (children[-1:] for tag, _, children in nodes if tag == "record")
+        if not first or any(n < len(nodes) and nodes[n][0] == "numbers" for last in samples for n in last):
+            raise _Stale("its samples are stored whole, and the transform needs their first element")
+        return partial(with_call, first[0])
 
     def _recheck(self, store: DiskStore) -> None:
         """The probes, and then samples that differ from one opening to the next."""

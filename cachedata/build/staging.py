@@ -1,7 +1,5 @@
 """Fills an unfinished folder shard by shard, taking up what an earlier build left there, and publishes it."""
 
-import hashlib
-import json
 import math
 import os
 import time
@@ -19,11 +17,10 @@ from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.sources import first_change
 from ..fingerprint.walker import hash_of
 from ..naming import file_of
-from ..split.extended import Extended
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store import files
-from ..store.backend import CHECKSUM, ENTRY_BYTES, FORM, Writer
+from ..store.backend import CHECKSUM, ENTRY_BYTES, Writer
 from ..store.disk import DiskStore
 from ..store.fields import Field, common_fields
 from ..store.form_table import FormTable
@@ -33,11 +30,12 @@ from ..store.stored_forms import StoredForms
 from ..store.zarr_writer import Misfit, ZarrWriter, zstd
 from .budget import DiskBudget, estimate
 from .builder import first_difference
-from .options import Built, Options, Skipped
+from .options import Built, Options
 from .probing import on_one_thread, recompute, spread
 from .progress import progress_bar, say
 from .reading import Reading
 from .reuse import offered_classes
+from .sealing import seal
 from .shards import ShardJob, note_name, read_note, span_of, write_note
 
 #: A shard is what an interruption can cost. It is the smallest that any of these asks for.
@@ -45,8 +43,8 @@ _FEWEST_SHARDS = 8
 _SHARD_BYTES = 256 << 20
 _SHARD_SECONDS = 10
 _SHARD_SAMPLES = range(8, 1 << 16)
-#: Each is a file or more, and a memory map.
-_MOST_SHARDS = 2048
+#: Each is a memory map, and a process may have some 65,000.
+_MOST_FILES = 8192
 
 
 class Staging:
@@ -60,6 +58,8 @@ class Staging:
         self._job: dict[str, Any] = job if job and job.get("release") == [FORMAT, __version__] else {}
         self._done: set[int] = set()
         self._inherited = bool(self._job)
+        #: The hash of the source files, once all shards are there.
+        self._sources = ""
 
     @property
     def hints(self) -> dict[str, Any] | None:
@@ -85,7 +85,7 @@ class Staging:
         size = self._check_space(plan)
         if not self._job:
             fields = common_fields(list(self._planner.records.values())) if self._backend == "zarr" else []
-            self._start(plan, recipe, self._shard_size(size, workers), fields)
+            self._start(plan, recipe, self._shard_size(size, workers, 1 + len(fields)), fields)
         while True:
             try:
                 self._write_shards(plan, workers)
@@ -111,12 +111,12 @@ class Staging:
         )
         for number in numbers(1):
             target = self._folder.with_name(name if number == 1 else f"{name}-{number}")
-            # It has our fingerprint, and yet it would not do.
-            if (
-                (old := examine(target))
-                and old.state in ("ready", "stale", "damaged")
-                and not target.is_symlink()
-            ):
+            old = None if target.is_symlink() else examine(target)
+            if old and old.state in (
+                "ready",
+                "stale",
+                "damaged",
+            ):  # It was found, and would not do.
                 with suppress(OSError):
                     remove(target, old.manifest)
             if not os.path.lexists(target):
@@ -193,7 +193,7 @@ class Staging:
         budget.require(size * left, left)
         return size
 
-    def _shard_size(self, sample_bytes: float, workers: int) -> int:
+    def _shard_size(self, sample_bytes: float, workers: int, files_each: int) -> int:
         seconds = self._planner.seconds_per_record
         # Enough to keep many workers busy to the end, unless the build is over at once anyway.
         fewest = max(_FEWEST_SHARDS, min(4 * workers, int(10 * seconds * self._count)))
@@ -201,7 +201,7 @@ class Staging:
             self._count / fewest, _SHARD_BYTES / sample_bytes, _SHARD_SECONDS / seconds, _SHARD_SAMPLES.stop
         )
         shards = math.ceil(self._count / max(size, _SHARD_SAMPLES.start))
-        return max(1, math.ceil(self._count / max(1, min(shards, _MOST_SHARDS))))
+        return max(1, math.ceil(self._count / max(1, min(shards, _MOST_FILES // files_each))))
 
     def _start(self, plan: Plan, recipe: str, shard_size: int, fields: list[Field]) -> None:
         planner, piece = self._planner, None
@@ -216,6 +216,8 @@ class Staging:
             "release": [FORMAT, __version__],
             "id": f"{time.time_ns():x}-{os.getpid():x}",
             "recipe": recipe,
+            "backend": self._backend,
+            "compression": self._options.compression,
             "hints": planner.hints(planner.probes),
             "shard_size": shard_size,
             "fields": fields,
@@ -248,83 +250,11 @@ class Staging:
                 bar.update(samples)
 
     def _seal(self, plan: Plan) -> Built:
-        """Joins the shards' notes into a store that can be audited. Only the manifest is left to write."""
-        index, forms = np.zeros((self._count, 4), np.int64), FormTable()
-        index[:, FORM] = -1
-        listing = files.write_file(self._folder, files.MARKER, MARKER_TEXT)
-        skipped: list[Skipped] = []
-        with files.new_file(self._folder, files.SOURCES) as file:
-            sources = _SourceList(file)
-            sources.add(self._job["sources"])
-            for number in self._shards():
-                if (note := self._note(number)) is None:
-                    raise OSError(f"{note_name(number)} was removed during the build")
-                span, entries = self._span(number), np.array(note["index"], np.int64).T
-                entries[:, FORM] = np.array(forms.merge(note["forms"]), np.int64)[entries[:, FORM]]
-                index[np.delete(span, [entry[0] - span.start for entry in note["skipped"]])] = entries
-                skipped += map(Skipped._make, note["skipped"])
-                listing |= note["files"]
-                sources.add(note["sources"])
-        self._sources = sources.digest()
-        layout, own = self._writer().seal(index)
-        source = self._planner.sites.dataset
-        source = source.dataset if type(source) is Extended else source
-        root = getattr(source, "__dict__", {}).get("root")
-        manifest = Manifest(
-            cachedata=__version__,
-            id=self._job["id"],
-            created=int(time.time()),
-            backend=self._backend,
-            compression=self._options.compression,
-            dataset=type(source).__name__,
-            source=os.fspath(root) if isinstance(root, str | Path) else None,
-            count=self._count,
-            shard_size=self._job["shard_size"],
-            skipped=skipped,
-            transforms=_transforms(plan),
-            classes=_class_names(source),
-            recipe={},
-            hints={},
-            replaces=[],
-            forms=forms.as_json(),
-            layout=json.loads(json.dumps({**layout, "checksum": zlib.crc32(index.reshape(-1).data)})),
-            files={**listing, files.SOURCES: (file.size, file.checksum), **own},
-        )
-        return Built(plan, DiskStore(self._folder, manifest, self._forms(self._folder, manifest)), skipped)
+        """A store that can be audited. Only the manifest is left to write."""
+        dataset, notes = self._planner.sites.dataset, map(self._note, self._shards())
+        manifest, self._sources = seal(self._folder, self._job, notes, self._writer(), dataset, plan)
+        store = DiskStore(self._folder, manifest, self._forms(self._folder, manifest))
+        return Built(plan, store, manifest.skipped)
 
     def _forms(self, folder: Path, manifest: Manifest) -> StoredForms:
         return StoredForms(folder, manifest, offered_classes(self._planner, self._fingerprint))
-
-
-class _SourceList:
-    def __init__(self, file: files.NewFile) -> None:
-        self._file = file
-        self._hashes: list[np.ndarray] = []
-
-    def add(self, entries: list[Any]) -> None:
-        self._file.write(json.dumps(entries, separators=(",", ":")).encode() + b"\n")
-        contents = (hash_of([path, size, content or times]) for path, size, *times, content in entries)
-        self._hashes.append(np.array([int(content, 16) for content in contents], np.uint64))
-
-    def digest(self) -> str:
-        """Of the files and their contents, however they were shared out among the shards."""
-        return hashlib.sha256(np.unique(np.concatenate(self._hashes)).tobytes()).hexdigest()
-
-
-def _transforms(plan: Plan) -> list[dict[str, Any]]:
-    return [
-        {
-            "site": site,
-            "name": cut.name,
-            "joint": cut.joint,
-            "cached": [str(step.name) for step in cut.cached],
-            "live": [str(step.name) for step in cut.live],
-        }
-        for site, cut in plan.items()
-    ]
-
-
-def _class_names(dataset: Any) -> list[str] | None:
-    names = getattr(dataset, "classes", None)
-    listed = isinstance(names, list | tuple) and len(names) <= 100_000 and all(type(n) is str for n in names)
-    return list(names or ()) if listed else None

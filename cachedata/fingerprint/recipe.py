@@ -9,7 +9,7 @@ from torchvision.datasets import DatasetFolder
 
 from ..augment.rules import rule_for
 from ..errors import CacheError
-from ..split.extended import Extended
+from ..split.extended import Extended, unextended
 from ..split.plan import Plan
 from ..split.sites import Sites
 from ..split.steps import steps_of
@@ -30,14 +30,15 @@ class _Group(NamedTuple):
 class Fingerprint:
     """Made before the dataset is read, of the dataset and of every step. A recipe selects from that.
 
-    An ImageFolder's code is known, so its recipe says only what it stores. However its root is spelled, and
-    whether its transform is absent, wholly live or passed to CachedDataset, the cache is the same.
+    We know what is done with CachedDataset's own `transform=`, and with an ImageFolder's. So the recipe
+    says only which of their steps are cached, and not whether any follow.
     """
 
     def __init__(self, sites: Sites) -> None:
         self._sites = sites
         self._large: dict[int, tuple[Any, str]] = {}
         self._chains = _folder_chains(sites)
+        self._added = _added_site(sites)
         self._labels = _unique(sites.names)
         self._groups = self._walk()
         self._parts = {label: part for group in self._groups for label, part in group.walker.parts.items()}
@@ -49,8 +50,10 @@ class Fingerprint:
 
     @property
     def first_sites(self) -> list[int]:
-        """For a folder: the sites that its images go through, in order."""
-        return (self._chains or {}).get("transform", [])
+        """The sites that are known to get the sample's first element, in order."""
+        if self._chains is not None:
+            return self._chains["transform"]
+        return [] if self._added is None else [self._added]
 
     @property
     def classes(self) -> list[type]:
@@ -90,8 +93,10 @@ class Fingerprint:
         }
         if not chains or any(site in plan and plan[site].live for site in chains["target_transform"]):
             for site, cut in sorted(plan.items()):
-                kind = ", joint" * cut.joint + ", deferred" * bool(cut.live)
-                cuts[self._labels[site]] = f"site {site}, {cut.at} cached{kind}"
+                optional = site == self._added and not chains
+                kind = ", joint" * cut.joint + ", deferred" * (bool(cut.live) and not optional)
+                if cut.at or not optional:
+                    cuts[self._labels[site]] = f"site {site}, {cut.at} cached{kind}"
         return cuts
 
     def _selected(self, plan: Plan, wary: bool) -> Iterator[Walker]:
@@ -136,8 +141,9 @@ class Fingerprint:
     def _dataset(self) -> dict[str, Any]:
         dataset = self._sites.with_stand_ins()
         if self._chains is None:
-            return {"dataset": dataset, "the number of samples": len(dataset)}
-        folder = dataset.dataset if type(dataset) is Extended else dataset
+            own = dataset if self._added is None else dataset.dataset
+            return {"dataset": own, "the number of samples": len(dataset)}
+        folder = unextended(dataset)
         rest = object.__new__(type(folder))
         vars(rest).update({name: value for name, value in vars(folder).items() if name not in _FOLDER_OWN})
         root = os.path.join(folder.root, "")
@@ -152,10 +158,17 @@ class Fingerprint:
         }
 
 
+def _added_site(sites: Sites) -> int | None:
+    """That of CachedDataset's `transform=`, unless the dataset has the same object."""
+    if type(sites.dataset) is not Extended or sites.uses(sites.dataset.transform) != 1:
+        return None
+    return len(sites.transforms) - 1
+
+
 def _folder_chains(sites: Sites) -> dict[str, list[int]] | None:
     """The sites that a DatasetFolder's images and labels go through. None for any other dataset."""
     extended = type(sites.dataset) is Extended
-    folder = sites.dataset.dataset if extended else sites.dataset
+    folder = unextended(sites.dataset)
     methods = ("__getitem__", "__len__")
     if any(getattr(type(folder), name) is not getattr(DatasetFolder, name) for name in methods):
         return None

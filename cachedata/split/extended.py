@@ -20,3 +20,7 @@ class Extended(Dataset[Any]):
         if not issubclass(type(sample), tuple | list):
             return self.transform(sample)
         return getattr(sample, "_make", type(sample))([self.transform(sample[0]), *sample[1:]])
+
+
+def unextended(dataset: Any) -> Any:
+    return dataset.dataset if type(dataset) is Extended else dataset

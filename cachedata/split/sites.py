@@ -60,6 +60,10 @@ class Sites:
         with self.opens:
             return dataset[index]
 
+    def uses(self, transform: Any) -> int:
+        """In how many places it is kept."""
+        return sum(kept is transform for *_, kept in self._working().slots)
+
     def with_stand_ins(self) -> Any:
         """The working copy, to be looked at and not read."""
         return self._answering_to(self.handler or object())

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from itertools import count
 
-from ..errors import CacheError
+from ..errors import CacheError, Damaged
 from .form_table import MOST_NODES
 from .layout import Form, Hole, Pick
 from .stored_forms import MOST_DEPTH, is_numbered
@@ -15,15 +15,33 @@ def redeferred(joint: Collection[int], sites: Sequence[int], form: Form) -> Form
     The new calls get the first element of a tuple or list, and any other sample whole. `joint` are the
     sites whose stored input is a call's arguments.
     """
-    sample = _without_calls(form, joint)
-    calls: list[Form] = []
+    form = form._replace(children=(_without_calls(form, joint),))
     for site in sites:
-        hole = Form("hole", Hole(len(calls)))
-        if sample.tag == "sequence" and sample.children:
-            first, sample = sample.children[0], sample._replace(children=(hole, *sample.children[1:]))
-        else:
-            first, sample = sample, hole
-        calls.append(Form("call", site, (first,)))
+        form = with_call(site, form)
+    return form
+
+
+def with_call(site: int, form: Form) -> Form:
+    *calls, sample = form.children
+    hole = Form("hole", Hole(len(calls)))
+    if sample.tag == "numbers":
+        raise CacheError(
+            "This cache's samples are lists of numbers, stored whole. Pass no transform for them."
+        )
+    if sample.tag == "sequence" and sample.children:
+        first, sample = sample.children[0], sample._replace(children=(hole, *sample.children[1:]))
+    else:
+        first, sample = sample, hole
+    return form._replace(children=(*calls, Form("call", site, (first,)), sample))
+
+
+def without_last_call(form: Form) -> Form:
+    """Undoes `with_call`."""
+    *calls, sample = form.children
+    if not calls:
+        raise Damaged("a form lacks the call that its manifest promises")
+    first = calls.pop().children[0]
+    sample = sample._replace(children=(first, *sample.children[1:])) if sample.tag == "sequence" else first
     return form._replace(children=(*calls, sample))
 
 
