@@ -17,7 +17,7 @@ class Misaligned(CacheError, AttributeError):
 
 
 def is_per_sample(name: str, value: Any, count: int) -> bool:
-    if name in _PER_CLASS or isinstance(value, str | bytes | type):
+    if name in _PER_CLASS or isinstance(value, str | bytes) or callable(value):
         return False
     try:
         return len(value) == count

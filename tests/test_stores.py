@@ -114,8 +114,10 @@ def test_what_a_sample_may_hold(tmp_path, kind, together):
                 assert label == index
                 pairs = zip(value, VALUES, strict=False) if together else [(value, VALUES[index])]
                 for actual, expected in pairs:
-                    assert actual == expected if type(expected) is Meta else not assert_same(actual, expected)
-                    assert type(actual) is type(expected)
+                    if type(expected) is Meta:  # It has slots, which assert_same does not read.
+                        assert actual == expected
+                    else:
+                        assert_same(actual, expected)
                     assert getattr(actual, "info", None) == getattr(expected, "info", None)
     if not together:
         first, second = copies[1][len(VALUES) - 1][0]

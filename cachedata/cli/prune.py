@@ -49,7 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     total = sum(nbytes for _, nbytes in removed)
     lines.append(f"{verb} {len(removed)} cache{'s' * (len(removed) != 1)}, {format_bytes(total)}.")
     if ready := sum(entry["state"] == "ready" for entry in kept):
-        lines[-1] += f" Kept {ready} in working order: --all removes {'those' if ready > 1 else 'that'} too."
+        lines[-1] += (
+            f" Kept {ready} ready cache{'s' * (ready > 1)}, which only --all or --older-than removes."
+        )
     result = {"dry_run": arguments.dry_run, "removed": [e for e, _ in removed], "kept": kept, "nbytes": total}
     show(arguments, result, "\n".join(lines))
     return 0
