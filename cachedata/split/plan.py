@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..store.decode import Decoder
-from ..store.layout import Form
+from ..store.layout import Form, Hole
 from .steps import Arguments, Chain, Step
 
 
@@ -49,35 +49,17 @@ class Cut:
 Plan = dict[int, Cut]
 
 
-class Pick(NamedTuple):
-    """`result[key]`, or, when the dataset unpacked `length` values, the `key`th of them."""
-
-    key: int | str
-    length: int | None = None
-
-
-class Hole(NamedTuple):
-    """Where in a sample the result of a deferred call lands."""
-
-    call: int
-    path: tuple[Pick, ...] = ()
-
-    def picked(self, value: Any) -> Any:
-        """The part of the call's result that lands here."""
-        for key, length in self.path:
-            if length is not None and len(value := tuple(value)) != length:
-                raise ValueError(f"the transform returned {len(value)} values, not {length}")
-            value = value[key]
-        return value
-
-
 def replay(form: Form, open_record: Callable[[Any], Decoder], plan: Plan, chain: Chain) -> Any:
     """A sample from its record: runs the live steps of each deferred call as written, and fills the holes.
 
     A record's children are the deferred calls, in order, and then the sample.
     """
     results: list[Any] = []
-    decoder = open_record(lambda hole: hole.picked(results[hole.call]))
+
+    def fill(hole: Hole) -> Any:
+        return hole.picked(results[hole.call])
+
+    decoder = open_record(fill)
     *calls, sample = form.children
     for call in calls:
         cut = plan[call.meta]
