@@ -98,6 +98,24 @@ def test_dtype_and_memory_format(gpu, kernels, name, dtype):
     assert images.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.parametrize("resident", [True, False])
+@pytest.mark.parametrize("name", ["small", "train", "stored"])
+@pytest.mark.parametrize("backend", ["lmdb", "zarr"])
+def test_a_cache_on_disk(gpu, tmp_path, backend, name, resident):
+    if backend == "lmdb":
+        pytest.importorskip("lmdb")
+    make, tolerance = PIPELINES[name]
+    check(gpu, cache(make(), backend=backend, path=tmp_path), 4, True, resident=resident, tolerance=tolerance)
+
+
+def test_a_compressed_cache_is_streamed(gpu, tmp_path):
+    pytest.importorskip("numcodecs")
+    cached = cache(PIPELINES["small"][0](), path=tmp_path, compression="zstd")
+    check(gpu, cached, 4, True)
+    with pytest.warns(CacheWarning, match="compressed cache"):
+        check(gpu, cached, 4, True, resident=True)
+
+
 @dataclasses.dataclass
 class Collated:
     images: torch.Tensor

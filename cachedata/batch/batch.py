@@ -9,6 +9,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from .. import rng
 from ..augment.draws import Draws, combine, sample_keys
+from ..errors import CacheError
 from ..kernels.runner import Runner
 from ..naming import name_samples
 from ..store.layout import Rows, Store
@@ -93,7 +94,7 @@ class Batch:
             members, rows, lanes = whole._groups[0]
             for lane in lanes.values():
                 lane.lower(runner)
-        except (IndexError, StepFailed):
+        except (IndexError, StepFailed, CacheError):
             return None
         sizes = list(map(len, parts))
         each = joinable_bytes(rows.form.children[-1], rows, lanes) if join and all(sizes) else None

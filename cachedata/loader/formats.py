@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,12 @@ from torchvision import tv_tensors
 from ..batch.pipeline import Pipeline
 from ..errors import CacheError, CacheWarning
 from ..kernels.primitives import Convert, Recipe
-from ..split.plan import Hole
-from ..store.layout import Form
+from ..store.layout import Form, Hole
 from .structure import Structure
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
+_FORMS_SEARCHED = 64
 _IMAGES = re.compile("image|img|pixel", re.IGNORECASE)
 _NOT_IMAGES = re.compile("(?<![a-z])(label|target|mask|b?box|keypoint)(e?s)?(?![a-z])", re.IGNORECASE)
 
@@ -90,7 +91,8 @@ class Format(NamedTuple):
 def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
     """For each place where a live transform's result lands: which transform that is, and which part."""
     results = {}
-    for form in pipeline.store.forms if pipeline.store else ():
+    # Detection data can have a form for each sample, and they differ in their targets alone.
+    for form in islice(pipeline.store.forms if pipeline.store else (), _FORMS_SEARCHED):
         *calls, sample = form.children
         for path, hole in _holes(sample, ()):
             if not _NOT_IMAGES.search(pipeline.plan[site := calls[hole.call].meta].name):
