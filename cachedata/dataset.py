@@ -19,7 +19,14 @@ from .build.options import Options
 from .build.progress import say
 from .caches.opened import Stored, locate, open_pipeline
 from .errors import CacheError, CacheWarning
-from .explanation import Explanation, explain_cache, explain_declined, explain_opened, list_skipped
+from .explanation import (
+    FOR_LABELS,
+    Explanation,
+    explain_cache,
+    explain_declined,
+    explain_opened,
+    list_skipped,
+)
 from .kernels.buffers import BufferPool
 from .kernels.runner import Runner
 from .skipping import aligned, is_per_sample
@@ -86,8 +93,14 @@ class CachedDataset(Dataset[Any]):
         opened = cls.__new__(cls)
         opened._buffers = BufferPool()
         opened._wrap(locate(path), transform)
-        if transform is None and (steps := opened.explain().not_stored):
+        missing = [line for line in opened.explain()._lines if line.runs == "not stored"]
+        if transform is None and (steps := [line.step for line in missing if line.reason != FOR_LABELS]):
             say(f"these steps are not stored in the cache, and belong in transform=: {', '.join(steps)}")
+        if steps := [line.step for line in missing if line.reason == FOR_LABELS]:
+            message = f"The labels in this cache have not been through {', '.join(steps)}"
+            warnings.warn(
+                f"{message}, and transform= does not reach them. Apply that yourself.", CacheWarning, 2
+            )
         return opened
 
     def _wrap(self, dataset: Any, transform: Callable[[Any], Any] | None) -> None:

@@ -1,5 +1,6 @@
 """What `CachedDataset.explain()` returns."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,7 @@ from .store.disk import DiskStore
 from .store.manifest import Manifest
 
 _SKIPPED_SHOWN = 10
+FOR_LABELS = "apply it to the labels yourself"
 
 
 class Line(NamedTuple):
@@ -109,9 +111,8 @@ def explain_opened(plan: Plan, store: Any) -> Explanation:
     lines = []
     for transform in manifest.transforms:
         lines += [Line(transform["name"], step, "cached", "deterministic") for step in transform["cached"]]
-        lines += [
-            Line(transform["name"], step, "not stored", "belongs in transform=") for step in transform["live"]
-        ]
+        place = FOR_LABELS if re.search("target|label", transform["name"]) else "belongs in transform="
+        lines += [Line(transform["name"], step, "not stored", place) for step in transform["live"]]
     explanation = explain_cache(plan, manifest.length, store, list(map(Skipped._make, manifest.skipped)))
     return replace(explanation, _lines=(*lines, *explanation._lines))
 

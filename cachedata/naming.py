@@ -2,7 +2,7 @@
 
 import bisect
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,19 @@ from torch.utils.data import ConcatDataset, Subset
 
 from .errors import CacheError
 
+_MOST_FILES = 16
+
+
+def files_of(dataset: Any, index: Any) -> list[str]:
+    """What looks like a file's name in the sample's entry of each list that the dataset keeps."""
+    try:
+        return list(_files_of(dataset, index))
+    except Exception:  # A guess about someone else's class must not hide the error being reported.
+        return []
+
 
 def file_of(dataset: Any, index: Any) -> str | None:
-    try:
-        return _file_of(dataset, index)
-    except Exception:  # A guess about someone else's class must not hide the error being reported.
-        return None
+    return next(iter(files_of(dataset, index)), None)
 
 
 def name_sample(dataset: Any, index: Any) -> str:
@@ -37,17 +44,21 @@ def sample_error(
     return CacheError(f"{name_sample(dataset, index)} {where}: {type(cause).__name__}: {cause}\n{fix}")
 
 
-def _file_of(dataset: Any, index: int) -> str | None:
+def _files_of(dataset: Any, index: int) -> Iterator[str]:
     if isinstance(dataset, Subset):
-        return _file_of(dataset.dataset, int(dataset.indices[index]))
+        yield from _files_of(dataset.dataset, int(dataset.indices[index]))
+        return
     if isinstance(dataset, ConcatDataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return _file_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        yield from _files_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        return
     for value in vars(dataset).values():
         if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
             entry = value[index] if len(value) == len(dataset) else None
-            entry = entry[0] if isinstance(entry, list | tuple) and entry else entry
-            if isinstance(entry, str | os.PathLike) and os.path.splitext(entry)[1][1:2].isalpha():
-                return os.fspath(entry)
+            entry = list(entry.values()) if type(entry) is dict else entry
+            for item in entry[:_MOST_FILES] if isinstance(entry, list | tuple) else [entry]:
+                if isinstance(item, str | os.PathLike) and os.path.splitext(item)[1][1:2].isalpha():
+                    yield os.fspath(item)
     inner = getattr(dataset, "dataset", None)
-    return _file_of(inner, index) if inner is not None and len(inner) == len(dataset) else None
+    if hasattr(inner, "__len__") and len(inner) == len(dataset):  # type: ignore[arg-type]
+        yield from files_of(inner, index)

@@ -10,6 +10,8 @@ from .errors import CacheError
 _ALIGNED = ("targets", "labels", "samples", "imgs")
 #: These may have as many entries as there are samples, by chance.
 _PER_CLASS = ("classes", "class_to_idx")
+#: A dict of up to this many entries may be a table, with a list for each column.
+_MOST_COLUMNS = 256
 
 
 class Misaligned(CacheError, AttributeError):
@@ -19,6 +21,9 @@ class Misaligned(CacheError, AttributeError):
 def is_per_sample(name: str, value: Any, count: int) -> bool:
     if name in _PER_CLASS or isinstance(value, str | bytes) or callable(value):
         return False
+    if type(value) is dict and len(value) <= _MOST_COLUMNS:
+        columns = (column for column in value.values() if type(column) is not dict)
+        return len(value) == count or any(is_per_sample("", column, count) for column in columns)
     try:
         return len(value) == count
     except TypeError:

@@ -1,6 +1,7 @@
 """Promise 4: a cache is never stale. And it is not rebuilt for what does not matter."""
 
 import ast
+import collections
 import functools
 import random
 import sys
@@ -11,6 +12,7 @@ import disk
 import numpy as np
 import PIL
 import pytest
+import support
 import torch
 from disk import (
     both_backends,
@@ -56,6 +58,17 @@ STEPS = {
     "helper's helper": ("def b(x): return x + @\ndef a(x): return b(x)\nstep = lambda x: a(x)", "a > b"),
     "memoized helper": ("@@functools.cache\ndef k(): return @\nstep = lambda x: x + k()", "> k"),
     "decorated": ("@@torch.no_grad()\ndef step(x): return x + @", "step"),
+    "warm memo": (
+        "V = [@]\n@@functools.cache\ndef k(): return V.pop()\nk()\nstep = lambda x: x + k()",
+        ".memo",
+    ),
+    "factory": (
+        "import collections\nD = collections.defaultdict(lambda: @, a=0)\nstep = lambda x: x + D[3]",
+        "> D",
+    ),
+    "proxy": ("import types\nP = types.MappingProxyType({'k': @})\nstep = lambda x: x + P['k']", "> P"),
+    "class of settings": ("class C: k = @\nstep = lambda x: x + C.k", "C.k"),
+    "numba": ("import numba\n@@numba.njit\ndef k(): return @\nstep = lambda x: x + k()", "py_func"),
     "partial": ("step = functools.partial(torch.add, other=@)", "other"),
     "table": ("T = np.arange(99999) * @\nstep = lambda x: x + T[7]", "> T"),
     "dict": ("C = {'k': {'j': @}}\nstep = lambda x: x + C['k']['j']", "['j']"),
@@ -201,6 +214,23 @@ def test_one_element_of_a_large_array(wrap, blind):
     wrap(Listed(array))
     array[123, 456] = 1
     assert "dataset.items" in wrap(Listed(array))
+
+
+@pytest.mark.parametrize("annotated", [2, 70])
+def test_annotations_that_grow_as_they_are_read(wrap, blind, annotated):
+    def dataset(label, more=()):
+        made = support.Custom(lambda self, index: self.by[index], NUMBERS)
+        made.by = collections.defaultdict(list, {index: [label] for index in [*range(annotated), *more]})
+        return made
+
+    assert (wrap(dataset(1)), wrap(dataset(1))) == ("", None)
+    assert "dataset.by" in wrap(dataset(2))
+    assert "dataset.by" in wrap(dataset(1, [80]))
+
+
+def test_other_settings_in_a_class_do_not_count(wrap, blind):
+    source = "class C: k, rate = 1, {}\nstep = lambda x: x + C.k"
+    assert [wrap(Listed(NUMBERS, defined(source.format(rate)).step)) for rate in (1, 2)] == ["", None]
 
 
 def test_counters_memos_and_handles_are_not_settings(wrap, blind):

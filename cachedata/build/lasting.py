@@ -14,6 +14,7 @@ from ..errors import CacheError, CacheWarning
 from ..fingerprint.opens import Opens
 from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.walker import hash_of
+from ..split.extended import unextended
 from ..split.plan import Unsplittable
 from ..split.planner import Planner
 from ..store.files import UNFINISHED
@@ -37,6 +38,12 @@ def find_or_build(planner: Planner, options: Options, root: Path) -> Built:
             f"Pass {root.parent}, or read the cache with CachedDataset.open."
         )
     fingerprint = Fingerprint(planner.sites)
+    if fingerprint.is_folder and root.resolve().is_relative_to(
+        source := Path(unextended(planner.sites.dataset).root).resolve()
+    ):
+        raise CacheError(
+            f"path is inside {source}, where a cache would become a class. Pass a folder outside it."
+        )
     planner.sites.opens = Opens(absolute=fingerprint.is_folder)
     search = Search(root, planner, fingerprint, options)
     built = search.find() or _build_once(planner, options, root, fingerprint, search)

@@ -4,13 +4,12 @@ import random
 import time
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ..caches.root import Cache, caches_in
+from ..caches.root import Cache, caches_in, refutation, refute
 from ..errors import Damaged
 from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.sources import source_change
@@ -21,7 +20,6 @@ from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store.disk import DiskStore
 from ..store.encode import Unstorable
-from ..store.files import REFUTED, write_file
 from ..store.layout import Form, Record
 from ..store.manifest import Manifest
 from ..store.rewrite import redeferred, with_call, without_last_call
@@ -137,7 +135,7 @@ class Search:
         if cache.error:
             raise cache.error
         if cache.state == "stale":
-            raise _Stale("a recomputed sample differed from the stored one")
+            raise _Stale(refutation(cache.folder))
         if change := source_change(cache.folder, manifest):
             raise _Stale(change)
         classes = offered_classes(self._planner, self._fingerprint)
@@ -203,8 +201,7 @@ class Search:
     def _refute(self, store: DiskStore, index: int) -> _Stale:
         """Leaves word, since the next opening would probably pick other samples."""
         reason = f"{name_sample(self._planner.sites.dataset, index)} differs from what is stored for it"
-        with suppress(OSError):
-            write_file(store.folder, REFUTED, f"{reason}\n".encode(errors="replace"))
+        refute(store.folder, reason)
         return _Stale(reason)
 
 

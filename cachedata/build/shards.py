@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..fingerprint.opens import Opens
-from ..naming import file_of
+from ..naming import files_of
 from ..split.sites import Sites
 from ..store.backend import Writer
 from ..store.files import WORK, write_file
@@ -58,7 +58,7 @@ class ShardJob:
         forms, form_ids, checksums, skipped = FormTable(), [], [], []
         opens = Opens(self.absolute_paths)
         for index in span if self.lists_files else ():
-            if file := file_of(self.sites.dataset, index):
+            for file in dict.fromkeys(files_of(self.sites.dataset, index)):
                 opens.note(file)
         outer, self.sites.opens = self.sites.opens, opens
         try:

@@ -16,7 +16,7 @@ from ..caches.root import MARKER_TEXT, examine, remove, remove_work
 from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.sources import first_change
 from ..fingerprint.walker import hash_of
-from ..naming import file_of
+from ..naming import files_of
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store import files
@@ -232,7 +232,7 @@ class Staging:
         sites, todo = self._planner.sites, [number for number in self._shards() if number not in self._done]
         reading = Reading(self._planner, plan, min(workers, len(todo)), self._options.skip)
         lists_files = any(
-            os.path.isfile(file_of(sites.dataset, index) or "") for index in self._planner.probes
+            os.path.isfile(file) for index in self._planner.probes for file in files_of(sites.dataset, index)
         )
         job = ShardJob(
             self._folder,

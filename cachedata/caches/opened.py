@@ -13,10 +13,11 @@ from ..errors import CacheError
 from ..split.extended import Extended
 from ..split.plan import Plan, Unsplittable
 from ..store.disk import DiskStore
+from ..store.files import REFUTED
 from ..store.manifest import Manifest
 from ..store.rewrite import redeferred
 from ..store.stored_forms import StoredForms
-from .root import caches_at, resolve_root
+from .root import caches_at, refutation, resolve_root
 
 
 class Stored:
@@ -44,7 +45,7 @@ def locate(path: Any) -> Stored:
     """The cache at `path`: a cache's folder, or a root with just one."""
     caches = caches_at(path)
     finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or caches[:1]
-    finished = [cache for cache in finished if cache.state != "replaced"] or finished
+    finished = [cache for cache in finished if cache.state not in ("replaced", "stale")] or finished
     if not finished:
         raise CacheError(f"There is no cache in {resolve_root(path)}. `cachedata build` makes one.")
     if len(finished) > 1:
@@ -55,6 +56,12 @@ def locate(path: Any) -> Stored:
         )
     if finished[0].error:
         raise finished[0].error
+    if finished[0].state == "stale":
+        folder = finished[0].folder
+        raise CacheError(
+            f"The cache {folder} is known to be wrong: {refutation(folder)}. Build it again or, to use it as "
+            f"it is, remove {folder / REFUTED}."
+        )
     assert finished[0].manifest is not None
     return Stored(finished[0].folder, finished[0].manifest)
 

@@ -10,7 +10,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import CacheError, Damaged, NewerFormat
-from ..store.files import LOCK, MANIFEST, MARKER, PASSING_NAME, REFUTED, STORED_NAME, UNFINISHED, WORK
+from ..fingerprint.sources import source_change
+from ..store.files import (
+    LOCK,
+    MANIFEST,
+    MARKER,
+    PASSING_NAME,
+    REFUTED,
+    STORED_NAME,
+    UNFINISHED,
+    WORK,
+    write_file,
+)
 from ..store.manifest import Manifest
 from .lock import is_held
 
@@ -73,7 +84,28 @@ def caches_at(path: Any) -> list[Cache]:
     root = resolve_root(path)
     if path is not None and not root.exists():
         raise CacheError(f"There is no folder {root}. Name a cache's folder, or a root that holds caches.")
-    return [cache] if (cache := examine(root)) else caches_in(root)
+    caches = [cache] if (cache := examine(root)) else caches_in(root)
+    for cache in caches:  # Its files may have been put back since.
+        with suppress(CacheError):
+            if (
+                cache.state == "replaced"
+                and cache.manifest
+                and not source_change(cache.folder, cache.manifest, False)
+            ):
+                cache.state = "ready"
+    return caches
+
+
+def refute(folder: Path, reason: str) -> None:
+    """Leaves word that a cache is wrong, if the folder can be written to."""
+    with suppress(OSError):
+        write_file(folder, REFUTED, f"{reason}\n".encode(errors="replace"))
+
+
+def refutation(folder: Path) -> str:
+    with suppress(OSError), (folder / REFUTED).open(errors="replace") as file:
+        return file.readline(300).strip()
+    return "a sample was found to be wrong"
 
 
 def examine(folder: Path) -> Cache | None:

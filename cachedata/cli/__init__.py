@@ -24,11 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)
-    except CacheError as error:
-        print(f"cachedata: error: {error}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As in `cachedata ls | head -1`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (CacheError, OSError) as error:
+        print(f"cachedata: error: {error}", file=sys.stderr)
         return 1

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..caches.root import Cache, caches_at, resolve_root
+from ..caches.root import Cache, caches_at, refute, resolve_root
 from ..errors import CacheError, Damaged
 from .shared import Commands, add_command, add_place, place_of, show
 
@@ -50,7 +50,8 @@ def _verify(cache: Cache) -> dict[str, Any]:
             if files or samples:
                 shown = ", ".join(map(str, samples[:_SHOWN])) + ", ..." * (len(samples) > _SHOWN)
                 names = [*files, *[f"sample{'s' * (len(samples) > 1)} {shown}"] * bool(samples)]
-                raise Damaged(f"checksums differ for {' and '.join(names)}", folder)
+                refute(folder, cause := f"checksums differ for {' and '.join(names)}")
+                raise Damaged(cause, folder)
             change = source_change(folder, manifest, remember=False)
         except CacheError as problem:
             error = problem

@@ -3,6 +3,7 @@
 import copyreg
 import enum
 import functools
+import gc
 import importlib
 import importlib.util
 import io
@@ -15,7 +16,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +40,8 @@ Children = list[tuple[str, Any]]
 
 #: Their state is not data: cached code that draws from a generator is not cached.
 _STATELESS = (logging.Logger, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_FEW_RESULTS = 3
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
 
@@ -94,8 +104,14 @@ def _wrapped(value: Any) -> Children | None:
         return [(".__self__", value.__self__), (".__func__", value.__func__)]
     if cls is functools.partial:
         return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
-    if cls in (Marked, staticmethod, classmethod) or cls.__name__ == "_lru_cache_wrapper":
+    if cls in (Marked, staticmethod, classmethod):
         return [(".__wrapped__", value.__wrapped__)]
+    if cls.__name__ == "_lru_cache_wrapper":
+        return [(".__wrapped__", value.__wrapped__), (".memo", _memo(value))]
+    if cls.__module__.startswith("numba.") and hasattr(value, "py_func"):  # Its state has a random id.
+        return [(".py_func", value.py_func)]
+    if cls in _VIEWS:
+        return [(".items", dict(value) if cls is MappingProxyType else list(value))]
     if cls in (property, functools.cached_property):
         return [(".fget", value.fget if cls is property else value.func)]
     if cls is weakref.ref:
@@ -103,6 +119,18 @@ def _wrapped(value: Any) -> Children | None:
     if hasattr(cls, "_cachedata_identity"):
         return [(".source", value._cachedata_identity())]
     return None
+
+
+def _memo(wrapper: Any) -> list[Any]:
+    """What a function of the user's has remembered, if that is a few results, such as files that it read.
+
+    A function that will not open its file again is known by those. More would be a memo of samples.
+    """
+    if not 0 < wrapper.cache_info().currsize <= _FEW_RESULTS or is_library(wrapper.__module__):
+        return []
+    own = wrapper.__wrapped__, vars(wrapper)
+    held = (thing for thing in gc.get_referents(wrapper) if not any(thing is part for part in own))
+    return [thing for thing in held if not isinstance(thing, type) and type(thing) is not object]
 
 
 def _is_users(cls: type) -> bool:
@@ -158,6 +186,8 @@ def _follow(namespace: dict[str, Any], chain: tuple[str, ...]) -> tuple[str, Any
         cls = type(value)
         if issubclass(cls, ModuleType):
             plain = not is_library(value.__name__)
+        elif cls is type:  # A class of settings. Its methods may read any of it.
+            plain = _is_users(value) and not hasattr(type(vars(value).get(name)), "__get__")
         else:
             plain = not issubclass(cls, type) and not hasattr(cls, name)
         if not plain or name not in _attributes(value):
@@ -234,6 +264,8 @@ def _reduced(value: Any) -> Children | None:
 
 def _attributes(value: Any) -> dict[str, Any]:
     """Found without running any of the object's code."""
+    if type(value) is type:
+        return dict(vars(value))
     found: dict[str, Any] = {}
     with suppress(AttributeError, TypeError):
         found.update(object.__getattribute__(value, "__dict__"))

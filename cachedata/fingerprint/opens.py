@@ -1,4 +1,4 @@
-"""Learns a dataset's files by listening to Python's audit events while it is read."""
+"""Learns a dataset's files while it is read: from Python's audit events, and a few calls that raise none."""
 
 import os
 import stat
@@ -8,12 +8,16 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
+import torch
+
 from .libraries import is_installed
-from .sources import ABSENT, Entry, Stamp, content_hash, stamp_of
+from .sources import ABSENT, FOLDER, Entry, Stamp, content_hash, stamp_of
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _listeners: list["Opens"] = []
+#: The functions that `_tap` has replaced, and where.
+_tapped: list[tuple[Any, str, Any]] = []
 
 
 class Opens:
@@ -31,6 +35,8 @@ class Opens:
         self._writable: set[str] = set()
 
     def __enter__(self) -> None:
+        if not _listeners:
+            _tap()
         _listeners.append(self)
         _hook().__setstate__((_heard, (), None, None))
 
@@ -38,6 +44,8 @@ class Opens:
         _listeners.remove(self)
         if not _listeners:
             _hook().__setstate__((_IDLE, (), None, None))
+            while _tapped:
+                setattr(*_tapped.pop())
 
     def note(self, file: Any, flags: int = 0) -> None:
         path = os.path.abspath(os.fsdecode(file)) if self._absolute else os.fsdecode(file)
@@ -85,11 +93,30 @@ def _heard(event: str, arguments: tuple[Any, ...]) -> None:
     with suppress(Exception):  # An error here would be raised from the dataset's own call.
         path = os.fsdecode(arguments[0] or ".")
         importing = sys._getframe(1).f_code.co_filename.startswith(("<frozen importlib", "<frozen zipimport"))
-        if not (
-            importing or path.endswith(".py") or path.startswith(("/proc/", "/sys/")) or is_installed(path)
-        ):
-            for listener in _listeners:
-                listener.note(path, arguments[2] if event == "open" else 0)
+        if not importing:
+            _tell(path, arguments[2] if event == "open" else 0)
+
+
+def _tell(path: str, flags: int = 0) -> None:
+    if not (path.endswith(".py") or path.startswith(("/proc/", "/sys/")) or is_installed(path)):
+        for listener in _listeners:
+            listener.note(path, flags)
+
+
+def _tap() -> None:
+    """`os.stat` is behind every "if this file exists". The other two read images in C."""
+    for holder, name in ((os, "stat"), (torch.ops.image, "read_file"), (sys.modules.get("cv2"), "imread")):
+        if (function := getattr(holder, name, None)) is not None:
+            _tapped.append((holder, name, function))
+            setattr(holder, name, partial(_tapped_call, function))
+
+
+def _tapped_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with suppress(Exception):  # The call itself will say what is wrong with its arguments.
+        # That a folder exists says nothing of what is in it.
+        if "dir_fd" not in kwargs and stamp_of(path := os.fsdecode(args[0]))[0] != FOLDER:
+            _tell(path)
+    return function(*args, **kwargs)
 
 
 _IDLE = {}.get  # type: ignore[var-annotated]

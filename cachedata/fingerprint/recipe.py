@@ -67,14 +67,15 @@ class Fingerprint:
     def leave_out_scratch(self) -> None:
         """Call after some reads. What they changed is a counter, a memo or a handle, and not a setting.
 
-        Bulk data stays in as it was, unless it grew: one edit in place must not hide all other changes to
-        it. So does what has only gained another name.
+        What held data stays in as it was: one edit in place, or one look into a defaultdict, must not hide
+        all other changes to it. So does what has only gained another name.
         """
         for before, after in zip(self._groups, self._walk(), strict=False):
             old, new = before.walker, after.walker
             for label, part in old.parts.items():
-                bulk = label in old.lengths and old.lengths[label] >= new.lengths.get(label, -1)
-                if new.parts.get(label, part) != part and not bulk and label not in new.aliases:
+                is_log = label in old.lengths and new.lengths.get(label, 0) > old.lengths[label]
+                is_data = label in old.filled and not is_log
+                if new.parts.get(label, part) != part and not is_data and label not in new.aliases:
                     self._scratch.add(label)
 
     def parts(self, plan: Plan, wary: bool) -> dict[str, str]:
@@ -182,9 +183,12 @@ def _folder_chains(sites: Sites) -> dict[str, list[int]] | None:
         name: [numbers.get(id(transform), -1) for transform in transforms if transform is not None]
         for name, transforms in (("transform", first), ("target_transform", [folder.target_transform]))
     }
-    return (
-        chains if sorted(site for c in chains.values() for site in c) == list(range(len(numbers))) else None
-    )
+    # Assigning a new `transform` leaves the old one in `transforms`, which a DatasetFolder never calls.
+    joint = getattr(folder, "transforms", None)
+    unused = {numbers.get(id(getattr(joint, name, None))) for name in chains}
+    used = [site for chain in chains.values() for site in chain]
+    accounted = len(set(used)) == len(used) and -1 not in used and set(numbers.values()) <= {*used, *unused}
+    return chains if accounted else None
 
 
 def _unique(names: list[str]) -> list[str]:

@@ -19,22 +19,23 @@ Stamp = tuple[int, int, int]
 Entry = tuple[str, int, int, int, str | None]
 
 ABSENT: Stamp = (-1, 0, 0)
-_FOLDER = -2
+FOLDER = -2
 #: A larger file is known by its stamp alone.
 MOST_HASHED = 64 << 20
+_stat = os.stat  # `Opens` replaces that one while it listens.
 
 
 def stamp_of(path: str) -> Stamp:
     try:
-        status = os.stat(path)
+        status = _stat(path)
     except (OSError, ValueError):
         return ABSENT
-    return _FOLDER if stat.S_ISDIR(status.st_mode) else status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return FOLDER if stat.S_ISDIR(status.st_mode) else status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def content_hash(path: str, stamp: Stamp) -> str | None:
     with suppress(OSError):
-        if stamp[0] == _FOLDER:
+        if stamp[0] == FOLDER:
             return hashlib.sha256(b"/".join(sorted(os.listdir(os.fsencode(path))))).hexdigest()[:16]
         if 0 <= stamp[0] <= MOST_HASHED and os.path.isfile(path):
             with open(path, "rb", buffering=0) as file:

@@ -40,7 +40,9 @@ class Walker:
     def __init__(self, large: dict[int, tuple[Any, str]]) -> None:
         """`large` remembers the hashes of large arrays, between walkers."""
         self.parts: dict[str, str] = {}
-        #: For bulk data, its length. For an object, whose hash is that of its attributes' names, -1.
+        #: The labels of objects, and of containers that hold data, as opposed to counters and empty memos.
+        self.filled: set[str] = set()
+        #: The lengths of lists, since one that grows is a log.
         self.lengths: dict[str, int] = {}
         #: The labels of objects that have had another label before.
         self.aliases: set[str] = set()
@@ -91,7 +93,7 @@ class Walker:
         self._opaque += parts.opaque
         digest = self._joined(parts, label)
         if parts.head == "object" and label is not None:
-            self.lengths[label] = -1
+            self.filled.add(label)
             if self._opaque > opaque:  # Only its constructor tells how that was set up.
                 self._joined(Parts(None, constructors(cls)), label)
         return digest
@@ -109,13 +111,17 @@ class Walker:
 
     def _container(self, value: Any, label: str | None) -> str:
         name, mapping = type(value).__name__, type(value) in _MAPPINGS
+        if type(value) is defaultdict:
+            name += self._hash(value.default_factory, None)
         if label is not None:
+            if len(value) if mapping else _is_bulk(value):
+                self.filled.add(label)
+            if type(value) in (list, deque):
+                self.lengths[label] = len(value)
             if mapping and len(value) <= _FEW and all(type(key) in (str, int) for key in value):
                 return self._joined(Parts(name, [(f"[{key!r}]", item) for key, item in value.items()]), label)
             if not mapping and len(value) <= _FEW_OBJECTS and any(map(_has_behaviour, value)):
                 return self._joined(Parts(name, [(f"[{n}]", item) for n, item in enumerate(value)]), label)
-            if mapping or _is_bulk(value):
-                self.lengths[label] = len(value)
         items = dict(value) if mapping else list(value)
         hasher = hashlib.sha256(name.encode())
         # Pickle is only a fast way to the bytes of plain data. `fast` makes them independent of identity.
@@ -142,7 +148,7 @@ class Walker:
         if size >= _LARGE and not isinstance(array, np.memmap):
             self._large[id(array)] = array, digest
         if label is not None and size > _COUNTER and not _is_blank(array, size):
-            self.lengths[label] = size
+            self.filled.add(label)
         return digest
 
     def _contents(self, array: Any) -> Any:
