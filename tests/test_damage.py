@@ -120,6 +120,7 @@ def test_no_flipped_byte_changes_a_sample_unnoticed(tmp_path, kind, capsys):
                 assert path.name == "data.mdb" or kind == "zstd"  # LMDB's own pages, and unused bits.
             else:
                 noticed += 1
+                (folder / "stale.txt").unlink(missing_ok=True)
             path.write_bytes(content)
     assert noticed > 20
 

@@ -275,8 +275,8 @@ def test_racing_processes_build_once(dataset, root, tmp_path, kind, first_dies):
     def said(number):
         return (tmp_path / f"said{number}").read_text()
 
-    def has_spoken(number):  # Without opening the file, which would make it one of the dataset's.
-        return (path := tmp_path / f"said{number}").exists() and path.stat().st_size
+    def has_spoken(number):  # `open` or `stat` would make the file one of the dataset's.
+        return os.path.lexists(path := tmp_path / f"said{number}") and os.lstat(path).st_size
 
     with ExitStack() as stack:
         processes = [stack.enter_context(racer(0))]

@@ -198,7 +198,7 @@ def test_a_refuted_cache_stays_so_if_its_rebuild_fails(wrap, tmp_path, monkeypat
     with on_read(lambda index: 1 / (index != 5)), pytest.raises(CacheError, match="sample 5"):
         wrap(dataset)
     monkeypatch.setattr(reuse.Search, "_recheck", lambda self, store: None)
-    assert "differed" in wrap(dataset)
+    assert "differs from what is stored" in wrap(dataset)
 
 
 def test_the_recheck_keeps_to_its_time(wrap, tmp_path, monkeypatch):
