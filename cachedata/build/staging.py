@@ -101,22 +101,18 @@ class Staging:
         manifest, planner = built.store.manifest, self._planner
         frozen = any(cut.frozen for cut in built.plan.values())
         repeatable = not frozen or first_difference(planner, built) is None
-        manifest.recipe = {**self._recipe(built.plan), "repeatable": repeatable}
+        recipe = self._recipe(built.plan)
+        manifest.recipe = {**recipe, "repeatable": repeatable}
         manifest.hints = planner.hints(planner.witnesses())
         manifest.replaces = replaces
         manifest.write(self._folder)
         skipped = [entry.index for entry in built.skipped]
-        name = hash_of(
-            [FORMAT, self._recipe(built.plan), self._backend, manifest.compression, self._sources, skipped]
-        )
+        name = hash_of([FORMAT, recipe, self._backend, manifest.compression, self._sources, skipped])
         for number in numbers(1):
             target = self._folder.with_name(name if number == 1 else f"{name}-{number}")
             old = None if target.is_symlink() else examine(target)
-            if old and old.state in (
-                "ready",
-                "stale",
-                "damaged",
-            ):  # It was found, and would not do.
+            # It was found, and would not do.
+            if old and old.state in ("ready", "stale", "damaged"):
                 with suppress(OSError):
                     remove(target, old.manifest)
             if not os.path.lexists(target):

@@ -16,7 +16,7 @@ def check_device(device: Device) -> None:
     if device is None or device == "auto":
         return
     try:
-        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        parsed = _parsed(device)
     except (RuntimeError, TypeError) as error:
         raise CacheError(f"{device!r} is not a device. Pass 'auto', 'cpu', 'cuda' or 'cuda:1'.") from error
     if parsed.type != "cuda":
@@ -30,7 +30,7 @@ def check_device(device: Device) -> None:
 def pick_device(device: Device) -> torch.device:
     """Call this on the consumer's thread, when iteration starts."""
     if device is not None and device != "auto":
-        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        chosen = _parsed(device)
         return torch.device("cuda", torch.cuda.current_device()) if chosen == torch.device("cuda") else chosen
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -42,6 +42,10 @@ def pick_device(device: Device) -> torch.device:
             "Call torch.cuda.set_device(local_rank) before iterating, or pass device= to the loader."
         )
     return torch.device("cuda", current)
+
+
+def _parsed(device: torch.device | str | int) -> torch.device:
+    return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
 
 
 def deliver(batch: Any, device: torch.device, pin: bool) -> Any:
