@@ -9,11 +9,10 @@ from typing import Any, Self
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
-from . import rng
-from .augment.draws import combine
-from .batch.batch import Batch, Task
+from .batch.direct import Direct
 from .batch.pipeline import Pipeline
-from .build.builder import build_in_memory, planning
+from .build.builder import planning
+from .build.in_memory import build_in_memory
 from .build.lasting import find_or_build
 from .build.options import Options
 from .build.progress import say
@@ -27,8 +26,6 @@ from .explanation import (
     explain_opened,
     list_skipped,
 )
-from .kernels.buffers import BufferPool
-from .kernels.runner import Runner
 from .skipping import aligned, is_per_sample
 from .split.extended import Extended
 from .split.plan import Unsplittable
@@ -77,7 +74,7 @@ class CachedDataset(Dataset[Any]):
     ) -> None:
         _check_dataset(dataset)
         self._options = Options.checked(backend, path, compression, on_error, num_workers, progress)
-        self._buffers = BufferPool()
+        self._direct = Direct()
         self._wrap(dataset, transform)
 
     @classmethod
@@ -91,7 +88,7 @@ class CachedDataset(Dataset[Any]):
             CacheError: There is no cache, or several; or it is unfinished, damaged or of a newer format.
         """
         opened = cls.__new__(cls)
-        opened._buffers = BufferPool()
+        opened._direct = Direct()
         opened._wrap(locate(path), transform)
         missing = [line for line in opened.explain()._lines if line.runs == "not stored"]
         if transform is None and (steps := [line.step for line in missing if line.reason != FOR_LABELS]):
@@ -162,10 +159,11 @@ class CachedDataset(Dataset[Any]):
         return self._batched
 
     def _batched(self, indices: Sequence[Any]) -> list[Any]:
-        if self._pipeline.store is None:
-            return [self[index] for index in indices]
-        task = Task(indices, combine(rng.draw_seed()), 0)
-        return Batch(self._pipeline, task, Runner(self._buffers)).launch().samples()
+        return self._direct.samples(self._pipeline, indices)
+
+    def _for_epoch(self) -> Pipeline:
+        """The pipeline for an epoch that starts now. Our loader asks at each epoch's first `next()`."""
+        return self._pipeline
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_wrapped" not in vars(self):

@@ -4,7 +4,6 @@ import pickle
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from ..split.placeholder import ResultUsed
 from ..split.plan import Plan, Unsplittable
 from ..split.planner import MOVE_RANDOMNESS, Planner
 from ..store.layout import Form
-from .fill import fill
 from .options import Built, Options
 from .probing import on_one_thread, probe, recompute, stored_record
 from .reading import Surprise
@@ -35,11 +33,6 @@ def planning(dataset: Any) -> Iterator[Planner]:
             yield planner
         except ResultUsed:
             raise Unsplittable(KEEPS_RESULTS, "Remove that memo: the cache takes its place.") from None
-
-
-def build_in_memory(planner: Planner, options: Options) -> Built:
-    """Raises CacheError if a sample fails or the cache will not fit."""
-    return build(planner, options, partial(fill, planner, options))
 
 
 def build(

@@ -120,7 +120,7 @@ class DataLoader(data.DataLoader[Any]):
         if cached is not None:
             # The stock loader makes this draw even when it has no use for it, and its shuffle comes after.
             drawn = rng.draw_seed(self.generator) if self.seed is None or self.generator else 0
-            return Epoch(partial(self._start, cached._pipeline, subsets, drawn), self.__len__)
+            return Epoch(partial(self._start, cached, subsets, drawn), self.__len__)
         if self.seed is not None:
             return Epoch(partial(self._start_stock, None), self.__len__)
         batches = super().__iter__()
@@ -146,7 +146,8 @@ class DataLoader(data.DataLoader[Any]):
         # Ranks share the shuffle, since a sampler may count on that to shard the data.
         return combine(int(self.seed), epoch, rank), combine(int(self.seed), epoch)
 
-    def _start(self, pipeline: Pipeline, subsets: list[Sequence[int]], drawn: int) -> Producer:
+    def _start(self, cached: CachedDataset, subsets: list[Sequence[int]], drawn: int) -> Producer:
+        pipeline = cached._for_epoch()
         device, format = pick_device(self.device), self._format
         key, shuffle_seed = self._advance(drawn)
         batched = self.batch_sampler is not None
