@@ -18,9 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import get_worker_info
 
-from cachedata.kernels import cuda, nvrtc, threads, torch_ops
+from cachedata.kernels import cuda, nvrtc, threads
 from cachedata.kernels.boxes import cut_out
 from cachedata.kernels.cargo import Cargo
+from cachedata.kernels.runner import torch_kernel
+from cachedata.kernels.stages import stages
 from cachedata.loader import dataloader, link
 from cachedata.loader.structure import Structure
 
@@ -65,16 +67,18 @@ def emulated(settings, blocks, fields):
 def _launch(device, launcher, runner, images, windows):
     images, first, copy = cut_out(images, windows[0], partial(torch.empty, dtype=torch.uint8))
     copy(0, len(images))
-    for window in (first, *windows[1:]):
-        out, cargo = runner.allocate(window.size, images.channels, window.dtype, window.planar), Cargo()
-        kernel = launcher and cuda.prepare(images, window, out, cargo, launcher)
-        kernel = kernel or torch_ops.prepare(images, window, out, cargo, len(images))
+    planned, out = stages(images, (first, *windows[1:]), runner._buffers.take)
+    data = images.data.to(device)
+    for stage in planned:
+        cargo = Cargo()
+        kernel = launcher and cuda.prepare(stage, cargo, launcher)
+        kernel = kernel or torch_kernel(stage, cargo, len(images))
         cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8)).to(device)
-        target = torch.full_like(out.data, 77, device=device)
-        kernel(images.data.to(device), target)
-        out.data.copy_(target)
-        images = out
-    return images, []
+        target = data if stage.out is stage.source else torch.full_like(stage.out.data, 77, device=device)
+        kernel(data, target)
+        data = target
+    out.data.copy_(data)
+    return out, []
 
 
 def launch_emulated(runner, images, windows):

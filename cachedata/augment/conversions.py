@@ -5,14 +5,13 @@ from typing import Any, Literal
 
 import torch
 from torchvision import transforms as v1
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from ..kernels.primitives import Normalize, Scaling
 from .draws import Draws
-from .kinds import TENSOR_DTYPES, Kind
+from .kinds import CLASSES, MASK_DTYPES, PIL_MODES, TENSOR_DTYPES, Kind
 from .lowering import Lowering
-from .rule import Action, NoRule, Rule, is_v2
+from .rule import Action, NoRule, Rule, is_v2, never, nothing
 
 
 def _converter(type: Literal["tensor", "image"], dtype: torch.dtype, scaling: Scaling = "none") -> Action:
@@ -48,22 +47,58 @@ def _to_image(step: Any, kind: Kind) -> Action:
     return _converter("image", kind.dtype)
 
 
+def _to_pil_image(step: Any, kind: Kind) -> Action:
+    if kind.type == "pil" or kind.dtype not in (torch.uint8, torch.float32):
+        raise NoRule("its input is not a uint8 or float32 tensor or array")
+    if kind.channels not in PIL_MODES or step.mode not in (None, PIL_MODES[kind.channels]):
+        raise NoRule("its mode is not L, LA, RGB or RGBA")
+
+    def convert(batch: Lowering, draws: Draws) -> None:
+        batch.convert(torch.uint8, "pil")
+        if (
+            kind.dtype != torch.uint8
+        ):  # So that later conversions start from bytes, for which there are tables.
+            batch.flush()
+        batch.kind = batch.kind._replace(type="pil")
+        batch.forget_info()
+
+    return convert
+
+
+def _cast_target(kind: Kind, dtype: torch.dtype | None) -> Action:
+    if kind.type == "mask" and dtype not in (None, *MASK_DTYPES):
+        raise NoRule(f"the kernels do not write masks of {dtype}")
+    return nothing if dtype is None else lambda batch, draws: batch.convert(dtype, "none")
+
+
+def _unwrap_target(batch: Lowering, draws: Draws) -> None:
+    batch.kind = batch.kind._replace(type="plain")
+
+
 def _to_pure_tensor(step: Any, kind: Kind) -> Action:
+    if kind.is_target:
+        return _unwrap_target
     _tensor_type(kind)
     return _converter("tensor", kind.dtype)
 
 
 def _convert_image_dtype(step: Any, kind: Kind) -> Action:
+    if kind.is_target:
+        return _cast_target(kind, step.dtype)
     return _converter(_tensor_type(kind), step.dtype, "v2" if is_v2(step) else "v1")
 
 
 def _to_dtype(step: Any, kind: Kind) -> Action:
-    type, dtype = _tensor_type(kind), step.dtype
+    type, dtype = kind.type if kind.is_target else _tensor_type(kind), step.dtype
     if isinstance(dtype, dict):
-        dtype = dtype.get(tv_tensors.Image if type == "image" else torch.Tensor, dtype.get("others"))
-        if dtype is None:
-            raise NoRule("it names no dtype for images")
-    return _converter(type, dtype, "v2" if step.scale else "none")
+        if CLASSES[type] not in dtype and "others" not in dtype:
+            raise NoRule(f"it names no dtype for {CLASSES[type].__name__}")
+        dtype = dtype.get(CLASSES[type], dtype.get("others"))
+    elif kind.is_target:
+        return nothing
+    if kind.is_target or dtype is None:
+        return _cast_target(kind, dtype)
+    return _converter(_tensor_type(kind), dtype, "v2" if step.scale else "none")
 
 
 def _normalize(step: Any, kind: Kind) -> Action:
@@ -84,12 +119,15 @@ def _per_channel(values: Any, kind: Kind) -> tuple[float, ...]:
     return tuple(map(float, values)) * (kind.channels // len(values))
 
 
+_CONVERTS: dict[str, Any] = {"free": True, "keeps_kind": never}
 RULES = [
-    Rule((v1.ToTensor, v2.ToTensor), _to_tensor),
-    Rule((v1.PILToTensor, v2.PILToTensor), _pil_to_tensor),
-    Rule((v2.ToImage,), _to_image),
-    Rule((v2.ToPureTensor,), _to_pure_tensor),
-    Rule((v1.ConvertImageDtype, v2.ConvertImageDtype), _convert_image_dtype),
-    Rule((v2.ToDtype,), _to_dtype),
-    Rule((v1.Normalize, v2.Normalize), _normalize),
+    Rule((v1.ToTensor, v2.ToTensor), _to_tensor, **_CONVERTS),
+    Rule((v1.PILToTensor, v2.PILToTensor), _pil_to_tensor, **_CONVERTS),
+    Rule((v2.ToImage,), _to_image, **_CONVERTS),
+    Rule((v1.ToPILImage, v2.ToPILImage), _to_pil_image, keeps_kind=never),
+    Rule((v2.ToPureTensor,), _to_pure_tensor, targets=True, **_CONVERTS),
+    Rule((v1.ConvertImageDtype, v2.ConvertImageDtype), _convert_image_dtype, targets=True, **_CONVERTS),
+    Rule((v2.ToDtype,), _to_dtype, targets=True, **_CONVERTS),
+    Rule((v1.Normalize, v2.Normalize), _normalize, **_CONVERTS),
+    Rule((v2.Identity, torch.nn.Identity), lambda step, kind: nothing),
 ]

@@ -1,11 +1,11 @@
 """Rules for the steps that only move pixels: crops, pads and flips."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
@@ -13,7 +13,9 @@ from ..kernels.primitives import Border
 from .draws import Draws
 from .kinds import Kind
 from .lowering import Lowering
-from .rule import Action, NoRule, Rule, is_v2
+from .points import Points
+from .rule import Action, NoRule, Rule, is_v2, sometimes
+from .settings import fill_setting, fill_values, require_image
 
 _BORDERS = {
     "constant": Border.CONSTANT,
@@ -21,11 +23,6 @@ _BORDERS = {
     "reflect": Border.REFLECT,
     "symmetric": Border.SYMMETRIC,
 }
-
-
-def require_image(kind: Kind) -> None:
-    if kind.type == "array":
-        raise NoRule("its input is a numpy array")
 
 
 def size_column(size: Any) -> np.ndarray:
@@ -37,7 +34,7 @@ def size_column(size: Any) -> np.ndarray:
 
 def _flip(axis: int, step: Any, kind: Kind) -> Action:
     require_image(kind)
-    return lambda batch, draws: batch.flip(axis, draws.uniform(1)[0] < float(step.p))
+    return lambda batch, draws: batch.flip(axis, draws.chance(float(step.p)))
 
 
 def _center_crop(step: Any, kind: Kind) -> Action:
@@ -46,7 +43,7 @@ def _center_crop(step: Any, kind: Kind) -> Action:
 
     def crop(batch: Lowering, draws: Draws) -> None:
         missing = np.maximum(size - batch.size, 0)
-        if missing.any():
+        if missing.any() and not isinstance(batch, Points):
             batch.pad(missing // 2, (missing + 1) // 2, Border.CONSTANT, (0,) * kind.channels)
         batch.crop(np.rint((batch.size - size) / 2).astype(np.int64), size)
 
@@ -78,12 +75,15 @@ def _random_crop(step: Any, kind: Kind) -> Action:
                 before = after = np.zeros_like(before)
             before, after = before + missing, after + missing
         if pad and (before.any() or after.any()):
-            pad(batch, before, after)
+            with batch.only((before + after).any(axis=0)) if kind.is_target else nullcontext():
+                pad(batch, before, after)
         choices = batch.size - (size - 1)
         batch.require(
             choices > 0, f"the crop ({size[0, 0]}x{size[1, 0]}) is larger than the image ({{size}})"
         )
-        batch.crop((draws.uniform(2) * choices).astype(np.int64), size)
+        # A pad or crop that is not needed would still clamp boxes.
+        with batch.only((choices > 1).any(axis=0)) if kind.is_target else nullcontext():
+            batch.crop((draws.uniform(2) * choices).astype(np.int64), size)
 
     return crop
 
@@ -101,10 +101,12 @@ def _padder(step: Any, kind: Kind) -> Callable[[Lowering, np.ndarray, np.ndarray
     if step.padding_mode not in _BORDERS:
         raise NoRule("its padding mode is unknown")
     border = _BORDERS[step.padding_mode]
+    if kind.type in ("boxes", "keypoints") and border != Border.CONSTANT:
+        raise NoRule("torchvision pads boxes and key points with a constant only")
     fill = _fill(step, kind, border)
 
     def pad(batch: Lowering, before: np.ndarray, after: np.ndarray) -> None:
-        if kind.is_tensor and border in (Border.REFLECT, Border.SYMMETRIC):
+        if kind.type != "pil" and border in (Border.REFLECT, Border.SYMMETRIC):
             room = batch.size - (border == Border.REFLECT)
             batch.require(np.maximum(before, after) <= room, "the padding is too wide to mirror ({size})")
         batch.pad(before, after, border, fill)
@@ -113,24 +115,31 @@ def _padder(step: Any, kind: Kind) -> Callable[[Lowering, np.ndarray, np.ndarray
 
 
 def _fill(step: Any, kind: Kind, border: Border) -> tuple[float, ...]:
-    fill: Any = 0 if step.fill is None else step.fill
-    several = isinstance(fill, list | tuple)
-    values = list(fill) if several else [fill]
-    if not all(isinstance(value, int | float) for value in values) or len(values) not in (1, kind.channels):
-        raise NoRule("its fill is not one number, or one for each channel")
-    if several and kind.is_tensor and (not is_v2(step) or border != Border.CONSTANT):
+    several = isinstance(fill_setting(step, kind), list | tuple)
+    if several and kind.type != "pil" and (kind.is_target or not is_v2(step) or border != Border.CONSTANT):
         raise NoRule("torchvision takes only one number as this fill")
-    if kind.dtype == torch.uint8:
-        if not all(0 <= value <= 255 for value in values):
-            raise NoRule("its fill is outside 0 to 255")
-        values = [int(value) for value in values]
-    return tuple(values) * (kind.channels // len(values))
+    return fill_values(step, kind) or (0,) * kind.channels
 
 
+def _zoom_out(step: Any, kind: Kind) -> Action:
+    require_image(kind)
+    fill, (low, high) = _fill(step, kind, Border.CONSTANT), step.side_range
+
+    def zoom(batch: Lowering, draws: Draws) -> None:
+        ratio, left, top = draws.uniform(3).astype(np.float32)
+        room = (batch.size.astype(np.float32) * (low + ratio * (high - low))).astype(np.int64) - batch.size
+        before = (room.astype(np.float32) * (top, left)).astype(np.int64)
+        batch.pad(before, room - before, Border.CONSTANT, fill)
+
+    return sometimes(step.p, zoom)
+
+
+_MOVES: dict[str, Any] = {"free": True, "targets": True}
 RULES = [
-    Rule((v1.RandomVerticalFlip, v2.RandomVerticalFlip), partial(_flip, 0)),
-    Rule((v1.RandomHorizontalFlip, v2.RandomHorizontalFlip), partial(_flip, 1)),
-    Rule((v1.CenterCrop, v2.CenterCrop), _center_crop),
-    Rule((v1.Pad, v2.Pad), _pad),
-    Rule((v1.RandomCrop, v2.RandomCrop), _random_crop),
+    Rule((v1.RandomVerticalFlip, v2.RandomVerticalFlip), partial(_flip, 0), **_MOVES),
+    Rule((v1.RandomHorizontalFlip, v2.RandomHorizontalFlip), partial(_flip, 1), **_MOVES),
+    Rule((v1.CenterCrop, v2.CenterCrop), _center_crop, **_MOVES),
+    Rule((v1.Pad, v2.Pad), _pad, **_MOVES),
+    Rule((v1.RandomCrop, v2.RandomCrop), _random_crop, **_MOVES),
+    Rule((v2.RandomZoomOut,), _zoom_out, targets=True),
 ]

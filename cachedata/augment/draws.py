@@ -4,7 +4,7 @@ So a draw depends on nothing that ran before it, and no generator's state is sha
 """
 
 import hashlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def sample_keys(key: int, position: int, indices: np.ndarray) -> np.ndarray:
 
 
 class Draws(NamedTuple):
-    """One step's random numbers for a batch. Asking twice gives the same numbers, so ask for all at once."""
+    """One step's random numbers for a batch. Asking twice gives the same numbers; `of` gives others."""
 
     keys: np.ndarray
     stream: int
@@ -33,6 +33,27 @@ class Draws(NamedTuple):
     def uniform(self, count: int) -> np.ndarray:
         """float64 [count, batch], in [0, 1)."""
         return (self._bits(count) >> np.uint64(11)).view(np.int64) * 2.0**-53
+
+    def of(self, *name: int | str) -> "Draws":
+        return Draws(self.keys, combine(self.stream, *name))
+
+    def chance(self, p: Any) -> np.ndarray:
+        return self.uniform(1)[0] < p
+
+    def between(self, low: Any, high: Any) -> np.ndarray:
+        """Rounded to float32, as torch's are."""
+        return (low + (high - low) * self.uniform(1)[0]).astype(np.float32).astype(np.float64)
+
+    def below(self, count: Any) -> np.ndarray:
+        return (self.uniform(1)[0] * count).astype(np.int64)
+
+    def order(self, count: int) -> np.ndarray:
+        """[count, batch]: each column is a permutation."""
+        return self.uniform(count).argsort(axis=0, kind="stable")
+
+    def noise_keys(self) -> np.ndarray:
+        """[2, batch], of 32 bits."""
+        return self._bits(2) >> np.uint64(32)
 
     def seeds(self) -> list[int]:
         """For each sample, a seed for the global generators."""

@@ -1,11 +1,25 @@
-"""Folds a run of steps into as few windows, or passes over the pixels, as give the same result."""
+"""Folds a run of steps into as few passes over the pixels as give the same result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ..kernels.primitives import Border, Convert, Fill, Filter, Finish, Normalize, Scaling, Window
+from ..kernels.edits import Colour, Edit
+from ..kernels.primitives import (
+    Border,
+    Convert,
+    Fill,
+    Filter,
+    Finish,
+    Normalize,
+    Pass,
+    Planes,
+    Scaling,
+    Window,
+)
 from .kinds import Kind
 
 
@@ -46,27 +60,44 @@ class Lowering:
         #: For each sample, the highest Border that it has really been given.
         self.borders = np.zeros(sizes.shape[1], np.int64)
         self._planar = planar
-        self._done: list[Window] = []
+        self._done: list[Pass] = []
+        #: The samples that steps apply to, if not all.
+        self._chosen: np.ndarray | None = None
         self._open(sizes)
 
     @property
     def size(self) -> np.ndarray:
         return self._window.size
 
+    @contextmanager
+    def only(self, chosen: np.ndarray) -> Iterator[bool]:
+        """Makes the block's steps pass the other samples by. Gives whether any are left."""
+        outer, self._chosen = self._chosen, self.among(chosen)
+        try:
+            yield bool(self._chosen.any())
+        finally:
+            self._chosen = outer
+
+    def among(self, chosen: np.ndarray | bool = True) -> np.ndarray:
+        return chosen & (np.ones(len(self.borders), bool) if self._chosen is None else self._chosen)
+
+    def _unless_passed(self, value: np.ndarray, otherwise: np.ndarray | int) -> np.ndarray:
+        return value if self._chosen is None else np.where(self._chosen, value, otherwise)
+
     def require(self, ok: np.ndarray, problem: str) -> None:
         """`problem` is a message in which {size} stands for the size of the first image that is not `ok`."""
-        if not ok.all():
+        if not (ok := self._unless_passed(ok, True)).all():
             row = int(np.broadcast_to(ok, self.size.shape).all(axis=0).argmin())
             raise BadSample(row, problem.replace("{size}", "{}x{}".format(*self.size[:, row])))
 
     def crop(self, corner: np.ndarray, size: np.ndarray) -> None:
         """The crop must lie within the image."""
         window = self._window
-        window.origin = window.origin + window.step * corner
-        window.size = self._zeros + size
+        window.origin = window.origin + window.step * self._unless_passed(corner, 0)
+        window.size = self._zeros + self._unless_passed(size, window.size)
 
     def flip(self, axis: int, chosen: np.ndarray) -> None:
-        window = self._window
+        window, chosen = self._window, self._unless_passed(chosen, False)
         window.origin, window.step = window.origin.copy(), window.step.copy()
         window.origin[axis] += chosen * window.step[axis] * (window.size[axis] - 1)
         window.step[axis] *= 1 - 2 * chosen
@@ -75,7 +106,7 @@ class Lowering:
         self.require(self.size > 0, "an empty image ({size}) cannot be padded")
         if self._window.filter or self._window.border:
             self.flush()
-        window = self._tighten()
+        window, before, after = self._tighten(), self._unless_passed(before, 0), self._unless_passed(after, 0)
         window.origin = window.origin - window.step * before
         window.size = window.size + (before + after)
         window.border = border
@@ -90,7 +121,7 @@ class Lowering:
         if self._window.filter or self._window.border or self._window.finish or flipped:
             self.flush()
         window = self._tighten()
-        window.scaled = window.size = self._zeros + size
+        window.scaled = window.size = self._zeros + self._unless_passed(size, window.size)
         window.origin = np.where(window.step < 0, window.size - 1, 0)
         window.filter = filter
 
@@ -105,14 +136,48 @@ class Lowering:
         window.finish += (operation,)
         window.fill = window.fill and window.fill.then(operation)
 
+    def edit(self, edit: Edit) -> None:
+        edit = edit if self._chosen is None else edit.among(self._chosen)
+        if not edit.chosen.any():
+            return
+        self._settle()
+        last = self._done[-1]
+        if isinstance(edit, Colour) and isinstance(last, Colour) and last.backend == edit.backend:
+            self._done[-1] = last.then(edit)
+        else:
+            self._done.append(edit)
+
+    def pick_channels(self, picks: np.ndarray) -> None:
+        """`picks` is [channels, batch], or broadcasts to that."""
+        self._settle()
+        picks = self._unless_passed(picks + self._zeros[0], np.arange(len(picks))[:, None])
+        self._done.append(Planes(picks.T))
+        self.kind = self.kind._replace(channels=len(picks))
+
+    def forget_info(self, chosen: np.ndarray | bool = True) -> None:
+        """For a step that makes a new PIL image, without the old one's `info`, as a mirrored border does."""
+        if self.kind.type == "pil":
+            self.borders = np.maximum(self.borders, Border.SYMMETRIC * self.among(chosen))
+
+    def _settle(self) -> None:
+        """Gives the images, as they are now, planar memory of their own."""
+        if not self._is_settled(planar=True):
+            self._planar = True
+            self.flush()
+
+    def _is_settled(self, planar: bool) -> bool:
+        untouched = self._window.origin is self._zeros and not self._window.finish
+        return untouched and bool(self._done) and self._planar == planar
+
     def flush(self) -> None:
         """Ends the current pass; what follows reads its output."""
         self._planar = self._planar or bool(self._window.finish)
         self._done.append(self._window.closed(self._planar))
         self._open(self.size)
 
-    def windows(self) -> list[Window]:
-        return [*self._done, self._window.closed(self.kind.is_tensor)]
+    def passes(self) -> list[Pass]:
+        planar = self.kind.type not in ("pil", "array")
+        return self._done if self._is_settled(planar) else [*self._done, self._window.closed(planar)]
 
     def _open(self, sizes: np.ndarray) -> None:
         self._zeros = zeros = np.zeros(sizes.shape, np.int64)

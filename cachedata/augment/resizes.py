@@ -1,4 +1,4 @@
-"""Rules for the steps that resample: Resize and RandomResizedCrop."""
+"""Rules for the steps that resample."""
 
 import math
 from collections.abc import Callable
@@ -11,13 +11,13 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ..kernels.primitives import Filter
-from .crops import require_image, size_column
+from .crops import size_column
 from .draws import Draws
 from .kinds import Kind
 from .lowering import Lowering
 from .rule import Action, NoRule, Rule, is_v2
+from .settings import interpolation, require_image
 
-_PIL_CONSTANTS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 _PIL_VERSION = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 _ATTEMPTS = 10
 
@@ -31,16 +31,47 @@ def _resize(step: Any, kind: Kind) -> Action:
     shortest = None if size is None else size_column([*size, *size])[0, 0]
     if shortest is not None and longest is not None and longest <= shortest:
         raise NoRule("its max_size is not larger than its size")
+    return lambda batch, draws: resample(batch, _by_sides(batch, shortest, longest))
+
+
+def _by_sides(batch: Lowering, shortest: Any, longest: int | None) -> np.ndarray:
+    batch.require(batch.size > 0, "an empty image ({size}) cannot be resized")
+    short, long = batch.size.min(axis=0), batch.size.max(axis=0)
+    if shortest is not None:
+        short, long = np.full_like(short, shortest), shortest * long // short
+    if longest is not None:
+        capped = (long > longest) | (shortest is None)
+        short, long = np.where(capped, longest * short // long, short), np.where(capped, longest, long)
+    return np.where(batch.size[1] <= batch.size[0], (long, short), (short, long))
+
+
+def _random_resize(step: Any, kind: Kind) -> Action:
+    resample, least, most = _resampler(step, kind), step.min_size, step.max_size
+    if not 0 < least < most:
+        raise NoRule("its sizes are not a range of positive numbers")
+    return lambda batch, draws: resample(batch, _by_sides(batch, least + draws.below(most - least), None))
+
+
+def _shortest_size(step: Any, kind: Kind) -> Action:
+    resample, choices = _resampler(step, kind), np.array(step.min_size)
 
     def resize(batch: Lowering, draws: Draws) -> None:
-        batch.require(batch.size > 0, "an empty image ({size}) cannot be resized")
-        short, long = batch.size.min(axis=0), batch.size.max(axis=0)
-        if shortest is not None:
-            short, long = np.full_like(short, shortest), shortest * long // short
-        if longest is not None:
-            capped = (long > longest) | (shortest is None)
-            short, long = np.where(capped, longest * short // long, short), np.where(capped, longest, long)
-        resample(batch, np.where(batch.size[1] <= batch.size[0], (long, short), (short, long)))
+        ratio = choices[draws.below(len(choices))] / batch.size.min(axis=0)
+        if step.max_size is not None:
+            ratio = np.minimum(ratio, step.max_size / batch.size.max(axis=0))
+        resample(batch, (batch.size * ratio).astype(np.int64))
+
+    return resize
+
+
+def _scale_jitter(step: Any, kind: Kind) -> Action:
+    resample, (low, high) = _resampler(step, kind), step.scale_range
+    target = np.array(step.target_size[::-1])[:, None]
+
+    def resize(batch: Lowering, draws: Draws) -> None:
+        scale = low + draws.uniform(1)[0].astype(np.float32) * (high - low)
+        ratio = (target / batch.size).min(axis=0).astype(np.float32) * scale
+        resample(batch, (batch.size.astype(np.float32) * ratio).astype(np.int64))
 
     return resize
 
@@ -105,10 +136,10 @@ def _pil_goes_down_first(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 
 
 def _filter(step: Any, kind: Kind) -> Filter:
-    name = getattr(step.interpolation, "value", step.interpolation)
-    name = _PIL_CONSTANTS.get(name, name)
-    if isinstance(step.interpolation, str) and not is_v2(step):
-        raise NoRule("v1 does not take a name as its interpolation")
+    name = interpolation(step)
+    if kind.is_target:
+        exact = name == "nearest-exact" and not isinstance(step, v2.RandomResizedCrop)
+        return Filter.NEAREST_EXACT if exact else Filter.NEAREST_FLOOR
     if name in ("nearest", "nearest-exact"):
         if kind.type == "pil":
             return Filter.NEAREST_PIL
@@ -125,6 +156,9 @@ def _filter(step: Any, kind: Kind) -> Filter:
 
 
 RULES = [
-    Rule((v1.Resize, v2.Resize), _resize, free=False),
-    Rule((v1.RandomResizedCrop, v2.RandomResizedCrop), _random_resized_crop, free=False),
+    Rule((v1.Resize, v2.Resize), _resize, targets=True),
+    Rule((v1.RandomResizedCrop, v2.RandomResizedCrop), _random_resized_crop, targets=True),
+    Rule((v2.RandomResize,), _random_resize, targets=True),
+    Rule((v2.RandomShortestSize,), _shortest_size, targets=True),
+    Rule((v2.ScaleJitter,), _scale_jitter, targets=True),
 ]

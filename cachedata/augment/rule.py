@@ -22,8 +22,29 @@ class Rule(NamedTuple):
     #: Reads a step's settings, and either raises NoRule or returns what to do to a batch of that kind.
     bind: Callable[[Any, Kind], Action]
     #: Whether it costs next to nothing inside a pass that is made anyway.
-    free: bool = True
+    free: bool = False
+    #: Whether `bind` takes masks, boxes and key points too. If not, the step passes them through.
+    targets: bool = False
+    #: Whether it leaves an image of this kind one of the same kind, so that some samples may skip it.
+    keeps_kind: Callable[[Any, Kind], bool] = lambda step, kind: True
+
+
+def never(step: Any, kind: Kind) -> bool:
+    return False
+
+
+def nothing(batch: Lowering, draws: Draws) -> None:
+    """The action of a step that passes its input through."""
 
 
 def is_v2(step: Any) -> bool:
     return isinstance(step, v2.Transform)
+
+
+def sometimes(p: float, action: Action) -> Action:
+    def maybe(batch: Lowering, draws: Draws) -> None:
+        with batch.only(draws.of("applies").chance(float(p))) as any_are:
+            if any_are:
+                action(batch, draws)
+
+    return maybe

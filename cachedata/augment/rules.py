@@ -4,13 +4,30 @@ from typing import Any
 
 import torch
 
-from . import conversions, crops, resizes
-from .kinds import Kind
-from .rule import Action, NoRule, Rule, is_v2
+from . import colours, conversions, crops, patches, policies, resizes, stencils, warps
+from .containers import CONTAINERS, children
+from .kinds import Bundle, Kind
+from .rule import Action, NoRule, Rule, is_v2, nothing
 
-RULES = {
-    cls: rule for module in (conversions, crops, resizes) for rule in module.RULES for cls in rule.classes
-}
+
+def _container(step: Any, kind: Kind) -> Action:
+    actions = []
+    for child in children(step):
+        try:
+            actions.append(bind(child, kind))
+            if not RULES[type(child)].keeps_kind(child, kind) and not kind.is_target:
+                raise NoRule("it converts or normalizes, which all samples of a batch must do alike")
+        except NoRule as reason:
+            raise NoRule(f"it holds {type(child).__name__}: {reason}") from None
+    return CONTAINERS[type(step)](step, actions)
+
+
+_MODULES = colours, conversions, crops, patches, policies, resizes, stencils, warps
+_LISTED = [
+    *(rule for module in _MODULES for rule in module.RULES),
+    Rule(tuple(CONTAINERS), _container, targets=True),
+]
+RULES = {cls: rule for rule in _LISTED for cls in rule.classes}
 
 
 def is_customized(step: Any) -> bool:
@@ -19,19 +36,48 @@ def is_customized(step: Any) -> bool:
     return bool(hooked) or any(map(callable, vars(step).values()))
 
 
-def rule_for(step: Any) -> Rule | None:
+def _own_rule(step: Any) -> Rule | None:
     rule = RULES.get(type(step))
     return None if rule is None or is_customized(step) else rule
 
 
-def bind(step: Any, kind: Kind | None) -> Action:
-    """What `step` does to a batch of `kind`. Raises NoRule unless a rule covers that exactly."""
-    rule = rule_for(step)
+def rule_for(step: Any) -> Rule | None:
+    """None if the step, or one inside it, runs any code but torchvision's."""
+    rule = _own_rule(step)
+    return None if rule and type(step) in CONTAINERS and not all(map(rule_for, children(step))) else rule
+
+
+def works_in_place(step: Any) -> bool:
+    """For a step that has a rule."""
+    return (
+        any(map(works_in_place, children(step)))
+        if type(step) in CONTAINERS
+        else getattr(step, "inplace", False)
+    )
+
+
+def bind(step: Any, kind: Kind | Bundle | None) -> Any:
+    """What `step` does to a batch of `kind`: an Action, or a list with one for each member of a bundle.
+
+    Raises NoRule unless a rule covers that exactly.
+    """
+    rule = _own_rule(step)
     if rule is None:
         known = isinstance(step, tuple(RULES))
         raise NoRule("it is a subclass, or has hooks" if known else "it has no batched rule")
+    if isinstance(kind, Bundle):
+        if kind.members[0].type == "tensor" and not kind.image_leads:
+            raise NoRule("its image is a plain tensor, and not the first")
+        if not _is_all_v2(step):
+            raise NoRule("a v1 step is given more than an image")
+        return [bind(step, member) for member in kind.members]
     if kind is None or kind.channels == 0:
         raise NoRule("the kernels do not take its input")
-    if kind.type == "image" and not is_v2(step):
+    if kind.type == "image" and not is_v2(step) and type(step) not in CONTAINERS:
         raise NoRule("a v1 step is given a tv_tensors.Image")
-    return rule.bind(step, kind)
+    return nothing if kind.type == "plain" or (kind.is_target and not rule.targets) else rule.bind(step, kind)
+
+
+def _is_all_v2(step: Any) -> bool:
+    inner = children(step) if type(step) in CONTAINERS else ()
+    return (is_v2(step) or type(step) not in RULES) and all(map(_is_all_v2, inner))

@@ -12,9 +12,10 @@ from ..augment.draws import Draws, combine, sample_keys
 from ..errors import CacheError
 from ..kernels.runner import Runner
 from ..naming import name_samples
-from ..store.layout import Rows, Store
+from ..store.layout import Form, Rows, Store
 from .collate import collate, joinable_bytes, separate
-from .lane import Lane, Progress, StepFailed
+from .field import Field
+from .lane import Progress, StepFailed
 from .pipeline import Pipeline
 
 _WHOLE_SAMPLE = combine("sample")
@@ -42,7 +43,8 @@ class _Group(NamedTuple):
 
     members: np.ndarray
     rows: Rows
-    lanes: dict[int, Lane]
+    lanes: dict[int, Field]
+    sample: Form
 
 
 class Batch:
@@ -63,13 +65,13 @@ class Batch:
             self._unmade += range(count)
             return
         for form_id, members in _by_form(pipeline.store, places):
-            routes, whole = pipeline.layout(form_id)
-            if whole:
+            routes, sample = pipeline.layout(form_id)
+            if sample is None:
                 self._unmade += members.tolist()
             else:
                 rows, keys = pipeline.store.rows(places[members]), self._keys[members]
                 self._groups.append(
-                    _Group(members, rows, {n: Lane(r, rows, keys) for n, r in routes.items()})
+                    _Group(members, rows, {n: Field(r, rows, keys) for n, r in routes.items()}, sample)
                 )
 
     @classmethod
@@ -91,13 +93,13 @@ class Batch:
             whole = cls(pipeline, tasks[0]._replace(indices=indices), runner)
             if whole._unmade or len(whole._groups) != 1:
                 return None
-            members, rows, lanes = whole._groups[0]
+            members, rows, lanes, sample = whole._groups[0]
             for lane in lanes.values():
                 lane.lower(runner)
         except (IndexError, StepFailed, CacheError):
             return None
         sizes = list(map(len, parts))
-        each = joinable_bytes(rows.form.children[-1], rows, lanes) if join and all(sizes) else None
+        each = joinable_bytes(sample, rows, lanes) if join and all(sizes) else None
         together = max(1, join // (each * max(sizes))) if each else 1
         batches = []
         for number in range(0, len(tasks), together):
@@ -105,7 +107,7 @@ class Batch:
             first, count = task.position - tasks[0].position, sum(joined)
             part, batch = slice(first, first + count), cls.__new__(cls)
             group = _Group(
-                members[:count], rows.part(part), {n: lane.part(part) for n, lane in lanes.items()}
+                members[:count], rows.part(part), {n: lane.part(part) for n, lane in lanes.items()}, sample
             )
             task = task._replace(indices=indices[part]) if len(joined) > 1 else task
             vars(batch).update(
@@ -130,6 +132,8 @@ class Batch:
             return None
         for group in self._groups:
             self._run_python(group, leave_last=True)
+        if any(lane.members for group in self._groups for lane in group.lanes.values()):
+            return None
         return [[lane.state for lane in group.lanes.values()] for group in self._groups]
 
     def take_over(self, states: list[list[Progress]]) -> "Batch":
@@ -141,8 +145,8 @@ class Batch:
     def samples(self) -> list[Any]:
         self._complete()
         samples = dict(self._singles)
-        for members, rows, lanes in self._groups:
-            samples.update(zip(members.tolist(), separate(rows.form.children[-1], rows, lanes), strict=True))
+        for members, rows, lanes, sample in self._groups:
+            samples.update(zip(members.tolist(), separate(sample, rows, lanes), strict=True))
         return [samples[place] for place in range(len(samples))]
 
     def collated(self, collate_fn: Callable[[list[Any]], Any]) -> Any:
@@ -154,11 +158,11 @@ class Batch:
                     return collate_fn(samples)
             if self._singles or len(self._groups) != 1:
                 return default_collate(self.samples())
-            _, rows, lanes = self._groups[0]
+            _, rows, lanes, sample = self._groups[0]
             if get_worker_info() is None:  # A worker's default_collate stacks straight into shared memory.
                 for lane in lanes.values():
                     lane.stack(self._runner)
-            batch = collate(rows.form.children[-1], rows, lanes)
+            batch = collate(sample, rows, lanes)
             return Joined(batch, self._sizes) if len(self._sizes) > 1 else batch
         except Exception as error:
             error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")
@@ -187,7 +191,7 @@ class Batch:
         except StepFailed as failure:
             self._report(group, failure)
 
-    def _needing_python(self, group: _Group, leave_last: bool) -> list[Lane]:
+    def _needing_python(self, group: _Group, leave_last: bool) -> list[Field]:
         lanes = [
             lane for lane in group.lanes.values() if not (leave_last and lane.only_kernels_left(self._runner))
         ]

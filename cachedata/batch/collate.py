@@ -7,14 +7,13 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ..kernels.primitives import Recipe
 from ..store.decode import Decoder
 from ..store.layout import Form, Rows
-from .lane import Lane
+from .field import Field
 from .layout import leaf_key
 
 
-def collate(form: Form, rows: Rows, lanes: dict[int, Lane], container: type = list) -> Any:
+def collate(form: Form, rows: Rows, lanes: dict[int, Field], container: type = list) -> Any:
     """`container` is what `default_collate` would hold this node's values in. It shows for strings."""
     tag, meta, children, word = form
     if tag == "int":
@@ -28,16 +27,18 @@ def collate(form: Form, rows: Rows, lanes: dict[int, Lane], container: type = li
     if tag == "mapping":
         return meta[0](zip(meta[1], (collate(child, rows, lanes) for child in children), strict=True))
     batch: Any = None
+    if tag == "hole" and isinstance(lane := lanes[meta.call], Field) and (part := lane.part_at(meta.path)):
+        return collate(part[0], rows, part[1], container)
     if tag == "hole" and not meta.path:
-        batch = _from_kernels(lanes[meta.call])
+        batch = lanes[meta.call].stacked()
     elif tag in ("tensor", "typed") and leaf_key(form) in lanes:
-        batch = _from_kernels(lanes[leaf_key(form)])
+        batch = lanes[leaf_key(form)].stacked()
     elif tag in ("tensor", "array", "scalar"):
         batch = _from_store(form, rows)
     return default_collate(container(separate(form, rows, lanes))) if batch is None else batch
 
 
-def separate(form: Form, rows: Rows, lanes: dict[int, Lane]) -> list[Any]:
+def separate(form: Form, rows: Rows, lanes: dict[int, Field]) -> list[Any]:
     """One node's value in each sample."""
     tag, meta, children, word = form
     if tag == "int":
@@ -57,17 +58,7 @@ def separate(form: Form, rows: Rows, lanes: dict[int, Lane]) -> list[Any]:
     return [read(row) for row in range(len(rows))]
 
 
-def _from_kernels(lane: Lane) -> torch.Tensor | Recipe | None:
-    if (recipe := lane.recipe()) is not None:
-        return recipe
-    images, kind = lane.output(), lane.state.kind
-    batch = images.stacked(images.data) if images and images.shape and kind and kind.is_tensor else None
-    # One result may land in two fields, as an autoencoder's input and target. They must not share memory.
-    taken, lane.taken = lane.taken, True
-    return batch.clone() if taken and batch is not None else batch
-
-
-def joinable_bytes(form: Form, rows: Rows, lanes: dict[int, Lane]) -> int | None:
+def joinable_bytes(form: Form, rows: Rows, lanes: dict[int, Field]) -> int | None:
     """What one sample adds to a collation, if every run of these rows would collate to a slice of the whole.
 
     An image counts as the largest that it is on its way. The lanes have been lowered.

@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from .. import rng
 from ..augment.draws import Draws
-from ..augment.kinds import Kind, common_kind, kind_of
+from ..augment.kinds import Bundle, Kind, common_kind, kind_of
 from ..augment.lowering import BadSample, Lowering
 from ..augment.rule import Action, NoRule
 from ..augment.rules import bind
-from ..kernels.primitives import Images, Recipe, Window, common_size
+from ..kernels.primitives import Images, Pass, Recipe, Window, common_size
 from ..kernels.runner import Runner
-from ..kernels.threads import Job
 from ..split.steps import Step
 from ..store.decode import Decoder
 from ..store.layout import Form, Rows
 from .packing import info_after, pack, unpack, view_stored
+from .run import Run
 
 
 class Route(NamedTuple):
@@ -27,6 +28,8 @@ class Route(NamedTuple):
     source: Form
     steps: tuple[Step, ...]
     streams: tuple[int, ...]
+    #: Whether the value is a tuple of arguments for each step.
+    spreads: bool = False
 
 
 class StepFailed(Exception):
@@ -57,15 +60,19 @@ class Lowered(NamedTuple):
     """Work for the kernels, and the state that it leads to."""
 
     source: Images
-    windows: list[Window]
+    passes: list[Pass]
     done: int
     kind: Kind
     borders: np.ndarray
 
+    @classmethod
+    def of(cls, source: Images, batch: Lowering, done: int) -> "Lowered":
+        return cls(source, batch.passes(), done, batch.kind, batch.borders)
+
     def part(self, rows: slice) -> "Lowered":
         return Lowered(
             self.source.part(rows),
-            [window.part(rows) for window in self.windows],
+            [work.part(rows) for work in self.passes],
             self.done,
             self.kind,
             self.borders[rows],
@@ -79,20 +86,18 @@ class Lane:
     keys: np.ndarray
     state: Progress = field(default_factory=Progress)
     _lowered: Lowered | None = None
-    _running: list[Job] = field(default_factory=list)
-    #: The last kernels, while they are deferred, and what would run them here.
-    _deferred: tuple[Recipe, Runner] | None = None
+    _run: Run | None = None
     #: Whether a field of the batch already holds the output.
-    taken: bool = False
+    _taken: bool = False
 
     @property
     def finished(self) -> bool:
         return self.state.done == len(self.route.steps)
 
-    def part(self, rows: slice) -> "Lane":
+    def part(self, rows: slice) -> Self:
         """Some rows of a lane that has not been launched."""
         lowered = self._lowered and self._lowered.part(rows)
-        return Lane(self.route, self.rows.part(rows), self.keys[rows], Progress(), lowered)
+        return type(self)(self.route, self.rows.part(rows), self.keys[rows], Progress(), lowered)
 
     def lower(self, runner: Runner) -> Lowered | None:
         """Draws for as many of the next steps as have rules. Runs none of the user's code."""
@@ -102,35 +107,44 @@ class Lane:
     def launch(self, runner: Runner) -> None:
         """Starts the kernels for those steps, or defers them."""
         if lowered := self.lower(runner):
-            state, self._lowered = self.state, None
-            if runner.defers and self._ends_stacked(lowered):
-                self._deferred = Recipe(lowered.source, lowered.windows), runner
-            else:
-                state.images, self._running = runner.launch(lowered.source, lowered.windows)
-            state.done, state.kind, state.computed = lowered.done, lowered.kind, True
-            state.borders = lowered.borders
+            self.start(lowered, runner)
 
-    def recipe(self) -> Recipe | None:
-        return self._deferred and self._deferred[0]
+    def start(self, lowered: Lowered, runner: Runner) -> None:
+        state, self._lowered = self.state, None
+        self._run = Run(
+            Recipe(lowered.source, lowered.passes), runner, runner.defers and self._ends_stacked(lowered)
+        )
+        state.done, state.kind, state.computed = lowered.done, lowered.kind, True
+        state.images, state.borders = None, lowered.borders
+
+    def stacked(self) -> torch.Tensor | Recipe | None:
+        """The finished field as one batch, if the kernels make it so."""
+        if self._run and (recipe := self._run.deferred):
+            return recipe
+        images, kind = self.output(), self.state.kind
+        batch = images.stacked(images.data) if images and images.shape and kind and kind.is_tensor else None
+        # One result may land in two fields, as an autoencoder's input and target. They must not share memory.
+        taken, self._taken = self._taken, True
+        return batch.clone() if taken and batch is not None else batch
 
     def bytes_each(self) -> int | None:
         """A sample's mean bytes where they are most, if what is lowered ends in a stack of tensors."""
         if self._lowered is None or not self._ends_stacked(self._lowered):
             return None
-        source, windows, *_ = self._lowered
+        source, windows = self._lowered.source, [p for p in self._lowered.passes if isinstance(p, Window)]
         stages = [
             (windows[0].extent, source.data.dtype),
             *((window.size, window.dtype) for window in windows),
         ]
         return (
-            source.channels
+            max(source.channels, self._lowered.kind.channels)
             * max(int(size[0] @ size[1]) * dtype.itemsize for size, dtype in stages)
             // len(source)
         )
 
     def _ends_stacked(self, lowered: Lowered) -> bool:
         last = lowered.done == len(self.route.steps) and lowered.kind.is_tensor
-        return last and all(common_size(lowered.windows[-1].size) or (0,))
+        return last and all(common_size(Recipe(*lowered[:2]).last_window.size) or (0,))
 
     def only_kernels_left(self, runner: Runner) -> bool:
         lowered = self.lower(runner)
@@ -140,31 +154,32 @@ class Lane:
         state, steps = self.state, self.route.steps
         if state.computed or (self.finished and (steps or state.values)):
             return None
-        if state.values:
-            self._pack(state.values, runner)
-        source = (state.kind, state.images) if state.kind and state.images else None
-        if source is None and state.values is None:
-            source = view_stored(self.rows, self.route.source)
-        if source is None:
+        if (state.values and not self.action(state.done, kind_of(state.values[0]))) or not (
+            source := self.source(runner)
+        ):
             return None
         kind, images = source
         batch, place = Lowering(kind, images.sizes, images.planar), state.done
-        while action := self._action(place, batch.kind):
-            try:
-                action(batch, Draws(self.keys, self.route.streams[place]))
-            except BadSample as error:
-                raise StepFailed(error.row, steps[place].name) from error
+        while action := self.action(place, batch.kind):
+            self.apply(action, batch, place)
             place += 1
-        if steps and place == state.done:
-            return None
-        return Lowered(images, batch.windows(), place, batch.kind, batch.borders)
+        return None if steps and place == state.done else Lowered.of(images, batch, place)
 
-    def _pack(self, values: list[Any], runner: Runner) -> None:
-        """Gathers Python's values into one buffer, if they are of one kind and the next step has a rule."""
-        state, kind = self.state, common_kind(values)
-        if kind and self._action(state.done, kind):
+    def apply(self, action: Action, batch: Lowering, place: int) -> None:
+        try:
+            action(batch, Draws(self.keys, self.route.streams[place]))
+        except BadSample as error:
+            raise StepFailed(error.row, self.route.steps[place].name) from error
+
+    def source(self, runner: Runner) -> tuple[Kind, Images] | None:
+        """What the next kernel would read. Python's values are put in one buffer, if they are alike."""
+        state = self.state
+        if (values := state.values) and (kind := common_kind(values)):
             state.infos = [value.info for value in values] if kind.type == "pil" else None
             state.values, state.images, state.kind = None, pack(values, kind, runner), kind
+        if state.kind and state.images:
+            return state.kind, state.images
+        return view_stored(self.rows, self.route.source) if state.values is None else None
 
     def stack(self, runner: Runner) -> None:
         """Moves the last Python step's tensors into a recycled buffer; `torch.stack` takes a new one."""
@@ -175,12 +190,8 @@ class Lane:
 
     def output(self) -> Images | None:
         """The latest kernel's output, waited for."""
-        if self._deferred:
-            (recipe, runner), self._deferred = self._deferred, None
-            self.state.images, self._running = runner.launch(*recipe)
-        while self._running:
-            self._running[-1].wait()
-            self._running.pop()
+        if self._run:
+            self.state.images, self._run = self._run.output(), None
         return self.state.images if self.state.computed else None
 
     def values(self) -> list[Any]:
@@ -195,7 +206,7 @@ class Lane:
                 if infos == "stored":
                     infos = (
                         [decoder.pil_info(source) for decoder in decoders]
-                        if state.kind.type == "pil"
+                        if state.kind.type == source.tag == "pil"
                         else None
                     )
                 state.values = unpack(images, state.kind, list(map(info_after, infos or (), state.borders)))
@@ -213,15 +224,23 @@ class Lane:
             rng.seed_globals(seed)
             for place in range(first, end or len(steps)):
                 try:
-                    values[row] = steps[place].function(values[row])
+                    values[row] = self._call(place, values[row])
                 except Exception as error:
                     raise StepFailed(row, steps[place].name) from error
-                if end is None and (place + 1 == len(steps) or self._action(place + 1, kind_of(values[row]))):
+                if end is None and (place + 1 == len(steps) or self.action(place + 1, kind_of(values[row]))):
                     self.state.done = end = place + 1
                     break
             yield
 
-    def _action(self, place: int, kind: Kind | None) -> Action | None:
+    def _call(self, place: int, value: Any) -> Any:
+        step = self.route.steps[place]
+        if not self.route.spreads:
+            return step.function(value)
+        result = step.function(*value)
+        return result if place + 1 == len(self.route.steps) else tuple(result)
+
+    def action(self, place: int, kind: Kind | Bundle | None) -> Any:
+        """As `bind` gives it, or None."""
         try:
             return bind(self.route.steps[place].function, kind) if place < len(self.route.steps) else None
         except NoRule:

@@ -35,7 +35,11 @@ def cut_out(
         corners, extent = 0 * start, source.sizes
     dtype = source.data.dtype
     boxes = Images.packed(
-        extent, source.channels, source.planar, lambda count: allocate(count * dtype.itemsize).view(dtype)
+        extent,
+        source.channels,
+        source.planar,
+        dtype,
+        lambda count, _: allocate(count * dtype.itemsize).view(dtype),
     )
     copy = partial(
         loops.copy_boxes,

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 _ALIGN = 16
+_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int64", "float32", "float64", "bool")}
 
 #: Given the flat source and the flat output on one device, fills in the output. Its cargo must have arrived.
 Kernel = Callable[[torch.Tensor, torch.Tensor], None]
@@ -21,7 +22,7 @@ class Cargo:
         self._items: dict[int, np.ndarray | torch.Tensor] = {}
 
     def add(self, item: np.ndarray | torch.Tensor) -> int:
-        """Takes an int64 array, or a contiguous CPU tensor. The ticket is its offset in bytes."""
+        """Takes an array, or a contiguous CPU tensor. The ticket is its offset in bytes."""
         ticket = self.nbytes
         self._items[ticket] = item
         self.nbytes += item.nbytes // _ALIGN * _ALIGN + _ALIGN
@@ -36,7 +37,7 @@ class Cargo:
 
     def __getitem__(self, ticket: int) -> torch.Tensor:
         item = self._items[ticket]
-        dtype = torch.int64 if isinstance(item, np.ndarray) else item.dtype
+        dtype = _DTYPES[item.dtype] if isinstance(item, np.ndarray) else item.dtype
         return self.data[ticket : ticket + item.nbytes].view(dtype).view(item.shape)
 
 

@@ -8,6 +8,7 @@ import torch
 from . import finishes
 from .cargo import Cargo, Kernel
 from .primitives import Filter, Images, Window
+from .stages import Stage
 
 THREADS = 128
 _MOST_CHANNELS = 4
@@ -35,11 +36,10 @@ class Settings(NamedTuple):
 Launcher = Callable[[int, Sequence[int]], None]
 
 
-def prepare(
-    source: Images, window: Window, out: Images, cargo: Cargo, load: Callable[[Settings], Launcher | None]
-) -> Kernel | None:
-    """As `torch_ops.prepare`, but None for a window that the kernel cannot do."""
-    if source.channels > _MOST_CHANNELS or window.filter not in _FILTERS:
+def prepare(stage: Stage, cargo: Cargo, load: Callable[[Settings], Launcher | None]) -> Kernel | None:
+    """As `torch_ops.prepare`, but None for an edit, and for a window that the kernel cannot do."""
+    source, window, out, _ = stage
+    if not isinstance(window, Window) or source.channels > _MOST_CHANNELS or window.filter not in _FILTERS:
         return None
     finish = _finish(window, source)
     if finish is None or max(source.sizes.max(), window.geometry[2::3].max()) > _LONGEST_SIDE:
@@ -71,5 +71,6 @@ def prepare(
 def _finish(window: Window, source: Images) -> torch.Tensor | None:
     if source.data.dtype == torch.uint8:
         return finishes.table(window.finish, source.channels)
-    wide = window.before_narrowing(source.data.dtype) or window  # The kernel rounds to 16 bits by itself.
-    return finishes.formula(wide.finish, source.data.dtype, source.channels)
+    # The kernel rounds to 16 bits by itself.
+    wide = window.dtype.is_floating_point and window.before_narrowing(source.data.dtype)
+    return finishes.formula((wide or window).finish, source.data.dtype, source.channels)

@@ -1,4 +1,4 @@
-"""The CPU kernel set: fits a window to the numba loops."""
+"""The CPU kernel set: fits windows and edits to the numba loops."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -6,7 +6,8 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from . import finishes, loops, simd
+from . import finishes, loops, loops_colour, loops_patch, loops_stencil, loops_warp, simd
+from .edits import Blur, Colour, Edit, Patch, Sharpen, Warp
 from .primitives import Fill, Filter, Finish, Images, Window
 
 # The loops only move dtypes that numba lacks (float16, bfloat16), so any type of the same size will do.
@@ -15,15 +16,16 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.int64}
 
 def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int], None] | None:
     """A function that fills in a range of `out`'s samples, or None if the loops cannot do this window."""
-    if source.data.dtype not in (torch.uint8, torch.float32) or source.lanes > simd.MAX_LANES:
+    dtype = source.data.dtype
+    if (dtype.is_floating_point and dtype != torch.float32) or source.lanes > simd.MAX_LANES:
         return None
-    finish = _finish(window.finish, source.data.dtype, source.channels)
+    finish = _finish(window.finish, dtype, source.channels)
     if finish is None:
         return None
     target = _bits(out.data)
     return partial(
         loops.resample if window.filter >= Filter.BILINEAR else loops.gather,
-        source.data.numpy(),
+        _bits(source.data),
         np.ascontiguousarray(source.offsets),
         np.ascontiguousarray(source.sizes),
         source.planes,
@@ -37,6 +39,27 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
         out.offsets,
         out.planar or out.channels == 1,
     )
+
+
+def prepare_edit(images: Images, edit: Edit) -> Callable[[int, int], None]:
+    data, sizes = (
+        (images.data.view(torch.uint8) if images.data.dtype == torch.bool else images.data).numpy(),
+        np.ascontiguousarray(images.sizes),
+    )
+    shared = data, images.offsets, sizes, images.channels, edit.chosen, np.ascontiguousarray(edit.numbers)
+    if isinstance(edit, Colour | Sharpen):
+        loop = loops_colour.colour if isinstance(edit, Colour) else loops_stencil.sharpen
+        return partial(loop, *shared, int(edit.backend), edit.colours)
+    if isinstance(edit, Blur):
+        return partial(loops_stencil.blur, *shared)
+    if isinstance(edit, Patch):
+        means = np.array(edit.means, np.float64)
+        return partial(loops_patch.patch, *shared, means, float(edit.sigma), edit.adds, edit.clips)
+    assert isinstance(edit, Warp)
+    fill = np.array(edit.fill or (0,) * images.channels).astype(data.dtype)
+    words = np.empty(0, np.uint32 if data.dtype == np.uint8 else data.dtype)
+    settings = edit.bilinear, int(edit.grid), int(edit.backend), fill, edit.fill is not None, words
+    return partial(loops_warp.warp, *shared, *settings)
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,7 @@
-"""The numba loops: they read straight from the store and write straight into the batch, without the GIL.
+"""The numba loops for windows: they read straight from the store and write straight into the batch.
 
-They are serial, and run from plain threads: numba's own thread pools do not survive a fork.
+Like all the loops, they release the GIL, are serial, and run from plain threads: numba's own thread pools do
+not survive a fork.
 
 Conventions:
 - An image is `planes` planes of `len(lanes)` interleaved channels: one plane for HWC, one lane for CHW.
@@ -9,51 +10,25 @@ Conventions:
 - At most one of `formula` and `table` is not None; numba compiles just that branch.
 """
 
-import os
-import zlib
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import float32, njit
+from numba import float32
 from numba import uint64 as u
-from numba.core.compiler_lock import global_compiler_lock
 
-from . import primitives, simd
+from . import simd
+from .jit import Array, contracted, entry_point, exact, inlined
 from .primitives import Border, Filter
 from .simd import MAX_LANES, PIXELS
 
-Array = np.ndarray
 Lanes = tuple[int, ...]
 
 #: Outputs of more bytes than this will have left the CPU's caches before anyone reads them.
 _STREAMED = 8 << 20
 _CACHE_LINE = 64
 
-# A child forked while another thread compiles would inherit the lock, held for ever.
-os.register_at_fork(
-    before=global_compiler_lock.acquire,
-    after_in_parent=global_compiler_lock.release,
-    after_in_child=global_compiler_lock.release,
-)
 
-_exact = njit(nogil=True, error_model="numpy")
-_inlined = njit(nogil=True, error_model="numpy", forceinline=True)
-_contracted = njit(nogil=True, error_model="numpy", fastmath={"contract"})
-
-
-def _entry_point(loop: Callable[..., None]) -> Callable[..., None]:
-    # Numba's disk cache notices changes to this file alone, so the others' checksum goes into the name.
-    sources = b"".join(Path(str(module.__file__)).read_bytes() for module in (primitives, simd))
-    loop.__qualname__ += f"_{zlib.crc32(sources):08x}"
-    try:
-        return njit(nogil=True, error_model="numpy", cache=True)(loop)
-    except RuntimeError:  # No cache folder is writable.
-        return _exact(loop)
-
-
-@_entry_point
+@entry_point
 def gather(
     source: Array, offsets: Array, sizes: Array, planes: int, lanes: Lanes,
     geometry: Array, filter: int, border: int, fill: Array, formula: Any, table: Any,
@@ -105,7 +80,7 @@ def gather(
     simd.fence()
 
 
-@_entry_point
+@entry_point
 def resample(
     source: Array, offsets: Array, sizes: Array, planes: int, lanes: Lanes,
     geometry: Array, filter: int, border: int, fill: Array, formula: Any, table: Any,
@@ -137,7 +112,7 @@ def resample(
     simd.fence()
 
 
-@_entry_point
+@entry_point
 def copy_boxes(
     source: Array,
     boxes: Array,
@@ -161,7 +136,7 @@ def copy_boxes(
                 at, to = at + stride, to + length
 
 
-@_inlined
+@inlined
 def _finish(
     values: Array, at: int, step: int, count: int, source: Array, lanes: Lanes, plane: int, planes: int,
     formula: Any, table: Any, out: Array, to: int, area: int, pixel: int, planar: bool, streams: bool,
@@ -211,7 +186,7 @@ def _finish(
                 out[u(first + c * apart + x * across)] = values[u(at + step * x * n + c)]
 
 
-@_exact
+@exact
 def _locate(places: Array, geometry: Array, axis: int, b: int, filter: int, border: int) -> tuple[int, int]:
     """Finds each output pixel's source along one axis (-1: the fill). Returns the run inside the box."""
     start, extent, scaled = geometry[0, axis, b], geometry[1, axis, b], geometry[2, axis, b]
@@ -235,7 +210,7 @@ def _locate(places: Array, geometry: Array, axis: int, b: int, filter: int, bord
     return min(max(left, 0), size), min(max(left + extent, 0), size)
 
 
-@_exact
+@exact
 def _locate_nearest(
     places: Array, start: int, extent: int, scaled: int, origin: int, step: int, size: int, filter: int
 ) -> None:
@@ -254,7 +229,7 @@ def _locate_nearest(
             places[(p - origin) * step] = start + min(nearest, extent - 1)
 
 
-@_exact
+@exact
 def _pick_pixels(source: Array, row: int, columns: Array, width: int, lanes: Lanes, line: Array) -> None:
     n = len(lanes)
     for x in range(u(width)):
@@ -263,7 +238,7 @@ def _pick_pixels(source: Array, row: int, columns: Array, width: int, lanes: Lan
             line[x * u(n) + u(c)] = source[at + u(c)]
 
 
-@_exact
+@exact
 def _paint_border(
     out: Array,
     at: int,
@@ -294,7 +269,7 @@ def _paint_border(
                         out[corner + (y * u(width) + x) * u(step)] = colour
 
 
-@_exact
+@exact
 def _taps(geometry: Array, axis: int, b: int, filter: int, padded: bool) -> tuple[Array, Array, Array]:
     """For each output pixel along one axis: its first source pixel, how many it blends, and their weights.
 
@@ -330,7 +305,7 @@ def _taps(geometry: Array, axis: int, b: int, filter: int, padded: bool) -> tupl
     return starts, counts, weights
 
 
-@_contracted
+@contracted
 def _blend_rows(
     source: Array, row: int, stride: int, weights: Array, y: int, taps: int, line: Array, count: int
 ) -> None:
@@ -353,7 +328,7 @@ def _blend_rows(
                 line[i] += upper_weight * float32(source[upper + i])
 
 
-@_exact
+@exact
 def _blend_columns(
     tall: Array, starts: Array, counts: Array, weights: Array, padded: bool, lanes: Lanes, line: Array
 ) -> None:

@@ -1,4 +1,4 @@
-"""What transforms are lowered to. Both kernel sets read these, and know nothing of transforms.
+"""Images, and the window: the primitive that moves them. Kernels read these, and know nothing of transforms.
 
 Per-sample parameters are int64 arrays of shape [2, batch]: vertical first, then horizontal.
 """
@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torchvision.transforms import functional as v1
 from torchvision.transforms.v2 import functional as v2
+
+from .edits import Edit
 
 
 @dataclass
@@ -29,12 +31,17 @@ class Images:
 
     @classmethod
     def packed(
-        cls, sizes: np.ndarray, channels: int, planar: bool, allocate: Callable[[int], torch.Tensor]
+        cls,
+        sizes: np.ndarray,
+        channels: int,
+        planar: bool,
+        dtype: torch.dtype,
+        allocate: Callable[[int, torch.dtype], torch.Tensor],
     ) -> "Images":
         """Room for images of these sizes, one after another. `allocate` is given the number of elements."""
         counts = sizes[0] * sizes[1] * channels
         ends = counts.cumsum()
-        return cls(allocate(int(ends[-1])), ends - counts, sizes, channels, planar)
+        return cls(allocate(int(ends[-1]), dtype), ends - counts, sizes, channels, planar)
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -100,7 +107,7 @@ class Border(IntEnum):
     SYMMETRIC = 4
 
 
-Scaling = Literal["v1", "v2", "none"]
+Scaling = Literal["v1", "v2", "pil", "none"]
 
 
 class Convert(NamedTuple):
@@ -110,6 +117,8 @@ class Convert(NamedTuple):
     scaling: Scaling
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        if self.scaling == "pil":
+            return (batch * 255).to(self.dtype)
         if self.scaling == "v1":
             return v1.convert_image_dtype(batch, self.dtype)
         return v2.to_dtype_image(batch, self.dtype, scale=self.scaling == "v2")
@@ -171,6 +180,12 @@ class Window(NamedTuple):
     #: The output's layout.
     planar: bool
 
+    @classmethod
+    def copy_of(cls, sizes: np.ndarray, dtype: torch.dtype) -> "Window":
+        zeros = np.zeros(sizes.shape, np.int64)
+        geometry = np.array((zeros, sizes, sizes, zeros, zeros + 1, sizes))
+        return cls(geometry, dtype, Filter.NONE, Border.NONE, None, (), True)
+
     @property
     def extent(self) -> np.ndarray:
         return self.geometry[1]
@@ -191,28 +206,53 @@ class Window(NamedTuple):
         )
 
     def before_narrowing(self, source: torch.dtype) -> "Window | None":
-        """This window without its last operation, if that takes a float32 source to a 16-bit float."""
+        """This window without its last operation, if that takes a float32 source to a narrower dtype."""
         conversions = [operation for operation in self.finish if isinstance(operation, Convert)]
-        narrows = source == torch.float32 and self.dtype.itemsize == 2 and conversions == [*self.finish[-1:]]
+        narrows = source == torch.float32 and self.dtype.itemsize <= 2 and conversions == [*self.finish[-1:]]
         if not narrows or (self.fill and not self.fill.finish):
             return None
         fill = self.fill and self.fill._replace(finish=self.fill.finish[:-1])
         return self._replace(dtype=source, fill=fill, finish=self.finish[:-1])
 
 
+class Planes(NamedTuple):
+    """Makes channel `c` of sample `b` a copy of channel `picks[b, c]`. It follows a planar pass."""
+
+    picks: np.ndarray
+
+    def part(self, samples: slice | np.ndarray) -> "Planes":
+        return Planes(self.picks[samples])
+
+
+#: The first pass is always a window, so that no edit writes to the store.
+Pass = Window | Planes | Edit
+
+
 class Recipe(NamedTuple):
     """A batch of images of one size, whose kernels have not run: where they run is not decided yet."""
 
     source: Images
-    windows: list[Window]
+    passes: list[Pass]
+    #: For masks, whose planes are images of their own: the dimensions before height and width.
+    leading: tuple[int, ...] | None = None
 
     def part(self, samples: slice) -> "Recipe":
-        return Recipe(self.source.part(samples), [window.part(samples) for window in self.windows])
+        assert self.leading is None
+        return Recipe(self.source.part(samples), [work.part(samples) for work in self.passes])
+
+    @property
+    def last_window(self) -> Window:
+        return next(work for work in reversed(self.passes) if isinstance(work, Window))
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.windows[-1].dtype
+        return self.last_window.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.source), self.source.channels, *self.windows[-1].size[:, 0].tolist()
+        channels = [self.source.channels, *(p.picks.shape[1] for p in self.passes if isinstance(p, Planes))]
+        return *(self.leading or (len(self.source), channels[-1])), *self.last_window.size[:, 0].tolist()
+
+    def stacked(self, out: Images, data: torch.Tensor) -> torch.Tensor:
+        """The batch, from what the passes made."""
+        return out.stacked(data) if self.leading is None else data.view(self.shape)

@@ -1,22 +1,27 @@
-"""Runs windows: picks the kernel set, finds the memory and shares the samples out among threads."""
+"""Runs passes: picks the kernel set, finds the memory and shares the samples out among threads."""
 
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import CacheError
-from . import fused, torch_ops
+from . import fused, torch_edits, torch_ops
 from .buffers import BufferPool
-from .cargo import Cargo
-from .primitives import Images, Window
+from .cargo import Cargo, Kernel
+from .edits import Edit
+from .primitives import Images, Pass
+from .stages import Stage, stages
 from .threads import Crew, Job
 
 #: Output elements below which handing work to one more thread costs more than it saves.
 _SMALLEST_PART = 500_000
+#: Elements that go through all the passes before the next ones start, while the CPU's cache holds them.
+_TOGETHER = 320_000
 
 
 def wants_fused() -> bool:
@@ -41,31 +46,30 @@ class Runner:
         self._crew = Crew(max(1, cores - 1)) if cores else None
 
     def allocate(self, sizes: np.ndarray, channels: int, dtype: torch.dtype, planar: bool) -> Images:
-        return Images.packed(sizes, channels, planar, partial(self._buffers.take, dtype=dtype))
+        return Images.packed(sizes, channels, planar, dtype, self._buffers.take)
 
-    def launch(self, images: Images, windows: Sequence[Window]) -> tuple[Images, list[Job]]:
-        """The output of the windows, applied in turn. It is ready when all the jobs have been waited for."""
-        kernels = []
-        held = [images]
-        divisible = True
-        for window in windows:
-            out = self.allocate(window.size, images.channels, window.dtype, window.planar)
-            kernel = self._fused_kernel(held[-1], window, out) if self._fused else None
-            if kernel is None:  # Torch has threads of its own.
-                kernel, divisible = partial(_run_torch_ops, held[-1], window, out), False
-            kernels.append(kernel)
-            held.append(out)
-        parts = sum(step.data.numel() for step in held[1:]) // _SMALLEST_PART if divisible else 1
-        return out, self.share(partial(_run, kernels, held), len(images), parts)
+    def launch(self, images: Images, passes: Sequence[Pass]) -> tuple[Images, list[Job]]:
+        """The output of the passes, applied in turn. It is ready when all the jobs have been waited for."""
+        held, out = stages(images, passes, self._buffers.take)
+        loops = [self._fused_kernel(stage) if self._fused else None for stage in held]
+        kernels = [loop or partial(_run_torch_ops, stage) for loop, stage in zip(loops, held, strict=True)]
+        count, parts = len(images), sum(stage.out.data.numel() for stage in held) // _SMALLEST_PART
+        together = max(1, _TOGETHER * count // max(1, out.data.numel())) if len(held) > 1 else count
+        if not all(loops):  # Torch has threads of its own.
+            parts, together = 1, count
+        return out, self.share(partial(_run, kernels, held, together), count, parts)
 
-    def _fused_kernel(self, source: Images, window: Window, out: Images) -> Callable[[int, int], None] | None:
+    def _fused_kernel(self, stage: Stage) -> Callable[[int, int], None] | None:
+        source, window, out, _ = stage
+        if isinstance(window, Edit):
+            return fused.prepare_edit(source, window)
         kernel, wide = fused.prepare(source, window, out), window.before_narrowing(source.data.dtype)
         if kernel is not None or wide is None:
             return kernel
         # Numba has no 16-bit floats. A byte finds its own in a table, but a float needs torch's cast.
         floats = self.allocate(wide.size, source.channels, wide.dtype, wide.planar)
         kernel = fused.prepare(source, wide, floats)
-        return kernel and partial(_run_and_narrow, kernel, floats, out)
+        return kernel and partial(_run_and_narrow, kernel, floats, window.finish[-1], out)
 
     def share(self, work: Callable[[int, int], None], count: int, parts: int) -> list[Job]:
         """Starts `work(first, last)` on up to `parts` ranges that together make up `range(count)`."""
@@ -82,24 +86,36 @@ class Runner:
             self._crew.stop()
 
 
-def _run(kernels: list[Callable[[int, int], None]], held: list[Images], first: int, last: int) -> None:
+def torch_kernel(stage: Stage, cargo: Cargo, most: int | None = None) -> Kernel:
+    source, work, out, each = stage
+    if isinstance(work, Edit):
+        return torch_edits.prepare(source, work, cargo, most)
+    return torch_ops.prepare(source, work, out, cargo, most and most * each)
+
+
+def _run(
+    kernels: list[Callable[[int, int], None]], held: list[Stage], together: int, first: int, last: int
+) -> None:
     """`held` keeps the buffers out of the pool until the last write, even if the batch was abandoned."""
-    for kernel in kernels:
-        kernel(first, last)
+    for start in range(first, last, together):
+        end = min(start + together, last)
+        for kernel, stage in zip(kernels, held, strict=True):
+            kernel(start * stage.each, end * stage.each)
 
 
-def _run_torch_ops(source: Images, window: Window, out: Images, first: int, last: int) -> None:
+def _run_torch_ops(stage: Stage, first: int, last: int) -> None:
     """The range is always the whole batch."""
     cargo = Cargo()
-    kernel = torch_ops.prepare(source, window, out, cargo)
+    kernel = torch_kernel(stage, cargo)
     cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8, device="cpu"))
-    kernel(source.data, out.data)
+    kernel(stage.source.data, stage.out.data)
 
 
 @torch.inference_mode()
 def _run_and_narrow(
-    kernel: Callable[[int, int], None], floats: Images, out: Images, first: int, last: int
+    kernel: Callable[[int, int], None], floats: Images, narrow: Any, out: Images, first: int, last: int
 ) -> None:
     kernel(first, last)
     span = slice(int(out.offsets[first]), out.part(slice(first, last)).end)
-    out.data[span].copy_(floats.data[span])
+    values = floats.data[span]
+    out.data[span].copy_(values if out.data.is_floating_point() else narrow(values))

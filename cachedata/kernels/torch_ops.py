@@ -30,23 +30,23 @@ def prepare(source: Images, window: Window, out: Images, cargo: Cargo, most: int
     """
     finish = _finisher(window, source, cargo)
     fill = None if window.fill is None else cargo.add(finishes.colour(window.fill).view(-1, 1, 1))
-    reader = resampler if window.filter >= Filter.BILINEAR else _gatherer
-    groups = [
-        (reader(source.part(members), window.part(members), cargo), _writer(out, members, cargo))
-        for members in _groups(window, most)
+    reader = resampler if window.filter >= Filter.BILINEAR else gatherer
+    parts = [
+        (reader(source.part(members), window.part(members), cargo), writer(out, members, cargo))
+        for members in groups(window, most)
     ]
 
     # Only inference mode may write both ordinary tensors and those that a caller made in inference mode.
     @torch.inference_mode()
     def run(data: torch.Tensor, target: torch.Tensor) -> None:
-        for read, write in groups:
+        for read, write in parts:
             pixels, outside = read(data)
             write(target, finish(pixels), None if fill is None else (outside, cargo[fill]))
 
     return run
 
 
-def _groups(window: Window, most: int | None) -> Iterator[np.ndarray]:
+def groups(window: Window, most: int | None) -> Iterator[np.ndarray]:
     """A group is padded to its largest member, so one huge photograph gets a group of its own."""
     sides = np.maximum(window.size, window.extent if window.filter >= Filter.BILINEAR else 0).max(axis=0)
     left = np.flatnonzero(window.size.all(axis=0))
@@ -57,7 +57,7 @@ def _groups(window: Window, most: int | None) -> Iterator[np.ndarray]:
         yield from np.split(members, range(count, len(members), count))
 
 
-def _gatherer(source: Images, window: Window, cargo: Cargo) -> _Reader:
+def gatherer(source: Images, window: Window, cargo: Cargo) -> _Reader:
     """For windows in which each output pixel is one source pixel, or the fill. Both axes go together."""
     start, extent, _, origin, step, size = window.geometry
     height, width = size.max(axis=1).tolist()
@@ -131,7 +131,7 @@ def _finisher(window: Window, source: Images, cargo: Cargo) -> Callable[[torch.T
     return finish
 
 
-def _writer(out: Images, members: np.ndarray, cargo: Cargo) -> Callable[..., None]:
+def writer(out: Images, members: np.ndarray, cargo: Cargo) -> Callable[..., None]:
     shape, adjacent = out.shape, members[-1] - members[0] == len(members) - 1
     if shape is None:
         scatter = _scatterer(out.part(members), cargo)

@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 
 from ..batch.pipeline import Pipeline
 from ..errors import CacheError, CacheWarning
-from ..kernels.primitives import Convert, Recipe
+from ..kernels.primitives import Convert, Recipe, Window
 from ..store.layout import Form, Hole
 from .structure import Structure
 
@@ -74,11 +74,15 @@ class Format(NamedTuple):
         return transformed, _names(path, _IMAGES), len(leaf.shape) > 3 or _is_listed(path), path in ((), (0,))
 
     def of_recipe(self, recipe: Recipe) -> Recipe:
-        last = recipe.windows[-1]
+        *passes, last = recipe.passes
+        planar = self.memory_format is not torch.channels_last
+        if not isinstance(last, Window):
+            if planar and self.dtype in (None, recipe.dtype):
+                return recipe
+            passes, last = recipe.passes, Window.copy_of(recipe.last_window.size, recipe.dtype)
         if self.dtype not in (None, last.dtype):
             last = last.then(Convert(self.dtype, "none"))
-        last = last._replace(planar=self.memory_format is not torch.channels_last)
-        return Recipe(recipe.source, [*recipe.windows[:-1], last])
+        return recipe._replace(passes=[*passes, last._replace(planar=planar)])
 
     def of_tensor(self, images: torch.Tensor) -> torch.Tensor:
         layout = self.memory_format if self.memory_format and images.ndim == 4 else torch.preserve_format
@@ -121,6 +125,8 @@ def _names(path: Path, words: re.Pattern[str]) -> bool:
 
 def _may_be_images(leaf: Any, path: Path) -> bool:
     if type(leaf) not in (Recipe, torch.Tensor, tv_tensors.Image, tv_tensors.Video) or len(leaf.shape) < 3:
+        return False
+    if isinstance(leaf, Recipe) and leaf.leading:
         return False
     return (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8) and not _names(path, _NOT_IMAGES)
 

@@ -21,8 +21,9 @@ class HostParcel:
         leaves, images = self._batch.leaves, format.images(self._batch)
         for place, leaf in enumerate(leaves):
             if isinstance(leaf, Recipe):
-                out, jobs = runner.launch(*(format.of_recipe(leaf) if place in images else leaf))
-                leaves[place] = out.stacked(out.data)
+                recipe = format.of_recipe(leaf) if place in images else leaf
+                out, jobs = runner.launch(recipe.source, recipe.passes)
+                leaves[place] = recipe.stacked(out, out.data)
                 self._jobs += jobs
             elif place in images:
                 leaves[place] = format.of_tensor(leaf)

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torchvision.tv_tensors import TVTensor
 
-from ..kernels import cuda, nvrtc, torch_ops
+from ..kernels import cuda, nvrtc
 from ..kernels.boxes import cut_out
 from ..kernels.cargo import Cargo, Kernel, as_bytes
-from ..kernels.primitives import Images, Recipe, Window
-from ..kernels.runner import Runner, wants_fused
+from ..kernels.edits import Edit
+from ..kernels.primitives import Recipe, Window
+from ..kernels.runner import Runner, torch_kernel, wants_fused
+from ..kernels.stages import Stage, stages
 from ..kernels.threads import Job
 from . import link
 from .formats import Format
@@ -85,41 +87,40 @@ class Work:
         return partial(link.upload, staged.view(dense.dtype).view(dense.shape).permute(back), device)
 
     def _kernels(self, recipe: Recipe) -> _Maker:
-        source, (first, *rest) = recipe
+        source, (first, *rest), _ = recipe
         device, residence = self._setting.device, self._setting.residence
+        assert isinstance(first, Window)
         if resident := residence.holds(source):
             self.reads_resident = True
         else:
             source, first, copy = cut_out(source, first, link.pinned)
             self._gather(copy, len(source), source.data.nbytes)
-        pixels, passes = source.data, []
-        for window in (first, *rest):
-            out = Images.packed(
-                window.size, source.channels, window.planar, partial(_no_memory, window.dtype)
-            )
-            passes.append((self._kernel(source, window, out), out))
-            source = out
+        pixels, (planned, last) = source.data, stages(source, (first, *rest), _no_memory)
+        kernels = [
+            (self._kernel(stage), None if isinstance(stage.work, Edit) else stage.out) for stage in planned
+        ]
 
         def make() -> torch.Tensor:
             # Looked up now, so that work which is waiting does not keep an evicted cache alive.
             data = residence.view(pixels.dtype) if resident else link.upload(pixels, device)
-            for kernel, out in passes:
-                target = torch.empty(out.end, dtype=out.data.dtype, device=device)
+            for kernel, out in kernels:
+                target = data if out is None else torch.empty(out.end, dtype=out.data.dtype, device=device)
                 kernel(data, target)
                 data = target
-            return out.stacked(data)
+            return recipe.stacked(last, data)
 
         return make
 
-    def _kernel(self, source: Images, window: Window, out: Images) -> Kernel:
+    def _kernel(self, stage: Stage) -> Kernel:
+        source, _, out, each = stage
         load = partial(nvrtc.launcher, link.side_stream(self._setting.device))
-        if wants_fused() and (kernel := cuda.prepare(source, window, out, self._cargo, load)):
+        if wants_fused() and (kernel := cuda.prepare(stage, self._cargo, load)):
             return kernel
         as_floats = (
             4 * source.channels * max(1, *(int(some.sizes[0] @ some.sizes[1]) for some in (source, out)))
         )
-        at_once = max(self._batch_size, _TORCH_BYTES * len(source) // as_floats)
-        return torch_ops.prepare(source, window, out, self._cargo, at_once)
+        at_once = max(self._batch_size, _TORCH_BYTES * len(source) // (as_floats * each))
+        return torch_kernel(stage, self._cargo, at_once)
 
     def _gather(self, copy: Callable[[int, int], None], count: int, nbytes: int) -> None:
         self.jobs += self._setting.runner.share(copy, count, round(nbytes / _PART))
@@ -141,5 +142,5 @@ def _copy_range(source: np.ndarray, out: np.ndarray, first: int, last: int) -> N
     out[first:last] = source[first:last]
 
 
-def _no_memory(dtype: torch.dtype, count: int) -> torch.Tensor:
+def _no_memory(count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu")

@@ -1,0 +1,70 @@
+"""Reads the settings that several transforms share, and checks their input."""
+
+from numbers import Real
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ..kernels.edits import Backend
+from .kinds import CLASSES, Kind
+from .rule import NoRule, is_v2
+
+_PIL_CONSTANTS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+
+
+def require_image(kind: Kind) -> None:
+    if kind.type == "array":
+        raise NoRule("its input is a numpy array")
+
+
+def backend(step: Any, kind: Kind) -> Backend:
+    """For a step that becomes an edit."""
+    require_image(kind)
+    if kind.dtype not in (torch.uint8, torch.float32) and not kind.is_target:
+        raise NoRule("its input is neither uint8 nor float32")
+    return Backend.PIL if kind.type == "pil" else Backend.V2 if is_v2(step) else Backend.V1
+
+
+def interpolation(step: Any) -> str:
+    if isinstance(step.interpolation, str) and not is_v2(step):
+        raise NoRule("v1 does not take a name as its interpolation")
+    name = getattr(step.interpolation, "value", step.interpolation)
+    return _PIL_CONSTANTS.get(name, name)
+
+
+def fill_setting(step: Any, kind: Kind) -> Any:
+    if not is_v2(step):
+        return step.fill
+    fills = step._fill
+    if kind.type == "pil" and any(isinstance(key, type) and issubclass(key, Image.Image) for key in fills):
+        raise NoRule("its fill depends on the class of the PIL image")
+    return fills.get(CLASSES.get(kind.type, "others"), fills.get("others"))
+
+
+def fill_values(step: Any, kind: Kind) -> tuple[float, ...] | None:
+    """One for each channel."""
+    fill = fill_setting(step, kind)
+    if fill is None or kind.type in ("boxes", "keypoints"):
+        return None
+    values = list(fill) if isinstance(fill, list | tuple) else [fill]
+    if not all(isinstance(value, int | float) for value in values) or len(values) not in (1, kind.channels):
+        raise NoRule("its fill is not one number, or one for each channel")
+    if not kind.dtype.is_floating_point:
+        limits = torch.iinfo(kind.dtype) if kind.dtype != torch.bool else None
+        low, high = (limits.min, limits.max) if limits else (0, 1)
+        if not all(low <= value <= high for value in values):
+            raise NoRule(f"its fill is outside {low} to {high}")
+        values = [int(value) for value in values]
+    return tuple(values) * (kind.channels // len(values))
+
+
+def number_range(
+    values: Any, least: float = -float("inf"), most: float = float("inf")
+) -> tuple[float, float]:
+    numbers = (
+        isinstance(values, list | tuple) and len(values) == 2 and all(isinstance(v, Real) for v in values)
+    )
+    if not numbers or not least <= values[0] <= values[1] <= most:
+        raise NoRule(f"{values!r} is not a range that it can draw from")
+    return float(values[0]), float(values[1])
