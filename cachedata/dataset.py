@@ -27,9 +27,9 @@ from .explanation import (
     list_skipped,
 )
 from .skipping import aligned, is_per_sample
+from .split.copies import shallow_copy
 from .split.extended import Extended
 from .split.plan import Unsplittable
-from .split.sites import shallow_copy
 
 
 class CachedDataset(Dataset[Any]):

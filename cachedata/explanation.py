@@ -139,8 +139,8 @@ def _lines(plan: Plan) -> tuple[Line, ...]:
 def explain_declined(dataset: Any, cause: str) -> Explanation:
     sites = Sites(dataset)
     lines = [
-        Line(name, step.name, "per sample", "the dataset is not split")
-        for name, transform in zip(sites.names, sites.transforms, strict=True)
-        for step in steps_of(transform)
+        Line(sites.names[site], step.name, "per sample", "the dataset is not split")
+        for site in sites.outer
+        for step in steps_of(sites.transforms[site])
     ]
     return Explanation(tuple(lines), len(dataset), 0, cause)

@@ -96,6 +96,7 @@ class _Samples:
 def _live_plan(plain: Pipeline, transform: Callable[[Any], Any]) -> Plan:
     try:
         with planning(Extended(_Samples(plain), transform)) as planner:
+            planner.sites.choose(planner.sites.insides, wide=False)  # The stored forms have one call.
             probe(planner, skip=False)
             (cut,) = planner.unproved_plan().values()
     except Unsplittable as reason:

@@ -10,7 +10,7 @@ from torchvision.datasets import DatasetFolder
 from ..augment.rules import rule_for
 from ..errors import CacheError
 from ..split.extended import Extended, unextended
-from ..split.plan import Plan
+from ..split.plan import Cut, Plan
 from ..split.sites import Sites
 from ..split.steps import steps_of
 from .libraries import settings
@@ -20,7 +20,10 @@ _FOLDER_OWN = ("root", "samples", "imgs", "extensions", "transform", "target_tra
 
 
 class _Group(NamedTuple):
-    """The parts of one thing. `site` is None for the dataset, and `place` for a whole transform."""
+    """The parts of one thing. `site` is None for the dataset, and `place` for a whole transform.
+
+    The place of a transform's own code, for when it is seen through, is -1.
+    """
 
     site: int | None
     place: int | None
@@ -88,16 +91,19 @@ class Fingerprint:
 
     def cuts(self, plan: Plan) -> dict[str, str]:
         """Where each transform is cut. Caches with equal parts and cuts have equal records."""
-        chains = self._chains or {}
+        sites, chains = self._sites, self._chains or {}
+        if sites.seen_through or sites.wide:  # Then we do not know what is done with the results.
+            return {self._labels[site]: f"site {site}, seen through" for site in sites.seen_through} | {
+                self._labels[site]: _words(site, cut, bool(cut.live)) for site, cut in sorted(plan.items())
+            }
         cuts = {
             name: f"{sum(plan[s].at for s in chain if s in plan)} cached" for name, chain in chains.items()
         }
         if not chains or any(site in plan and plan[site].live for site in chains["target_transform"]):
             for site, cut in sorted(plan.items()):
                 optional = site == self._added and not chains
-                kind = ", joint" * cut.joint + ", deferred" * (bool(cut.live) and not optional)
                 if cut.at or not optional:
-                    cuts[self._labels[site]] = f"site {site}, {cut.at} cached{kind}"
+                    cuts[self._labels[site]] = _words(site, cut, bool(cut.live) and not optional)
         return cuts
 
     def _selected(self, plan: Plan, wary: bool) -> Iterator[Walker]:
@@ -105,10 +111,15 @@ class Fingerprint:
             cut = None if site is None else plan.get(site)
             if site is None:
                 yield walker
-            elif cut is None or site in self._sites.touched or (cut.joint and (cut.at or wary)):
+            elif site not in self._sites.in_use:
+                continue
+            elif site in self._sites.seen_through:
+                if place == -1 or (place is None and site in self._sites.touched):
+                    yield walker
+            elif cut is None or site in self._sites.touched:
                 if place is None:  # The dataset may use any of it.
                     yield walker
-            elif place is None or cut.joint:
+            elif place is None or not 0 <= place < len(cut.steps):
                 continue
             # After a build that could not tell which step was random, every suspect counts.
             elif place < cut.at or (wary and not rule_for(cut.steps[place].function)):
@@ -116,12 +127,19 @@ class Fingerprint:
 
     def _walk(self) -> list[_Group]:
         groups = [self._group(None, None, {**settings(), **self._dataset()})]
-        chains = self._chains or {label: [site] for site, label in enumerate(self._labels)}
+        sites = self._sites
+        # The doubtful sites have no stand-ins there, so all of them counts as the dataset's.
+        alone = [s for s in range(sites.first_doubtful) if self._chains is None or s not in sites.outer]
+        chains = (self._chains or {}) | {self._labels[site]: [site] for site in alone}
         for name, chain in chains.items():
             number = 0
             for site in chain:
                 transform = self._sites.transforms[site]
                 groups.append(self._group(site, None, {self._labels[site]: transform}))
+                if site in sites.insides:
+                    groups.append(
+                        self._group(site, -1, {f"{name}[{number}]'s code": sites.working(site).root})
+                    )
                 for place, step in enumerate(steps_of(transform)):
                     groups.append(self._group(site, place, {f"{name}[{number}] {step.name}": step.function}))
                     number += 1
@@ -159,11 +177,15 @@ class Fingerprint:
         }
 
 
+def _words(site: int, cut: Cut, deferred: bool) -> str:
+    return f"site {site}, {cut.at} cached" + ", joint" * cut.joint + ", deferred" * deferred
+
+
 def _added_site(sites: Sites) -> int | None:
     """That of CachedDataset's `transform=`, unless the dataset has the same object."""
     if type(sites.dataset) is not Extended or sites.uses(sites.dataset.transform) != 1:
         return None
-    return len(sites.transforms) - 1
+    return sites.outer[-1]
 
 
 def _folder_chains(sites: Sites) -> dict[str, list[int]] | None:
@@ -177,7 +199,7 @@ def _folder_chains(sites: Sites) -> dict[str, list[int]] | None:
         isinstance(path, str | os.PathLike) for path, _ in folder.samples
     ):
         return None
-    numbers = {id(transform): site for site, transform in enumerate(sites.transforms)}
+    numbers = {id(transform): site for site, transform in enumerate(sites.transforms) if site in sites.outer}
     first = [folder.transform, sites.dataset.transform if extended else None]
     chains = {
         name: [numbers.get(id(transform), -1) for transform in transforms if transform is not None]

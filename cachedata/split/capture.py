@@ -5,11 +5,11 @@ from typing import Any, NoReturn
 from ..store.encode import ChangedSince, Encoder, Unstorable
 from ..store.layout import Form, Hole, Pick, Record
 from .detect import Watch
-from .placeholder import Placeholder, Placeholders, ResultUsed
+from .placeholder import Placeholders, ResultUsed
 from .plan import Plan
 from .sites import Sites
 from .steps import Arguments, Chain, Step
-from .values import Undo
+from .values import Undo, pieces
 
 KEEPS_RESULTS = "it keeps a transform's result from one read to the next"
 _POISON = (Pick("an argument's item, after the call"),)
@@ -21,6 +21,8 @@ class CutFails(Exception):
     def __init__(self, cause: str, site: int | None = None) -> None:
         super().__init__(cause)
         self.site = site
+        #: The site that was being seen through when this came up.
+        self.inside: int | None = None
 
 
 class Capture(Chain):
@@ -44,6 +46,7 @@ class Capture(Chain):
         self._index = index
         self._calls: list[Form] = []
         self._problem: Exception | None = None
+        self._inside: int | None = None
         self._placeholders.clear()
         self._encoder = Encoder(self._placeholders.holes)
         try:
@@ -57,10 +60,12 @@ class Capture(Chain):
             if self._undo:
                 self._undo.restore()
         # Asked even after a clean return, since a bare `except:` swallows anything.
+        if used := self._placeholders.used:
+            self._problem = self._problem or self.uses_result(used[0], f" ({used[1]})")
+        if isinstance(self._problem, CutFails):
+            self._problem.inside = self._inside
         if self._problem:
             raise self._problem
-        if used := self._placeholders.used:
-            raise self.uses_result(used[0], f" ({used[1]})")
         return self._checked(self._encoder.finish([*self._calls, sample]))
 
     def check_arguments_unread(self, index: int) -> None:
@@ -96,27 +101,45 @@ class Capture(Chain):
     def touched(self, site: int, harmless: bool) -> None:
         """What the dataset sets there would not hold in an epoch, and a deferred call has left nothing."""
         cut = self._plan.get(site)
+        if site in self._sites.seen_through and (not harmless or site not in self._sites.touched):
+            self._inside = site
+            self._stop(CutFails(f"it reaches into `{self._sites.names[site]}`"))
         if cut and cut.live and (not harmless or any(call.meta == site for call in self._calls)):
             self._stop(CutFails(f"it sets or reads the state of `{cut.name}`", site))
         if cut and cut.live and self.minds_settings and site not in self._sites.touched:
             self._stop(CutFails(f"it reads the settings of `{cut.name}` for some samples only"))
+
+    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+        outer, self._inside = self._inside, site
+        if self._first_placeholder(arguments):  # Nothing in it could be cached.
+            self._stop(CutFails(f"`{self._sites.names[site]}` follows a live step"))
+        if self._undo:
+            self._undo.keep(arguments)
+        result = inside(*arguments.args, **arguments.kwargs)
+        self._inside = outer
+        return result
+
+    def _first_placeholder(self, arguments: Arguments) -> Hole | None:
+        holes = self._placeholders.holes
+        return next((holes[id(p)] for p in pieces(arguments, 4) if id(p) in holes), None) if holes else None
 
     def called(self, site: int, arguments: Arguments) -> Any:
         cut = self._plan.get(site)
         if cut is None or (arguments.joint and not cut.joint):
             self._stop(CutFails("it calls a transform in a way that other samples do not"))
         if cut.at:
-            for value in (*arguments.args, *arguments.kwargs.values()):
-                if type(value) is Placeholder:
-                    self._placeholders.refuse(self._placeholders.holes[id(value)].call)
+            if hole := self._first_placeholder(arguments):
+                self._placeholders.refuse(hole.call)
             if self._undo:
                 self._undo.keep(arguments)
         if not cut.live:
             return self.run(cut.cached, arguments)
-        value = tuple(arguments) if cut.joint else self.run(cut.cached, arguments)
+        if cut.at:
+            arguments = cut.cached[-1].hands_on(self.run(cut.cached, arguments))
+        value = tuple(arguments) if cut.joint else arguments.args[0]
         self._calls.append(Form("call", site, (self._add(value, f"the input of {cut.live[0].name}"),)))
         if self._poisoning and self._undo:
-            for container in (*arguments.args, *arguments.kwargs.values()) if cut.joint else (value,):
+            for container in (*arguments.args, *arguments.kwargs.values()):
                 if type(container) in (dict, list):
                     self._undo.keep(container)
                     for key in container if type(container) is dict else range(len(container)):

@@ -76,8 +76,6 @@ def _sign_of_randomness(step: Step, place: int, seen: Evidence, wary: bool) -> s
 
 
 def _obstacle(step: Step, place: int, calls: list[Call]) -> str | None:
-    if calls[0].joint:
-        return "it is called with several arguments"
     try:
         for call in calls:
             bind(step.function, call.values[place].kind)

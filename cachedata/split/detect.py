@@ -99,7 +99,7 @@ def forgetting_new_generators(roots: Iterable[Any]) -> Iterator[None]:
     things = (
         thing for root in roots for thing in reachable(root) if not isinstance(thing, type | ModuleType)
     )
-    before = [(own, dict(own)) for own in map(_own_dict, things) if type(own) is dict]
+    before = [(own, dict(own)) for own in map(own_dict, things) if type(own) is dict]
     try:
         yield
     finally:
@@ -110,7 +110,7 @@ def forgetting_new_generators(roots: Iterable[Any]) -> Iterator[None]:
                     now.update({name: None} if name in old else {})
 
 
-def _own_dict(thing: Any) -> Any:
+def own_dict(thing: Any) -> Any:
     """Not through getattr: without a `__dict__` that would ask `__getattr__`, which may raise anything."""
     try:
         return object.__getattribute__(thing, "__dict__")
@@ -177,18 +177,18 @@ def _used_by(function: FunctionType) -> Iterator[Any]:
         with suppress(ValueError):  # The variable is not bound yet.
             yield cell.cell_contents
     if is_users(function.__module__):
-        names = set(_names(function.__code__))
+        names = set(code_names(function.__code__))
         for value in (function.__globals__.get(name) for name in sorted(names)):
             yield value
             if type(value) is ModuleType and is_users(value.__name__):
                 yield from map(vars(value).get, sorted(names))
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def code_names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from code_names(constant)
 
 
 def is_users(module: str | None) -> bool:

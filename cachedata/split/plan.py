@@ -12,9 +12,10 @@ from .steps import Arguments, Chain, Step
 class Unsplittable(Exception):
     """No cut gives this dataset's own results. The message is the cause."""
 
-    def __init__(self, cause: str, fix: str) -> None:
+    def __init__(self, cause: str, fix: str, inside: int | None = None) -> None:
+        """`inside` is the site that was being seen through, if the cause lies in its code."""
         super().__init__(cause)
-        self.fix = fix
+        self.fix, self.inside = fix, inside
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Cut:
     reasons: tuple[str, ...]
     #: For each step, why it has no batched rule, if it has none.
     obstacles: tuple[str | None, ...]
-    #: Whether it is called with several arguments, and so kept whole.
+    #: Whether it is called with several arguments, or by keyword. Then its stored input is `(args, kwargs)`.
     joint: bool = False
     #: The length of its result, for a dataset that unpacks it.
     length: int | None = None

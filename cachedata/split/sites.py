@@ -1,19 +1,15 @@
 """Finds the places where a dataset keeps its transforms, and puts stand-ins there on a shallow copy."""
 
-import copy
-from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from typing import Any, Protocol
 
-from torch.utils.data import Dataset
-from torchvision.datasets.vision import StandardTransform
-
+from .copies import Copy, Slot
 from .detect import reachable
-from .marks import mark_of
-from .steps import Arguments
+from .finding import inside_of
+from .steps import Arguments, is_container
 
-_CONTAINERS = (list, dict, set, OrderedDict, defaultdict)
-#: Longer containers hold data, and are not searched.
-_MOST_TRANSFORMS = 64
+#: Callables are seen through until there are this many sites.
+_MOST_SITES = 256
 
 
 class Handler(Protocol):
@@ -21,12 +17,18 @@ class Handler(Protocol):
 
     def called(self, site: int, arguments: Arguments) -> Any: ...
 
+    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+        """Calls `inside`, which is the site's transform with stand-ins in it."""
+
     def touched(self, site: int, harmless: bool) -> None:
         """The dataset reached into the transform. `harmless`: it only read a plain value."""
 
 
 class Sites:
     """A dataset's transforms, numbered. One object that is kept in several places is one site.
+
+    A callable that holds transforms is *seen through*: its code counts as the dataset's own, and what it
+    holds are sites too. All possible sites are numbered at the start, and `choose` says which are in use.
 
     All reads go through one working copy, since a dataset may open on first use what can be open only once.
     """
@@ -42,14 +44,45 @@ class Sites:
         self.touched: set[int] = set()
         #: Records the files that are opened during a read, for a cache on disk.
         self.opens: Any = None
+        #: For each site that can be seen through: what is called in its place, and the sites in that.
+        self.insides: dict[int, tuple[Any, list[int]]] = {}
         self._numbers: dict[int, int] = {}
-        self._shared: set[int] = set()
-        self._copy: _Copy | None = None
-        for _, _, name, transform in _Copy(dataset, set()).slots:
-            if self._numbers.setdefault(id(transform), len(self.names)) == len(self.names):
-                self.names.append(name)
-                self.transforms.append(transform)
-        self._shared = {id(thing) for transform in self.transforms for thing in reachable(transform)}
+        self._copies: dict[int | None, Copy] = {}
+        slots = Copy(dataset, set()).slots
+        #: The sites that the dataset holds itself, and that are plainly transforms.
+        self.outer = self._add([slot for slot in slots if not slot.doubtful])
+        #: The sites from here on are the dataset's other callables, and what those hold.
+        self.first_doubtful = len(self.names)
+        self.doubtful = self._add([slot for slot in slots if slot.doubtful])
+        self.choose((), wide=False)
+
+    def _add(self, slots: list[Slot], prefix: str | None = None, exact: bool = False) -> list[int]:
+        first = len(self.names)
+        for slot in slots:
+            if self._numbers.setdefault(id(slot.transform), len(self.names)) == len(self.names):
+                self.names.append(slot.name if prefix is None else prefix + f".{slot.name}" * (not exact))
+                self.transforms.append(slot.transform)
+        for site in range(first, len(self.names)):
+            if len(self.names) < _MOST_SITES and (inside := inside_of(self.transforms[site])) is not None:
+                held = Copy(inside, set(), shell=True).slots
+                self.insides[site] = (
+                    inside,
+                    self._add(held, self.names[site], inside is not self.transforms[site]),
+                )
+        return list(dict.fromkeys(self._numbers[id(slot.transform)] for slot in slots))
+
+    def choose(self, closed: Iterable[int], wide: bool) -> None:
+        """`closed` are not seen through. With `wide`, every callable that the dataset holds is a site."""
+        self.wide = wide
+        can = self.insides.keys() - set(closed)
+        # A Compose is regrouped only for the sake of a step in it.
+        can -= {s for s in can if is_container(self.transforms[s]) and can.isdisjoint(self.insides[s][1])}
+        #: The sites that have stand-ins.
+        self.in_use = list(dict.fromkeys(self.outer + self.doubtful * wide))
+        for site in self.in_use:
+            self.in_use += [s for s in self.insides[site][1] if s not in self.in_use] if site in can else []
+        self.seen_through = can.intersection(self.in_use)
+        self.release()
 
     def read(self, index: int, handler: Handler | None) -> Any:
         """A sample of the working copy: with stand-ins that answer to `handler`, or with none."""
@@ -62,32 +95,48 @@ class Sites:
 
     def uses(self, transform: Any) -> int:
         """In how many places it is kept."""
-        return sum(kept is transform for *_, kept in self._working().slots)
+        return sum(slot.transform is transform for slot in self.working().slots)
 
     def with_stand_ins(self) -> Any:
-        """The working copy, to be looked at and not read."""
-        return self._answering_to(self.handler or object())
+        """The working copy, to be looked at and not read. Only what is plainly a transform has a stand-in."""
+        self._swap(self.working(), sure=True, doubtful=False)
+        self._swapped = None
+        return self.working().root
 
-    def _answering_to(self, handler: Any) -> Any:
-        working = self._working()
-        if handler is not self.handler:
-            self.handler = handler
-            for container, key, _, transform in working.slots:
-                container[key] = StandIn(self, self._numbers[id(transform)]) if handler else transform
-        return working.dataset
+    def _answering_to(self, handler: Handler | None) -> Any:
+        working, self.handler = self.working(), handler
+        if self._swapped is not (wanted := handler is not None):
+            self._swap(working, wanted, wanted and self.wide)
+            self._swapped = wanted
+        return working.root
+
+    def _swap(self, copy: Copy, sure: bool, doubtful: bool) -> None:
+        for put, _, transform, is_doubtful in copy.slots:
+            site = self._numbers.get(id(transform))
+            wanted = site is not None and (doubtful if is_doubtful else sure)
+            put(StandIn(self, site) if wanted else transform)  # type: ignore[arg-type]
 
     @property
     def holders(self) -> list[Any]:
-        """The working copies of the dataset, and of the datasets inside it."""
-        return self._working().holders
+        """The working copies of the dataset, of the datasets inside it, and of what is seen through."""
+        return [clone for site in (None, *self.seen_through) for _, clone in self.working(site).pairs]
 
     def release(self) -> None:
         """Drops the working copy and what it has opened, which a forked process must not inherit."""
-        self._copy = self.handler = None
+        self._copies, self.handler = {}, None
+        self._swapped: bool | None = False
 
-    def _working(self) -> "_Copy":
-        self._copy = self._copy or _Copy(self.dataset, self._shared)
-        return self._copy
+    def working(self, site: int | None = None) -> Copy:
+        """The working copy of the dataset or, with stand-ins in place, of a site's inside."""
+        if site not in self._copies:
+            root, held = (
+                (self.dataset, self.outer + self.doubtful * self.wide) if site is None else self.insides[site]
+            )
+            shared = {id(thing) for number in held for thing in reachable(self.transforms[number])}
+            self._copies[site] = Copy(root, shared, shell=site is not None)
+            if site is not None:
+                self._swap(self._copies[site], sure=True, doubtful=True)
+        return self._copies[site]
 
 
 class StandIn:
@@ -100,6 +149,8 @@ class StandIn:
         sites, site = self._cachedata
         if sites.handler is None:
             return sites.transforms[site](*args, **kwargs)
+        if site in sites.seen_through:
+            return sites.handler.through(site, sites.working(site).root, Arguments(args, kwargs))
         return sites.handler.called(site, Arguments(args, kwargs))
 
     def __getattribute__(self, name: str) -> Any:
@@ -132,78 +183,3 @@ def _touch(stand_in: StandIn, harmless: bool = False) -> Any:
     if sites.handler is not None:
         sites.handler.touched(site, harmless)
     return sites.transforms[site]
-
-
-class _Copy:
-    """A shallow copy of a dataset, of the datasets inside it, and of their lists and dicts.
-
-    Those are copied because a dataset may remember samples in them, unless a transform can see them too.
-    """
-
-    def __init__(self, dataset: Any, shared: set[int]) -> None:
-        self.holders: list[Any] = []
-        #: Each transform's container, its key there, its name, and the transform.
-        self.slots: list[tuple[Any, Any, str, Any]] = []
-        self._shared = shared
-        self._copies: dict[int, Any] = {}
-        self.dataset = self._holder(dataset)
-
-    def _holder(self, holder: Any) -> Any:
-        if id(holder) in self._copies:
-            return self._copies[id(holder)]
-        clone = self._copies[id(holder)] = shallow_copy(holder)
-        if clone is not holder:
-            self.holders.append(clone)
-            for name, value in vars(holder).items():
-                if _is_transform(name, value) and not _holds_transforms(value):
-                    self.slots.append((vars(clone), name, name, value))
-                else:
-                    vars(clone)[name] = self._attribute(name, value)
-        return clone
-
-    def _attribute(self, name: str, value: Any) -> Any:
-        cls = type(value)
-        if _holds_transforms(value):
-            return self._holder(value)
-        if cls in (list, tuple) and value and _holds_transforms(value[0]):
-            return cls(self._holder(part) if _holds_transforms(part) else part for part in value)
-        if cls not in _CONTAINERS or id(value) in self._shared:
-            return value
-        if id(value) not in self._copies:
-            clone = self._copies[id(value)] = value.copy()
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            if cls is not set and len(value) <= _MOST_TRANSFORMS:
-                self.slots += [(clone, k, f"{name}[{k!r}]", v) for k, v in items if _is_transform(name, v)]
-        return self._copies[id(value)]
-
-
-def shallow_copy(dataset: Any) -> Any:
-    cls = type(dataset)
-    if not hasattr(dataset, "__dict__"):
-        return dataset
-    custom_state = hasattr(cls, "__setstate__") or cls.__getstate__ is not object.__getstate__
-    if hasattr(cls, "__del__"):  # The copy's end must not close what the original still uses.
-        cls = type(cls.__name__, (cls,), {"__del__": lambda self: None, "__slots__": ()})
-    elif not hasattr(cls, "__getattr__") and not custom_state:
-        return copy.copy(dataset)
-    # copy.copy would recurse for ever in a forwarding __getattr__, or drop the handles that pickling drops.
-    try:
-        clone = object.__new__(cls)
-    except TypeError:
-        return dataset if cls is not type(dataset) else copy.copy(dataset)
-    vars(clone).update(vars(dataset))
-    return clone
-
-
-def _holds_transforms(value: Any) -> bool:
-    if isinstance(value, Dataset) or type(value) is StandardTransform:
-        return True
-    # A dataset need not inherit from torch's.
-    return hasattr(type(value), "__getitem__") and "transform" in getattr(value, "__dict__", ())
-
-
-def _is_transform(name: str, value: Any) -> bool:
-    if not callable(value) or isinstance(value, type):
-        return False
-    named = "transform" in name.lower() or "augment" in name.lower()
-    return named or type(value).__module__.startswith("torchvision.transforms") or mark_of(value) is not None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torchvision import transforms as v1
@@ -15,6 +15,13 @@ from .marks import Mark, Marked, mark_of
 class Step(NamedTuple):
     function: Callable[..., Any]
     mark: Mark | None = None
+    #: How the next step is given this one's result: as `result`, `*result` or `**result`.
+    passes: Literal["", "*", "**"] = ""
+
+    def hands_on(self, result: Any) -> "Arguments":
+        if self.passes == "**":
+            return Arguments((), dict(result))
+        return Arguments(tuple(result) if self.passes else (result,), {})
 
     @property
     def name(self) -> str:
@@ -34,26 +41,35 @@ class Arguments(NamedTuple):
         return len(self.args) != 1 or bool(self.kwargs)
 
 
-def steps_of(transform: Any, mark: Mark | None = None) -> Iterator[Step]:
-    """The steps that a call with one argument would run. A step's own mark beats its container's."""
+def steps_of(transform: Any, joint: bool = False) -> tuple[Step, ...]:
+    """The steps that a call would run. A step's own mark beats its container's."""
+    steps = list(_flattened(transform, None, joint))
+    return (*steps[:-1], *(last._replace(passes="") for last in steps[-1:]))
+
+
+def is_container(transform: Any) -> bool:
+    return _parts(transform, joint=False) is not None
+
+
+def _flattened(transform: Any, mark: Mark | None, joint: bool) -> Iterator[Step]:
     mark = mark_of(transform) or mark
     if type(transform) is Marked:
-        yield from steps_of(transform.__wrapped__, mark)
-    elif (parts := _parts(transform)) is not None:
+        yield from _flattened(transform.__wrapped__, mark, joint)
+    elif (parts := _parts(transform, joint)) is not None:
         for part in parts:
-            yield from steps_of(part, mark)
+            yield from _flattened(part, mark, joint)
     else:
-        yield Step(transform, mark)
+        yield Step(transform, mark, "*" if joint else "")
 
 
-def _parts(transform: Any) -> Sequence[Any] | None:
+def _parts(transform: Any, joint: bool) -> Sequence[Any] | None:
     cls = type(transform)
-    if cls.__call__ is v1.Compose.__call__:
+    if cls.__call__ is v1.Compose.__call__ and not joint:
         return transform.transforms
     if cls.__call__ is torch.nn.Module.__call__ and not is_customized(transform):
         if cls.forward is v2.Compose.forward:
             return transform.transforms
-        if cls.forward is torch.nn.Sequential.forward:
+        if cls.forward is torch.nn.Sequential.forward and not joint:
             return list(transform)
     return None
 
@@ -65,13 +81,16 @@ class Chain:
         self._failure: tuple[BaseException, str] | None = None
 
     def run(self, steps: Sequence[Step], arguments: Arguments) -> Any:
+        if not steps:
+            return arguments.args[0]
         for step in steps:
             try:
-                arguments = Arguments((self.call(step, arguments),), {})
+                result = self.call(step, arguments)
+                arguments = step.hands_on(result)
             except Exception as error:
                 self._failure = error, step.name
                 raise
-        return arguments.args[0]
+        return result
 
     def call(self, step: Step, arguments: Arguments) -> Any:
         return step.function(*arguments.args, **arguments.kwargs)

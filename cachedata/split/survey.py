@@ -1,7 +1,8 @@
 """Watches the whole pipeline run on one sample, step by step."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,11 +11,17 @@ from ..naming import sample_error
 from ..store.encode import ChangedSince, Encoder, Unstorable
 from .detect import Watch
 from .entropy import EntropyTrace
-from .marks import mark_of
 from .plan import Unsplittable
 from .sites import Sites
 from .steps import Arguments, Chain, Step, steps_of
-from .values import Undo, digest, is_unread
+from .values import Undo, digest, is_unread, pieces
+
+_ONLY_CALL = "Make the dataset only call its transform."
+_SMALL = (int, Enum, type(None))
+
+
+class _Nested(BaseException):
+    """A step was handed the working copy, and called a stand-in."""
 
 
 @dataclass
@@ -32,8 +39,8 @@ class Seen:
 class Call:
     site: int
     joint: bool
-    #: The site whose result was this call's argument.
-    follows: int | None
+    #: The sites whose results, or parts of them, were among this call's arguments.
+    follows: set[int]
     #: The input, then each step's output. The other lists have an entry for each step.
     values: list[Seen]
     drew: list[bool] = field(default_factory=list)
@@ -48,8 +55,8 @@ class Trial:
     digest: Any = None
     #: The generators' states at the end.
     ending: bytes = b""
-    #: Whether the dataset's own code, outside the transforms, drew or reseeded.
-    inline_draws: bool = False
+    #: Whose own code drew or reseeded, outside the transforms: the dataset's (None), or a site's inside.
+    inline_draws: list[int | None] = field(default_factory=list)
     edited_in_place: bool = False
 
 
@@ -63,12 +70,13 @@ class Survey(Chain):
         self._touched: set[int] = set()
 
     def steps(self, site: int, joint: bool) -> tuple[Step, ...]:
-        transform = self._sites.transforms[site]
-        return (Step(transform, mark_of(transform)),) if joint else tuple(steps_of(transform))
+        return steps_of(self._sites.transforms[site], joint)
 
     def trial(self, index: int, seed: int, trace: bool = False) -> Trial:
         """`trace` also looks for entropy. Leave it off in a first run, where lazy imports ask for some."""
         self._trial = trial = Trial()
+        self._inside: int | None = None
+        self._in_step = False
         self._touched.clear()  # Between reads it is we who look.
         with self._watch.borrowed(seed):
             self._state = self._watch.snapshot(), self._entropy.count
@@ -76,15 +84,18 @@ class Survey(Chain):
                 with self._entropy if trace else nullcontext():
                     trial.sample = self._sites.read(index, self)
                 trial.digest = digest(trial.sample)
+            except _Nested:
+                raise Unsplittable("one of its transforms calls another", _ONLY_CALL, self._inside) from None
             except Exception as error:
                 step = self.blame(error)
-                if step is None and not trial.calls and self._loads_without_spies(index):
+                suspect = self._sites.seen_through or self._sites.wide or (step is None and not trial.calls)
+                if suspect and self._loads_without_spies(index):
                     cause = f"it fails when a stand-in takes its transform's place ({error})"
-                    raise Unsplittable(cause, "Make the dataset only call its transform.") from None
+                    raise Unsplittable(cause, _ONLY_CALL, self._inside) from None
                 raise sample_error(self._sites.dataset, index, step, error, skippable=step is None) from error
             finally:
                 trial.edited_in_place = self._undo.restore()
-            trial.inline_draws |= any(self._since())
+            self._note_inline_draws()
             trial.ending = self._state[0]
         self._sites.touched |= self._touched
         return trial
@@ -94,35 +105,59 @@ class Survey(Chain):
             self._sites.read(index, None)
         except Exception:
             return False
-        return bool(self._sites.transforms)
+        return bool(self._sites.in_use)
 
     def call(self, step: Step, arguments: Arguments) -> Any:
         opens = self._sites.opens or SimpleNamespace()
         opens.owner = self._call.site, len(self._call.drew)  # If it stays live, its files are no sources.
+        self._in_step = True
         try:
             result = super().call(step, arguments)
         finally:
-            opens.owner = None
+            opens.owner, self._in_step = None, False
         drew, used_entropy = self._since()
         self._call.drew.append(drew)
         self._call.used_entropy.append(used_entropy)
-        self._call.values.append(_see(result))
+        self._call.values.append(_see_joint(step.hands_on(result)) if step.passes else _see(result))
         return result
 
     def touched(self, site: int, harmless: bool) -> None:
         """The real steps are running, so the dataset may do as it likes with them."""
         self._touched.add(site)
 
+    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+        self._note_inline_draws()
+        if self._sites.wide and not set(map(id, arguments.args)).isdisjoint(map(id, self._sites.holders)):
+            raise _Nested  # It is a method of the dataset in all but name.
+        self._undo.keep(arguments)
+        outer, self._inside = self._inside, site
+        result = inside(*arguments.args, **arguments.kwargs)
+        self._note_inline_draws()
+        self._inside = outer
+        return result
+
     def called(self, site: int, arguments: Arguments) -> Any:
         trial = self._trial
-        trial.inline_draws |= any(self._since())
-        value = tuple(arguments) if arguments.joint else arguments.args[0]
-        follows = [call.site for call in trial.calls if call.result is value and kind_of(value)]
+        self._note_inline_draws()
+        # Equal small values are one object, wherever they come from.
+        given = {
+            id(piece)
+            for piece in pieces(arguments, 4)
+            if not isinstance(piece, _SMALL) and not _is_empty(piece)
+        }
+        follows = {call.site for call in trial.calls if not given.isdisjoint(map(id, pieces(call.result)))}
         self._undo.keep(arguments)
-        self._call = call = Call(site, arguments.joint, follows[-1] if follows else None, [_see(value)])
+        seen = _see_joint(arguments) if arguments.joint else _see(arguments.args[0])
+        self._call = call = Call(site, arguments.joint, follows, [seen])
         call.result = self.run(self.steps(site, arguments.joint), arguments)
         trial.calls.append(call)
         return call.result
+
+    def _note_inline_draws(self) -> None:
+        if self._in_step:
+            raise _Nested
+        if any(self._since()):
+            self._trial.inline_draws.append(self._inside)
 
     def _since(self) -> tuple[bool, bool]:
         """Whether a generator moved, and whether entropy was asked for, since this was last called."""
@@ -130,9 +165,17 @@ class Survey(Chain):
         return before[0] != self._state[0], before[1] != self._state[1]
 
 
+def _is_empty(value: Any) -> bool:
+    return type(value) is tuple and not value
+
+
+def _see_joint(arguments: Arguments) -> Seen:
+    return replace(_see(tuple(arguments)), kind=None if arguments.kwargs else kind_of(arguments.args))
+
+
 def _see(value: Any) -> Seen:
-    if is_unread(value):
-        return Seen(None, kind_of(value), value.width * value.height * len(value.getbands()))
+    if unread := [piece for piece in pieces(value) if is_unread(piece)]:
+        return Seen(None, kind_of(value), sum(i.width * i.height * len(i.getbands()) for i in unread))
     encoder = Encoder()
     try:
         nbytes = len(encoder.finish([encoder.add(value)]).data)

@@ -2,10 +2,11 @@
 
 import operator
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from PIL import Image
 
 _DEEPEST = 32
+_MOST_PIECES = 64
 
 
 def digest(value: Any, depth: int = 0) -> Any:
@@ -45,6 +47,14 @@ def digest(value: Any, depth: int = 0) -> Any:
         return cls, [digest(getattr(value, field.name, None), depth + 1) for field in fields(cls)]
     # Attributes of an unknown class may lead anywhere, so only a few levels are followed.
     return cls, digest(getattr(value, "__dict__", None), min(max(depth + 1, _DEEPEST - 4), _DEEPEST))
+
+
+def pieces(value: Any, depth: int = 3) -> Iterator[Any]:
+    """A value, and what the tuples, lists and dicts in it hold. Only types are looked at."""
+    yield value
+    if depth and issubclass(type(value), dict | list | tuple):
+        for item in islice(value.values() if isinstance(value, dict) else value, _MOST_PIECES):
+            yield from pieces(item, depth - 1)
 
 
 def is_unread(value: Any) -> bool:

@@ -1,0 +1,32 @@
+"""Spells out what `weights.transforms()` does, so that its images are stored before they become floats."""
+
+from typing import Any
+
+import torch
+from torchvision import transforms as v1
+
+_PRESETS = ("ImageClassification", "SemanticSegmentation", "ObjectDetection")
+
+
+class _ByInput:
+    def __init__(self, before: list[Any], after: list[Any]) -> None:
+        self.pil = v1.Compose([*before, v1.PILToTensor(), *after])
+        self.tensor = v1.Compose([*before, *after])
+
+    def __call__(self, img: Any) -> Any:
+        return (self.tensor if isinstance(img, torch.Tensor) else self.pil)(img)
+
+
+def spelled_out(preset: Any) -> _ByInput | None:
+    """None for anything else. Like every cut, the result is proved against the preset itself."""
+    cls = type(preset)
+    if cls.__module__ != "torchvision.transforms._presets" or cls.__name__ not in _PRESETS:
+        return None
+    before, after = [], [v1.ConvertImageDtype(torch.float32)]
+    if size := getattr(preset, "resize_size", None):
+        before.append(v1.Resize(size, preset.interpolation, antialias=preset.antialias))
+    if size := getattr(preset, "crop_size", None):
+        before.append(v1.CenterCrop(size))
+    if hasattr(preset, "mean"):
+        after.append(v1.Normalize(preset.mean, preset.std))
+    return _ByInput(before, after)
