@@ -4,14 +4,24 @@ import argparse
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import Dataset
-from torchvision import transforms
+from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 from cachedata.bench.workloads import clouds, train_transform, with_tail, write_jpegs
 
-BATCH_SIZES = {"small": 256, "eval": 64, "train": 64, "jitter": 64, "heavy": 64}
+BATCH_SIZES = {
+    "small": 256,
+    "eval": 64,
+    "train": 64,
+    "jitter": 64,
+    "heavy": 64,
+    "simclr": 64,
+    "segmentation": 64,
+}
 
 
 class Small(Dataset):
@@ -30,13 +40,76 @@ class Small(Dataset):
         return self.transform(Image.fromarray(self.data[index])), self.targets[index]
 
 
+class TwoViews:
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __call__(self, image):
+        return [self.transform(image), self.transform(image)]
+
+
+class Segmentation(Dataset):
+    """A JPEG and a PNG of class indices for each sample, as Pascal VOC has them."""
+
+    def __init__(self, folder, transforms):
+        self.files = sorted(Path(folder).glob("*/*.jpg"))
+        self.transforms = transforms
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        image, mask = Image.open(self.files[index]).convert("RGB"), Image.open(_mask_file(self.files[index]))
+        return self.transforms(image, tv_tensors.Mask(np.array(mask)))
+
+
+def _mask_file(image_file):
+    return image_file.with_suffix(".mask")  # Not .png, which ImageFolder would take for a sample.
+
+
+def _write_masks(folder):
+    for file in Path(folder).glob("*/*.jpg"):
+        image = Image.open(file).convert("L")
+        regions = (
+            image.reduce(32).resize(image.size, Image.Resampling.BILINEAR).point(lambda level: level // 13)
+        )
+        regions.save(_mask_file(file), "PNG")
+
+
+def simclr_view():
+    return with_tail(
+        *train_transform().transforms[:2],
+        transforms.RandomApply([transforms.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8),
+        transforms.RandomGrayscale(0.2),
+        transforms.RandomApply([transforms.GaussianBlur(23, (0.1, 2.0))], p=0.5),
+    )
+
+
+def segmentation_transforms():
+    normalize = with_tail().transforms[-1]
+    return v2.Compose(
+        [
+            v2.RandomResizedCrop(224),
+            v2.RandomHorizontalFlip(),
+            v2.ColorJitter(0.4, 0.4, 0.4),
+            v2.ToImage(),
+            v2.ToDtype({tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64}, scale=True),
+            v2.Normalize(normalize.mean, normalize.std),
+        ]
+    )
+
+
 def dataset(name, folder):
+    if name == "simclr":
+        return ImageFolder(folder, TwoViews(simclr_view()))
+    if name == "segmentation":
+        return Segmentation(folder, segmentation_transforms())
     if name == "small":
         return Small(with_tail(transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()))
     if name == "eval":
         return ImageFolder(folder, with_tail(transforms.Resize(256), transforms.CenterCrop(224)))
     transform = train_transform()
-    if name == "jitter":  # A step with no batched rule.
+    if name == "jitter":
         transform.transforms.insert(2, transforms.ColorJitter(0.4, 0.4, 0.4))
     if name == "heavy":
         transform.transforms.insert(2, transforms.TrivialAugmentWide())
@@ -55,6 +128,8 @@ def parser(description):
 def write_folder(folder, options):
     if set(options.workloads) != {"small"}:
         write_jpegs(Path(folder), options.images, _cutter(options.photos) if options.photos else clouds)
+    if "segmentation" in options.workloads:
+        _write_masks(folder)
 
 
 def _cutter(paths):
