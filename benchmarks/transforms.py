@@ -60,13 +60,11 @@ class InMemory(data.Dataset):
         return self.transform(self.images[index % len(self.images)]), index
 
 
-def seconds_each(loader, least):
+def seconds_each(batches, least):
     samples, start = 0, time.perf_counter()
-    while True:
-        for _, labels in loader:
-            samples += len(labels)
-            if (elapsed := time.perf_counter() - start) > least:
-                return elapsed / samples
+    while (elapsed := time.perf_counter() - start) < least:
+        samples += len(next(batches)[1])
+    return elapsed / samples
 
 
 def main():
@@ -93,10 +91,15 @@ def main():
 
 def measure(name, dataset, options):
     cached = cachedata.CachedDataset(dataset, progress=False, num_workers=0)
-    loaders = data.DataLoader(dataset, 64, True), cachedata.DataLoader(cached, 64, True, device="cpu")
-    for loader in loaders:
-        next(iter(loader))
-    runs = [[seconds_each(loader, options.seconds) for loader in loaders] for _ in range(options.rounds)]
+    # One endless epoch, so that a run gains as many batches made ahead as it leaves behind.
+    order = {"sampler": data.RandomSampler(dataset, num_samples=10**7)}
+    loaders = [
+        iter(data.DataLoader(dataset, 64, **order)),
+        iter(cachedata.DataLoader(cached, 64, device="cpu", **order)),
+    ]
+    for _ in range(4):
+        next(loaders[1])
+    runs = [[seconds_each(batches, options.seconds) for batches in loaders] for _ in range(options.rounds)]
     theirs, ours = (1e6 * statistics.median(times) for times in zip(*runs, strict=True))
     ratios = sorted(a / b for a, b in runs)
     spread = f"({ratios[0]:.1f} to {ratios[-1]:.1f})"

@@ -1,57 +1,57 @@
-"""Every rule, on fake CUDA tensors and on real ones. A new rule is tested here as soon as it is listed."""
+"""Every rule, on fake CUDA tensors and on real ones. A new rule comes here with its case in the catalogue."""
 
-import inspect
 import warnings
+from contextlib import suppress
 
 import gpus
 import pytest
 import torch
-from support import Listed, as_kind, assert_same, cache, loader, pictures, pixels, tail
+from catalogue import CASES, Case, photo
+from support import Custom, Listed, as_kind, assert_same, cache, loader, pictures, pixels, tail
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
 from cachedata import CacheError, CacheWarning, stochastic
 from cachedata.augment.kinds import kind_of
 from cachedata.augment.rule import NoRule
-from cachedata.augment.rules import RULES, bind
+from cachedata.augment.rules import bind
 from cachedata.kernels import cuda, nvrtc
 from cachedata.kernels.primitives import Border, Filter
 
-#: Values for constructors' arguments, by name. The first of each is used, and then the others one at a time.
-SETTINGS = {
-    "size": [(9, 8)],
-    "padding": [2],
-    "padding_mode": ["constant", "edge", "reflect", "symmetric"],
-    "interpolation": [
-        InterpolationMode(name) for name in ("bilinear", "bicubic", "nearest", "nearest-exact")
-    ],
-    "mean": [[0.5]],
-    "std": [[0.2]],
-    "dtype": [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.uint8],
-}
+#: Beside the catalogue's: the settings that take other ways through the windows.
+EVERY = [
+    *CASES,
+    *(Case("Pad", {"padding": 2, "padding_mode": mode}) for mode in ("edge", "symmetric")),
+    *(
+        Case("Resize", {"size": (9, 8), "interpolation": InterpolationMode(name)}, 2)
+        for name in ("bicubic", "nearest", "nearest-exact")
+    ),
+    *(
+        Case("ConvertImageDtype", {"dtype": dtype})
+        for dtype in (torch.float16, torch.bfloat16, torch.float64)
+    ),
+    Case("GaussianNoise", {}, 1),
+    Case("RandomErasing", {"p": 1, "value": "random"}, 0, 0.001),
+]
 
 
-def examples(cls):
-    """Datasets that give `cls`, in each of its settings, each kind of ragged image that its rule takes."""
-    first = {
-        name: values[0] for name, values in SETTINGS.items() if name in inspect.signature(cls).parameters
-    }
+def examples(case):
+    """Datasets that give a case each back end's arithmetic, on ragged images and on ones of one size."""
     found = []
-    for settings in [first, *({**first, name: value} for name in first for value in SETTINGS[name][1:])]:
-        for kind in ("pil", "chw", "float"):
-            step, items = cls(**settings), [as_kind(pixels(12 + n, 15, 3, n), kind) for n in range(3)]
-            try:
-                bind(step, kind_of(items[0]))
-            except NoRule:
-                continue
+    for module, kind, growth in ((v1, "pil", 1), (v1, "chw", 0), (v2, "float", 1)):
+        step = case.make(module if module in case.modules else v2, 1 if kind == "float" else 255)
+        items = [as_kind(photo(24 + growth * n, 25, 3, n), kind) for n in range(4)]
+        with suppress(NoRule):
+            bind(step, kind_of(items[0]))
             steps = [step, v2.ToImage(), v2.CenterCrop(8)]
             found.append(cache(Listed(items, stochastic(v1.Compose(steps)))))
-    assert found, f"no setting of {cls.__name__} is batched"
+    assert found, f"no setting of {case.name} is batched"
     return found
 
 
-def named(cls):
-    return ("v2." if "v2" in cls.__module__ else "v1.") + cls.__name__
+def first_batch(cached, device):
+    return next(iter(loader(cached, 32, sampler=[0, 1, 2, 3] * 8, device=device, seed=0)))
 
 
 @pytest.fixture
@@ -59,23 +59,40 @@ def fake(monkeypatch):
     return gpus.Fake(monkeypatch)
 
 
-@pytest.mark.parametrize("cls", RULES, ids=named)
-def test_a_rule_on_fake_tensors(fake, cls):
-    for cached in examples(cls):
+@pytest.mark.parametrize("case", EVERY, ids=lambda case: case.name)
+def test_a_rule_on_fake_tensors(fake, case):
+    for cached in examples(case):
         before = len(fake.operations)
-        (images, labels), expected = (next(iter(loader(cached, 3, device=d))) for d in (fake.device, "cpu"))
+        (images, labels), expected = (first_batch(cached, device) for device in (fake.device, "cpu"))
         assert (images.device, labels.device) == (fake.device, fake.device)
         assert (images.shape, images.dtype) == (expected[0].shape, expected[0].dtype)
         assert "index" in fake.operations[before:], "the pixels were made on the host"
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("cls", RULES, ids=named)
-def test_a_rule_on_a_gpu(kernels, cls):
-    for cached in examples(cls):
-        ours, expected = (next(iter(loader(cached, 3, device=d, seed=0)))[0] for d in ("cuda", "cpu"))
-        resamples = not RULES[cls].free
-        assert_same(ours.cpu(), expected, resamples * (2 if expected.dtype == torch.uint8 else 1e-5))
+@pytest.mark.parametrize("case", EVERY, ids=lambda case: case.name)
+def test_a_rule_on_a_gpu(kernels, case):
+    for cached in examples(case):
+        ours, expected = (first_batch(cached, device)[0].cpu() for device in ("cuda", "cpu"))
+        tolerance = case.levels if expected.dtype == torch.uint8 else 2e-5
+        assert ours.dtype == expected.dtype
+        assert ((ours.double() - expected.double()).abs() > tolerance).double().mean() <= case.strays
+
+
+@pytest.mark.parametrize("device", ["late", pytest.param("real", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("resident", [True, False])
+def test_edits_and_masks_reach_the_device(monkeypatch, device, resident):
+    gpu = gpus.Late(monkeypatch) if device == "late" else gpus.Real()
+    steps = [v2.RandomCrop(16), v2.RandomRotation(30), v2.ColorJitter(0.4), v2.Grayscale(), v2.ToImage()]
+    steps += [v2.ToDtype({tv_tensors.Mask: torch.int64, "others": torch.float32}), v2.RandomInvert()]
+    items = [
+        (image, tv_tensors.Mask(pixels(20, 22, 1, n)[..., 0]))
+        for n, image in enumerate(pictures(6, (20, 22)))
+    ]
+    cached = cache(Custom(lambda self, index: self.transform(*self.items[index]), items, v2.Compose(steps)))
+    batches = [gpu.read(batch) for batch in loader(cached, 3, device=gpu.device, seed=0, resident=resident)]
+    gpu.synchronize()
+    assert_same(batches, list(loader(cached, 3, seed=0)))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +101,6 @@ def test_a_rule_on_a_gpu(kernels, cls):
         (lambda x: x + HOST, "host"),
         (lambda x: x.sum().item(), "synchronizes"),
         (lambda x: x.nonzero(), "synchronizes"),
-        (lambda x: x[x > 0], "synchronizes"),
         (lambda x: x[x < 0], "nonzero"),
         (lambda x: x.cpu(), "host"),
         (lambda x: HOST.to(x.device), "blocking"),

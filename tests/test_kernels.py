@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
+from PIL import Image
 from support import (
     Listed,
     as_kind,
@@ -245,7 +246,12 @@ def hooked():
         (v1.Resize(7), [picture.convert("P") for picture in pictures(4)], "input"),
         (v1.Pad(2), [picture.convert("CMYK") for picture in pictures(4)], "input"),
         (v1.Pad((-1, 2), padding_mode="edge"), pictures(4), "negative"),
-        (v2.Pad(2, fill={"others": 9}), pictures(4), "fill"),
+        (v2.Pad(2, fill={Image.Image: 9}), pictures(4), "fill"),
+        (v1.RandomRotation((20, 20), BICUBIC), pictures(4), "bicubic"),
+        (v1.RandomAffine(0, scale=(1.5, 1.5)), pictures(4), "fixed scale"),
+        (v2.ColorJitter(0.3), [item.half() for item in pictures(4, kind="float")], "float32"),
+        (v1.RandomApply([v1.Pad(1), BiggerCrop(6)], 1), pictures(4), "holds BiggerCrop: it is a subclass"),
+        (v1.RandomApply([v1.Grayscale()], 1), pictures(4), "holds Grayscale"),
         (v2.CenterCrop(6), pictures(4, kind="array"), "numpy"),
         (v2.Resize(7), [tv_tensors.Mask(item) for item in pictures(4, kind="chw")], "input"),
     ],

@@ -24,11 +24,13 @@ os.register_at_fork(
 # Without wrappers for Python, which take a third of the time to compile. `fastmath` is spelled out because a
 # function would otherwise inherit its first caller's.
 _INNER = {"nogil": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-exact = njit(fastmath=False, **_INNER)
-inlined = njit(fastmath=False, forceinline=True, **_INNER)
-contracted = njit(fastmath={"contract"}, **_INNER)
+allocating = njit(fastmath=False, _nrt=True, **_INNER)
+# The others make no arrays, and so are spared an atomic count of references for each slice.
+exact = njit(fastmath=False, _nrt=False, **_INNER)
+inlined = njit(fastmath=False, _nrt=False, forceinline=True, **_INNER)
+contracted = njit(fastmath={"contract"}, _nrt=False, **_INNER)
 #: For reductions, which vectorize only if they may be reordered.
-reordered = njit(fastmath={"reassoc", "nnan", "nsz"}, **_INNER)
+reordered = njit(fastmath={"reassoc", "nnan", "nsz"}, _nrt=False, **_INNER)
 
 _SHARED = "edits", "jit", "loops_colour", "primitives", "simd"
 _CHECKSUM = zlib.crc32(b"".join(Path(__file__).with_stem(name).read_bytes() for name in _SHARED))

@@ -17,7 +17,7 @@ from numba import float32
 from numba import uint64 as u
 
 from . import simd
-from .jit import Array, contracted, entry_point, exact, inlined
+from .jit import Array, allocating, contracted, entry_point, exact, inlined
 from .primitives import Border, Filter
 from .simd import MAX_LANES, PIXELS
 
@@ -48,12 +48,20 @@ def gather(
         ahead = offsets[min(b + 1, last - 1)]
         _locate(rows, geometry, 0, b, filter, border)
         left, right = _locate(columns, geometry, 1, b, filter, border)
-        step, area = geometry[4, 1, b], height * width
+        step, area, small = geometry[4, 1, b], height * width, stride * source.itemsize <= 2 * _CACHE_LINE
+        if (
+            filter == Filter.NONE
+            and not small
+            and border == Border.NONE
+            and width == sizes[1, b]
+            and step == geometry[4, 0, b] == 1
+        ):
+            height, width, right = 1, area, area  # Whole rows, in order, are one long row.
         for plane in range(planes):
             base = offsets[b] + plane * sizes[0, b] * stride
             for y in range(height):
                 # Small images are over before the CPU's own prefetcher has found them.
-                if stride * source.itemsize <= 2 * _CACHE_LINE:
+                if small:
                     simd.prefetch(source, ahead)
                     simd.prefetch(source, ahead + _CACHE_LINE // source.itemsize)
                     ahead += stride
@@ -269,7 +277,7 @@ def _paint_border(
                         out[corner + (y * u(width) + x) * u(step)] = colour
 
 
-@exact
+@allocating
 def _taps(geometry: Array, axis: int, b: int, filter: int, padded: bool) -> tuple[Array, Array, Array]:
     """For each output pixel along one axis: its first source pixel, how many it blends, and their weights.
 

@@ -9,7 +9,7 @@ from .edits import GREY_WEIGHTS, TO_BYTES, Backend, Op
 from .jit import Array, clamp, entry_point, exact, fma, holds_bytes, inlined, reordered, stored, white
 
 #: Pixels that stay in the first-level cache.
-_TILE = 1024
+_TILE = 2048
 
 
 @entry_point
@@ -55,7 +55,7 @@ def _apply(
     if op == Op.SATURATION or op == Op.GREY:
         _grey(image, start, colours, backend, other)
     elif op == Op.BRIGHTNESS or op == Op.CONTRAST:
-        other.fill(terms[0, 0] if op == Op.CONTRAST else 0.0)
+        other[: image.shape[1] - start].fill(terms[0, 0] if op == Op.CONTRAST else 0.0)
     for c in range(colours):
         tile = image[c][start:end]
         if op == Op.GREY:

@@ -3,12 +3,14 @@
 Both treat a band of rows as one long line, so that narrow images fill the vectors too.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import float32
 from numba import uint64 as u
 
 from .edits import Backend
-from .jit import Array, clamp, contracted, entry_point, exact, fma, holds_bytes, stored, white
+from .jit import Array, clamp, contracted, entry_point, exact, fma, holds_bytes, inlined, stored, white
 from .loops_colour import blend
 
 #: About how many pixels a band has.
@@ -66,16 +68,18 @@ def _mirror(plane: Array, height: int, width: int, down: int, across: int, padde
 
 @contracted
 def _convolve(values: Array, at: int, apart: int, weights: Array, reach: int, out: Array, count: int) -> None:
-    """Two distances at a time, which halves the trips through `out`."""
-    weight = float32(weights[0])
-    for i in range(u(count)):
-        out[i] = weight * values[u(at) + i]
-    for k in range(1, reach + 1, 2):
-        far = min(k + 1, reach)
-        weight, far_weight = float32(weights[k]), float32(weights[far] if far > k else 0.0)
-        a, b, c, d = u(at - k * apart), u(at + k * apart), u(at - far * apart), u(at + far * apart)
+    """Four taps at a time, which quarters the trips through `out`."""
+    for k in range(-reach, reach + 1, 4):
+        (a, wa), (b, wb) = _tap(k, at, apart, weights, reach), _tap(k + 1, at, apart, weights, reach)
+        (c, wc), (d, wd) = _tap(k + 2, at, apart, weights, reach), _tap(k + 3, at, apart, weights, reach)
         for i in range(u(count)):
-            out[i] += weight * (values[a + i] + values[b + i]) + far_weight * (values[c + i] + values[d + i])
+            total = wa * values[a + i] + wb * values[b + i] + wc * values[c + i] + wd * values[d + i]
+            out[i] = total if k == -reach else out[i] + total
+
+
+@inlined
+def _tap(k: int, at: int, apart: int, weights: Array, reach: int) -> tuple[Any, Any]:
+    return u(at + min(k, reach) * apart), float32(weights[abs(k)] if k <= reach else 0.0)
 
 
 @entry_point

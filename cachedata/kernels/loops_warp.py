@@ -55,7 +55,7 @@ def warp(
                 if grid:
                     _locate_on_grid(singles, grid, y + at // out_width, places, at)
                 elif bilinear:
-                    _locate_between(matrix, y + at // out_width, hard, fades_twice, places, parts, at)
+                    _locate_between(singles, y + at // out_width, hard, fades_twice, places, parts, at)
                 else:
                     _locate_nearest(matrix, y + at // out_width, places, at)
             for c in range(channels):
@@ -114,8 +114,9 @@ def _within(place: Any, low: Any, high: Any) -> Any:
 
 
 @inlined
-def _index(x: Any, y: Any, width: int) -> Any:
-    return uint32(int32(int32(y) + int32(1)) * int32(width + 3) + int32(x) + int32(1))
+def _index(x: Any, y: Any, width: Any) -> Any:
+    """From a place in the frame, which is not negative."""
+    return uint32(int32(y) * int32(int(width) + 3) + int32(x))
 
 
 @exact
@@ -124,12 +125,10 @@ def _locate_nearest(m: Array, y: int, places: Array, at: int) -> None:
     xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * y + m[2], m[4] * y + m[5], m[7] * y + m[8]
     for i in range(int(m[12])):
         x = np.float64(int32(i))
-        scale = 1.0 if affine else 1 / (wx * x + w0)
-        column, row = (
-            _within((xx * x + x0) * scale, -1.0, width),
-            _within((yx * x + y0) * scale, -1.0, height),
-        )
-        places[u(at + i)] = _index(np.floor(column), np.floor(row), int(width))
+        column, row = xx * x + x0, yx * x + y0
+        if not affine:
+            column, row = column / (wx * x + w0), row / (wx * x + w0)
+        places[u(at + i)] = _index(_within(column, -1.0, width) + 1, _within(row, -1.0, height) + 1, width)
 
 
 @exact
@@ -147,7 +146,9 @@ def _locate_on_grid(m: Array, grid: int, y: int, places: Array, at: int) -> None
             np.rint(fma(column + one, width * half, -half)),
             np.rint(fma(row + one, height * half, -half)),
         )
-        places[u(at + i)] = _index(_within(column, -one, width), _within(row, -one, height), int(width))
+        places[u(at + i)] = _index(
+            _within(column, -one, width) + one, _within(row, -one, height) + one, width
+        )
 
 
 @contracted
@@ -155,28 +156,29 @@ def _locate_between(
     m: Array, y: int, hard: bool, fades_twice: bool, places: Array, parts: Array, at: int
 ) -> None:
     """`parts` gets how far each place is past its column and its row, and how much of it is not the fill."""
-    height, width, affine = m[9], m[10], m[6] == 0 and m[7] == 0 and m[8] == 1
-    xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * y + m[2], m[4] * y + m[5], m[7] * y + m[8]
-    right, below, shown = parts[0][at:], parts[1][at:], parts[2][at:]
+    height, width, down, one, half = m[9], m[10], float32(y), float32(1), float32(0.5)
+    xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * down + m[2], m[4] * down + m[5], m[7] * down + m[8]
+    right, below, shown = parts[0], parts[1], parts[2]
     for i in range(int(m[12])):
-        x = np.float64(int32(i))
-        scale = 1.0 if affine else 1 / (wx * x + w0)
-        column = _within((xx * x + x0) * scale - 0.5, -1.0, width)
-        row = _within((yx * x + y0) * scale - 0.5, -1.0, height)
-        places[u(at + i)] = _index(np.floor(column), np.floor(row), int(width))
-        right[i], below[i] = column - np.floor(column), row - np.floor(row)
+        x, to = float32(int32(i)), u(at + i)
+        scale = one / (wx * x + w0)
+        column = _within((xx * x + x0) * scale + half, float32(0), width + one)
+        row = _within((yx * x + y0) * scale + half, float32(0), height + one)
+        places[to] = _index(column, row, width)
+        right[to], below[to] = column - float32(int32(column)), row - float32(int32(row))
+        across, up = _cover(column, width), _cover(row, height)
         if hard:
-            shown[i] = (column >= -0.5) & (column < width - 0.5) & (row >= -0.5) & (row < height - 0.5)
-        elif fades_twice:
-            shown[i] = _cover(column, width) * _cover(row, height)
+            shown[to] = one if (across >= half) & (up >= half) else float32(0)
         else:
-            shown[i] = 1
+            shown[to] = across * up if fades_twice else one
 
 
 @inlined
 def _cover(place: Any, side: Any) -> Any:
-    nearer = float32(place + 1 if place + 1 < side - place else side - place)
-    return nearer if nearer < 1 else float32(1)
+    """How much of a pixel at this place in the frame lies in the image."""
+    one = float32(1)
+    nearer = place if place < side + one - place else side + one - place
+    return nearer if nearer < one else one
 
 
 @exact
