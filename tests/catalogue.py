@@ -36,7 +36,9 @@ class Case(NamedTuple):
 
 def warps(name, *settings):
     return [
-        Case(name, lambda m, white, s=s, mode=mode: {"fill": white * 0.6, "interpolation": mode, **s}, *slack)
+        Case(
+            name, lambda m, white, s=s, mode=mode: {"fill": white * 0.603, "interpolation": mode, **s}, *slack
+        )
         for s in settings
         for mode, slack in ((NEAREST, (0, 0.005)), (BILINEAR, (1, 0.001)))
     ]

@@ -1,3 +1,8 @@
+import os
+
+# Before torch loads. Its idle threads otherwise spin, which starves a test that runs beside this one.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

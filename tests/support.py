@@ -19,6 +19,9 @@ from torchvision.transforms import InterpolationMode, v2
 
 import cachedata
 
+#: Set for the run with bounds checks. Each kind of image compiles the loops again, from the same source.
+FEW_KINDS = bool(os.environ.get("FEW_KINDS"))
+
 
 class Listed(Dataset):
     """A user's class at its plainest. `reads` counts trips to the source in this process."""

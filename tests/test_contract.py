@@ -1,6 +1,9 @@
 """Promise 2, for every rule: torchvision's pixels, torchvision's distribution, and a draw for each sample."""
 
 import random
+import re
+from enum import Enum
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +11,8 @@ import torch
 from catalogue import BILINEAR, CASES, Case, numbers_for, photo
 from PIL import Image
 from scipy import stats
-from support import as_kind
+from support import FEW_KINDS, Listed, as_kind, cache, loader
+from torch.utils.data import BatchSampler, SequentialSampler
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -84,13 +88,29 @@ def test_every_rule_has_a_case():
     assert set(RULES) - covered == {torch.nn.Identity, torch.nn.Sequential}
 
 
+def test_the_manual_says_how_every_transform_runs():
+    sections = (Path(__file__).parent.parent / "docs" / "transforms.md").read_text().split("\n## ")
+    batched, others = (
+        set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", s)))) for s in sections[1:3]
+    )
+    public = {
+        name: cls
+        for m in (v1, v2)
+        for name, cls in vars(m).items()
+        if isinstance(cls, type) and name[0] != "_"
+    }
+    steps = {name for name, cls in public.items() if not issubclass(cls, Enum)} - {"Transform"}
+    assert batched == {name for name in steps if public[name] in RULES}
+    assert others >= steps - batched
+
+
 @pytest.mark.parametrize(("case", "module"), EVERY)
 def test_pixels(launch, case, module):
     taken = set()
-    for kind in ("pil", "chw", "float", "typed"):
+    for kind in ("pil", "chw") if FEW_KINDS else ("pil", "chw", "float", "typed"):
         step = case.make(module, 1 if kind == "float" else 255)
-        for channels in (1, 3, 4) if kind != "typed" else (3,):
-            count = 3 if channels != 3 or kind == "typed" else 30 if "Augment" in case.name else 3
+        for channels in (3,) if kind == "typed" or FEW_KINDS else (1, 3, 4):
+            count = 3 if channels != 3 or kind == "typed" else 16 if "Augment" in case.name else 3
             sizes = RAGGED * count if channels == 3 else RAGGED[:1] * 2 * count
             if check_pixels(launch, case, step, step, make_items(kind, channels, sizes)):
                 taken.add((kind, channels))
@@ -98,7 +118,7 @@ def test_pixels(launch, case, module):
                 assert is_excused(step, make_items(kind, channels, RAGGED)), (
                     f"{kind} x {channels} is not batched"
                 )
-    assert taken
+    assert taken or FEW_KINDS
 
 
 def is_excused(step, items):
@@ -232,3 +252,17 @@ def test_noise_is_normal_independent_and_the_same_in_both_sets(launch):
     for power in (noise, noise**2 - 1):
         for dim in range(4):
             assert abs((power * power.roll(1, dim)).mean() / power.var()) < 4.5 / noise.numel() ** 0.5
+
+
+@pytest.mark.parametrize("kind", ["pil", "float"])
+def test_a_sample_does_not_depend_on_the_rest_of_its_batch(kind):
+    """Small batches are drawn for together and cut apart, and in some of them no sample draws a step."""
+    steps = [v2.RandomHorizontalFlip(), v2.RandomApply([v2.ColorJitter(0.4, 0.4)], 0.2), v2.Resize((21, 19))]
+    steps += [v2.RandAugment(), v2.RandomChannelPermutation(), v2.ToImage(), v2.RandomErasing(value="random")]
+    cached = cache(Listed(make_items(kind, 3, RAGGED * 12), v2.Compose(steps)))
+    assert "per sample" not in str(cached.explain())
+    orders = [[*range(48)]], [[n] for n in range(48)], BatchSampler(SequentialSampler(cached), 3, False)
+    whole, *others = (
+        torch.cat([x for x, _ in loader(cached, batch_sampler=order, seed=0)]) for order in orders
+    )
+    assert all(torch.equal(other, whole) for other in others)

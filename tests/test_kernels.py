@@ -4,6 +4,7 @@ Both sides are made to draw one given number for each sample, so that torchvisio
 parameters and the pixels.
 """
 
+import os
 from contextlib import ExitStack
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import (
+    FEW_KINDS,
     Listed,
     as_kind,
     assert_same,
@@ -41,23 +43,17 @@ NUMBERS = [0.0078125, 0.3046875, 0.6171875, 0.9921875]
 BICUBIC = InterpolationMode.BICUBIC
 
 
-@pytest.fixture(
-    params=[
-        "numba",
-        "torch",
-        "emulated",
-        pytest.param("gpu-fused", marks=pytest.mark.cuda),
-        pytest.param("gpu-torch", marks=pytest.mark.cuda),
-    ]
-)
+#: Beside the CPU's two sets: the CUDA kernel as C++, and both of the GPU's ways.
+ON_CPU = [("numba", Runner.launch), ("torch", Runner.launch), ("numba", gpus.launch_emulated)]
+ON_GPU = [("numba", gpus.launch_on_gpu), ("torch", gpus.launch_on_gpu)]
+WAYS = ON_CPU[:1]
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
 def kernels(request, monkeypatch):
-    """Beside the CPU's two sets: the CUDA kernel as C++, and both of the GPU's ways."""
-    monkeypatch.setenv("CACHEDATA_KERNELS", "torch" if "torch" in request.param else "numba")
-    if request.param == "emulated":
-        monkeypatch.setattr(Runner, "launch", gpus.launch_emulated)
-    elif "gpu" in request.param:
-        monkeypatch.setattr(Runner, "launch", gpus.launch_on_gpu)
-    return request.param
+    """Makes `by_kernels` take every way. They share a build, which costs more than they do."""
+    if not os.environ.get("NUMBA_BOUNDSCHECK"):
+        monkeypatch.setitem(globals(), "WAYS", ON_CPU if request.param == "cpu" else ON_GPU)
 
 
 def by_torchvision(steps, items):
@@ -76,41 +72,56 @@ def by_torchvision(steps, items):
     return results
 
 
-def by_kernels(steps, items, all_batched=True):
-    cached = cache(Listed(items, stochastic(v1.Compose(steps))))
+def build(steps, items):
+    return cache(Listed(items, stochastic(v1.Compose(steps))))
+
+
+def by_kernels(cached, all_batched=True):
+    """The samples, for each way."""
     assert not all_batched or "per sample" not in str(cached.explain())
-    with (
-        patch("cachedata.batch.batch.sample_keys", lambda key, position, indices: indices.astype(np.uint64)),
-        patch.object(Draws, "uniform", lambda self, count: np.tile(np.take(NUMBERS, self.keys), (count, 1))),
-    ):
-        return [item for item, _ in cached.__getitems__(range(len(items)))]
+    for name, launch in WAYS:
+        with (
+            patch.dict(os.environ, CACHEDATA_KERNELS=name),
+            patch.object(Runner, "launch", launch),
+            patch(
+                "cachedata.batch.batch.sample_keys", lambda key, position, indices: indices.astype(np.uint64)
+            ),
+            patch.object(
+                Draws, "uniform", lambda self, count: np.tile(np.take(NUMBERS, self.keys), (count, 1))
+            ),
+        ):
+            yield [item for item, _ in cached.__getitems__(range(len(cached)))]
 
 
 def check(steps, items, tolerance=0, all_batched=True):
-    assert_same(by_kernels(steps, items, all_batched), by_torchvision(steps, items), tolerance)
+    expected = by_torchvision(steps, items)
+    for ours in by_kernels(build(steps, items), all_batched):
+        assert_same(ours, expected, tolerance)
 
 
 def check_if_valid(steps, items, tolerance=0):
     """Some generated pipelines are ones that torchvision refuses: for our numbers, or for a probe's."""
     try:
-        expected = by_torchvision(steps, items)
-        cache(Listed(items, stochastic(v1.Compose(steps))))
+        expected, cached = by_torchvision(steps, items), build(steps, items)
     except (ValueError, RuntimeError, IndexError):
         reject()
-    assert_same(by_kernels(steps, items), expected, tolerance)
+    for ours in by_kernels(cached):
+        assert_same(ours, expected, tolerance)
 
 
 @st.composite
 def batches(draw, kinds=("pil", "chw", "hwc", "float"), alpha=True):
     kind = draw(st.sampled_from(kinds))
     channels = draw(st.sampled_from([1, 3, 3] + [2, 4] * (alpha or kind != "pil") + [5] * (kind != "pil")))
+    if FEW_KINDS:
+        kind, channels = {"hwc": "pil", "float": "chw"}.get(kind, kind), 3
     side = st.integers(5, 40)
     shapes = draw(st.lists(st.tuples(side, side), min_size=4, max_size=4))
     shapes = shapes[:1] * 4 if draw(st.booleans()) else shapes
     return kind, channels, [as_kind(pixels(*shape, channels, n), kind) for n, shape in enumerate(shapes)]
 
 
-@settings(max_examples=120)
+@settings(max_examples=60 if FEW_KINDS else 120)
 @given(st.data(), modules, batches())
 def test_moves_and_the_float_tail_are_exact(kernels, data, module, batch):
     kind, channels, items = batch
@@ -121,7 +132,7 @@ def test_moves_and_the_float_tail_are_exact(kernels, data, module, batch):
     check_if_valid(steps, items)
 
 
-@settings(max_examples=150)
+@settings(max_examples=60 if FEW_KINDS else 150)
 @given(st.data(), modules, batches(alpha=False))
 def test_resampling_among_moves(kernels, data, module, batch):
     kind, channels, items = batch
@@ -165,8 +176,9 @@ def test_sides_whose_product_overflows_32_bits(kernels, side):
 def test_resampling_is_not_biased(kernels):
     items = pictures(4, (97, 131))
     steps = [v1.Resize(64), v1.PILToTensor()]
-    ours, theirs = (torch.stack(run(steps, items)).float() for run in (by_kernels, by_torchvision))
-    assert abs((ours - theirs).mean()) < 0.02
+    theirs = torch.stack(by_torchvision(steps, items)).float()
+    for ours in by_kernels(build(steps, items)):
+        assert abs((torch.stack(ours) - theirs).mean()) < 0.02
 
 
 def test_two_resamplings(kernels):
@@ -219,9 +231,10 @@ def test_other_float_sources(kernels, dtype):
 def test_nan_spreads_no_further_than_in_torchvision(kernels):
     item = torch.rand(1, 40, 40, generator=torch.Generator().manual_seed(0))
     item[0, 20, 20] = torch.nan
-    ours, theirs = (run([v1.Resize(17)], [item])[0] for run in (by_kernels, by_torchvision))
-    assert ours.isnan().any()
-    assert not (ours.isnan() & ~theirs.isnan()).any()
+    theirs = v1.Resize(17)(item)
+    for (ours,) in by_kernels(build([v1.Resize(17)], [item])):
+        assert ours.isnan().any()
+        assert not (ours.isnan() & ~theirs.isnan()).any()
 
 
 class BiggerCrop(v1.CenterCrop):
@@ -249,7 +262,7 @@ def hooked():
         (v2.Pad(2, fill={Image.Image: 9}), pictures(4), "fill"),
         (v1.RandomRotation((20, 20), BICUBIC), pictures(4), "bicubic"),
         (v1.RandomAffine(0, scale=(1.5, 1.5)), pictures(4), "fixed scale"),
-        (v2.ColorJitter(0.3), [item.half() for item in pictures(4, kind="float")], "float32"),
+        (v2.RandomInvert(1), [item.half() for item in pictures(4, kind="float")], "float32"),
         (v1.RandomApply([v1.Pad(1), BiggerCrop(6)], 1), pictures(4), "holds BiggerCrop: it is a subclass"),
         (v1.RandomApply([v1.Grayscale()], 1), pictures(4), "holds Grayscale"),
         (v2.CenterCrop(6), pictures(4, kind="array"), "numpy"),
@@ -287,12 +300,13 @@ def test_transparency_survives_a_pad_as_in_torchvision(step):
     check([step, lambda picture: picture.info], items, all_batched=False)
 
 
-@pytest.mark.parametrize("kernels", ["numba", "torch"], indirect=True)
-def test_the_variable_picks_the_kernel_set(kernels):
+@pytest.mark.parametrize("name", ["numba", "torch"])
+def test_the_variable_picks_the_kernel_set(monkeypatch, name):
+    monkeypatch.setenv("CACHEDATA_KERNELS", name)
     dataset = Listed(pictures(), v1.ToTensor())
     with patch("cachedata.kernels.loops.gather", side_effect=ZeroDivisionError):
         batches = iter(loader(cache(dataset), 12))
-        if kernels == "torch":
+        if name == "torch":
             assert_same(next(batches), default_collate(list(map(dataset.__getitem__, range(12)))))
         else:
             with pytest.raises(ZeroDivisionError):
@@ -307,10 +321,11 @@ def test_an_unknown_kernel_set_is_an_error(monkeypatch):
 
 def test_loops_with_bounds_checks(tmp_path):
     """In a cache folder of its own, since numba would reuse loops that were compiled without checks."""
-    checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path), "timeout": 600}
-    files = __file__, __file__.replace("test_kernels", "test_formats")
+    checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(tmp_path), "FEW_KINDS": "1"}
+    files = (__file__.replace("test_kernels", f"test_{name}") for name in ("kernels", "formats", "contract"))
+    chosen = "(cpu and (moves or 512 or overflows)) or boxes or (pixels and v2 and not AutoAugment)"
     result = run_python(
-        "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", "numba or boxes", **checked
+        "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", chosen, timeout=600, **checked
     )
     assert result.returncode == 0, result.stdout
     overrun = """

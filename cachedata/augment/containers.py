@@ -27,9 +27,8 @@ def _in_turn(step: Any, actions: list[Action]) -> Action:
 
 def _one_each(actions: list[Action], numbers: np.ndarray, batch: Lowering, draws: Draws) -> None:
     for number, action in enumerate(actions):
-        with batch.only(numbers == number) as any_are:
-            if any_are:
-                action(batch, draws.of(number))
+        with batch.only(numbers == number):
+            action(batch, draws.of(number))
 
 
 def _choice(step: Any, actions: list[Action]) -> Action:

@@ -70,11 +70,15 @@ class Lowering:
         return self._window.size
 
     @contextmanager
-    def only(self, chosen: np.ndarray) -> Iterator[bool]:
-        """Makes the block's steps pass the other samples by. Gives whether any are left."""
+    def only(self, chosen: np.ndarray) -> Iterator[None]:
+        """Makes the block's steps pass the other samples by.
+
+        The steps run even if no sample is left. Where the passes end can show in the last bit of a
+        resampling, and that must not depend on what the rest of the batch drew.
+        """
         outer, self._chosen = self._chosen, self.among(chosen)
         try:
-            yield bool(self._chosen.any())
+            yield
         finally:
             self._chosen = outer
 
@@ -138,9 +142,9 @@ class Lowering:
 
     def edit(self, edit: Edit) -> None:
         edit = edit if self._chosen is None else edit.among(self._chosen)
+        self._settle()
         if not edit.chosen.any():
             return
-        self._settle()
         last = self._done[-1]
         if isinstance(edit, Colour) and isinstance(last, Colour) and last.backend == edit.backend:
             self._done[-1] = last.then(edit)

@@ -82,14 +82,13 @@ class _Operations:
         self._paint(batch, _OPS[names], amounts)
         with batch.only(drew["Sharpness"]):
             self._sharpen(batch, amounts)
-        with batch.only(np.any([drew[name] for name in _WARPS], axis=0)) as any_are:
-            if any_are:
-                shear = np.degrees(np.arctan(magnitude)) * (drew["ShearX"], drew["ShearY"])
-                shift = np.trunc(magnitude) * (drew["TranslateX"], drew["TranslateY"])
-                centre = batch.size[::-1] / 2 * ~(drew["ShearX"] | drew["ShearY"])
-                others = self._warper.affine(batch, centre, 0, shift, 1, shear)
-                turns = self._warper.rotation(batch, None, magnitude * drew["Rotate"])
-                self._warper.apply_affine(batch, np.where(drew["Rotate"], turns, others))
+        with batch.only(np.any([drew[name] for name in _WARPS], axis=0)):
+            shear = np.degrees(np.arctan(magnitude)) * (drew["ShearX"], drew["ShearY"])
+            shift = np.trunc(magnitude) * (drew["TranslateX"], drew["TranslateY"])
+            centre = batch.size[::-1] / 2 * ~(drew["ShearX"] | drew["ShearY"])
+            others = self._warper.affine(batch, centre, 0, shift, 1, shear)
+            turns = self._warper.rotation(batch, None, magnitude * drew["Rotate"])
+            self._warper.apply_affine(batch, np.where(drew["Rotate"], turns, others))
 
     def pick(self, draws: Draws) -> np.ndarray:
         return self.names[draws.below(len(self.names))]

@@ -43,8 +43,7 @@ def is_v2(step: Any) -> bool:
 
 def sometimes(p: float, action: Action) -> Action:
     def maybe(batch: Lowering, draws: Draws) -> None:
-        with batch.only(draws.of("applies").chance(float(p))) as any_are:
-            if any_are:
-                action(batch, draws)
+        with batch.only(draws.of("applies").chance(float(p))):
+            action(batch, draws)
 
     return maybe

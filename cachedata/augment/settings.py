@@ -1,5 +1,6 @@
 """Reads the settings that several transforms share, and checks their input."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -42,8 +43,8 @@ def fill_setting(step: Any, kind: Kind) -> Any:
     return fills.get(CLASSES.get(kind.type, "others"), fills.get("others"))
 
 
-def fill_values(step: Any, kind: Kind) -> tuple[float, ...] | None:
-    """One for each channel."""
+def fill_values(step: Any, kind: Kind, whole: Callable[[float], int] = int) -> tuple[float, ...] | None:
+    """One for each channel. `whole` says how an image of integers takes a fraction."""
     fill = fill_setting(step, kind)
     if fill is None or kind.type in ("boxes", "keypoints"):
         return None
@@ -55,7 +56,7 @@ def fill_values(step: Any, kind: Kind) -> tuple[float, ...] | None:
         low, high = (limits.min, limits.max) if limits else (0, 1)
         if not all(low <= value <= high for value in values):
             raise NoRule(f"its fill is outside {low} to {high}")
-        values = [int(value) for value in values]
+        values = [whole(value) for value in values]
     return tuple(values) * (kind.channels // len(values))
 
 

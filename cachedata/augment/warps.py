@@ -27,11 +27,8 @@ class Warper:
 
     def __init__(self, step: Any, kind: Kind) -> None:
         self.backend, name = backend(step, kind), interpolation(step)
-        self._bilinear, self._fill, self._kind = (
-            name == "bilinear" and not kind.is_target,
-            fill_values(step, kind),
-            kind,
-        )
+        self._kind, self._bilinear = kind, name == "bilinear" and not kind.is_target
+        self._fill = fill_values(step, kind, int if kind.type == "pil" else round)
         if name not in ("nearest", "bilinear") and not kind.is_target:
             raise NoRule(f"{name} warps have no batched rule")
         if self._bilinear and kind.type == "pil" and kind.channels in (2, 4):

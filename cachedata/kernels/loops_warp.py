@@ -55,7 +55,9 @@ def warp(
                 if grid:
                     _locate_on_grid(singles, grid, y + at // out_width, places, at)
                 elif bilinear:
-                    _locate_between(singles, y + at // out_width, hard, fades_twice, places, parts, at)
+                    _locate_between(singles, y + at // out_width, fades_twice and not hard, places, parts, at)
+                    if hard:
+                        _mark_inside(matrix, y + at // out_width, parts[2][at:])
                 else:
                     _locate_nearest(matrix, y + at // out_width, places, at)
             for c in range(channels):
@@ -152,9 +154,7 @@ def _locate_on_grid(m: Array, grid: int, y: int, places: Array, at: int) -> None
 
 
 @contracted
-def _locate_between(
-    m: Array, y: int, hard: bool, fades_twice: bool, places: Array, parts: Array, at: int
-) -> None:
+def _locate_between(m: Array, y: int, fades_twice: bool, places: Array, parts: Array, at: int) -> None:
     """`parts` gets how far each place is past its column and its row, and how much of it is not the fill."""
     height, width, down, one, half = m[9], m[10], float32(y), float32(1), float32(0.5)
     xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * down + m[2], m[4] * down + m[5], m[7] * down + m[8]
@@ -166,11 +166,20 @@ def _locate_between(
         row = _within((yx * x + y0) * scale + half, float32(0), height + one)
         places[to] = _index(column, row, width)
         right[to], below[to] = column - float32(int32(column)), row - float32(int32(row))
-        across, up = _cover(column, width), _cover(row, height)
-        if hard:
-            shown[to] = one if (across >= half) & (up >= half) else float32(0)
-        else:
-            shown[to] = across * up if fades_twice else one
+        shown[to] = _cover(column, width) * _cover(row, height) if fades_twice else one
+
+
+@exact
+def _mark_inside(m: Array, y: int, shown: Array) -> None:
+    """For a hard border. In float64, since a shear puts many places right on it."""
+    height, width = m[9], m[10]
+    xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * y + m[2], m[4] * y + m[5], m[7] * y + m[8]
+    for i in range(int(m[12])):
+        x = np.float64(int32(i))
+        column, row, depth = xx * x + x0, yx * x + y0, wx * x + w0
+        if depth < 0:
+            column, row, depth = -column, -row, -depth
+        shown[i] = (column >= 0) & (column < width * depth) & (row >= 0) & (row < height * depth)
 
 
 @inlined
