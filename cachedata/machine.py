@@ -2,8 +2,10 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -12,7 +14,12 @@ CGROUP_LIST = Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    """The cores that affinity and cgroup quotas allow, shared out among the ranks on this machine."""
+    """This rank's share of the cores."""
+    return max(1, all_cores() // local_ranks())
+
+
+def all_cores() -> int:
+    """The cores that affinity and cgroup quotas allow."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or (
@@ -20,13 +27,35 @@ def cores() -> int:
         )
         if len(quota) == 2:
             count = min(count, math.ceil(quota[0] / quota[1]))
-    return max(1, count // local_ranks())
+    return count
 
 
 def local_ranks() -> int:
     """The number of training processes on this machine, as torchrun announces it."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, int(ranks)) if ranks.isdigit() else 1
+
+
+def rank() -> int:
+    """This process's place among all the ranks of a run."""
+    return _of_group("get_rank", "RANK") or 0
+
+
+def may_have_neighbours() -> bool:
+    """Whether other ranks of this run may be on this machine."""
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return local_ranks() > 1
+    variables = "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_LOCAL_SIZE"
+    return any((_of_group("get_world_size", variable) or 1) > 1 for variable in variables)
+
+
+def _of_group(function: str, variable: str) -> int | None:
+    """From the process group or, before there is one, from the launcher."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return getattr(distributed, function)()
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdigit() else None
 
 
 def free_memory() -> int:

@@ -2,31 +2,37 @@
 
 import multiprocessing
 import sys
+import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils import data
 
-from .. import machine, rng
-from ..augment.draws import combine
+from .. import machine
 from ..batch.pipeline import Pipeline
 from ..dataset import CachedDataset
-from ..errors import CacheError
+from ..errors import CacheError, CacheWarning
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..processes import Workers
 from . import link
+from .clock import Clock, TimedRunner, timed_collate
+from .course import check_state
 from .device import Device, check_device, pick_device
-from .epoch import Epoch, Producer, Stock
+from .epoch import Epoch, Producer
 from .feed import Feed
 from .formats import Format, check_format, transform_results
 from .gpu import Gpu
 from .host import HostParcel
-from .order import foresight, sampler_attribute, shuffle_stream, tasks
+from .order import foresight, tasks
 from .prefetch import Prefetcher
+from .samplers import Samplers
+from .stats import Stats
+from .stock import Stock, Tap, length_of, read_past
+from .trip import Origin, Trip
 from .workers import FromWorkers, Job
 
 _BATCHES_AHEAD = 2
@@ -45,6 +51,7 @@ class DataLoader(data.DataLoader[Any]):
         dtype: A float type for the images. Labels, masks and boxes keep theirs.
         memory_format: `torch.channels_last` or `torch.contiguous_format`, for the images.
         resident: Whether the cache lives on the GPU. Left out, it does if it fits in 5% of the free memory.
+        stats: Another loader's, to carry on from it. This is how the loaders that frameworks rebuild do so.
     """
 
     def __init__(
@@ -72,6 +79,7 @@ class DataLoader(data.DataLoader[Any]):
         dtype: torch.dtype | None = None,
         memory_format: torch.memory_format | None = None,
         resident: bool | None = None,
+        stats: Stats | None = None,
     ) -> None:
         super().__init__(
             dataset,
@@ -98,65 +106,106 @@ class DataLoader(data.DataLoader[Any]):
             raise CacheError(f"resident is {resident!r}. Pass True or False, or leave it out.")
         if seed is not None and not hasattr(seed, "__index__"):
             raise CacheError(f"seed is {seed!r}. Pass a whole number, or leave it out.")
+        if stats is not None and not isinstance(stats, Stats):
+            raise CacheError(f"stats is {stats!r}. Pass another loader's stats, or leave it out.")
         # Frameworks rebuild a loader from its public attributes, so those are exactly the arguments.
         self.device = device
         self.seed = seed
         self.dtype = dtype
         self.memory_format = memory_format
         self.resident = resident
+        self.stats = stats or Stats()
+        self._course = self.stats._course_for(dataset)
         self._gpu: tuple[Any, Gpu] | None = None
-        self._next_epoch = self._announced_epoch = 0
+        self._tap = Tap()
         self._buffers = BufferPool()
         self._idle: tuple[Pipeline | None, list[Workers]] = None, []
+        #: Set by `accelerated`: the device is looked up there when an epoch starts.
+        self._device_now: Callable[[], Device] | None = None
+        if stats is None:
+            cached = find_cache(dataset)[0]
+            self.stats.build_seconds = 0.0 if cached is None else cached._build_seconds
+            # Inside a `*_dataloader` hook, Lightning rebuilds from the arguments that it saw, not from these.
+            if (seen := vars(self).get("__pl_saved_kwargs")) is not None and type(self) is DataLoader:
+                seen["stats"] = self.stats
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next epoch, and tells the sampler if it has a `set_epoch`. Epochs count from 0."""
-        self._next_epoch = self._announced_epoch = int(epoch)
-        if set_epoch := sampler_attribute(self._order, "set_epoch"):
-            set_epoch(epoch)
+        self._course.set_epoch(epoch, Samplers(self))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader is, in a few kilobytes of plain values. After a last batch, at the next epoch."""
+        cached = find_cache(self.dataset)[0] is not None
+        return {**self._course.state(Samplers(self), self.seed, cached), "sizes": self._sizes()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Makes the next iterator yield the batches that remained, without making those before them.
+
+        Raises:
+            CacheError: The state is not a loader's, or is from within an epoch of other batches.
+        """
+        check_state(state)
+        within, sizes = state["batches"] or state["beyond"], self._sizes()
+        for name, size in state["sizes"].items():
+            if within and None not in (size, sizes[name]) and size != sizes[name]:
+                raise CacheError(
+                    f"This state is from within an epoch whose {name} was {size}, and here it is "
+                    f"{sizes[name]}. Make the loader as it was, or use a state from between two epochs."
+                )
+        if within and not self.in_order and self.num_workers > 1 and find_cache(self.dataset)[0] is None:
+            message = (
+                "With in_order=False and no CachedDataset, a resumed epoch may repeat or miss a few batches."
+            )
+            warnings.warn(f"{message} Wrap the dataset, or pass in_order=True.", CacheWarning, stacklevel=2)
+        self._course.load(state, Samplers(self))
 
     def __iter__(self) -> Any:
-        cached, subsets = _find_cache(self.dataset)
+        cached, subsets = find_cache(self.dataset)
+        trip = self._course.open(Samplers(self), self.seed, cached is not None)
         if cached is not None:
-            # The stock loader makes this draw even when it has no use for it, and its shuffle comes after.
-            drawn = rng.draw_seed(self.generator) if self.seed is None or self.generator else 0
-            return Epoch(partial(self._start, cached, subsets, drawn), self.__len__)
-        if self.seed is not None:
-            return Epoch(partial(self._start_stock, None), self.__len__)
-        batches = super().__iter__()
-        if pick_device(self.device) == torch.device("cpu") and not self._format.changes_anything:
-            return batches
-        return Epoch(partial(self._start_stock, batches), self.__len__)
+            return Epoch(partial(self._start, trip, cached, subsets), self.__len__, self._course, trip)
+        batches = None
+        if trip.seed is None and not self._course.resuming:
+            # The stock loader draws and starts its workers now.
+            with self._course.note_start(trip):
+                batches = self._stock_iterator(trip)
+        return Epoch(partial(self._start_stock, trip, batches), self.__len__, self._course, trip)
 
     @property
-    def _order(self) -> Any:
-        return self.sampler if self.batch_sampler is None else self.batch_sampler
+    def _index_sampler(self) -> Any:
+        """Torch's iterators take their indices from here."""
+        return self._tap.over(super()._index_sampler)
 
     @property
     def _format(self) -> Format:
         return Format(self.dtype, self.memory_format)
 
-    def _advance(self, drawn: int) -> tuple[int, int | None]:
-        """Begins an epoch. Returns its augmentation key, and its shuffle's seed if `seed=` fixes that."""
-        epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
-        rank = str(sampler_attribute(self._order, "rank") or 0)
-        if self.seed is None:
-            # Not the running count: reseeding torch must repeat an epoch, as it does under the stock loader.
-            return combine(drawn, self._announced_epoch, rank), None
-        # Ranks share the shuffle, since a sampler may count on that to shard the data.
-        return combine(int(self.seed), epoch, rank), combine(int(self.seed), epoch)
+    def _sizes(self) -> dict[str, int | None]:
+        samples = None if isinstance(self.dataset, data.IterableDataset) else length_of(self.dataset)
+        return {"number of samples": samples, "batch size": self.batch_size and int(self.batch_size)}
 
-    def _start(self, cached: CachedDataset, subsets: list[Sequence[int]], drawn: int) -> Producer:
-        pipeline = cached._for_epoch()
-        device, format = pick_device(self.device), self._format
-        key, shuffle_seed = self._advance(drawn)
-        batched = self.batch_sampler is not None
-        work = tasks(self._order, batched, subsets, key, shuffle_stream(self._order, shuffle_seed))
-        collate: Any = self.collate_fn if batched else partial(_convert_one, self.collate_fn)
+    def _begin(self, trip: Trip, making: str) -> tuple[Origin, bool, torch.device]:
+        device = pick_device(self.device if self._device_now is None else self._device_now())
+        trip.clock.start(making)
+        origin, resumed = self._course.begin(trip)
+        self.stats._add(trip.clock, origin.epoch, resumed=bool(trip.done or trip.beyond))
+        return origin, resumed, device
+
+    def _start(self, trip: Trip, cached: CachedDataset, subsets: list[Sequence[int]]) -> Producer:
+        before, asked = cached._pipeline, time.perf_counter()
+        if (pipeline := cached._for_epoch()) is not before:
+            self.stats.build_seconds += time.perf_counter() - asked
+        self.stats._describe(pipeline, self.num_workers)
+        python = "dataset" if pipeline.store is None else "steps"
+        origin, _, device = self._begin(trip, python if pipeline.runs_python else "kernels")
+        samplers, clock, format = trip.samplers, trip.clock, self._format
+        key = origin.key(samplers.rank)
+        work = trip.remaining(tasks(samplers.order, samplers.batched, subsets, key))
+        collate: Any = self.collate_fn if samplers.batched else partial(_convert_one, self.collate_fn)
         own_collate = self.collate_fn not in (data.default_collate, data.default_convert)
-        stacks, gpu = collate is data.default_collate, self._gpu_for(pipeline, device)
-        runner = Runner(
-            self._buffers, machine.cores(), defers=stacks and bool(gpu or format.changes_anything)
+        stacks, gpu = collate is data.default_collate, self._gpu_for(pipeline, device, clock)
+        runner = TimedRunner(
+            clock, self._buffers, machine.cores(), defers=stacks and bool(gpu or format.changes_anything)
         )
         depth = self.prefetch_factor or _BATCHES_AHEAD
         producer: Producer
@@ -165,47 +214,65 @@ class DataLoader(data.DataLoader[Any]):
                 self._idle = pipeline, []
             job = Job(self.dataset, pipeline, collate, self.worker_init_fn)
             idle = self._idle[1] if self.persistent_workers else None
-            producer = FromWorkers(job, work, runner, key, self._worker_options(), idle)
+            producer = FromWorkers(job, work, runner, key, self._worker_options(), idle, trip)
         else:
             join = gpu.join if gpu and stacks else 0
-            producer = Prefetcher(pipeline, work, collate, runner, depth, foresight(self._order), join)
+            # Only batches that follow each other can be drawn for in one go.
+            early = 0 if trip.beyond else foresight(samplers) - trip.done
+            producer = Prefetcher(pipeline, work, timed_collate(collate, clock), runner, depth, early, join)
             # The user's code may refill what it has returned, so nothing is held across a call to it.
             depth = depth if stacks else 0
         if format.changes_anything and not own_collate:
             format = format._replace(results=transform_results(pipeline))
         if gpu:
-            return Feed(producer, partial(gpu.pack, runner=runner, format=format), depth)
+            return Feed(producer, partial(gpu.pack, runner=runner, format=format), depth, clock, "device")
         pin = self.pin_memory and torch.cuda.is_available()
         if pin or device.type != "cpu" or format.changes_anything:
             pack = partial(HostParcel, runner=runner, format=format, device=device, pin=pin)
-            return Feed(producer, pack, depth if runner.defers else 0)
+            stage = "device" if pin or device.type != "cpu" else "kernels"
+            return Feed(producer, pack, depth if runner.defers else 0, clock, stage)
         return producer
 
-    def _start_stock(self, batches: Any) -> Producer:
-        device, seed = pick_device(self.device), self._advance(0)[1]
-        stream = nullcontext() if seed is None else rng.Stream(seed)
-        with stream:
-            batches = super().__iter__() if batches is None else batches
-        runner = Runner(self._buffers, machine.cores())
-        producer = Stock(batches, stream, runner)
+    def _start_stock(self, trip: Trip, batches: Any) -> Producer:
+        self.stats._describe(None, self.num_workers)
+        # A state that was loaded since `iter()` has taken the place of the start that was noted there.
+        batches = None if trip.start is None else batches
+        _, resumed, device = self._begin(trip, "dataset")
+        iterable = isinstance(self.dataset, data.IterableDataset)
+        if batches is None:
+            with trip.order_stream if resumed else trip.data_stream:
+                batches = self._stock_iterator(trip)
+                if iterable and trip.done:
+                    read_past(batches, trip.done)
+            if trip.joins_data_stream:
+                trip.order_stream = trip.data_stream
+        trip.length = length_of(self)
+        runner, clock = Runner(self._buffers, machine.cores()), trip.clock
+        producer = Stock(batches, trip.data_stream, runner)
         # Never ahead: that would change the order in which the dataset and the trainer draw random numbers.
-        if gpu := self._gpu_for(None, device):
+        if gpu := self._gpu_for(None, device, clock):
             fresh = self.pin_memory and self.num_workers > 0
-            return Feed(producer, partial(gpu.pack, runner=runner, format=self._format, fresh=fresh), 0)
-        if device.type != "cpu" or self._format.changes_anything:
+            pack: Any = partial(gpu.pack, runner=runner, format=self._format, fresh=fresh)
+        elif device.type != "cpu" or self._format.changes_anything:
             pin = self.pin_memory and device.type == "cpu" and torch.cuda.is_available()
-            return Feed(
-                producer, partial(HostParcel, runner=runner, format=self._format, device=device, pin=pin), 0
-            )
-        return producer
+            pack = partial(HostParcel, runner=runner, format=self._format, device=device, pin=pin)
+        else:
+            return producer
+        return Feed(producer, pack, 0, clock, "device")
 
-    def _gpu_for(self, pipeline: Pipeline | None, device: torch.device) -> Gpu | None:
+    def _stock_iterator(self, trip: Trip) -> Any:
+        self._tap.trip = None if isinstance(self.dataset, data.IterableDataset) else trip
+        return super().__iter__()
+
+    def _gpu_for(self, pipeline: Pipeline | None, device: torch.device, clock: Clock) -> Gpu | None:
         key = pipeline, device, self.resident
         if not link.serves(device):
             self._gpu = None
-        elif self._gpu is None or self._gpu[0] != key:
+            return None
+        if self._gpu is None or self._gpu[0] != key:
             self._gpu = key, Gpu(device, None if pipeline is None else pipeline.store, self.resident)
-        return self._gpu and self._gpu[1]
+        self._gpu[1].clock = clock
+        return self._gpu[1]
 
     def _worker_options(self) -> dict[str, Any]:
         names = "num_workers", "timeout", "prefetch_factor", "persistent_workers", "in_order"
@@ -216,10 +283,14 @@ class DataLoader(data.DataLoader[Any]):
         return {"multiprocessing_context": context, **{name: getattr(self, name) for name in names}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": (None, []), "_gpu": None}
+        return {**vars(self), "_idle": (None, []), "_gpu": None, "_tap": Tap(), "_device_now": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.stats._follow(self._course)
 
 
-def _find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]:
+def find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]:
     """The cache behind a dataset and the Subsets on the way to it, unless that would bypass a user's code."""
     subsets = []
     while _is_plain(dataset, data.Subset):

@@ -1,11 +1,12 @@
 """The iterator over one epoch."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any, Protocol
 
-from ..kernels.runner import Runner
+from ..processes import WorkersLost
+from .course import Course
+from .trip import Trip
 
 
 class Producer(Protocol):
@@ -28,10 +29,14 @@ class Epoch:
     As under the stock loader, a caller who catches an error can go on to the next batch.
     """
 
-    def __init__(self, start: Callable[[], Producer], length: Callable[[], int]) -> None:
+    def __init__(
+        self, start: Callable[[], Producer], length: Callable[[], int], course: Course, trip: Trip
+    ) -> None:
         self._start: Any = start
-        self._length = length
+        self._length, self._course, self._trip = length, course, trip
         self._producer: Producer | None = None
+        #: Whether the batch that is due has failed. It is passed over only if the caller goes on.
+        self._failed = False
         self._pid = os.getpid()
 
     def __iter__(self) -> "Epoch":
@@ -41,46 +46,45 @@ class Epoch:
         return self._length()
 
     def __next__(self) -> Any:
+        trip, clock = self._trip, self._trip.clock
         if self._start is not None:
             self._producer = self._start()
             self._start = None
-        if self._producer is None:
+        elif self._producer is None:
+            clock.stop()
             raise StopIteration
+        else:
+            clock.wait()
+        self._course.trip = trip
+        if self._failed:
+            self._failed = False
+            trip.hand_over()
         try:
             batch = self._producer.next()
         except StopIteration:
+            trip.complete = clock.completed = True
             self.close()
             raise
-        except BaseException:
+        except BaseException as error:
+            self._failed = isinstance(error, Exception) and not isinstance(error.__cause__, WorkersLost)
             # The traceback keeps this iterator alive, in a notebook for ever.
             self._producer.pause()
+            clock.stop()
             raise
+        samples = trip.count(batch)
         if self._producer.exhausted:
-            self.close()
+            trip.complete = True
+            self._end()
+        clock.hand_over(samples, trip.complete)
         return batch
 
     def close(self) -> None:
-        producer, self._producer, self._start = self._producer, None, None
-        if producer is not None and os.getpid() == self._pid:
-            producer.close()
+        self._trip.clock.stop()
+        self._end()
 
     __del__ = close
 
-
-class Stock:
-    """Torch's own iterator as a producer, for datasets that are not cached."""
-
-    exhausted = False
-
-    def __init__(self, batches: Iterator[Any], stream: AbstractContextManager[None], runner: Runner) -> None:
-        self._batches, self._stream, self._runner = batches, stream, runner
-
-    def next(self) -> Any:
-        with self._stream:
-            return next(self._batches)
-
-    def pause(self) -> None:
-        """Torch's iterator looks after its workers."""
-        self._runner.stop()
-
-    close = pause
+    def _end(self) -> None:
+        producer, self._producer, self._start = self._producer, None, None
+        if producer is not None and os.getpid() == self._pid:
+            producer.close()

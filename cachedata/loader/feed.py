@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+from .clock import Clock
 from .epoch import Producer
 
 
@@ -22,10 +23,16 @@ class Parcel(Protocol):
 
 
 class Feed:
-    """Keeps at least `depth` batches sent ahead and, if threads gather them, as many more packed."""
+    """Keeps at least `depth` batches sent ahead and, if threads gather them, as many more packed.
 
-    def __init__(self, producer: Producer, pack: Callable[[Any], Parcel], depth: int) -> None:
+    Its own time counts as `stage`.
+    """
+
+    def __init__(
+        self, producer: Producer, pack: Callable[[Any], Parcel], depth: int, clock: Clock, stage: str
+    ) -> None:
         self._producer, self._pack, self._depth = producer, pack, depth
+        self._clock, self._stage = clock, stage
         self._packed: deque[Parcel | Exception] = deque()
         self._sent: deque[Parcel | Exception] = deque()
         self._current: Any = None
@@ -37,6 +44,9 @@ class Feed:
         return self._ended and not (self._left or self._sent or self._packed)
 
     def next(self) -> Any:
+        return self._clock.timed(self._stage, self._next)
+
+    def _next(self) -> Any:
         if not self._left:
             self._fill()
             if not self._sent:
@@ -69,7 +79,7 @@ class Feed:
 
     def _pack_next(self) -> None:
         try:
-            self._packed.append(self._pack(self._producer.next()))
+            self._packed.append(self._pack(self._clock.timed(self._clock.making, self._producer.next)))
             self._ended = self._producer.exhausted
         except StopIteration:
             self._ended = True

@@ -20,6 +20,7 @@ from ..kernels.primitives import Recipe
 from ..kernels.runner import Runner
 from ..store.layout import Store
 from . import link
+from .clock import LOOP, Clock
 from .device import move
 from .formats import Format
 from .residence import Residence
@@ -38,6 +39,8 @@ class Gpu:
         self.residence = Residence(store, device, resident)
         #: The most bytes of batches to join. Running out of memory ends the joining.
         self.join = link.joined_bytes(device)
+        #: That of the epoch under way.
+        self.clock = Clock()
         self._handed = 0
         self._marks: deque[tuple[int, torch.cuda.Event]] = deque()
 
@@ -47,7 +50,8 @@ class Gpu:
 
     def keep_pace(self, consumer: torch.cuda.Stream, batches: int) -> None:
         while self._marks and self._marks[0][0] <= self._handed - _LEAD:
-            self._marks.popleft()[1].synchronize()
+            # It is the caller's own work that the host waits for here.
+            self.clock.timed(LOOP, self._marks.popleft()[1].synchronize)
         self._marks.append((self._handed, consumer.record_event()))
         self._handed += batches
 

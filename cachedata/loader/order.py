@@ -1,7 +1,6 @@
 """Turns a sampler into an epoch's tasks."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,60 +9,24 @@ from torch.utils.data import BatchSampler, RandomSampler
 
 from .. import rng
 from ..batch.batch import Task
+from .samplers import Samplers
 
 
-def sampler_attribute(sampler: Any, name: str) -> Any:
-    """An attribute of a sampler, or of one that it wraps. None if there is none."""
-    while sampler is not None and not hasattr(sampler, name):
-        sampler = (
-            getattr(sampler, "sampler", None)
-            if not hasattr(sampler, "batch_sampler")
-            else sampler.batch_sampler
-        )
-    return getattr(sampler, name, None)
-
-
-def shuffle_stream(sampler: Any, seed: int | None) -> AbstractContextManager[None]:
-    """What a sampler draws from: a stream of its own when there is a seed, or else the global generators."""
-    if seed is None:
-        return nullcontext()
-    return rng.Stream(seed, torch_only=_torchs_own(sampler) is not None)
-
-
-def foresight(sampler: Any) -> int:
+def foresight(samplers: Samplers) -> int:
     """How many batches can be taken from a sampler early, with nobody the wiser."""
-    inner = _torchs_own(sampler)
+    inner = samplers.torchs_own
     if inner is None or (type(inner) is RandomSampler and inner.replacement and inner.generator):
         return 0
     # Reaching its end makes a RandomSampler draw once more.
-    return len(sampler) - (getattr(inner, "generator", None) is not None)
-
-
-def _torchs_own(sampler: Any) -> Any:
-    """The sampler of indices, if it is one of torch's, batched by torch or not at all."""
-    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
-    return (
-        inner
-        if type(inner).__module__.startswith("torch.utils.data.") and type(inner) is not BatchSampler
-        else None
-    )
+    return len(samplers.order) - (getattr(inner, "generator", None) is not None)
 
 
 def tasks(
-    sampler: Iterable[Any],
-    batched: bool,
-    subsets: Sequence[Sequence[int]],
-    key: int,
-    stream: AbstractContextManager[None],
+    sampler: Iterable[Any], batched: bool, subsets: Sequence[Sequence[int]], key: int
 ) -> Iterator[Task]:
     """`subsets` are the indices of each Subset between the loader and the cache, outermost first."""
-    with stream:
-        order = _batches(sampler) if batched else ([index] for index in sampler)
     position = 0
-    while True:
-        with stream:
-            if (indices := next(order, None)) is None:
-                return
+    for indices in _batches(sampler) if batched else ([index] for index in sampler):
         for subset in subsets:
             items = indices.tolist() if isinstance(indices, np.ndarray) else indices
             indices = [[subset[i] for i in item] if type(item) is list else subset[item] for item in items]

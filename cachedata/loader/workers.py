@@ -15,6 +15,9 @@ from ..kernels.runner import Runner
 from ..naming import name_samples
 from ..processes import Failure, Workers, WorkersLost
 from ..split.detect import Watch
+from .clock import Clock, timed_collate
+from .transport import avoid_small_shared_memory
+from .trip import Trip
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Job:
     buffers: BufferPool = field(default_factory=BufferPool)
 
     def init(self, worker: int) -> None:
+        avoid_small_shared_memory()
         info: Any = get_worker_info()
         # A worker_init_fn expects to find the loader's dataset there, not our job.
         object.__setattr__(info, "dataset", self.dataset)
@@ -37,14 +41,18 @@ class Job:
         if self.user_init is not None:
             self.user_init(worker)
 
-    def __call__(self, task: Task) -> tuple[bool, Any]:
-        """Whether the batch is finished; and the batch, or else how far it has come."""
+    def __call__(self, task: Task) -> tuple[bool, Any, float]:
+        """Whether the batch is finished; the batch, or else how far it has come; and `collate_fn`'s share."""
+        clock = Clock()
+        clock.start("steps")
         batch = Batch(self.pipeline, task, Runner(self.buffers))
         # The last kernels usually widen uint8 to float, so stopping before them sends a quarter of the bytes.
         unfinished = self.collate is default_collate and self.pipeline.ends_in_kernels
         if unfinished and (progress := batch.hand_over()) is not None:
-            return False, progress
-        return True, batch.launch().collated(self.collate)
+            return False, progress, 0
+        collated = batch.launch().collated(timed_collate(self.collate, clock))
+        clock.stop()
+        return True, collated, clock.seconds["collate_fn"] / sum(clock.seconds.values())
 
 
 class FromWorkers:
@@ -58,7 +66,11 @@ class FromWorkers:
         seed: int,
         options: dict[str, Any],
         idle: list[Workers] | None,
+        trip: Trip,
     ) -> None:
+        self._trip = trip
+        if not options["in_order"]:
+            trip.in_any_order()
         self._job, self._runner, self._seed, self._options, self._idle = job, runner, seed, options, idle
         self._feed = _Feed(tasks)
         self._workers: Workers | None = None
@@ -68,14 +80,15 @@ class FromWorkers:
         return self._feed.ended and not self._feed.sent and self._feed.error is None
 
     def next(self) -> Any:
-        feed = self._feed
+        feed, clock = self._feed, self._trip.clock
         try:
             if self._workers is None:
                 self._workers = (
                     self._idle.pop() if self._idle else Workers(self._job, self._job.init, **self._options)
                 )
-                self._workers.start(feed.restart(), self._seed)
-            number, result = self._workers.receive()
+                clock.timed("start", self._workers.start, feed.restart(), self._seed)
+            before = clock.seconds["steps"]
+            number, result = clock.timed("steps", self._workers.receive)
         except StopIteration:
             error, feed.error = feed.error, None
             if error is None:
@@ -88,17 +101,18 @@ class FromWorkers:
                 "Pass num_workers=0 to run the steps in this process and see what goes wrong."
             ) from error
         task = feed.sent.pop(number)
+        self._trip.arrived(task)
         if isinstance(result, Failure):
             raise result.rebuilt()
-        finished, content = result
-        if finished:
-            return content
-        return (
-            Batch(self._job.pipeline, task, self._runner)
-            .take_over(content)
-            .launch()
-            .collated(default_collate)
-        )
+        finished, content, share = result
+        collating = (clock.seconds["steps"] - before) * share
+        clock.seconds["steps"] -= collating
+        clock.seconds["collate_fn"] += collating
+        return content if finished else clock.timed("kernels", self._finish, task, content)
+
+    def _finish(self, task: Task, progress: Any) -> Any:
+        batch = Batch(self._job.pipeline, task, self._runner).take_over(progress)
+        return batch.launch().collated(default_collate)
 
     def pause(self) -> None:
         """Ends the workers. New ones take up their tasks if `next` is called again."""

@@ -1,0 +1,202 @@
+"""A loader's way from epoch to epoch, and the state from which another loader takes it up."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from .. import machine, rng
+from ..errors import CacheError
+from .samplers import Samplers
+from .trip import Origin, Trip
+
+_VERSION = 1
+State = dict[str, Any]
+
+
+class Course:
+    """The loaders that frameworks rebuild from one loader share its course."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        #: That of the iterator which was last made or used.
+        self.trip: Trip | None = None
+        self._samplers: Samplers | None = None
+        self._next = self._announced = 0
+        #: A loaded state, until an epoch begins.
+        self._loaded: State | None = None
+        self._loaded_seed: int | None = None
+        self._stand_in: _StandIn | None = None
+
+    @property
+    def resuming(self) -> bool:
+        return self._loaded is not None and self._loaded["drawn"] is not None
+
+    def set_epoch(self, epoch: int, samplers: Samplers) -> None:
+        samplers.set_epoch(epoch)
+        if self._loaded is not None and self.resuming and self._loaded["epoch"] == epoch:
+            self._loaded["told"] = samplers.told
+            return
+        self._next = self._announced = int(epoch)
+        self._loaded = None
+        if self.trip is not None and self.trip.origin is not None:
+            self.trip = None
+
+    def open(self, samplers: Samplers, seed: int | None, cached: bool) -> Trip:
+        """At `iter()`."""
+        samplers.listen()
+        self._samplers = samplers
+        trip = self.trip = Trip(samplers, self._seed(seed), cached)
+        if not self.resuming:
+            self._draw(trip)
+        return trip
+
+    def begin(self, trip: Trip) -> tuple[Origin, bool]:
+        """At the first `next()`. Also returns whether the epoch is the rest of one."""
+        state, resumes = self._loaded, self.resuming
+        self._loaded, self.trip, trip.seed = None, trip, self._seed(trip.seed)
+        # Lightning loads a state from an epoch that it had cut short, and then names the next.
+        if state is not None and resumes and trip.samplers.told <= state["told"]:
+            origin = self._resume(trip, state)
+        else:
+            self._next += resumes
+            resumes = False
+            if trip.drawn is None:
+                self._draw(trip)
+            origin = self._origin(trip)
+            stream = origin.shuffle(_torch_only(trip)) or self._globals()
+            trip.order_stream, trip.data_stream = (
+                (stream, nullcontext()) if trip.cached else (nullcontext(), stream)
+            )
+            trip.start = trip.start or self._generators(trip)
+        trip.origin, self._next, self._announced = origin, origin.epoch + 1, origin.announced
+        return origin, resumes
+
+    def note_start(self, trip: Trip) -> AbstractContextManager[None]:
+        """For a trip whose sampler is read before it begins. Returns what to read it under."""
+        trip.start = self._generators(trip)
+        return self._globals()
+
+    def state(self, samplers: Samplers, seed: int | None, cached: bool) -> State:
+        if self._loaded is not None:
+            return copy.deepcopy(self._loaded)
+        trip = self.trip
+        if trip is None or trip.complete:
+            trip = Trip(self._samplers or samplers, self._seed(seed), cached)
+        origin, begun = trip.origin or self._origin(trip), trip.origin is not None
+        now = None
+        if origin.seed is None or (begun and not cached):
+            with trip.data_stream if begun and not cached else self._globals():
+                now = rng.get_globals(_torch_only(trip))
+        start, held = trip.start or (None, None)
+        return {
+            "version": _VERSION,
+            **origin._asdict(),
+            "drawn": trip.drawn,
+            "begun": begun,
+            "batches": trip.done,
+            "beyond": sorted(trip.beyond),
+            "witness": trip.latest_witness(),
+            "rank": [machine.rank(), trip.samplers.rank],
+            "torch_seed": str(torch.initial_seed()),
+            "globals": now and rng.packed(now),
+            "held": trip.samplers.states(),
+            "globals_at_start": start and rng.packed(start),
+            "held_at_start": copy.deepcopy(held),
+        }
+
+    def load(self, state: State, samplers: Samplers) -> None:
+        state = copy.deepcopy(state)
+        samplers.restore(state["held"])
+        samplers.rewind(state["sampler_epoch"], state["told"])
+        # Lightning gives the first rank's state to all. Those that are seeded apart must stay apart.
+        if state["rank"][0] != machine.rank() and state["torch_seed"] != str(torch.initial_seed()):
+            state.update(globals=None, globals_at_start=None)
+        self._loaded, self._loaded_seed = state, state["seed"]
+        self._next, self._announced = state["epoch"], state["announced"]
+        self._stand_in = _StandIn(state["globals"]) if state["globals"] and state["seed"] is None else None
+        if self.trip is not None and self.trip.origin is None:
+            self.trip.drawn = self.trip.start = None
+
+    def _seed(self, own: int | None) -> int | None:
+        return self._loaded_seed if own is None else int(own)
+
+    def _draw(self, trip: Trip) -> None:
+        trip.drawn, generator = 0, trip.samplers.generator
+        # The stock loader makes this draw even when it has no use for it, and its shuffle comes after.
+        if trip.cached and (trip.seed is None or generator is not None):
+            with self._globals():
+                trip.drawn = rng.draw_seed(generator)
+
+    def _origin(self, trip: Trip) -> Origin:
+        told = trip.samplers.told
+        # A resumed Lightning run draws what epoch 0 drew, and only then says which epoch this is.
+        announced = told if told > max(trip.told_at_first, self._next) else self._announced
+        return Origin(max(self._next, told), announced, trip.drawn or 0, trip.seed, trip.samplers.epoch, told)
+
+    def _resume(self, trip: Trip, state: State) -> Origin:
+        samplers, origin = trip.samplers, Origin(*(state[name] for name in Origin._fields))
+        if state["rank"] == [machine.rank(), samplers.rank]:
+            trip.witness = state["witness"]
+        else:
+            origin = origin._replace(seed=trip.seed)
+        samplers.rewind(origin.sampler_epoch, origin.told)
+        trip.drawn, trip.done, trip.beyond = origin.drawn, state["batches"], set(state["beyond"])
+        if self._stand_in is not None:
+            self._stand_in.torch_seed = torch.initial_seed()
+        ambient, start = (
+            self._globals(),
+            state["globals_at_start"] and rng.unpacked(state["globals_at_start"]),
+        )
+        if state["held_at_start"] is not None:
+            samplers.restore(state["held_at_start"])
+        trip.start = (start or self._generators(trip)[0], samplers.states())
+        trip.order_stream = origin.shuffle(_torch_only(trip)) or (rng.Stream(start) if start else ambient)
+        if trip.cached:
+            return origin
+        if origin.seed is None:
+            trip.data_stream = ambient
+        else:
+            trip.data_stream = (
+                rng.Stream(rng.unpacked(state["globals"])) if state["globals"] else trip.order_stream
+            )
+        trip.joins_data_stream = not state["begun"]
+        return origin
+
+    def _generators(self, trip: Trip) -> tuple[tuple[Any, ...] | None, list[Any]]:
+        with self._globals():
+            torch_only = trip.samplers.torchs_own is not None
+            return rng.get_globals(torch_only) if trip.seed is None else None, trip.samplers.states()
+
+    def _globals(self) -> AbstractContextManager[None]:
+        """What a loader without a seed draws from."""
+        if self._stand_in is not None and self._stand_in.superseded():
+            self._stand_in = None
+        return nullcontext() if self._stand_in is None else self._stand_in.stream
+
+
+class _StandIn:
+    """The global generators as they were saved. A new process has them at their seed, as in epoch 0."""
+
+    def __init__(self, packed: list[str]) -> None:
+        self._saved = packed[0]
+        self.stream = rng.Stream(rng.unpacked(packed))
+        self.torch_seed = torch.initial_seed()
+
+    def superseded(self) -> bool:
+        """Whether the trainer has reseeded or restored the real ones."""
+        return torch.initial_seed() != self.torch_seed or rng.state_of(torch.default_generator) == self._saved
+
+
+def check_state(state: Any) -> None:
+    if not isinstance(state, dict) or not {"version", "batches", "held_at_start"} <= state.keys():
+        raise CacheError(
+            "This is not the state of a cachedata.DataLoader. Pass what its state_dict() returned."
+        )
+    if state["version"] != _VERSION:
+        raise CacheError("This state was saved by a newer cachedata. Upgrade it to resume from there.")
+
+
+def _torch_only(trip: Trip) -> bool:
+    return trip.cached and trip.samplers.torchs_own is not None
