@@ -1,0 +1,1 @@
+"""`@accelerated`: swaps the loaders that a training function is called with."""
