@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .. import rng
+from .. import machine, rng
 from ..augment.draws import combine
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
@@ -12,7 +12,7 @@ from .pipeline import Pipeline
 
 
 class Direct:
-    """Runs on the calling thread, keyed by one draw from torch's global generator."""
+    """Runs on the calling thread, keyed by one draw from torch's global generator, and by the rank."""
 
     def __init__(self) -> None:
         self._buffers = BufferPool()
@@ -20,5 +20,7 @@ class Direct:
     def samples(self, pipeline: Pipeline, indices: Sequence[Any]) -> list[Any]:
         if pipeline.store is None:
             return [pipeline.sample(index) for index in indices]
-        task = Task(indices, combine(rng.draw_seed()), 0)
+        # Ranks often share one torch seed, and accelerate has no sampler with a rank for us to see.
+        drawn, rank = rng.draw_seed(), machine.rank()
+        task = Task(indices, combine(drawn, rank) if rank else combine(drawn), 0)
         return Batch(pipeline, task, Runner(self._buffers)).launch().samples()

@@ -1,13 +1,18 @@
 """Fills the memory store."""
 
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from ..fingerprint.opens import Opens
+from ..fingerprint.sources import Stamp
+from ..naming import files_of
 from ..split.plan import Plan
 from ..split.planner import Planner
+from ..split.sites import Sites
 from ..store.layout import Form
 from ..store.memory import INDEX_BYTES, MemoryWriter
 from .budget import MemoryBudget, estimate
@@ -19,6 +24,20 @@ _WRITE_SIZE = 1 << 18
 _CHUNK_SECONDS = 0.05
 
 
+class Stamps(Opens):
+    """The source files by their stamps alone, which is enough among the ranks of one run."""
+
+    def found(self) -> dict[str, Stamp]:
+        return {path: stamp for path, stamp in self._stamps.items() if path not in self._written}
+
+    def add(self, found: dict[str, Stamp]) -> None:
+        for path, stamp in found.items():
+            self._stamps.setdefault(path, stamp)
+
+    def fresh(self) -> "Stamps":
+        return Stamps(self._absolute)
+
+
 class _Filled(NamedTuple):
     span: range
     starts: np.ndarray
@@ -27,6 +46,7 @@ class _Filled(NamedTuple):
     form_ids: np.ndarray
     nbytes: int
     skipped: list[Skipped]
+    sources: dict[str, Stamp] | None = None
 
 
 def fill(planner: Planner, options: Options, plan: Plan, workers: int) -> Built:
@@ -41,8 +61,13 @@ def fill(planner: Planner, options: Options, plan: Plan, workers: int) -> Built:
     done = nbytes = 0
     reading = Reading(planner, plan, workers, options.skip)
     with closing(MemoryWriter()) as writer, progress_bar(count, options.progress) as bar:
-        with closing(reading.run(partial(_fill_span, reading, writer), spans)) as results:
+        job = partial(_fill_span, reading, writer)
+        if isinstance(planner.sites.opens, Stamps):
+            job = partial(_noting_sources, planner.sites, job)
+        with closing(reading.run(job, spans)) as results:
             for filled in results:
+                if filled.sources:
+                    planner.sites.opens.add(filled.sources)
                 numbers = np.array([*(forms.setdefault(form, len(forms)) for form in filled.forms), -1])
                 starts[filled.span.start : filled.span.stop] = filled.starts
                 form_ids[filled.span.start : filled.span.stop] = numbers[filled.form_ids]
@@ -54,6 +79,18 @@ def fill(planner: Planner, options: Options, plan: Plan, workers: int) -> Built:
                 bar.update(len(filled.span))
         stored = form_ids >= 0
         return Built(plan, writer.publish(forms, starts[stored], form_ids[stored]), sorted(skipped))
+
+
+def _noting_sources(sites: Sites, job: Callable[[range], _Filled], span: range) -> _Filled:
+    outer = sites.opens
+    sites.opens = stamps = outer.fresh()
+    try:
+        if files_of(sites.dataset, span[0]):  # Listed files count even if a C library opens them.
+            for file in (file for index in span for file in files_of(sites.dataset, index)):
+                stamps.note(file)
+        return job(span)._replace(sources=stamps.found())
+    finally:
+        sites.opens = outer
 
 
 def _fill_span(reading: Reading, writer: MemoryWriter, span: range) -> _Filled:

@@ -1,13 +1,27 @@
 """Builds a cache in memory."""
 
+import sys
 from functools import partial
 
+from .. import machine
+from ..errors import CacheError
+from ..fingerprint.recipe import Fingerprint
 from ..split.planner import Planner
 from .builder import build
 from .fill import fill
 from .options import Built, Options
+from .sharing import build_shared
 
 
 def build_in_memory(planner: Planner, options: Options) -> Built:
     """Raises CacheError if a sample fails or the cache will not fit."""
+    if sys.platform == "linux" and machine.may_have_neighbours() and (fingerprint := _fingerprint(planner)):
+        return build_shared(planner, options, fingerprint)
     return build(planner, options, partial(fill, planner, options))
+
+
+def _fingerprint(planner: Planner) -> Fingerprint | None:
+    try:
+        return Fingerprint(planner.sites)
+    except CacheError:  # Then nothing shows that two ranks' datasets are the same.
+        return None

@@ -48,6 +48,7 @@ class Course:
         samplers.listen()
         self._samplers = samplers
         trip = self.trip = Trip(samplers, self._seed(seed), cached)
+        trip.done = samplers.take_skip()
         if not self.resuming:
             self._draw(trip)
         return trip

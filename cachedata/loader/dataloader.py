@@ -81,20 +81,21 @@ class DataLoader(data.DataLoader[Any]):
         resident: bool | None = None,
         stats: Stats | None = None,
     ) -> None:
+        # By keyword: Lightning may record this call, and repeat it with another sampler.
         super().__init__(
             dataset,
-            batch_size,
-            shuffle,
-            sampler,
-            batch_sampler,
-            num_workers,
-            collate_fn,
-            pin_memory,
-            drop_last,
-            timeout,
-            worker_init_fn,
-            multiprocessing_context,
-            generator,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
@@ -125,9 +126,9 @@ class DataLoader(data.DataLoader[Any]):
         if stats is None:
             cached = find_cache(dataset)[0]
             self.stats.build_seconds = 0.0 if cached is None else cached._build_seconds
-            # Inside a `*_dataloader` hook, Lightning rebuilds from the arguments that it saw, not from these.
-            if (seen := vars(self).get("__pl_saved_kwargs")) is not None and type(self) is DataLoader:
-                seen["stats"] = self.stats
+        # Lightning does not pass `stats` to a subclass, or to a loader from a hook. It does repeat these.
+        carried = [((name, getattr(self, name)), setattr) for name in ("stats", "_course")]
+        vars(self)["__pl_attrs_record"] = carried + vars(self).get("__pl_attrs_record", [])
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next epoch, and tells the sampler if it has a `set_epoch`. Epochs count from 0."""

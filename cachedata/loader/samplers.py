@@ -59,6 +59,13 @@ class Samplers:
         if note := self._note:
             note.epoch = told
 
+    def take_skip(self) -> int:
+        """To resume, ignite has its sampler drop batches. If we skip them, the rest keep their place."""
+        if type(self.order).__name__ != "ReproducibleBatchSampler":
+            return 0
+        skip, self.order.start_iteration = self.order.start_iteration, None
+        return skip or 0
+
     def listen(self) -> None:
         """Lightning names the epoch to samplers only, and torch's plain ones have no `set_epoch`.
 

@@ -69,6 +69,14 @@ class MemoryStore:
     def __del__(self, close: Any = os.close) -> None:
         close(self._fd)
 
+    def fileno(self) -> int:
+        return self._fd
+
+    @property
+    def details(self) -> tuple[Any, ...]:
+        """What another process passes to the constructor, after its own descriptor of the file."""
+        return self.forms, len(self._starts), self._index
+
     @property
     def nbytes(self) -> int:
         return self._data.nbytes
@@ -88,10 +96,9 @@ class MemoryStore:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A process that is being started gets the descriptor. Any other pickle has to hold the bytes."""
-        details = self.forms, len(self._starts), self._index
         if context.get_spawning_popen() is not None:
-            return _inherit, (reduction.DupFd(self._fd), *details)
-        return _refill, (self._data.tobytes(), *details)
+            return _inherit, (reduction.DupFd(self._fd), *self.details)
+        return _refill, (self._data.tobytes(), *self.details)
 
 
 def _inherit(descriptor: Any, *details: Any) -> MemoryStore:

@@ -1,0 +1,136 @@
+"""Where the ranks of one run on one machine meet, and pass each other open files.
+
+The place is a socket in Linux's abstract namespace. It has no file, only one process can hold its name, and
+the kernel frees the name when that process ends, however that happens. No collective is involved.
+"""
+
+import os
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+
+#: What launchers give to all ranks of a run, and to no other run at the same time.
+_RUN = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_RUN_ID",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
+    "PMIX_NAMESPACE",
+)
+_MOST_FILES = 2
+_ATTEMPTS = 100
+_QUIET_SECONDS = 1.0
+_hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
+
+
+def run_id() -> list[object]:
+    """Ranks that no launcher has named are taken to be the children of one process."""
+    names = [os.environ.get(name) for name in _RUN]
+    return [os.getuid(), names if any(names[1:]) else os.getppid()]
+
+
+class Host:
+    """Holds a name. Guests wait until it has served or refused them, or is gone."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener, self._pid = listener, os.getpid()
+        self._files: list[int] = []
+        self._thread: threading.Thread | None = None
+        _hosts.add(self)
+
+    def serve(self, files: list[int]) -> None:
+        """Takes over the descriptors, and gives them to every guest until `close`."""
+        self._files = files
+        # Those who wait already do not depend on this process living any longer.
+        self._answer(wait=False)
+        # A late guest must not need this process's main thread, which may be in a barrier waiting for it.
+        self._thread = threading.Thread(target=self._answer, name="cachedata-sharing", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Guests who still wait are sent away with no files."""
+        if os.getpid() != self._pid:
+            return
+        if self._thread is None:
+            self._answer(wait=False)
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        if self._thread not in (None, threading.current_thread()):
+            self._thread.join()
+        self._release()
+
+    def _release(self) -> None:
+        self._listener.close()
+        files, self._files = self._files, []
+        for file in files:
+            os.close(file)
+
+    def _answer(self, wait: bool = True) -> None:
+        with suppress(OSError):
+            self._listener.setblocking(wait)
+            while True:
+                guest, _ = self._listener.accept()
+                with guest, suppress(OSError):
+                    if _is_ours(guest):
+                        socket.send_fds(guest, [b"."], self._files)
+
+
+def claim(name: str) -> Host | None:
+    """None if someone else has the name."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(_address(name))
+        listener.listen(socket.SOMAXCONN)
+    except OSError:
+        listener.close()
+        return None
+    return Host(listener)
+
+
+def meet(name: str, before_waiting: Callable[[], None]) -> Host | list[int]:
+    """The first to come is the host. The others get its files, or none if they have to do without."""
+    for _ in range(_ATTEMPTS):
+        if host := claim(name):
+            return host
+        # If the host has died, one of its guests takes its place.
+        with socket.socket(socket.AF_UNIX) as guest, suppress(OSError):
+            guest.settimeout(_QUIET_SECONDS)
+            guest.connect(_address(name))
+            if not _is_ours(guest):
+                break
+            try:
+                guest.recv(1, socket.MSG_PEEK)
+            except TimeoutError:
+                before_waiting()
+            guest.settimeout(None)
+            answer, files, *_ = socket.recv_fds(guest, 1, _MOST_FILES)
+            for file in files:
+                os.set_inheritable(file, False)
+            if answer:
+                return files
+        time.sleep(0.01)
+    return []
+
+
+def _address(name: str) -> str:
+    return f"\0cachedata-{name}"
+
+
+def _is_ours(connection: socket.socket) -> bool:
+    """An abstract socket has no permissions, so each side checks that the other is the same user."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return struct.unpack("iII", credentials)[1] == os.geteuid()
+
+
+def _forget_hosts() -> None:
+    """A worker that kept the socket would keep guests waiting after its parent's death."""
+    for host in list(_hosts):
+        host._release()
+
+
+os.register_at_fork(after_in_child=_forget_hosts)

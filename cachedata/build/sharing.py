@@ -1,0 +1,143 @@
+"""One memory cache for the ranks of a machine: the first to ask builds it, and the others map that copy."""
+
+import os
+import pickle
+import random
+import time
+import weakref
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import machine
+from ..fingerprint.recipe import Fingerprint
+from ..fingerprint.sources import Stamp, stamp_of
+from ..fingerprint.walker import hash_of
+from ..split.plan import Plan
+from ..split.planner import Planner
+from ..store.memory import MemoryStore
+from .builder import build
+from .fill import Stamps, fill
+from .meeting import Host, claim, meet, run_id
+from .options import Built, Options, Skipped
+from .probing import on_one_thread, probe, probe_these, recompute, stored_record
+from .progress import say
+from .reuse import MOST_READS, RECHECK_SECONDS
+
+#: Builds longer than this, in seconds, borrow the cores of the ranks that wait.
+_LONG = 1.0
+#: Wrapping a dataset again builds it again, as in one process. So nth wrappings meet each other.
+_wrappings: Counter[str] = Counter()
+
+
+class _Offer(NamedTuple):
+    """What a rank needs to take over a store, and to tell that it is the one that it would have built."""
+
+    details: tuple[Any, ...]
+    skipped: list[Skipped]
+    hints: dict[str, Any]
+    recipe: str
+    sources: dict[str, Stamp]
+
+
+def build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -> Built:
+    """A rank that cannot be sure of another's cache builds its own."""
+    planner.sites.opens = Stamps(absolute=fingerprint.is_folder)
+    probe(planner, options.skip)
+    plan = planner.plan()
+    fingerprint.leave_out_scratch()
+    wanted = hash_of([run_id(), options.skip, _recipe(planner, fingerprint, plan)])
+    _wrappings[wanted] += 1
+    waiting = cache(partial(say, "waiting for another rank on this machine that is building the cache"))
+    met = meet(f"{wanted}-{_wrappings[wanted]}", waiting)
+    if isinstance(met, Host):
+        return _build_for_all(planner, options, fingerprint, met)
+    if met:
+        if built := _taken_over(planner, options, fingerprint, *met):
+            return built
+        say("another rank's cache does not match what this one reads, so it builds its own")
+    planner.sites.opens = None
+    return build(planner, options, partial(fill, planner, options))
+
+
+def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
+    cuts = [(site, cut.at, cut.joint, bool(cut.live)) for site, cut in sorted(plan.items())]
+    return hash_of([fingerprint.parts(plan, planner.wary), cuts])
+
+
+def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint, host: Host) -> Built:
+    with ExitStack() as unless_served:
+        unless_served.callback(host.close)
+        stamps = planner.sites.opens
+        for file in fingerprint.files(planner.unproved_plan(), planner.wary):
+            stamps.note(file)
+        with ExitStack() as building:
+            long = planner.seconds_per_record * len(planner.sites.dataset) > _LONG
+            # Ranks with different datasets build side by side, and only one of them may take all cores.
+            if long and options.num_workers is None and (cores := claim(hash_of([run_id(), "cores"]))):
+                building.callback(cores.close)
+                options = replace(options, num_workers=machine.all_cores())
+            built = build(planner, options, partial(fill, planner, options))
+        store = built.store
+        assert isinstance(store, MemoryStore)
+        recipe = _recipe(planner, fingerprint, built.plan)
+        offer = _Offer(store.details, built.skipped, planner.hints(planner.probes), recipe, stamps.found())
+        try:
+            message = pickle.dumps(offer)
+        except Exception:  # The samples have a local class.
+            return built
+        with open(os.memfd_create("cachedata-offer"), "wb") as note:
+            note.write(message)
+            note.flush()
+            host.serve([os.dup(store.fileno()), os.dup(note.fileno())])
+        weakref.finalize(store, host.close)
+        unless_served.pop_all()
+        return built
+
+
+def _taken_over(
+    planner: Planner, options: Options, fingerprint: Fingerprint, data: int, note: int
+) -> Built | None:
+    with ExitStack() as files:
+        files.callback(os.close, data)
+        files.callback(os.close, note)
+        try:
+            # Opened anew, since all guests share the position of the descriptor that they were sent.
+            with open(f"/proc/self/fd/{note}", "rb") as file:
+                offer: _Offer = pickle.load(file)
+        except Exception:  # The samples have a class that this rank lacks.
+            return None
+        store = MemoryStore(os.dup(data), *offer.details)
+    planner.adopt(offer.hints)
+    probe_these(planner, offer.hints["probes"], options.skip)
+    built = Built(planner.plan(), store, offer.skipped)
+    if _recipe(planner, fingerprint, built.plan) != offer.recipe:
+        return None
+    if any(stamp_of(path) != stamp for path, stamp in offer.sources.items()):
+        return None
+    frozen = any(cut.frozen for cut in built.plan.values())
+    return built if frozen or _reads_the_same(planner, built) else None
+
+
+def _reads_the_same(planner: Planner, built: Built) -> bool:
+    """A dataset may ask which rank it is on, and no fingerprint shows that."""
+    origins = np.delete(np.arange(len(planner.sites.dataset)), [entry.index for entry in built.skipped])
+    places = np.flatnonzero(np.isin(origins, planner.probes)).tolist()
+    if len(places) != len(planner.probes):
+        return False
+    others = random.Random(machine.rank()).sample(range(len(origins)), min(len(origins), MOST_READS))
+    deadline = time.perf_counter() + RECHECK_SECONDS
+    for place in dict.fromkeys(places + others):
+        index, stored = int(origins[place]), stored_record(built.store, place)
+        if index not in planner.records and time.perf_counter() > deadline:
+            break
+        record = planner.records.get(index)
+        with suppress(Exception):  # Its own build will report that.
+            record = record or recompute(planner, built.plan, index)
+        if stored != record and stored != on_one_thread(planner, built.plan, index):
+            return False
+    return True
