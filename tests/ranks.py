@@ -135,6 +135,25 @@ def fabric():
     return with_stats(frameworks.under_fabric(extras(), devices=2, strategy="ddp"))
 
 
+def fabric_resumed():
+    """Fabric's wrapper has no state, so it is taken from the loader that was handed in."""
+    from lightning import Fabric
+
+    def prepared():
+        sampler = data.SubsetRandomSampler(range(12), torch.Generator().manual_seed(1))
+        batches = loader(cache(copies()), 2, sampler=sampler)
+        return batches, fabric.setup_dataloaders(batches)
+
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    (first, running), (second, resumed) = prepared(), prepared()
+    list(running)
+    next(iterator := iter(running))
+    fabric.save(FOLDER / "fabric.ckpt", {"loader": first})
+    fabric.load(FOLDER / "fabric.ckpt", {"loader": second})
+    return list(iterator), list(resumed)
+
+
 def ignite():
     cached = cache(copies())
     kept.append(loader(cached, 3, sampler=data.DistributedSampler(cached), seed=3, dtype=torch.float64))
@@ -168,7 +187,7 @@ findings = {"pid": os.getpid()}
 for job in (
     *(memory, disk, first_rank_first, only_one_wraps, other_datasets, distributed_sampler, same_indices),
     *(large_batches, example, trainer, trainer_hook, trainer_resumed, fabric, ignite, accelerate),
-    *(hugging_face, torchdata, listening),
+    *(fabric_resumed, hugging_face, torchdata, listening),
 ):
     seed_all(0)
     findings[job.__name__] = job()

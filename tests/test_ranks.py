@@ -115,6 +115,9 @@ def test_ranks(run):
         assert (epochs[1][0][0][0].dtype, samples) == (torch.float64, ([6, 6], [6, 6])), job
     for whole, within, at_end in run["trainer_resumed"]:
         assert_same([within, at_end], [[whole[1][1:]], whole[1:]])
+    for rest, resumed in run["fabric_resumed"]:
+        assert len(rest) == 2
+        assert_same(resumed, rest)
     assert run["example"] == [[12] * 3] * 2
 
     total, (nbytes,) = run["large_batches"][0]

@@ -232,6 +232,15 @@ def test_a_sampler_that_is_told_the_epoch_is_enough():
     assert_same(run(make(), 3, 2)[0], run(make(), 3)[0][2:])
 
 
+def test_a_sampler_that_is_always_told_the_same_freezes_nothing_and_set_epoch_beats_it():
+    expected = run(loader(cache(plain()), 4, seed=1), 5)[0]
+    batches = loader(cache(plain()), 4, seed=1, sampler=data.DistributedSampler(range(COUNT), 1, 0, False))
+    made = [(batches.sampler.set_epoch(3), list(batches))[1] for _ in range(2)]
+    batches.set_epoch(1)
+    batches.sampler.set_epoch(3)
+    assert_same([*made, list(batches)], [*expected[3:], expected[1]])
+
+
 def test_one_ranks_state_serves_another():
     cached = cache(plain())
     ranks = [

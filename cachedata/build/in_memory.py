@@ -4,7 +4,6 @@ import sys
 from functools import partial
 
 from .. import machine
-from ..errors import CacheError
 from ..fingerprint.recipe import Fingerprint
 from ..split.planner import Planner
 from .builder import build
@@ -23,5 +22,5 @@ def build_in_memory(planner: Planner, options: Options) -> Built:
 def _fingerprint(planner: Planner) -> Fingerprint | None:
     try:
         return Fingerprint(planner.sites)
-    except CacheError:  # Then nothing shows that two ranks' datasets are the same.
+    except Exception:  # Then nothing shows that two ranks' datasets are the same.
         return None

@@ -49,7 +49,7 @@ class Host:
         # Those who wait already do not depend on this process living any longer.
         self._answer(wait=False)
         # A late guest must not need this process's main thread, which may be in a barrier waiting for it.
-        self._thread = threading.Thread(target=self._answer, name="cachedata-sharing", daemon=True)
+        self._thread = threading.Thread(target=self._keep_answering, name="cachedata-sharing", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -70,7 +70,11 @@ class Host:
         for file in files:
             os.close(file)
 
-    def _answer(self, wait: bool = True) -> None:
+    def _keep_answering(self) -> None:
+        self._answer(wait=True)
+        self._listener.close()  # After an error, nobody may be left waiting.
+
+    def _answer(self, wait: bool) -> None:
         with suppress(OSError):
             self._listener.setblocking(wait)
             while True:

@@ -49,7 +49,8 @@ def build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -
     planner.sites.opens = Stamps(absolute=fingerprint.is_folder)
     probe(planner, options.skip)
     plan = planner.plan()
-    fingerprint.leave_out_scratch()
+    with suppress(Exception):  # With its scratch, a recipe only matches less often.
+        fingerprint.leave_out_scratch()
     wanted = hash_of([run_id(), options.skip, _recipe(planner, fingerprint, plan)])
     _wrappings[wanted] += 1
     waiting = cache(partial(say, "waiting for another rank on this machine that is building the cache"))

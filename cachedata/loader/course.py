@@ -24,6 +24,8 @@ class Course:
         self.trip: Trip | None = None
         self._samplers: Samplers | None = None
         self._next = self._announced = 0
+        #: Whether `set_epoch` has named the next epoch. That beats what the sampler is told.
+        self._named = False
         #: A loaded state, until an epoch begins.
         self._loaded: State | None = None
         self._loaded_seed: int | None = None
@@ -39,7 +41,7 @@ class Course:
             self._loaded["told"] = samplers.told
             return
         self._next = self._announced = int(epoch)
-        self._loaded = None
+        self._loaded, self._named = None, True
         if self.trip is not None and self.trip.origin is not None:
             self.trip = None
 
@@ -67,11 +69,13 @@ class Course:
                 self._draw(trip)
             origin = self._origin(trip)
             stream = origin.shuffle(_torch_only(trip)) or self._globals()
-            trip.order_stream, trip.data_stream = (
-                (stream, nullcontext()) if trip.cached else (nullcontext(), stream)
-            )
+            if trip.cached:
+                trip.order_stream = stream
+            else:
+                trip.data_stream = stream
             trip.start = trip.start or self._generators(trip)
         trip.origin, self._next, self._announced = origin, origin.epoch + 1, origin.announced
+        self._named = False
         return origin, resumes
 
     def note_start(self, trip: Trip) -> AbstractContextManager[None]:
@@ -116,6 +120,7 @@ class Course:
             state.update(globals=None, globals_at_start=None)
         self._loaded, self._loaded_seed = state, state["seed"]
         self._next, self._announced = state["epoch"], state["announced"]
+        self._named = False
         self._stand_in = _StandIn(state["globals"]) if state["globals"] and state["seed"] is None else None
         if self.trip is not None and self.trip.origin is None:
             self.trip.drawn = self.trip.start = None
@@ -131,10 +136,12 @@ class Course:
                 trip.drawn = rng.draw_seed(generator)
 
     def _origin(self, trip: Trip) -> Origin:
-        told = trip.samplers.told
-        # A resumed Lightning run draws what epoch 0 drew, and only then says which epoch this is.
-        announced = told if told > max(trip.told_at_first, self._next) else self._announced
-        return Origin(max(self._next, told), announced, trip.drawn or 0, trip.seed, trip.samplers.epoch, told)
+        epoch, announced, told = self._next, self._announced, trip.samplers.told
+        # Never back: a sampler that is told the same number again must not freeze the augmentation.
+        if told > epoch and not self._named:
+            # A resumed Lightning run draws what epoch 0 drew, and only then says which epoch this is.
+            epoch, announced = told, told if told > trip.told_at_first else announced
+        return Origin(epoch, announced, trip.drawn or 0, trip.seed, trip.samplers.epoch, told)
 
     def _resume(self, trip: Trip, state: State) -> Origin:
         samplers, origin = trip.samplers, Origin(*(state[name] for name in Origin._fields))
@@ -146,10 +153,8 @@ class Course:
         trip.drawn, trip.done, trip.beyond = origin.drawn, state["batches"], set(state["beyond"])
         if self._stand_in is not None:
             self._stand_in.torch_seed = torch.initial_seed()
-        ambient, start = (
-            self._globals(),
-            state["globals_at_start"] and rng.unpacked(state["globals_at_start"]),
-        )
+        ambient = self._globals()
+        start = state["globals_at_start"] and rng.unpacked(state["globals_at_start"])
         if state["held_at_start"] is not None:
             samplers.restore(state["held_at_start"])
         trip.start = (start or self._generators(trip)[0], samplers.states())
@@ -158,10 +163,10 @@ class Course:
             return origin
         if origin.seed is None:
             trip.data_stream = ambient
+        elif state["globals"]:
+            trip.data_stream = rng.Stream(rng.unpacked(state["globals"]))
         else:
-            trip.data_stream = (
-                rng.Stream(rng.unpacked(state["globals"])) if state["globals"] else trip.order_stream
-            )
+            trip.data_stream = trip.order_stream
         trip.joins_data_stream = not state["begun"]
         return origin
 

@@ -175,7 +175,7 @@ class DataLoader(data.DataLoader[Any]):
     @property
     def _index_sampler(self) -> Any:
         """Torch's iterators take their indices from here."""
-        return self._tap.over(super()._index_sampler)
+        return super()._index_sampler if self._tap.trip is None else self._tap
 
     @property
     def _format(self) -> Format:
@@ -263,7 +263,10 @@ class DataLoader(data.DataLoader[Any]):
 
     def _stock_iterator(self, trip: Trip) -> Any:
         self._tap.trip = None if isinstance(self.dataset, data.IterableDataset) else trip
-        return super().__iter__()
+        try:
+            return super().__iter__()
+        finally:
+            self._tap.trip = None
 
     def _gpu_for(self, pipeline: Pipeline | None, device: torch.device, clock: Clock) -> Gpu | None:
         key = pipeline, device, self.resident
@@ -284,7 +287,7 @@ class DataLoader(data.DataLoader[Any]):
         return {"multiprocessing_context": context, **{name: getattr(self, name) for name in names}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": (None, []), "_gpu": None, "_tap": Tap(), "_device_now": None}
+        return {**vars(self), "_idle": (None, []), "_gpu": None, "_device_now": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -107,7 +107,8 @@ class Samplers:
             values = getattr(sampler, "__dict__", {}).values()
             held += [v for v in values if isinstance(v, _GENERATORS) and type(v) is not random.SystemRandom]
             # One that is told its epoch follows from that. Its own state would only skip batches again.
-            if hasattr(sampler, "load_state_dict") and not hasattr(type(sampler), "set_epoch"):
+            saves = hasattr(sampler, "state_dict") and hasattr(sampler, "load_state_dict")
+            if saves and not hasattr(type(sampler), "set_epoch"):
                 held.append(sampler)
         return list({id(thing): thing for thing in held}.values())
 
@@ -118,9 +119,12 @@ class Samplers:
         sampler = self.order
         while sampler is not None:
             yield sampler
-            sampler = getattr(
-                sampler, "batch_sampler" if hasattr(sampler, "batch_sampler") else "sampler", None
-            )
+            if hasattr(sampler, "batch_sampler"):
+                sampler = sampler.batch_sampler
+            elif type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's.
+                sampler = getattr(sampler.dataset, "_sampler", None)
+            else:
+                sampler = getattr(sampler, "sampler", None)
 
 
 class _Note:

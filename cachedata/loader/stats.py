@@ -16,7 +16,7 @@ _ROWS = 10
 _CAUSES = {
     "start": ("starting the workers", "Pass persistent_workers=True."),
     "sampler": ("the sampler", "It runs inside next(), so draw its whole order at once."),
-    "dataset": ("the dataset, which is not cached", "Wrap it in CachedDataset, and heed any warning."),
+    "dataset": ("the dataset's own code", "Cache it if it is not, or raise num_workers from {workers}."),
     "steps": (
         "the per-sample steps",
         "Raise num_workers from {workers}, or see explain() for why they run so.",

@@ -33,20 +33,14 @@ class Stock:
 class Tap:
     """Lets a trip count and skip the indices on their way to that iterator. Persistent workers keep it."""
 
+    #: Set only while an iterator is made or reset.
     trip: Trip | None = None
-
-    def over(self, order: Any) -> Any:
-        return order if self.trip is None else self
 
     def __iter__(self) -> Iterator[Any]:
         assert self.trip is not None
         order = iter(self.trip.samplers.order)
         # A batch sampler may refill one list.
         return self.trip.remaining(map(_kept, order) if self.trip.samplers.batched else order)
-
-    def __len__(self) -> int:
-        assert self.trip is not None
-        return len(self.trip.samplers.order)
 
 
 def _kept(indices: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from ..batch.batch import Task
 from ..errors import CacheError
 from .clock import Clock
 from .samplers import Samplers
-from .structure import Structure
 
 _END = object()
 
@@ -114,7 +113,10 @@ class Trip:
             self.complete = self.done == self.length
         if not self.samplers.batched:
             return 1
-        return _size(batch) or self.samplers.order.batch_size if indices is None else len(indices)
+        if indices is not None:
+            return len(indices)
+        most = self.samplers.order.batch_size
+        return min(_size(batch) or most, most)
 
     def latest_witness(self) -> list[int] | None:
         return [self._last[0], _checksum(self._last[1])] if self._last else self.witness
@@ -129,8 +131,11 @@ def _indices(item: Any) -> Any:
 
 
 def _size(batch: Any) -> int | None:
-    leaves = Structure(batch).leaves
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim), None)
+    """The length of its first tensor."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim and not batch.is_nested else None
+    parts = batch.values() if isinstance(batch, Mapping) else batch if type(batch) in (list, tuple) else ()
+    return next(filter(None, map(_size, parts)), None)
 
 
 def _checksum(item: Any) -> int:
