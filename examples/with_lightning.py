@@ -28,7 +28,7 @@ class Classifier(lightning.LightningModule):
         return cross_entropy(self.network(images), labels)
 
     def on_train_epoch_end(self):
-        self.log_dict(self.loader.stats.as_dict())
+        self.log_dict(self.loader.stats.as_dict(), sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())

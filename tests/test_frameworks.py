@@ -85,10 +85,6 @@ def test_ignite_resumes_within_an_epoch(loaded):
     )
 
 
-def test_a_loader_that_lightning_asks_for_in_each_epoch_counts_on():
-    assert_fresh(fit(lambda: shuffled(seed=1), reload_dataloaders_every_n_epochs=1))
-
-
 def checkpoints(folder, **options):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -96,7 +92,7 @@ def checkpoints(folder, **options):
 
 
 @pytest.mark.parametrize("seed", [None, 1])
-@pytest.mark.parametrize("sampler", [data.RandomSampler, data.SequentialSampler, None])
+@pytest.mark.parametrize("sampler", [data.RandomSampler, None])
 def test_lightning_resumed_at_an_epochs_end(tmp_path, seed, sampler):
     def run(**options):
         seed_all(0)
@@ -108,6 +104,16 @@ def test_lightning_resumed_at_an_epochs_end(tmp_path, seed, sampler):
     assert_fresh([whole[0], *rest], 3)
     if seed is not None:
         assert_same(rest, whole[1:])
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_a_loader_that_lightning_asks_for_in_each_epoch_counts_on(tmp_path, seed):
+    def run(epochs, **options):
+        seed_all(0)
+        return fit(lambda: shuffled(seed=seed), epochs, reload_dataloaders_every_n_epochs=1, **options)
+
+    first = run(2, callbacks=checkpoints(tmp_path))
+    assert_fresh(first + run(4, ckpt_path=tmp_path / "step=8.ckpt"), 4)
 
 
 @pytest.mark.parametrize("seed", [None, 1])

@@ -49,7 +49,10 @@ class Course:
         """At `iter()`."""
         samplers.listen()
         self._samplers = samplers
+        unused = self.trip if self.trip is not None and self.trip.origin is None else None
         trip = self.trip = Trip(samplers, self._seed(seed), cached)
+        if unused is not None:  # Lightning drops the first iterator of a loader that it has asked for again.
+            trip.told_at_first = unused.told_at_first
         trip.done = samplers.take_skip()
         if not self.resuming:
             self._draw(trip)
