@@ -1,16 +1,20 @@
 """CachedDataset: ties the split, the build and the store together."""
 
+import copy
 import os
+import pickle
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, SupportsIndex
 
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
+from . import portable
 from .batch.direct import Direct
 from .batch.pipeline import Pipeline
+from .build.basis import Basis
 from .build.builder import planning
 from .build.in_memory import build_in_memory
 from .build.lasting import find_or_build
@@ -23,9 +27,11 @@ from .explanation import (
     Explanation,
     explain_cache,
     explain_declined,
+    explain_only,
     explain_opened,
     list_skipped,
 )
+from .loading import Loaded, loads_of
 from .skipping import aligned, is_per_sample
 from .split.copies import shallow_copy
 from .split.extended import Extended
@@ -37,13 +43,15 @@ class CachedDataset(Dataset[Any]):
 
     From equal global RNG states, `cached[i]` equals `dataset[i]` bit for bit. A dataset that cannot be
     split safely runs uncached, with one CacheWarning. The constructor returns with the cache built or, on
-    disk, found: one whose cached steps, dataset and source files are as they are now. Changes after that
-    are seen at the next wrapping.
+    disk, found: one whose cached steps, dataset and source files are as they are now. If you change the
+    dataset or its steps after that, cachedata's DataLoader sees it when the next epoch starts.
 
     Args:
         dataset: A map-style dataset. It is not changed, and its attributes are forwarded.
         transform: Runs after the dataset's own, on the first element of a tuple or list sample, and on
             any other sample whole.
+        only: The name of a loading method. Just its results are cached, and the rest of `__getitem__` runs
+            as written: for a dataset that cannot be split.
         backend: "memory", "lmdb" or "zarr". Left out: memory without a `path`. With one, a cache of
             either kind that is there already, or else lmdb.
         path: A root that holds many caches, each in a subfolder. The default for lmdb and zarr is
@@ -59,12 +67,20 @@ class CachedDataset(Dataset[Any]):
 
     #: The source's indices of the samples, if some were skipped.
     _kept: np.ndarray | None
+    _only: str | None = None
+    #: What the cache was made from. None if there is no cache, or no source.
+    _basis: Basis | None = None
+    #: With `only`, the dataset that answers from the cache.
+    _loaded: Loaded | None = None
+    #: Once an assignment has made `_wrapped` a copy: the original, and its attributes when last looked at.
+    _original: tuple[Any, dict[str, Any]] | None = None
 
     def __init__(
         self,
         dataset: Any,
         transform: Callable[[Any], Any] | None = None,
         *,
+        only: str | None = None,
         backend: str | None = None,
         path: str | os.PathLike[str] | None = None,
         compression: str | None = None,
@@ -74,7 +90,9 @@ class CachedDataset(Dataset[Any]):
     ) -> None:
         _check_dataset(dataset)
         self._options = Options.checked(backend, path, compression, on_error, num_workers, progress)
-        self._direct = Direct()
+        if only is not None and self._options.skip:
+            raise CacheError('only= cannot skip samples. Leave on_error="skip" out, or wrap a Subset.')
+        self._only, self._direct = only, Direct()
         self._wrap(dataset, transform)
 
     @classmethod
@@ -100,35 +118,39 @@ class CachedDataset(Dataset[Any]):
             )
         return opened
 
-    def _wrap(self, dataset: Any, transform: Callable[[Any], Any] | None) -> None:
+    def _wrap(self, dataset: Any, transform: Any, rewired: bool = False, replaced: Any = None) -> None:
+        """With `rewired`, only transforms differ from the last time. `replaced` was assigned over."""
         _check_transform(transform)
-        if type(dataset) is Stored:
-            self._pipeline = open_pipeline(dataset, transform)
-            self._explanation = explain_opened(self._pipeline.plan, self._pipeline.store)
-            self._kept, self._found = None, True
-        else:
-            self._build(dataset, transform)
+        source: Any = dataset if transform is None else Extended(dataset, transform)
+        try:
+            if type(dataset) is Stored:
+                self._pipeline = open_pipeline(dataset, transform)
+                self._explanation = explain_opened(self._pipeline.plan, self._pipeline.store)
+                self._kept, self._found = None, True
+            elif self._only is not None:
+                self._build_only(dataset, transform, self._loaded if rewired else None)
+            else:
+                self._build(source, self._basis if rewired else None, replaced)
+        except Unsplittable as reason:
+            skips = ", and skips no samples" * self._options.skip
+            message = f"{type(dataset).__name__} runs uncached{skips}: {reason}. {reason.fix}"
+            warnings.warn(message, CacheWarning, stacklevel=3)
+            self._pipeline = Pipeline(source, {}, None)
+            self._explanation = explain_declined(source, str(reason))
+            self._kept, self._found, self._basis, self._loaded = None, False, None, None
         self._aligned: dict[str, Any] = {}
         self._wrapped, self._added = dataset, transform
 
-    def _build(self, dataset: Any, transform: Callable[[Any], Any] | None) -> None:
-        source: Any = dataset if transform is None else Extended(dataset, transform)
+    def _build(self, source: Any, earlier: Basis | None, replaced: Any) -> None:
         options = self._options
         kept: np.ndarray | None = None
-        try:
-            with planning(source) as planner:
-                if options.root is None:
-                    built = build_in_memory(planner, options)
-                else:
-                    built = find_or_build(planner, options, options.root)
-        except Unsplittable as reason:
-            skips = ", and skips no samples" * options.skip
-            message = f"{type(dataset).__name__} runs uncached{skips}: {reason}. {reason.fix}"
-            warnings.warn(message, CacheWarning, stacklevel=4)
-            self._pipeline = Pipeline(source, {}, None)
-            self._explanation = explain_declined(source, str(reason))
-            self._kept, self._found = None, False
-            return
+        with planning(source) as planner:
+            if options.root is None:
+                built = earlier and earlier.reused(planner, options, replaced)
+                built = built or build_in_memory(planner, options)
+            else:
+                built = find_or_build(planner, options, options.root)
+            self._basis = Basis(planner, built)
         if built.skipped:
             kept = np.delete(np.arange(len(source)), [entry.index for entry in built.skipped])
             source = Subset(source, kept)  # type: ignore[arg-type]
@@ -136,6 +158,23 @@ class CachedDataset(Dataset[Any]):
         self._pipeline = Pipeline(source, built.plan, built.store)
         self._explanation = explain_cache(built.plan, len(source), built.store, built.skipped)
         self._kept, self._found = kept, built.found
+
+    def _build_only(self, dataset: Any, transform: Any, earlier: Loaded | None) -> None:
+        assert self._only is not None
+        if earlier is not None:
+            loaded, self._found = Loaded(dataset, earlier.loads, earlier.results), True
+        else:
+            loads = loads_of(dataset, self._only)
+            try:
+                self._build(loads, None, None)
+            except Unsplittable as reason:
+                fix = f"Move that out of `{self._only}`, or name a method that only loads."
+                raise Unsplittable(f"in `{self._only}`, {reason}", fix) from None
+            self._explanation = explain_only(self._only, self._explanation, len(dataset))
+            loaded = Loaded(dataset, loads, self._pipeline)
+            loaded.prove()
+        self._loaded = loaded
+        self._pipeline = Pipeline(loaded if transform is None else Extended(loaded, transform), {}, None)
 
     def explain(self) -> Explanation:
         """Each step as cached, batched or per sample, with the reason; and the size of the cache."""
@@ -163,7 +202,23 @@ class CachedDataset(Dataset[Any]):
 
     def _for_epoch(self) -> Pipeline:
         """The pipeline for an epoch that starts now. Our loader asks at each epoch's first `next()`."""
+        self._follow_original()
+        if (basis := self._basis) is None:
+            return self._pipeline
+        if change := basis.stale_because() or (self._loaded and self._loaded.drift(basis.reads)):
+            say(f"{change} has changed, so the cache is brought up to date")
+            self._wrap(self._wrapped, self._added)
+        elif basis.is_rewired():
+            self._wrap(self._wrapped, self._added, rewired=self._only is None)
         return self._pipeline
+
+    def _follow_original(self) -> None:
+        """What is set on the user's dataset still counts when we have come to work on a copy of it."""
+        if self._original is not None:
+            original, known = self._original
+            news = {k: v for k, v in vars(original).items() if k not in known or known[k] is not v}
+            vars(self._wrapped).update(news)
+            self._original = original, {**known, **news}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_wrapped" not in vars(self):
@@ -178,7 +233,7 @@ class CachedDataset(Dataset[Any]):
         return self._aligned[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning to one of the dataset's attributes does so on a copy of it, and rebuilds the cache."""
+        """Assigning to one of the dataset's attributes does so on a copy of it, and updates the cache."""
         if (
             name.startswith("_")
             or "_wrapped" not in vars(self)
@@ -189,7 +244,7 @@ class CachedDataset(Dataset[Any]):
         elif get_worker_info() is not None:
             self._set_in_worker(name, value)
         elif self._is_added_transform(name):
-            self._wrap(self._wrapped, value)
+            self._wrap(self._wrapped, value, rewired=True, replaced=self._added)
         elif type(self._wrapped) is not Stored and hasattr(self._wrapped, name):
             if self._kept is not None and is_per_sample(
                 name, getattr(self._wrapped, name), len(self._wrapped)
@@ -198,11 +253,40 @@ class CachedDataset(Dataset[Any]):
                     f"Some samples were skipped, so a new {name!r} would not line up with the dataset's. "
                     "Set it on the dataset, and wrap that."
                 )
-            dataset = shallow_copy(self._wrapped)
-            setattr(dataset, name, value)
-            self._wrap(dataset, self._added)
+            self._assign(name, value)
+        elif name == "transform" and self._explanation._lines:
+            warnings.warn(
+                f"{type(self._wrapped).__name__} has no `transform` of its own, so this changes no sample. "
+                "Set it on the dataset inside, or pass CachedDataset's transform=.",
+                CacheWarning,
+                stacklevel=2,
+            )
+            super().__setattr__(name, value)
+        elif name == "transform":
+            self._wrap(self._wrapped, value, rewired=True)
         else:
             super().__setattr__(name, value)
+
+    def _assign(self, name: str, value: Any) -> None:
+        self._follow_original()
+        before, old = self._wrapped, getattr(self._wrapped, name)
+        dataset = shallow_copy(before)
+        setattr(dataset, name, value)
+        # A setter may have changed anything.
+        alone = name in getattr(before, "__dict__", ()) and not hasattr(type(before), name)
+        rewired = alone and self._basis is not None and self._leaves_the_data(self._basis, name, old, value)
+        self._wrap(dataset, self._added, rewired, old)
+        if self._original is None and hasattr(before, "__dict__"):
+            self._original = before, dict(vars(before))
+
+    def _leaves_the_data(self, basis: Basis, name: str, old: Any, new: Any) -> bool:
+        if self._loaded is not None:
+            return not basis.reads(name)
+        # Of other datasets we do not know that they pass every sample through a transform if there is one.
+        known = type(self._wrapped).__getitem__.__module__.startswith("torchvision.datasets.")
+        optional = known and name == "transform"
+        swapped = (basis.is_transform(old) or (optional and old is None)) and (callable(new) or optional)
+        return swapped or not basis.reads(name)
 
     def _set_in_worker(self, name: str, value: Any) -> None:
         """As a `worker_init_fn` does. The dataset is this worker's own, and the cache is everyone's."""
@@ -221,6 +305,22 @@ class CachedDataset(Dataset[Any]):
         """What stands for this object in the fingerprint of a dataset that holds it."""
         path = self._explanation.path
         return self._wrapped, self._added, self._kept, path and path.name
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Lambdas, local classes and a notebook's definitions go by value, so that they can be spawned."""
+        if portable.is_packing() or not portable.needs_packing(self):
+            return super().__reduce_ex__(protocol)
+        return pickle.loads, (portable.dumps(self),)
+
+    def __copy__(self) -> Self:
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        clone = memo[id(self)] = object.__new__(type(self))
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self._wrapped).__name__}, {len(self):,} samples)"

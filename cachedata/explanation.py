@@ -1,5 +1,6 @@
 """What `CachedDataset.explain()` returns."""
 
+import html
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from .store.disk import DiskStore
 from .store.manifest import Manifest
 
 _SKIPPED_SHOWN = 10
+#: Translucent, to suit light and dark themes.
+_TINTS = {"cached": "#2e9e5b26", "batched": "#3b82f626", "per sample": "#e8a31726"}
 FOR_LABELS = "apply it to the labels yourself"
 
 
@@ -40,6 +43,8 @@ class Explanation:
     compression: str | None = None
     #: The samples that `on_error="skip"` left out: each has `index` (in the source), `file` and `error`.
     skipped: tuple[Skipped, ...] = ()
+    #: Whether just one method is cached.
+    _only: bool = False
 
     @property
     def cached(self) -> list[str]:
@@ -73,18 +78,38 @@ class Explanation:
         }
 
     def __repr__(self) -> str:
-        loading = ("per sample", "") if self._declined else ("cached", "reading and decoding")
-        rows = [("Transform", "Step", "Runs", "Why"), ("", "(the dataset)", *loading), *self._lines]
+        rows = self._rows()
         widths = [max(len(row[column]) for row in rows) for column in range(4)]
         table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return f"{table}\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            tint = _TINTS.get(cells[2], "none")
+            text = "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in cells)
+            return f'<tr style="background: {tint}">{text}</tr>'
+
+        head, *rows = self._rows()
+        body = "".join(row(cells, "td") for cells in rows)
+        summary = html.escape(self._summary()).replace("\n", "<br>")
+        return f"<table><thead>{row(head, 'th')}</thead><tbody>{body}</tbody></table><p>{summary}</p>"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        own = ("per sample", "") if self._declined else ("cached", "reading and decoding")
+        first = [] if self._only else [("", "(the dataset)", *own)]
+        return [("Transform", "Step", "Runs", "Why"), *first, *self._lines]
+
+    def _summary(self) -> str:
         if self._declined:
-            return f"{table}\n{self._count:,} samples, not cached: {self._declined}"
+            return f"{self._count:,} samples, not cached: {self._declined}"
         size = f"{format_bytes(self.nbytes)} in {self.backend}" + f" ({self.compression})" * bool(
             self.compression
         )
         if self.backend is None:
             size = f"about {format_bytes(self.nbytes)} once built"
-        summary = f"{table}\n{self._count:,} samples, {size}" + f" at {self.path}" * bool(self.path)
+        summary = f"{self._count:,} samples, {size}" + f" at {self.path}" * bool(self.path)
         return f"{summary}\n{list_skipped(self.skipped)}" if self.skipped else summary
 
 
@@ -115,6 +140,13 @@ def explain_opened(plan: Plan, store: Any) -> Explanation:
         lines += [Line(transform["name"], step, "not stored", place) for step in transform["live"]]
     explanation = explain_cache(plan, manifest.length, store, list(map(Skipped._make, manifest.skipped)))
     return replace(explanation, _lines=(*lines, *explanation._lines))
+
+
+def explain_only(method: str, results: Explanation, count: int) -> Explanation:
+    """`results` is that of the cache of the method's calls."""
+    first = Line("", method, "cached", "named in only=")
+    last = Line("", "__getitem__", "per sample", "all the rest runs as written")
+    return replace(results, _lines=(first, *results._lines, last), _count=count, _only=True)
 
 
 def explain_unbuilt(plan: Plan, count: int, nbytes: int) -> Explanation:

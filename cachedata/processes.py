@@ -18,13 +18,13 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from . import portable
 from .errors import CacheError
 
 _PR_SET_PDEATHSIG = 1
@@ -60,11 +60,11 @@ class Workers:
         self._pid = os.getpid()
         with _no_advice():
             self._loader = DataLoader(
-                _Job(job),
+                _Job(job, init),
                 batch_size=None,
                 sampler=self._feed,
                 collate_fn=_unchanged,
-                worker_init_fn=partial(_start_worker, init),
+                worker_init_fn=_start_worker,
                 generator=self._generator,
                 **options,
             )
@@ -129,8 +129,12 @@ class _Feed:
 
 
 class _Job(Dataset[Any]):
-    def __init__(self, job: Callable[[Any], Any]) -> None:
-        self._job = job
+    def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None] | None) -> None:
+        self._job, self.init = job, init
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a spawned worker. In one piece, so that both still share what they hold."""
+        return _unpacked, (portable.dumps((self._job, self.init)),)
 
     def __getitem__(self, numbered: tuple[int, Any]) -> tuple[int, Any]:
         number, task = numbered
@@ -141,21 +145,29 @@ class _Job(Dataset[Any]):
             return number, Failure(portable, _portable(error.__cause__), traceback.format_exc())
 
 
+def _unpacked(data: bytes) -> _Job:
+    return _Job(*pickle.loads(data))
+
+
 class _Pickled:
     """Pickles now: a failure on the queue's own thread would only be printed, and the parent would hang."""
 
     def __init__(self, value: Any) -> None:
-        self._bytes = bytes(ForkingPickler.dumps(value))
+        try:
+            self._bytes = bytes(ForkingPickler.dumps(value))
+        except (pickle.PicklingError, AttributeError):  # It holds a class that came here by value.
+            self._bytes = portable.dumps(value, between_processes=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._bytes,)
 
 
-def _start_worker(init: Callable[[int], None] | None, worker: int) -> None:
+def _start_worker(worker: int) -> None:
     # Frozen objects are never visited by the collector, so their pages stay shared with the parent.
     gc.freeze()
     _reopen_files()
-    if init is not None:
+    info: Any = get_worker_info()
+    if (init := info.dataset.init) is not None:
         init(worker)
 
 

@@ -7,11 +7,12 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from .. import rng
 from ..errors import CacheError
 from ..naming import file_of, sample_error
 from ..processes import Failure, Workers, WorkersLost, end_with_parent
 from ..split.capture import Capture, CutFails
-from ..split.entropy import counted_by
+from ..split.entropy import TorchDraws, counted_by, may_hide_torch_draws
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..split.values import digest
@@ -38,6 +39,8 @@ class Reading:
         self._workers, self._skip = workers, skip
         self._capture = Capture(planner.sites, plan, planner.watch, careful=not workers)
         self._capture.minds_settings = planner.sites.opens is not None
+        hiding = may_hide_torch_draws([planner.sites.dataset, *planner.sites.transforms])
+        self._torch = TorchDraws() if hiding and not any(cut.frozen for cut in plan.values()) else None
         self._over = mmap.mmap(-1, 1)  # Shared with the workers, who then drop what they are doing.
 
     def run(self, job: Callable[[Any], Any], tasks: Iterable[Any]) -> Generator[Any, None, None]:
@@ -70,9 +73,20 @@ class Reading:
             for index in span:
                 if self._over[0]:
                     raise CacheError("The build was given up.")
-                yield self._record(index)
+                yield self._closely_watched(index, self._torch) if self._torch else self._record(index)
             if self._watch.snapshot() != before:
                 raise Surprise(self._first_to_draw(span), "it drew random numbers during the build")
+
+    def _closely_watched(self, index: int, draws: TorchDraws) -> Record | Skipped:
+        """A sample that draws from torch must draw the same when it is read again, under another seed."""
+        with draws:
+            record = self._record(index)
+            if states := draws.take():
+                with rng.borrowed(index + 1):
+                    self._record(index)
+                if draws.take() != states:
+                    raise Surprise(index, "it drew random numbers during the build")
+        return record
 
     def _record(self, index: int) -> Record | Skipped:
         try:

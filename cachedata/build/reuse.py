@@ -172,7 +172,7 @@ class Search:
         others = [*chance.sample(skipped, min(len(skipped), _RETRIED)), *store.origins[places].tolist()]
         deadline = time.perf_counter() + RECHECK_SECONDS
         for index in (index for index in others if index not in planner.records):
-            if planner.sites.reads + 2 > MOST_READS or time.perf_counter() > deadline:
+            if planner.sites.reads + 3 > MOST_READS or time.perf_counter() > deadline:
                 break
             try:
                 record = recompute(planner, self.plan, index)

@@ -144,7 +144,7 @@ class Capture(Chain):
                     self._undo.keep(container)
                     for key in container if type(container) is dict else range(len(container)):
                         container[key] = self._placeholders.make(Hole(len(self._calls) - 1, _POISON))
-        return self._placeholders.make(Hole(len(self._calls) - 1), cut.length)
+        return self._placeholders.make(Hole(len(self._calls) - 1), cut.length, cut.keys)
 
     def _add(self, value: Any, role: str) -> Form:
         try:

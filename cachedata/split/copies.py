@@ -129,7 +129,7 @@ class Copy:
             changed()
 
         for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
-            label = key if name == "_modules" else f"{name}[{key!r}]"
+            label = str(key) if name == "_modules" else f"{name}[{key!r}]"
             if leads_on(item) or is_transform(label, item):
                 self._place(partial(put, key), label, item)
 

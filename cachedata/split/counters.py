@@ -1,45 +1,153 @@
-"""Finds counters, and winds them forward.
+"""Finds counters, and tries whether results depend on them.
 
 A warm-up that waits for the 1000th call, or a generator seeded from `self.epoch`, looks deterministic in any
 probe. What gives it away is that its results change when the counter does.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .detect import is_users, own_dict, reachable
+from .finding import MOST_TRANSFORMS, outer_names
+
+#: How far a counter is wound forward, and what any test of it is then made to answer.
+WINDINGS = ((1_000_003, True), (1, False), (101, None))
+_ABSENT = object()
 
 
-def whole_numbers(things: Iterable[Any]) -> dict[tuple[int, str], Any]:
-    """The attributes that might be counters, with their values now."""
-    return {
-        (place, name): value
-        for place, thing in enumerate(things)
-        for name, value in _attributes(thing).items()
-        if type(value) is int or (value is None and "epoch" in name.lower())
-    }
+class _Place(NamedTuple):
+    name: str
+    get: Callable[[], Any]
+    put: Callable[[Any], None]
 
 
-@contextmanager
-def wound_forward(things: list[Any], earlier: dict[tuple[int, str], Any], by: int) -> Iterator[bool]:
-    """Advances what has grown since `earlier`, or is named as an epoch. Yields whether there was any."""
-    counters = {
-        key: value
-        for key, value in whole_numbers(things).items()
-        if "epoch" in key[1].lower() or (type(earlier.get(key)) is int and value > earlier[key])
-    }
-    inherited = [(place, name) for place, name in counters if name not in vars(things[place])]
-    try:
-        for (place, name), value in counters.items():
-            vars(things[place])[name] = (value or 0) + by
-        yield bool(counters)
-    finally:
-        for (place, name), value in counters.items():
-            vars(things[place])[name] = value
-        for place, name in inherited:
-            del vars(things[place])[name]
+class Counters:
+    """The whole numbers that `roots` can reach, and which of them count."""
+
+    def __init__(self, roots: Iterable[Any], ignoring: Iterable[Any] = ()) -> None:
+        roots, ignoring = list(roots), list(ignoring)
+        things = {id(thing): thing for root in roots for thing in reachable(root, ignoring)}
+        self._numbers = [
+            p for thing in things.values() for p in _places(thing) if _reading(p.get()) is not None
+        ]
+        # One that is kept where it cannot be replaced, as in a tuple, is taken to matter.
+        placed = {id(place.get()) for place in self._numbers}
+        fixed = (
+            thing for thing in things.values() if type(thing) is itertools.count and id(thing) not in placed
+        )
+        self._numbers += [_Place("", partial(next, itertools.repeat(thing)), _cannot_wind) for thing in fixed]
+        self._readings: list[int | None] = []
+        self._counting: dict[int, _Place] = {}
+        self._epochs = [
+            place
+            for root in roots
+            for place in _places(root)
+            if "epoch" in place.name.lower() and (place.get() is None or type(place.get()) is int)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._counting or self._epochs)
+
+    def note(self) -> None:
+        """Call between two reads of one sample. The number of an open shard, say, then stays as it is."""
+        self._readings = [_reading(place.get()) for place in self._numbers]
+
+    def compare(self) -> None:
+        """Call after the second."""
+        for number, (place, earlier) in enumerate(zip(self._numbers, self._readings, strict=True)):
+            if _reading(place.get()) not in (earlier, None):
+                self._counting[number] = place
+
+    @contextmanager
+    def wound_forward(self, by: int, answer: bool | None) -> Iterator[None]:
+        """Advances what counts, or is named as an epoch. Raises LookupError if it cannot."""
+        with ExitStack() as restoring:
+            for place in (*self._counting.values(), *self._epochs):
+                value = place.get()
+                restoring.callback(place.put, value)
+                start, wound = (_reading(value) or 0) + by, int if answer is None else _RIGGED[answer]
+                place.put(
+                    map(wound, itertools.count(start)) if type(value) is itertools.count else wound(start)
+                )
+            yield
 
 
-def _attributes(thing: Any) -> dict[str, Any]:
-    """With its class's, since a counter often starts as a class attribute."""
-    own = getattr(thing, "__dict__", None)
-    return {**vars(type(thing)), **own} if type(own) is dict else {}
+def _cannot_wind(value: Any) -> None:
+    raise LookupError
+
+
+def _reading(value: Any) -> int | None:
+    if type(value) is itertools.count:
+        start = repr(value)[6:-1].partition(",")[0]
+        return int(start) if start.isdecimal() else None
+    return value if type(value) is int else None
+
+
+def _places(thing: Any) -> Iterator[_Place]:
+    cls = type(thing)
+    if cls is FunctionType:
+        if is_users(thing.__module__):
+            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
+            for name in outer_names(thing):
+                yield (
+                    _attribute(cells[name], "cell_contents")
+                    if name in cells
+                    else _item(thing.__globals__, name)
+                )
+    elif issubclass(cls, dict | list):
+        if len(thing) <= MOST_TRANSFORMS:
+            yield from (
+                _item(thing, key) for key in (list(thing) if isinstance(thing, dict) else range(len(thing)))
+            )
+    elif issubclass(cls, type):
+        if is_users(thing.__module__):
+            yield from (_attribute(thing, name) for name, value in vars(thing).items() if type(value) is int)
+    elif type(own := own_dict(thing)) is dict and not issubclass(cls, ModuleType):
+        # With its class's, since a counter often starts as a class attribute.
+        for name in {**vars(cls), **own}:
+            yield _Place(str(name), partial(_own_or_inherited, thing, name), partial(_set_own, thing, name))
+
+
+def _item(container: Any, key: Any) -> _Place:
+    def get() -> Any:
+        is_there = key in container if isinstance(container, dict) else key < len(container)
+        return container[key] if is_there else _ABSENT
+
+    return _Place(str(key), get, partial(container.__setitem__, key))
+
+
+def _attribute(holder: Any, name: str) -> _Place:
+    return _Place(name, partial(getattr, holder, name, _ABSENT), partial(setattr, holder, name))
+
+
+def _own_or_inherited(thing: Any, name: str) -> Any:
+    return own_dict(thing).get(name, vars(type(thing)).get(name, _ABSENT))
+
+
+def _set_own(thing: Any, name: str, value: Any) -> None:
+    if value is vars(type(thing)).get(name, _ABSENT):
+        own_dict(thing).pop(name, None)
+    else:
+        own_dict(thing)[name] = value
+
+
+def _rigged(answer: bool) -> type:
+    """A number whose tests all give `answer`: no winding would hit upon `calls % 1000 == 0`."""
+
+    def arithmetic(name: str) -> Any:
+        def method(self: int, other: Any) -> Any:
+            result = getattr(int, name)(self, other)
+            return type(self)(result) if type(result) is int else result
+
+        return method
+
+    methods = {f"__{name}__": arithmetic(f"__{name}__") for name in ("add", "sub", "mod", "floordiv", "and")}
+    tests = {f"__{name}__": lambda *_: answer for name in ("eq", "ne", "lt", "le", "gt", "ge", "bool")}
+    return type("Rigged", (int,), {**methods, **tests, "__hash__": int.__hash__})
+
+
+_RIGGED = {answer: _rigged(answer) for answer in (False, True)}

@@ -1,6 +1,6 @@
 """Decides where to cut one transform, from what its calls were seen to do."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ..augment.rule import NoRule
@@ -16,6 +16,8 @@ class Evidence(NamedTuple):
 
     calls: list[Call]
     pairs: list[tuple[Call, Call]]
+    #: The places of the steps whose results depend on a counter.
+    counting: Collection[int] = ()
 
 
 def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wary: bool, late: bool) -> Cut:
@@ -42,6 +44,7 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
         return "its result cannot be stored" if place < prefix else own[place] or "follows a live step"
 
     lengths = {len(call.result) if type(call.result) in (tuple, list) else None for call in calls}
+    keys = {tuple(call.result) if type(call.result) is dict else None for call in calls}
     return Cut(
         name,
         tuple(steps),
@@ -50,11 +53,22 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
         tuple(obstacles),
         joint=calls[0].joint,
         length=lengths.pop() if len(lengths) == 1 else None,
+        keys=keys.pop() if len(keys) == 1 else None,
         frozen=frozenset(place for place in range(at) if signs[place]),
     )
 
 
 _OVERRULED: dict[str | None, str | None] = {"deterministic": None, "stochastic": "marked stochastic"}
+
+
+def would_cache_work(steps: Sequence[Step], seen: Evidence, wary: bool) -> bool:
+    """Whether a deterministic step that is not next to free comes before the first random one."""
+    for place, step in enumerate(steps):
+        if _OVERRULED.get(step.mark, _sign_of_randomness(step, place, seen, wary)):
+            break
+        if not ((rule := rule_for(step.function)) and rule.free):
+            return True
+    return False
 
 
 def _sign_of_randomness(step: Step, place: int, seen: Evidence, wary: bool) -> str | None:
@@ -66,8 +80,12 @@ def _sign_of_randomness(step: Step, place: int, seen: Evidence, wary: bool) -> s
         return "makes a generator of its own"
     for one, other in seen.pairs:
         before, after = (one.values[p].digest == other.values[p].digest for p in (place, place + 1))
+        if before and one.torch_draws[place] != other.torch_draws[place]:
+            return "draws random numbers"
         if before and not after:
             return "gives different results for one input"
+    if place in seen.counting:
+        return "depends on a count of its calls, or on an epoch number"
     if rule_for(step.function):
         return None
     if holds_stochastic(step.function):

@@ -1,17 +1,22 @@
 """Notices requests for the system's randomness, such as a new generator with no seed makes."""
 
 import dis
+import os
 import random
 import sys
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from .detect import Watch, is_users
+from .detect import Watch, code_names, is_users, reachable
+
+_HIDING = frozenset({"Generator", "fork_rng", "set_rng_state"})
 
 
 class EntropyTrace:
@@ -41,21 +46,77 @@ class EntropyTrace:
             self.count += frame.f_locals["a"] is None
 
 
+class TorchDraws(TorchDispatchMode):
+    """Notes the state of the generator before each of torch's random operations inside `with`.
+
+    Two runs that note different states are random, even if the generator is out of reach, new, or put back
+    afterwards. It slows every operation down.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._states: list[int] = []
+
+    def take(self) -> list[int]:
+        states, self._states = self._states, []
+        return states
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in function.tags:
+            return function(*args, **kwargs)
+        given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator))
+        generator = next(given, torch.default_generator)
+        before = _checksum(generator)
+        result = function(*args, **kwargs)
+        if _checksum(generator) != before:  # Attention has the tag, and draws only for its dropout.
+            self._states.append(before)
+        return result
+
+
+def _checksum(generator: torch.Generator) -> int:
+    return zlib.crc32(generator.get_state().numpy().data)
+
+
+def may_hide_torch_draws(roots: Iterable[Any]) -> bool:
+    """Whether the user's code names something by which a draw from torch could escape a Watch."""
+    things = (thing for root in roots for thing in reachable(root))
+    functions = (thing for thing in things if type(thing) is FunctionType and is_users(thing.__module__))
+    return any(not _HIDING.isdisjoint(code_names(function.__code__)) for function in functions)
+
+
 @contextmanager
 def counted_by(watch: Watch) -> Iterator[None]:
-    """Makes numpy's requests show in `watch`. It costs nothing, so it is for the whole build."""
-    module: Any = random
-    urandom = module._urandom
+    """Makes the requests of numpy, `random` and `os.urandom` show in `watch`, at no cost to other code."""
+    urandom, seed = os.urandom, random.Random.seed
 
     def counting(size: int) -> bytes:
         watch.entropy += not _is_harmless(sys._getframe(1))
         return urandom(size)
 
-    module._urandom = counting
+    def seeding(self: random.Random, a: Any = None, version: int = 2) -> None:
+        watch.entropy += a is None and not _is_library_work(sys._getframe(1))
+        seed(self, a, version)
+
+    def asking(size: int) -> bytes:
+        watch.entropy += not _is_library_work(sys._getframe(1))
+        return urandom(size)
+
+    taps = (random, "_urandom", counting), (random.Random, "seed", seeding), (os, "urandom", asking)
+    before = [(holder, name, getattr(holder, name)) for holder, name, _ in taps]
     try:
+        for tap in taps:
+            setattr(*tap)
         yield
     finally:
-        module._urandom = urandom
+        for original in before:
+            setattr(*original)
+
+
+def _is_library_work(frame: FrameType) -> bool:
+    """As when `tempfile` makes its generator, or a module is imported."""
+    caller = frame.f_back if frame.f_globals is vars(random) and frame.f_back else frame
+    return not is_users(caller.f_globals.get("__name__")) or caller.f_code.co_name == "<module>"
 
 
 def _is_harmless(frame: FrameType | None) -> bool:

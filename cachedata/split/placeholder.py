@@ -20,8 +20,10 @@ class Placeholders:
         self.used: tuple[int, str] | None = None
         self._alive: list[Placeholder] = []
 
-    def make(self, hole: Hole, length: int | None = None) -> "Placeholder":
-        placeholder = Placeholder(self, hole, length)
+    def make(
+        self, hole: Hole, length: int | None = None, keys: tuple[Any, ...] | None = None
+    ) -> "Placeholder":
+        placeholder = Placeholder(self, hole, length, keys)
         self.holes[id(placeholder)] = hole
         self._alive.append(placeholder)
         return placeholder
@@ -43,12 +45,14 @@ _NOT_THE_USERS = ("cachedata.", "torch.", "torchvision.transforms.", "numpy.", "
 
 
 class Placeholder:
-    """Allows indexing and unpacking, which can be replayed. Any other use is refused."""
+    """Allows indexing, unpacking and `items()`, which can be replayed. Any other use is refused."""
 
     __slots__ = ("_state",)
 
-    def __init__(self, owner: Placeholders, hole: Hole, length: int | None) -> None:
-        object.__setattr__(self, "_state", (owner, hole, length))
+    def __init__(
+        self, owner: Placeholders, hole: Hole, length: int | None, keys: tuple[Any, ...] | None
+    ) -> None:
+        object.__setattr__(self, "_state", (owner, hole, length, keys))
 
     def __getitem__(self, key: Any) -> "Placeholder":
         return _pick(self, Pick(key)) if type(key) in (int, str) else _refuse(self)
@@ -56,6 +60,13 @@ class Placeholder:
     def __iter__(self) -> Iterator["Placeholder"]:
         length = object.__getattribute__(self, "_state")[2]
         return _refuse(self) if length is None else (_pick(self, Pick(i, length)) for i in range(length))
+
+    def __getattribute__(self, name: str) -> Any:
+        """This also catches isinstance, which asks for `__class__`."""
+        keys = object.__getattribute__(self, "_state")[3]
+        if name != "items" or not keys or any(type(key) is not str for key in keys):
+            _refuse(self)
+        return {key: _pick(self, Pick(key, len(keys))) for key in keys}.items
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> None:
@@ -65,19 +76,19 @@ class Placeholder:
 
 
 def _pick(placeholder: Placeholder, pick: Pick) -> Placeholder:
-    owner, hole, _ = object.__getattribute__(placeholder, "_state")
+    owner, hole, *_ = object.__getattribute__(placeholder, "_state")
     return owner.make(Hole(hole.call, (*hole.path, pick)))
 
 
 def _refuse(placeholder: Placeholder, *args: Any, **kwargs: Any) -> NoReturn:
-    owner, hole, _ = object.__getattribute__(placeholder, "_state")
+    owner, hole, *_ = object.__getattribute__(placeholder, "_state")
     Placeholders.refuse(owner, hole.call)
 
 
-# Python looks these up on the class. `getattribute` also catches isinstance, which asks for __class__.
+# Python looks these up on the class.
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
 _OTHERS = (
-    "getattribute setattr setitem delitem contains len reversed call bool hash eq ne lt le gt ge neg pos abs "
+    "setattr setitem delitem contains len reversed call bool hash eq ne lt le gt ge neg pos abs "
     "invert int float complex index round trunc floor ceil str repr format bytes fspath enter exit"
 )
 for _name in (*_OTHERS.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):

@@ -36,6 +36,8 @@ class Cut:
     length: int | None = None
     #: Cached steps that draw, and were marked deterministic.
     frozen: frozenset[int] = field(default_factory=frozenset)
+    #: The keys of its result, for a dataset that goes through its items.
+    keys: tuple[Any, ...] | None = None
 
     @property
     def cached(self) -> tuple[Step, ...]:

@@ -4,27 +4,31 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import cycle
 from typing import Any, TypeVar
 
+from ..augment.rules import rule_for
 from ..errors import CacheError
 from ..naming import name_sample, sample_error
 from ..store.encode import Unstorable
 from ..store.layout import Record
 from .capture import Capture, CutFails
-from .counters import whole_numbers, wound_forward
-from .cutting import Evidence, decide
+from .counters import WINDINGS, Counters
+from .cutting import Evidence, decide, would_cache_work
 from .detect import Watch, holds_stochastic
 from .fallbacks import Fallbacks
+from .lines import drawing_line
 from .plan import Plan, Unsplittable, is_tangled
 from .proof import Proof
 from .sites import Sites
 from .steps import steps_of
 from .survey import Survey, Trial, trial_seed
 
+_OR_ONLY = 'Or cache just its loading method, with CachedDataset(dataset, only="its_name").'
 MOVE_RANDOMNESS = (
-    "Move everything random into the dataset's `transform`, or into CachedDataset's `transform=`."
+    f"Move everything random into the dataset's `transform`, or into CachedDataset's `transform=`. {_OR_ONLY}"
 )
-_MOVE_CODE = "Move that code into the transform, and return the transform's result as it is."
+_MOVE_CODE = f"Move that code into the transform, and return the transform's result as it is. {_OR_ONLY}"
 
 T = TypeVar("T")
 
@@ -50,12 +54,22 @@ class Planner:
         self._needed: set[int] = set()
         self._adopted: set[int] = set()
         self._seconds: list[float] = []
-        self._note_counters()
+        self._own_counters = Counters(())
+        self._step_counters: dict[tuple[int, int], Counters] = {}
+        #: The steps whose results depend on a counter, by site and place.
+        self._counting: set[tuple[int, int]] = set()
 
-    def _note_counters(self) -> None:
-        self._steps = [step.function for transform in self._in_use() for step in steps_of(transform)]
-        self._step_numbers = whole_numbers(self._steps)
-        self._holder_numbers = whole_numbers(self.sites.holders)
+    def _find_counters(self) -> None:
+        self._step_counters = {
+            (site, place): Counters([step.function])
+            for site in set(self.sites.in_use) - self.sites.seen_through
+            for place, step in enumerate(steps_of(self.sites.transforms[site]))
+            if not rule_for(step.function)
+        }
+        self._own_counters = Counters(self.sites.holders, ignoring=self._transforms_and_steps())
+
+    def _transforms_and_steps(self) -> list[Any]:
+        return [*self._in_use(), *(step.function for each in self._in_use() for step in steps_of(each))]
 
     def _in_use(self) -> list[Any]:
         return [self.sites.transforms[site] for site in self.sites.in_use]
@@ -118,7 +132,6 @@ class Planner:
                 self._fallbacks.after(reason)
             self._culprits.update(self.probes if self._current is None else [self._current])
             self._trials, self._needed = {}, set(self._adopted)
-            self._note_counters()
 
     def _probe(self, index: int) -> None:
         self._current = index
@@ -126,9 +139,21 @@ class Planner:
         # The very first read may have made generators.
         if not self._trials and self.watch.extend([*self.sites.holders, *self._in_use()]):
             first = self._survey.trial(index, trial_seed(index, 0))
+        if not self._trials:
+            self._find_counters()
+        counters = self._own_counters, *self._step_counters.values()
+        for counter in counters:
+            counter.note()
         pair = first, self._survey.trial(index, trial_seed(index, 1), trace=True)
-        for inside in (*pair[0].inline_draws, *pair[1].inline_draws):
-            cause = f"its own code draws random numbers, or reseeds a generator (seen on sample {index})"
+        for counter in counters:
+            counter.compare()
+        hidden = [None] * (pair[0].torch_draws != pair[1].torch_draws)
+        for inside in (*pair[0].inline_draws, *pair[1].inline_draws, *hidden):
+            final = not self.sites.seen_through and not self.sites.wide  # No other reason is ever shown.
+            seed = trial_seed(index, 0 if pair[0].inline_draws else 1)
+            line = final and drawing_line(self.sites, self.watch, index, seed)
+            where = f"{line}, for sample {index}" if line else f"seen on sample {index}"
+            cause = f"its own code draws random numbers, or reseeds a generator ({where})"
             raise Unsplittable(cause, MOVE_RANDOMNESS, inside)
         for site in self.sites.seen_through:
             if next(self.sites.working(site).changes(), None):
@@ -150,36 +175,46 @@ class Planner:
                     raise Unsplittable(str(failure), _MOVE_CODE, failure.inside) from None
                 self._needed.add(failure.site)
                 continue
-            if self.wary or not self._counts(capture, self._steps, self._step_numbers):
+            cached = (key for key in self._step_counters if key[0] in plan and key[1] < plan[key[0]].at)
+            counting = {
+                key
+                for key in cached
+                if key not in self._counting and self._counts(capture, self._step_counters[key])
+            }
+            if not counting:
                 break
-            self.wary = True
+            self._counting |= counting
         self._current = None
-        if self._counts(capture, self.sites.holders, self._holder_numbers):
-            raise Unsplittable("its samples depend on an epoch counter, or a count of reads", MOVE_RANDOMNESS)
+        if self._counts(capture, self._own_counters):
+            raise Unsplittable(
+                "a sample differs from one read to the next, by an epoch counter or a count of reads",
+                MOVE_RANDOMNESS,
+            )
         for site in (None, *self.sites.seen_through):
             code = self.sites.dataset if site is None else self.sites.insides[site][0]
-            if holds_stochastic(code, [t for t in (*self._in_use(), *self._steps) if t is not code]):
+            if holds_stochastic(code, [t for t in self._transforms_and_steps() if t is not code]):
                 raise Unsplittable("its own code calls something marked stochastic", MOVE_RANDOMNESS, site)
         if not any(cut.frozen for cut in plan.values()):  # Those change the results, at the user's wish.
-            Proof(self.sites, self.watch, self._survey, plan).check(self._trials, self.records, self.wary)
+            Proof(self.sites, self.watch, self._survey, plan).check(
+                self._trials, self.records, self.wary or bool(self._counting)
+            )
         return self._with_tangles(plan)
 
     def unproved_plan(self) -> Plan:
         """From the probes as they ran, for a caller who will cache nothing."""
         return self._settled(lambda: self._cut(self.probes))
 
-    def _counts(self, capture: Capture, things: list[Any], earlier: dict[tuple[int, str], Any]) -> bool:
-        """Whether what is cached depends on a counter that one of `things` keeps."""
-        for (index, record), by in zip(self.records.items(), (1_000_003, 1, 101), strict=False):
-            with wound_forward(things, earlier, by) as any_counter, self.watch.borrowed(index):
-                if not any_counter:
-                    break
-                before = self.watch.snapshot()
-                try:
+    def _counts(self, capture: Capture, counters: Counters) -> bool:
+        """Whether what is cached depends on one of `counters`."""
+        records = cycle(self.records.items()) if counters else ()
+        for (index, record), winding in zip(records, WINDINGS, strict=False):
+            try:
+                with counters.wound_forward(*winding), self.watch.borrowed(index):
+                    before = self.watch.snapshot()
                     if capture.record(index) != record or self.watch.snapshot() != before:
                         return True
-                except Exception:
-                    return True
+            except Exception:
+                return True
         return False
 
     def _cut(self, probes: list[int]) -> Plan:
@@ -190,15 +225,24 @@ class Planner:
             for first, second in zip(one.calls, other.calls, strict=False):
                 if (first.site, first.joint) == (second.site, second.joint):
                     evidence[first.site].pairs.append((first, second))
-        plan: Plan = {}
-        for site in _upstream_first(evidence):
-            name, seen = self.sites.names[site], evidence[site]
+        for site, seen in evidence.items():
             if len({call.joint for call in seen.calls}) > 1:
-                cause = f"it calls `{name}` both with one argument and with several"
+                cause = f"it calls `{self.sites.names[site]}` both with one argument and with several"
                 raise Unsplittable(cause, "Keep a separate transform for each kind of call.")
-            late = any(s in plan and plan[s].live for call in seen.calls for s in call.follows)
-            steps = self._survey.steps(site, seen.calls[0].joint)
-            plan[site] = decide(name, steps, seen, needed=site in self._needed, wary=self.wary, late=late)
+            evidence[site] = seen._replace(counting={place for s, place in self._counting if s == site})
+        order = _upstream_first(evidence)
+        steps = {site: self._survey.steps(site, evidence[site].calls[0].joint) for site in order}
+        follows = {site: {s for call in evidence[site].calls for s in call.follows} for site in order}
+        needed = set(self._needed)
+        # To put ToTensor off is not worth it if that keeps real work further on from being cached.
+        for site in reversed(order) if self.sites.seen_through else ():
+            if site in needed or would_cache_work(steps[site], evidence[site], self.wary):
+                needed |= follows[site]
+        plan: Plan = {}
+        for site in order:
+            late = any(s in plan and plan[s].live for s in follows[site])
+            name, seen = self.sites.names[site], evidence[site]
+            plan[site] = decide(name, steps[site], seen, needed=site in needed, wary=self.wary, late=late)
         return plan
 
     def _record(self, capture: Capture, index: int) -> Record:

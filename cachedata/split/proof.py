@@ -7,6 +7,7 @@ from typing import Any
 
 from ..store.decode import Decoder
 from ..store.layout import Record
+from .albumentations import Reseeded
 from .detect import Watch
 from .plan import Plan, Unsplittable, replay
 from .sites import Sites
@@ -45,6 +46,10 @@ class Proof:
                     raise _differs(index)
         # So far the truth has come from reads with spies in them.
         harmless = [index for index, (trial, _) in trials.items() if not trial.edited_in_place]
+        # Without them, a step that we reseed draws from its own generators.
+        repeatable &= not any(
+            isinstance(s.function, Reseeded) for cut in self.plan.values() for s in cut.live
+        )
         for index in harmless[-_WITHOUT_SPIES:] if repeatable else ():
             read = partial(self._outcome, trial_seed(index, 0), partial(self.sites.read, index, None))
             if (truth := read()[0]) != trials[index][0].digest and truth == read()[0]:

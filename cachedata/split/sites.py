@@ -48,6 +48,8 @@ class Sites:
         self.insides: dict[int, tuple[Any, list[int]]] = {}
         self._numbers: dict[int, int] = {}
         self._copies: dict[int | None, Copy] = {}
+        #: Whether the working copy has its stand-ins. None if it has some.
+        self._swapped: bool | None = False
         slots = Copy(dataset, set()).slots
         #: The sites that the dataset holds itself, and that are plainly transforms.
         self.outer = self._add([slot for slot in slots if not slot.doubtful])
@@ -124,7 +126,7 @@ class Sites:
     def release(self) -> None:
         """Drops the working copy and what it has opened, which a forked process must not inherit."""
         self._copies, self.handler = {}, None
-        self._swapped: bool | None = False
+        self._swapped = False
 
     def working(self, site: int | None = None) -> Copy:
         """The working copy of the dataset or, with stand-ins in place, of a site's inside."""

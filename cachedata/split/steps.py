@@ -9,6 +9,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ..augment.rules import is_customized
+from .albumentations import adapted
 from .marks import Mark, Marked, mark_of
 
 
@@ -58,6 +59,8 @@ def _flattened(transform: Any, mark: Mark | None, joint: bool) -> Iterator[Step]
     elif (parts := _parts(transform, joint)) is not None:
         for part in parts:
             yield from _flattened(part, mark, joint)
+    elif (keyworded := adapted(transform)) is not None:
+        yield from (Step(function, mark, "**") for function in keyworded)
     else:
         yield Step(transform, mark, "*" if joint else "")
 

@@ -10,7 +10,7 @@ from ..augment.kinds import Kind, kind_of
 from ..naming import sample_error
 from ..store.encode import ChangedSince, Encoder, Unstorable
 from .detect import Watch
-from .entropy import EntropyTrace
+from .entropy import EntropyTrace, TorchDraws
 from .plan import Unsplittable
 from .sites import Sites
 from .steps import Arguments, Chain, Step, steps_of
@@ -45,6 +45,8 @@ class Call:
     values: list[Seen]
     drew: list[bool] = field(default_factory=list)
     used_entropy: list[bool] = field(default_factory=list)
+    #: What `TorchDraws` noted.
+    torch_draws: list[list[int]] = field(default_factory=list)
     result: Any = None
 
 
@@ -57,6 +59,8 @@ class Trial:
     ending: bytes = b""
     #: Whose own code drew or reseeded, outside the transforms: the dataset's (None), or a site's inside.
     inline_draws: list[int | None] = field(default_factory=list)
+    #: What `TorchDraws` noted outside the transforms.
+    torch_draws: list[int] = field(default_factory=list)
     edited_in_place: bool = False
 
 
@@ -67,6 +71,7 @@ class Survey(Chain):
         self._watch = watch
         self._undo = Undo()
         self._entropy = EntropyTrace()
+        self._torch = TorchDraws()
         self._touched: set[int] = set()
 
     def steps(self, site: int, joint: bool) -> tuple[Step, ...]:
@@ -77,11 +82,12 @@ class Survey(Chain):
         self._trial = trial = Trial()
         self._inside: int | None = None
         self._in_step = False
+        self._torch.take()
         self._touched.clear()  # Between reads it is we who look.
         with self._watch.borrowed(seed):
             self._state = self._watch.snapshot(), self._entropy.count
             try:
-                with self._entropy if trace else nullcontext():
+                with self._entropy if trace else nullcontext(), self._torch:
                     trial.sample = self._sites.read(index, self)
                 trial.digest = digest(trial.sample)
             except _Nested:
@@ -118,6 +124,7 @@ class Survey(Chain):
         drew, used_entropy = self._since()
         self._call.drew.append(drew)
         self._call.used_entropy.append(used_entropy)
+        self._call.torch_draws.append(self._torch.take())
         self._call.values.append(_see_joint(step.hands_on(result)) if step.passes else _see(result))
         return result
 
@@ -156,6 +163,7 @@ class Survey(Chain):
     def _note_inline_draws(self) -> None:
         if self._in_step:
             raise _Nested
+        self._trial.torch_draws += self._torch.take()
         if any(self._since()):
             self._trial.inline_draws.append(self._inside)
 

@@ -1,7 +1,6 @@
 """The store for a cache on disk, of either back end. Nothing leaves it that has not been checked."""
 
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,17 @@ from ..errors import CacheError, Damaged
 from .backend import CHECKSUM, ENTRY_BYTES, FORM, LENGTH, START, Reader
 from .extents import BadRow, Extents
 from .files import MANIFEST
-from .layout import ALIGN, Form, Rows
+from .layout import ALIGN, Rows
 from .lmdb_backend import LmdbReader
 from .manifest import LARGEST, Manifest
+from .stored_forms import StoredForms
 from .zarr_reader import ZarrReader
 
 
 class DiskStore:
     """It only reads, takes no lock and holds no descriptor, so it can be opened twice, forked and pickled."""
 
-    def __init__(self, folder: Path, manifest: Manifest, forms: Sequence[Form]) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, forms: StoredForms) -> None:
         """Raises Damaged."""
         self.folder, self.manifest, self.forms = folder, manifest, forms
         self.nbytes = manifest.nbytes
@@ -58,15 +58,18 @@ class DiskStore:
     def rows(self, indices: np.ndarray) -> Rows:
         lengths = self._lengths[indices]
         data, starts, apart = self._reader.fetch(self.origins[indices], self._starts[indices], lengths)
+        form_id = int(self._form_ids[indices[0]])
         try:
-            return self.extents(int(self._form_ids[indices[0]])).checked(data, starts, lengths, apart)
+            rows = self.extents(form_id).checked(data, starts, lengths, apart)
         except BadRow as bad:
             cause = f"the sizes and offsets of sample {indices[bad.row]} do not fit its record"
             raise Damaged(cause, self.folder) from None
+        rows.form = self.forms[form_id]
+        return rows
 
     def extents(self, form_id: int) -> Extents:
         if form_id not in self._extents:
-            self._extents[form_id] = Extents(self.forms[form_id])
+            self._extents[form_id] = Extents(self.forms.as_written(form_id))
         return self._extents[form_id]
 
     def __deepcopy__(self, memo: Any) -> "DiskStore":
@@ -76,7 +79,7 @@ class DiskStore:
         return _reopen, (self.folder, self.manifest.id, self.forms)
 
 
-def _reopen(folder: Path, build: str, forms: Sequence[Form]) -> DiskStore:
+def _reopen(folder: Path, build: str, forms: StoredForms) -> DiskStore:
     if not (folder / MANIFEST).exists() or (manifest := Manifest.read(folder)).id != build:
         raise CacheError(f"The cache {folder} was removed or rebuilt while in use. Wrap or open it again.")
     return DiskStore(folder, manifest, forms)

@@ -49,7 +49,10 @@ class Form(NamedTuple):
 
 
 class Pick(NamedTuple):
-    """`result[key]`, or, when the dataset unpacked `length` values, the `key`th of them."""
+    """`result[key]`, or, when the dataset unpacked `length` values, the `key`th of them.
+
+    A string with a `length` is one of the keys of a dict that has so many.
+    """
 
     key: int | str
     length: int | None = None
@@ -64,7 +67,7 @@ class Hole(NamedTuple):
     def picked(self, value: Any) -> Any:
         """The part of the call's result that lands here."""
         for key, length in self.path:
-            if length is not None and len(value := tuple(value)) != length:
+            if length is not None and len(value := value if type(key) is str else tuple(value)) != length:
                 raise ValueError(f"the transform returned {len(value)} values, not {length}")
             value = value[key]
         return value

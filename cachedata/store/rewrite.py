@@ -1,12 +1,34 @@
 """Other ways to read the same records: with the deferred calls taken out of a form, or with new ones."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import count
+from typing import Any
+
+import numpy as np
 
 from ..errors import CacheError, Damaged
 from .form_table import MOST_NODES
-from .layout import Form, Hole, Pick
+from .layout import Form, Hole, Pick, Rows, Store
 from .stored_forms import MOST_DEPTH, is_numbered
+
+
+class Reformed:
+    """A store's records, read by other forms."""
+
+    def __init__(self, store: Store, forms: Sequence[Form]) -> None:
+        self._store: Any = store._store if isinstance(store, Reformed) else store
+        self.forms, self.nbytes = forms, store.nbytes
+
+    @property
+    def buffer(self) -> np.ndarray | None:
+        return self._store.buffer
+
+    def form_ids(self, indices: np.ndarray) -> np.ndarray:
+        return self._store.form_ids(indices)
+
+    def rows(self, indices: np.ndarray) -> Rows:
+        return replace(self._store.rows(indices), form=self.forms[self.form_ids(indices[:1])[0]])
 
 
 def redeferred(joint: Collection[int], sites: Sequence[int], form: Form) -> Form:
@@ -76,7 +98,7 @@ def _objects(node: Form) -> list[Form]:
 
 
 def _picked(node: Form, pick: Pick) -> Form:
-    if node.tag == "mapping" and pick.length is None and pick.key in node.meta[1]:
+    if node.tag == "mapping" and (pick.length is None or type(pick.key) is str) and pick.key in node.meta[1]:
         return node.children[node.meta[1].index(pick.key)]
     size = len(node.children)
     if node.tag == "sequence" and pick.length in (None, size) and pick.key in range(-size, size):

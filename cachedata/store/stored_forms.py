@@ -62,13 +62,17 @@ class StoredForms(Sequence[Form]):
 
     def __getitem__(self, number: Any) -> Any:
         if number not in self._forms:
-            root = self._roots[number]
-            try:
-                form = _Assembly(self._nodes).record(root)
-            except _MALFORMED as error:
-                raise self._damaged(error) from None
+            form = self.as_written(number)
             self._forms[number] = self._adapt(form) if self._adapt else form
         return self._forms[number]
+
+    def as_written(self, number: int) -> Form:
+        """It accounts for all of a record. An adapted form may leave parts out."""
+        root = self._roots[number]
+        try:
+            return _Assembly(self._nodes).record(root)
+        except _MALFORMED as error:
+            raise self._damaged(error) from None
 
     def _damaged(self, error: Exception) -> Damaged:
         return Damaged(f"the manifest's table of forms cannot be used ({error})", self._folder)

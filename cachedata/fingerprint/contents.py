@@ -1,0 +1,92 @@
+"""Quick digests of what arrays hold, for the check at each epoch's start."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from xxhash import xxh3_64_intdigest as checksum
+
+from ..split.values import is_unread
+
+#: An array is read whole up to this size, or if its rows are this short. That covers labels and boxes.
+_WHOLE_BYTES = 16 << 20
+_SHORT_ROW = 64
+_SHORT_ARRAY = 1024
+_SCATTERED = 2048
+_FEW = 64
+
+
+def reader_of(group: list[Any]) -> Callable[[], Any] | None:
+    """For objects of one class: what reads their contents, or None if they are not arrays."""
+    first, pandas = group[0], sys.modules.get("pandas")
+    if isinstance(first, torch.Tensor):
+        return partial(_tensors, [tensor for tensor in group if not tensor.is_inference()], group[:_FEW])
+    if isinstance(first, np.ndarray):
+        return _arrays([array for array in group if not _is_mapped(array)])
+    if isinstance(first, Image.Image):
+        loaded = [image for image in group if not is_unread(image)] if len(group) <= _FEW else []
+        return lambda: [checksum(image.tobytes()) for image in loaded]
+    if isinstance(first, bytearray | ctypes.Array | ctypes._SimpleCData):  # As in a multiprocessing.Value.
+        return lambda: [checksum(bytes(value)) for value in group]
+    if pandas and isinstance(first, pandas.DataFrame):
+        return lambda: [
+            (name, _digest(np.asarray(column))) for table in group for name, column in table.items()
+        ]
+    if pandas and isinstance(first, pandas.Series):
+        return lambda: [_digest(np.asarray(column)) for column in group]
+    return None
+
+
+def _tensors(counted: list[torch.Tensor], read: list[torch.Tensor]) -> Any:
+    """Torch counts a tensor's edits, but not those that go through numpy or `.data`."""
+    plain = (t.detach() for t in read if t.is_cpu and t.layout == torch.strided and not t.is_nested)
+    numbers = (t.as_subclass(torch.Tensor).numpy(force=True) for t in plain if t.dtype in _NUMPY_DTYPES)
+    return [tensor._version for tensor in counted], list(map(_digest, numbers))
+
+
+_NUMPY_DTYPES = (torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
+
+
+def _arrays(arrays: list[np.ndarray]) -> Callable[[], Any]:
+    if len(arrays) <= _FEW:
+        return lambda: list(map(_digest, arrays))
+    whole = sum(array.nbytes for array in arrays) <= _WHOLE_BYTES
+    views, others = [], []
+    for array in arrays:
+        if array.dtype.hasobject or not array.flags.c_contiguous:
+            others.append(array)
+            continue
+        flat = np.asarray(array).reshape(-1).view(np.uint8)
+        middle = len(flat) // 2
+        views.append(
+            (flat if whole or len(flat) <= _SHORT_ARRAY else flat[middle : middle + _SHORT_ROW]).data
+        )
+    return lambda: (list(map(checksum, views)), [_digest(array, _SHORT_ARRAY) for array in others])
+
+
+def _is_mapped(array: Any) -> bool:
+    """Then its file is the source, and reading it would go to the disk."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return isinstance(array, np.memmap) and array.mode == "r"
+
+
+def _digest(array: np.ndarray, most: int = _WHOLE_BYTES) -> Any:
+    if array.dtype.hasobject:
+        return array.tolist()
+    if array.nbytes <= most or array.nbytes <= _SHORT_ROW * len(array) or array.ndim == 1:
+        return checksum(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    # A few values from the middle of every row show a replaced sample, and a scatter an edit to them all.
+    densest = 1 + int(
+        np.argmin(
+            [abs(s) if n > 1 else np.inf for s, n in zip(array.strides[1:], array.shape[1:], strict=True)]
+        )
+    )
+    middle = [slice(n // 2, n // 2 + 4) if axis == densest else n // 2 for axis, n in enumerate(array.shape)]
+    scatter = np.arange(min(_SCATTERED, most // _SHORT_ROW)) * 2_654_435_761 % array.size
+    return checksum(array[(slice(None), *middle[1:])].tobytes() + array.flat[scatter].tobytes())

@@ -1,0 +1,60 @@
+"""The pictures of a preview, from the records that a build would store."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from .. import rng
+from ..augment.draws import combine
+from ..build.builder import planning
+from ..build.probing import probe, probe_these, spread
+from ..naming import sample_error
+from ..split.plan import Plan, Unsplittable, replay
+from ..split.steps import Chain
+from ..store.decode import Decoder
+from ..store.layout import Record
+from .pictures import normalizations, pictures_in
+
+
+class Row(NamedTuple):
+    index: int  # type: ignore[assignment]
+    cached: list[Image.Image]
+    draws: list[list[Image.Image]]
+
+
+def rows_of(dataset: Any, samples: int, draws: int, seed: int) -> tuple[list[Row], str | None]:
+    """Also returns why the dataset would run uncached, if it would."""
+    count, undoable = len(dataset), normalizations(dataset)
+    indices = spread(count, max(samples, 2))[:samples]
+
+    def row(index: int, cached: Any, read: Callable[[], Any]) -> Row:
+        drawn = []
+        for draw in range(draws):
+            with rng.borrowed(combine(seed, index, draw)):
+                try:
+                    drawn.append(pictures_in(read(), undoable))
+                except Exception as error:
+                    raise sample_error(dataset, index, None, error) from error
+        return Row(index, pictures_in(cached, undoable), drawn)
+
+    try:
+        with planning(dataset) as planner:
+            probe_these(planner, indices, skip=False)
+            probe(planner, skip=True)
+            plan = planner.plan()
+    except Unsplittable as reason:
+        return [row(i, None, partial(dataset.__getitem__, i)) for i in indices], f"{reason}. {reason.fix}"
+    records = planner.records
+    return [row(i, _stored(records[i]), partial(_replayed, records[i], plan)) for i in indices], None
+
+
+def _stored(record: Record) -> list[Any]:
+    decoder = Decoder.of_record(record, lambda hole: None)
+    *calls, sample = record.form.children
+    return [*(decoder.read(call.children[0]) for call in calls), decoder.read(sample)]
+
+
+def _replayed(record: Record, plan: Plan) -> Any:
+    return replay(record.form, partial(Decoder.of_record, record), plan, Chain())

@@ -1,0 +1,127 @@
+"""Randomness that hides from a few probes: it is rare, counted, out of reach, or in one sample only."""
+
+import functools
+import inspect
+import itertools
+import os
+import random
+
+import pytest
+import torch
+from support import Custom, Listed, cache, next_draws, seed_all
+from test_split import double, epoch, names, numbers
+from torchvision import transforms as v1
+
+from cachedata import CacheWarning
+
+CALLS = 0
+
+
+class Every:
+    def __call__(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return -x if self.calls % 1000 == 0 else x
+
+
+def in_a_global(x):
+    global CALLS
+    CALLS += 1
+    return x if CALLS % 100_000 else -x
+
+
+def in_a_closure():
+    calls = 0
+
+    def step(x):
+        nonlocal calls
+        calls += 1
+        return -x if calls == 5000 else x
+
+    return step
+
+
+def in_a_list(x, calls=[0]):  # noqa: B006
+    calls[0] += 1
+    return x + calls[0] // 100_000
+
+
+def in_an_iterator(x, calls=itertools.count(1)):  # noqa: B008
+    return -x if next(calls) % 100_000 == 0 else x
+
+
+@pytest.mark.parametrize("step", [Every(), in_a_global, in_a_closure(), in_a_list, in_an_iterator])
+def test_a_step_that_fires_on_every_nth_call_stays_live_and_those_before_it_do_not(step):
+    cached, live = names(double, step, items=numbers())
+    assert (cached, len(live)) == (["double"], 1)
+
+
+def test_a_dataset_that_keeps_the_number_of_its_open_shard_is_cached():
+    def getitem(self, index):
+        if self.shard != index // 10:
+            self.shard, self.loaded = index // 10, self.items[index // 10 * 10 :][:10]
+        return self.loaded[index % 10]
+
+    dataset = Custom(getitem, list(range(40)))
+    dataset.shard = -1
+    assert list(cache(dataset)) == list(range(40))
+
+
+@functools.cache
+def out_of_reach():
+    return torch.Generator()
+
+
+def newly_seeded():
+    generator = torch.Generator()
+    generator.seed()
+    return torch.rand((), generator=generator)
+
+
+def put_back():
+    with torch.random.fork_rng(devices=[]):
+        return torch.rand(())
+
+
+HIDDEN = {
+    "fresh random": lambda: random.Random().random(),
+    "system": lambda: int.from_bytes(os.urandom(4)) / 2**32,
+    "fresh torch": newly_seeded,
+    "out of reach": lambda: torch.rand((), generator=out_of_reach()),
+    "put back": put_back,
+}
+
+
+@pytest.mark.parametrize("draw", HIDDEN.values(), ids=list(HIDDEN))
+def test_a_hidden_draw_that_almost_never_fires(draw):
+    assert names(double, lambda x: x + (draw() < 1e-6), items=numbers()) == (["double"], ["<lambda>"])
+
+
+@pytest.mark.parametrize("draw", HIDDEN.values(), ids=list(HIDDEN))
+def test_a_hidden_draw_in_one_sample_moves_the_cut_and_is_remembered(draw, tmp_path):
+    def sometimes(x):
+        return x + draw() if x == 2 * 37 else x
+
+    dataset = Listed(numbers(100), v1.Compose([double, sometimes]))
+    seed_all(0)
+    expected = next_draws()
+    seed_all(0)
+    cached = cache(dataset, path=tmp_path)
+    assert next_draws() == expected
+    assert cached.explain().live == ["sometimes"]
+    assert (epoch(cached) != epoch(cached)).nonzero()[:, 0].tolist() == [37]
+    again = cache(dataset, path=tmp_path)
+    assert (again._found, again.explain().live, len(list(tmp_path.iterdir()))) == (True, ["sometimes"], 1)
+
+
+def test_the_warning_gives_the_line_that_draws_and_the_fix():
+    def getitem(self, index):
+        item = self.transform(self.items[index])
+        flipped = random.random() < 0.5
+        return item, flipped
+
+    line = inspect.getsourcelines(getitem)[1] + 2
+    with pytest.warns(
+        CacheWarning, match=rf'test_detectors.py, line {line}, for sample 0\).*only="'
+    ) as caught:
+        cache(Custom(getitem, numbers(), lambda x: x + torch.rand(1)))
+    assert len(caught) == 1
