@@ -100,6 +100,29 @@ def test_what_the_cached_stage_does_not_read_changes_nothing():
     assert cached._for_epoch() is pipeline
 
 
+def test_counters_of_every_kind_are_not_taken_for_settings():
+    counts, shared, tensor = {"reads": 0, "live": 0, "scale": 1}, multiprocessing.Value("i"), torch.zeros(4)
+
+    def getitem(self, index):
+        counts["reads"] += 1
+        shared.value += 1
+        tensor[index] += 1
+        return self.transform(index * counts["scale"])
+
+    def live(value):
+        counts["live"] += 1
+        return value + 0 * torch.rand(())
+
+    dataset = Custom(getitem, range(4), live)
+    batches = loader(cache(dataset), 4)
+    dataset[2]
+    shared.value = 0
+    assert [next(iter(batches)).tolist() for _ in range(2)] == [[0, 1, 2, 3]] * 2
+    assert shared.value == 0
+    counts["scale"] = 2
+    assert next(iter(batches)).tolist() == [0, 2, 4, 6]
+
+
 def test_a_replaced_row_of_a_large_array():
     rows = np.zeros((70, 3, 300, 300), np.uint8).transpose(0, 2, 3, 1)
     batches = loader(cache(Custom(lambda self, i: int(self.items[i].max()), rows)), 70)

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import os
 import random
+import time
 
 import pytest
 import torch
@@ -49,10 +50,24 @@ def in_an_iterator(x, calls=itertools.count(1)):  # noqa: B008
     return -x if next(calls) % 100_000 == 0 else x
 
 
-@pytest.mark.parametrize("step", [Every(), in_a_global, in_a_closure(), in_a_list, in_an_iterator])
+class Logging:
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, x):
+        self.seen.append(x)
+        return x if len(self.seen) % 1000 else -x
+
+
+@pytest.mark.parametrize("step", [Every(), Logging(), in_a_global, in_a_closure(), in_a_list, in_an_iterator])
 def test_a_step_that_fires_on_every_nth_call_stays_live_and_those_before_it_do_not(step):
     cached, live = names(double, step, items=numbers())
     assert (cached, len(live)) == (["double"], 1)
+
+
+def test_a_generator_that_is_seeded_from_the_clock():
+    assert names(lambda x: x + random.Random(int(time.time())).random(), items=numbers())[1] == ["<lambda>"]
+    assert names(lambda x: x + (time.time() < 0), items=numbers())[1] == []
 
 
 def test_a_dataset_that_keeps_the_number_of_its_open_shard_is_cached():

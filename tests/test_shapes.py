@@ -187,13 +187,23 @@ def class_that_holds_a_compose(folder):
     return Plain(prepare=Evaluation())
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @shape([], "RandomResizedCropAndInterpolation")
 def timm_training(folder):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HUB_OFFLINE", "1")
-        from timm.data import create_transform
+    from timm.data import create_transform
 
     return listed(create_transform(8, is_training=True, auto_augment="rand-m9-n2", re_prob=0.5))
+
+
+@shape(["Resize", "CenterCrop"], "ToTensor")
+def timm_evaluation(folder):
+    from timm.data import create_transform
+
+    return listed(create_transform(8))
 
 
 class Chained:
@@ -260,9 +270,7 @@ def tokens(folder):
 
 
 def table(transform):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HUB_OFFLINE", "1")
-        from datasets import Dataset
+    from datasets import Dataset
 
     return Dataset.from_dict({"image": pictures(8), "label": list(range(8))}).with_transform(transform)
 

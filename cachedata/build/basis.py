@@ -12,7 +12,7 @@ from ..fingerprint.walker import Walker
 from ..loading import Loads
 from ..split.albumentations import Reseeded
 from ..split.extended import Extended
-from ..split.plan import Plan
+from ..split.plan import Plan, replay_record
 from ..split.planner import Planner
 from ..split.sites import Sites
 from ..split.steps import is_container, steps_of
@@ -49,8 +49,8 @@ class Basis:
         )
         self._remember()
         if planner.probes:
-            with suppress(Exception):
-                recompute(planner, plan, planner.probes[0])
+            with suppress(Exception), planner.watch.borrowed(0):
+                replay_record(recompute(planner, plan, planner.probes[0]), plan)
             self._watched.scratch.extend(pair for pair in sites.working().changes() if not _is_data(*pair))
             self._state.forgive(self._watched.scratch)
 

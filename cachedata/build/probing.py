@@ -29,7 +29,7 @@ def spread(count: int, wanted: int) -> list[int]:
 def probe(planner: Planner, skip: bool, wanted: int | None = None, unreadable: Collection[int] = ()) -> None:
     """Probes until the planner has seen `wanted` samples: by default, enough for a build."""
     count = len(planner.sites.dataset)
-    wanted = wanted or min(max(count // 64, 4), 8)
+    wanted = wanted or min(max(count // 512, 4), 8)
     spare = random.Random(count).sample(range(count), min(count, 2 * _MOST_FAILURES)) if skip else []
     errors: list[CacheError] = []
     for index in dict.fromkeys(chain(spread(count, wanted), spare)):

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,19 @@ from ..split.values import is_unread
 _WHOLE_BYTES = 16 << 20
 _SHORT_ROW = 64
 _SHORT_ARRAY = 1024
-_SCATTERED = 2048
+_SCATTERED = 1024
 _FEW = 64
+_NUMPY_DTYPES = (torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
+
+
+class _Tensors(NamedTuple):
+    edits: list[int]
+    contents: list[Any]
+
+
+def contents_in(reading: Any) -> Any:
+    """Less the count of edits, which also rises when one is undone."""
+    return reading.contents if type(reading) is _Tensors else reading
 
 
 def reader_of(group: list[Any]) -> Callable[[], Any] | None:
@@ -46,10 +57,7 @@ def _tensors(counted: list[torch.Tensor], read: list[torch.Tensor]) -> Any:
     """Torch counts a tensor's edits, but not those that go through numpy or `.data`."""
     plain = (t.detach() for t in read if t.is_cpu and t.layout == torch.strided and not t.is_nested)
     numbers = (t.as_subclass(torch.Tensor).numpy(force=True) for t in plain if t.dtype in _NUMPY_DTYPES)
-    return [tensor._version for tensor in counted], list(map(_digest, numbers))
-
-
-_NUMPY_DTYPES = (torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
+    return _Tensors([tensor._version for tensor in counted], list(map(_digest, numbers)))
 
 
 def _arrays(arrays: list[np.ndarray]) -> Callable[[], Any]:
@@ -81,12 +89,15 @@ def _digest(array: np.ndarray, most: int = _WHOLE_BYTES) -> Any:
         return array.tolist()
     if array.nbytes <= most or array.nbytes <= _SHORT_ROW * len(array) or array.ndim == 1:
         return checksum(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    # A few values from the middle of every row show a replaced sample, and a scatter an edit to them all.
-    densest = 1 + int(
-        np.argmin(
-            [abs(s) if n > 1 else np.inf for s, n in zip(array.strides[1:], array.shape[1:], strict=True)]
-        )
+    # The centre of every row shows a replaced sample, and a scatter shows an edit to them all.
+    array = np.asarray(array).transpose(
+        0, *sorted(range(1, array.ndim), key=lambda axis: -array.strides[axis])
     )
-    middle = [slice(n // 2, n // 2 + 4) if axis == densest else n // 2 for axis, n in enumerate(array.shape)]
+    centre = tuple(side // 2 for side in array.shape[1:])
+    if array.flags.c_contiguous:  # Eight bytes cost no more than one.
+        start = min(int(np.ravel_multi_index(centre, array.shape[1:])) * array.itemsize, array[0].nbytes - 8)
+        centres = array.reshape(len(array), -1).view(np.uint8)[:, start : start + 8].view(np.uint64)[:, 0]
+    else:
+        centres = array[(slice(None), *centre)]
     scatter = np.arange(min(_SCATTERED, most // _SHORT_ROW)) * 2_654_435_761 % array.size
-    return checksum(array[(slice(None), *middle[1:])].tobytes() + array.flat[scatter].tobytes())
+    return checksum(centres.copy().tobytes() + array[np.unravel_index(scatter, array.shape)].tobytes())

@@ -22,7 +22,7 @@ import numpy as np
 from ..split.detect import own_dict
 from ..split.finding import outer_names
 from ..split.marks import Marked
-from .contents import reader_of
+from .contents import contents_in, reader_of
 from .libraries import is_library
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath)
@@ -110,11 +110,17 @@ class State:
             for place in reversed(range(len(now)) if id(now[0]) in scratch or differs(now, old) else ()):
                 if id(now[place]) in scratch or differs(now[place], old[place]):
                     container, before = now.pop(place), old.pop(place)
-                    for key in before if type(before) is dict and len(before) <= _FEW else ():
+                    # A counter may be kept among settings.
+                    for key in before if type(container) is dict and len(before) <= _FEW else ():
                         get = partial(dict.get, container, key, _ABSENT)
-                        if not differs(get(), before[key]):
+                        if type(key) is str and not differs(get(), before[key]):
                             self._bindings.append(Binding(label, container, get, before[key]))
-        self._contents = [(label, read, read()) for label, read, _ in self._contents]
+        readings = ((label, read, read(), old) for label, read, old in self._contents)
+        self._contents = [
+            (label, read, now)
+            for label, read, now, old in readings
+            if not differs(contents_in(now), contents_in(old))
+        ]
         for _, _, space, names in self._spaces:
             names.update(space)
 
@@ -128,7 +134,9 @@ class State:
         for cls in classes:
             if issubclass(cls, _IMMUTABLE + _UNWATCHED):
                 continue
-            group: list[Any] = values if len(classes) == 1 else [value for value in values if type(value) is cls]
+            group: list[Any] = (
+                values if len(classes) == 1 else [value for value in values if type(value) is cls]
+            )
             if issubclass(cls, tuple | frozenset):
                 self._follow(label, chain.from_iterable(group))
                 continue

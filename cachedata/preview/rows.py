@@ -11,8 +11,7 @@ from ..augment.draws import combine
 from ..build.builder import planning
 from ..build.probing import probe, probe_these, spread
 from ..naming import sample_error
-from ..split.plan import Plan, Unsplittable, replay
-from ..split.steps import Chain
+from ..split.plan import Unsplittable, replay_record
 from ..store.decode import Decoder
 from ..store.layout import Record
 from .pictures import normalizations, pictures_in
@@ -47,14 +46,10 @@ def rows_of(dataset: Any, samples: int, draws: int, seed: int) -> tuple[list[Row
     except Unsplittable as reason:
         return [row(i, None, partial(dataset.__getitem__, i)) for i in indices], f"{reason}. {reason.fix}"
     records = planner.records
-    return [row(i, _stored(records[i]), partial(_replayed, records[i], plan)) for i in indices], None
+    return [row(i, _stored(records[i]), partial(replay_record, records[i], plan)) for i in indices], None
 
 
 def _stored(record: Record) -> list[Any]:
     decoder = Decoder.of_record(record, lambda hole: None)
     *calls, sample = record.form.children
     return [*(decoder.read(call.children[0]) for call in calls), decoder.read(sample)]
-
-
-def _replayed(record: Record, plan: Plan) -> Any:
-    return replay(record.form, partial(Decoder.of_record, record), plan, Chain())

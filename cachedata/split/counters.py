@@ -5,6 +5,7 @@ probe. What gives it away is that its results change when the counter does.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from .finding import MOST_TRANSFORMS, outer_names
 
 #: How far a counter is wound forward, and what any test of it is then made to answer.
 WINDINGS = ((1_000_003, True), (1, False), (101, None))
+_ROUND = math.lcm(*range(1, 17), 2**12, 10**6)
 _ABSENT = object()
 
 
@@ -28,7 +30,8 @@ class _Place(NamedTuple):
 class Counters:
     """The whole numbers that `roots` can reach, and which of them count."""
 
-    def __init__(self, roots: Iterable[Any], ignoring: Iterable[Any] = ()) -> None:
+    def __init__(self, roots: Iterable[Any], ignoring: Iterable[Any] = (), lengths: bool = False) -> None:
+        """With `lengths`, a list that grows counts too."""
         roots, ignoring = list(roots), list(ignoring)
         things = {id(thing): thing for root in roots for thing in reachable(root, ignoring)}
         self._numbers = [
@@ -40,6 +43,7 @@ class Counters:
             thing for thing in things.values() if type(thing) is itertools.count and id(thing) not in placed
         )
         self._numbers += [_Place("", partial(next, itertools.repeat(thing)), _cannot_wind) for thing in fixed]
+        self._numbers = [p for p in self._numbers if lengths or type(p.get()) is not list]
         self._readings: list[int | None] = []
         self._counting: dict[int, _Place] = {}
         self._epochs = [
@@ -69,11 +73,16 @@ class Counters:
             for place in (*self._counting.values(), *self._epochs):
                 value = place.get()
                 restoring.callback(place.put, value)
-                start, wound = (_reading(value) or 0) + by, int if answer is None else _RIGGED[answer]
-                place.put(
-                    map(wound, itertools.count(start)) if type(value) is itertools.count else wound(start)
-                )
+                place.put(_wound(value, by, answer))
             yield
+
+
+def _wound(value: Any, by: int, answer: bool | None) -> Any:
+    if type(value) is list:  # A length cannot be rigged, but it can be round.
+        length = _ROUND + {True: 0, False: 1, None: by}[answer]
+        return type("Long", (list,), {"__len__": lambda _: length})(value)
+    start, number = (_reading(value) or 0) + by, int if answer is None else _RIGGED[answer]
+    return map(number, itertools.count(start)) if type(value) is itertools.count else number(start)
 
 
 def _cannot_wind(value: Any) -> None:
@@ -84,7 +93,7 @@ def _reading(value: Any) -> int | None:
     if type(value) is itertools.count:
         start = repr(value)[6:-1].partition(",")[0]
         return int(start) if start.isdecimal() else None
-    return value if type(value) is int else None
+    return len(value) if type(value) is list else value if type(value) is int else None
 
 
 def _places(thing: Any) -> Iterator[_Place]:

@@ -20,7 +20,8 @@ from .. import rng
 from .marks import Marked, mark_of
 
 # Their code is not searched for generators; their objects are.
-_LIBRARIES = frozenset({"torch", "torchvision", "numpy", "PIL", "cachedata", *sys.stdlib_module_names})
+_PACKAGES = "torch torchvision numpy PIL cachedata albumentations albucore pydantic pandas pyarrow"
+_LIBRARIES = frozenset({*_PACKAGES.split(), *sys.stdlib_module_names})
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, os.PathLike)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _MOST_ITEMS = 64

@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .detect import Watch, code_names, is_users, reachable
 
+_EVER_NEW = ("time", "time_ns", "now", "getpid")
+_SEEDING = frozenset({"default_rng", "RandomState", "Random", "manual_seed"})
 _HIDING = frozenset({"Generator", "fork_rng", "set_rng_state"})
 
 
@@ -40,6 +42,10 @@ class EntropyTrace:
             name = function.__name__
             if name in ("urandom", "getrandom"):
                 self.count += not _is_harmless(frame)
+            elif name in _EVER_NEW:  # To time itself is harmless, and to seed a generator with it is not.
+                self.count += is_users(frame.f_globals.get("__name__")) and not _SEEDING.isdisjoint(
+                    frame.f_code.co_names
+                )
             elif name == "seed":
                 self.count += isinstance(function.__self__, torch.Generator)
         elif event == "call" and frame.f_code is random.Random.seed.__code__:

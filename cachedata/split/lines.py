@@ -68,4 +68,9 @@ class _Finder:
 
 
 def _is_written_by_user(frame: FrameType) -> bool:
-    return is_users(frame.f_globals.get("__name__")) and "-packages/" not in frame.f_code.co_filename
+    module = str(frame.f_globals.get("__name__"))
+    return (
+        is_users(module)
+        and not module.startswith("namedtuple_")
+        and "-packages/" not in frame.f_code.co_filename
+    )

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from ..store.decode import Decoder
-from ..store.layout import Form, Hole
+from ..store.layout import Form, Hole, Record
 from .steps import Arguments, Chain, Step
 
 
@@ -69,6 +70,10 @@ def replay(form: Form, open_record: Callable[[Any], Decoder], plan: Plan, chain:
         stored = decoder.read(call.children[0])
         results.append(chain.run(cut.live, Arguments(*stored) if cut.joint else Arguments((stored,), {})))
     return decoder.read(sample)
+
+
+def replay_record(record: Record, plan: Plan, chain: Chain | None = None) -> Any:
+    return replay(record.form, partial(Decoder.of_record, record), plan, chain or Chain())
 
 
 def is_tangled(form: Form, plan: Plan) -> bool:

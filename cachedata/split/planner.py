@@ -54,6 +54,7 @@ class Planner:
         self._needed: set[int] = set()
         self._adopted: set[int] = set()
         self._seconds: list[float] = []
+        self._latest: tuple[dict[str, Any], Plan] | None = None
         self._own_counters = Counters(())
         self._step_counters: dict[tuple[int, int], Counters] = {}
         #: The steps whose results depend on a counter, by site and place.
@@ -61,7 +62,7 @@ class Planner:
 
     def _find_counters(self) -> None:
         self._step_counters = {
-            (site, place): Counters([step.function])
+            (site, place): Counters([step.function], lengths=True)
             for site in set(self.sites.in_use) - self.sites.seen_through
             for place, step in enumerate(steps_of(self.sites.transforms[site]))
             if not rule_for(step.function)
@@ -116,7 +117,11 @@ class Planner:
 
     def plan(self) -> Plan:
         """Raises Unsplittable, or CacheError if a probe cannot be stored."""
-        return self._settled(self._plan)
+        # A build on disk asks twice: to look for a cache, and to make one.
+        if self._latest is None or self._latest[0] != self.hints(self.probes):
+            plan = self._settled(self._plan)
+            self._latest = self.hints(self.probes), plan
+        return self._latest[1]
 
     def _settled(self, action: Callable[[], T]) -> T:
         """Does `action`, with another choice of sites each time that it finds no safe cut."""
@@ -131,7 +136,7 @@ class Planner:
             except Unsplittable as reason:
                 self._fallbacks.after(reason)
             self._culprits.update(self.probes if self._current is None else [self._current])
-            self._trials, self._needed = {}, set(self._adopted)
+            self._trials, self._needed, self._latest = {}, set(self._adopted), None
 
     def _probe(self, index: int) -> None:
         self._current = index

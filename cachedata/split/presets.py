@@ -1,4 +1,7 @@
-"""Spells out what `weights.transforms()` does, so that its images are stored before they become floats."""
+"""Spells out what `weights.transforms()` and timm's `MaybeToTensor` do.
+
+Then their images are stored before they become floats.
+"""
 
 from typing import Any
 
@@ -9,8 +12,8 @@ _PRESETS = ("ImageClassification", "SemanticSegmentation", "ObjectDetection")
 
 
 class _ByInput:
-    def __init__(self, before: list[Any], after: list[Any]) -> None:
-        self.pil = v1.Compose([*before, v1.PILToTensor(), *after])
+    def __init__(self, before: list[Any], convert: Any, after: list[Any]) -> None:
+        self.pil = v1.Compose([*before, convert, *after])
         self.tensor = v1.Compose([*before, *after])
 
     def __call__(self, img: Any) -> Any:
@@ -20,6 +23,8 @@ class _ByInput:
 def spelled_out(preset: Any) -> _ByInput | None:
     """None for anything else. Like every cut, the result is proved against the preset itself."""
     cls = type(preset)
+    if (cls.__module__, cls.__name__) == ("timm.data.transforms", "MaybeToTensor"):
+        return _ByInput([], v1.ToTensor(), [])
     if cls.__module__ != "torchvision.transforms._presets" or cls.__name__ not in _PRESETS:
         return None
     before, after = [], [v1.ConvertImageDtype(torch.float32)]
@@ -29,4 +34,4 @@ def spelled_out(preset: Any) -> _ByInput | None:
         before.append(v1.CenterCrop(size))
     if hasattr(preset, "mean"):
         after.append(v1.Normalize(preset.mean, preset.std))
-    return _ByInput(before, after)
+    return _ByInput(before, v1.PILToTensor(), after)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..store.decode import Decoder
 from ..store.layout import Record
 from .albumentations import Reseeded
 from .detect import Watch
-from .plan import Plan, Unsplittable, replay
+from .plan import Plan, Unsplittable, replay_record
 from .sites import Sites
 from .steps import Arguments, Chain, Step
 from .survey import Survey, Trial, trial_seed
@@ -33,7 +32,7 @@ class Proof:
         for index, pair in trials.items():
             for run, trial in enumerate(pair):
                 seed, record = trial_seed(index, run), records[index]
-                if self._outcome(seed, partial(_replay, record, self.plan, Chain())) == (
+                if self._outcome(seed, partial(replay_record, record, self.plan)) == (
                     trial.digest,
                     trial.ending,
                 ):
@@ -82,13 +81,9 @@ class _Recorded(Chain):
 
 def _fits_results(record: Record, plan: Plan, trial: Trial) -> bool:
     try:
-        return digest(_replay(record, plan, _Recorded(plan, trial))) == digest(trial.sample)
+        return digest(replay_record(record, plan, _Recorded(plan, trial))) == digest(trial.sample)
     except (LookupError, StopIteration, TypeError, ValueError):
         return False
-
-
-def _replay(record: Record, plan: Plan, chain: Chain) -> Any:
-    return replay(record.form, partial(Decoder.of_record, record), plan, chain)
 
 
 def _differs(index: int) -> Unsplittable:

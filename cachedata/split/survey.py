@@ -1,12 +1,14 @@
 """Watches the whole pipeline run on one sample, step by step."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
 from ..augment.kinds import Kind, kind_of
+from ..augment.rules import rule_for
 from ..naming import sample_error
 from ..store.encode import ChangedSince, Encoder, Unstorable
 from .detect import Watch
@@ -73,6 +75,9 @@ class Survey(Chain):
         self._entropy = EntropyTrace()
         self._torch = TorchDraws()
         self._touched: set[int] = set()
+        #: The slow detectors, while they are on.
+        self._detectors = ExitStack()
+        self._closely = False
 
     def steps(self, site: int, joint: bool) -> tuple[Step, ...]:
         return steps_of(self._sites.transforms[site], joint)
@@ -80,6 +85,7 @@ class Survey(Chain):
     def trial(self, index: int, seed: int, trace: bool = False) -> Trial:
         """`trace` also looks for entropy. Leave it off in a first run, where lazy imports ask for some."""
         self._trial = trial = Trial()
+        self._trace = trace
         self._inside: int | None = None
         self._in_step = False
         self._torch.take()
@@ -87,7 +93,7 @@ class Survey(Chain):
         with self._watch.borrowed(seed):
             self._state = self._watch.snapshot(), self._entropy.count
             try:
-                with self._entropy if trace else nullcontext(), self._torch:
+                with self._watching(closely=True):
                     trial.sample = self._sites.read(index, self)
                 trial.digest = digest(trial.sample)
             except _Nested:
@@ -106,6 +112,22 @@ class Survey(Chain):
         self._sites.touched |= self._touched
         return trial
 
+    @contextmanager
+    def _watching(self, closely: bool) -> Iterator[None]:
+        """The slow detectors are for the user's code. On ours they would double the cost of a probe."""
+        before = self._closely
+        self._switch(closely)
+        try:
+            yield
+        finally:
+            self._switch(before)
+
+    def _switch(self, closely: bool) -> None:
+        self._detectors.close()
+        self._closely = closely
+        for detector in (self._torch, self._entropy)[: closely * (1 + self._trace)]:
+            self._detectors.enter_context(detector)
+
     def _loads_without_spies(self, index: int) -> bool:
         try:
             self._sites.read(index, None)
@@ -118,14 +140,20 @@ class Survey(Chain):
         opens.owner = self._call.site, len(self._call.drew)  # If it stays live, its files are no sources.
         self._in_step = True
         try:
-            result = super().call(step, arguments)
+            with self._watching(closely=not rule_for(step.function)):
+                result = super().call(step, arguments)
         finally:
             opens.owner, self._in_step = None, False
         drew, used_entropy = self._since()
         self._call.drew.append(drew)
         self._call.used_entropy.append(used_entropy)
         self._call.torch_draws.append(self._torch.take())
-        self._call.values.append(_see_joint(step.hands_on(result)) if step.passes else _see(result))
+        self._live |= drew and step.mark != "deterministic"
+        if self._live:  # It will not be stored.
+            kind = _kind(step.hands_on(result)) if step.passes else kind_of(result)
+            self._call.values.append(Seen(None, kind, None))
+        else:
+            self._call.values.append(_see_joint(step.hands_on(result)) if step.passes else _see(result))
         return result
 
     def touched(self, site: int, harmless: bool) -> None:
@@ -144,6 +172,10 @@ class Survey(Chain):
         return result
 
     def called(self, site: int, arguments: Arguments) -> Any:
+        with self._watching(closely=False):
+            return self._called(site, arguments)
+
+    def _called(self, site: int, arguments: Arguments) -> Any:
         trial = self._trial
         self._note_inline_draws()
         # Equal small values are one object, wherever they come from.
@@ -155,6 +187,7 @@ class Survey(Chain):
         follows = {call.site for call in trial.calls if not given.isdisjoint(map(id, pieces(call.result)))}
         self._undo.keep(arguments)
         seen = _see_joint(arguments) if arguments.joint else _see(arguments.args[0])
+        self._live = False
         self._call = call = Call(site, arguments.joint, follows, [seen])
         call.result = self.run(self.steps(site, arguments.joint), arguments)
         trial.calls.append(call)
@@ -178,7 +211,11 @@ def _is_empty(value: Any) -> bool:
 
 
 def _see_joint(arguments: Arguments) -> Seen:
-    return replace(_see(tuple(arguments)), kind=None if arguments.kwargs else kind_of(arguments.args))
+    return replace(_see(tuple(arguments)), kind=_kind(arguments))
+
+
+def _kind(arguments: Arguments) -> Kind | None:
+    return None if arguments.kwargs else kind_of(arguments.args)
 
 
 def _see(value: Any) -> Seen:
