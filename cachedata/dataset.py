@@ -203,6 +203,8 @@ class CachedDataset(Dataset[Any]):
     def _for_epoch(self) -> Pipeline:
         """The pipeline for an epoch that starts now. Our loader asks at each epoch's first `next()`."""
         self._follow_original()
+        if self._pipeline.store is None and len(self._pipeline.source) != len(self):
+            self._pipeline = Pipeline(self._pipeline.source, {}, None)
         if (basis := self._basis) is None:
             return self._pipeline
         if change := basis.stale_because() or (self._loaded and self._loaded.drift(basis.reads)):

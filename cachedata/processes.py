@@ -129,6 +129,9 @@ class _Feed:
 
 
 class _Job(Dataset[Any]):
+    #: Whether this process is a spawned worker.
+    came_by_value = False
+
     def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None] | None) -> None:
         self._job, self.init = job, init
 
@@ -146,6 +149,7 @@ class _Job(Dataset[Any]):
 
 
 def _unpacked(data: bytes) -> _Job:
+    _Job.came_by_value = True
     return _Job(*pickle.loads(data))
 
 
@@ -155,7 +159,9 @@ class _Pickled:
     def __init__(self, value: Any) -> None:
         try:
             self._bytes = bytes(ForkingPickler.dumps(value))
-        except (pickle.PicklingError, AttributeError):  # It holds a class that came here by value.
+        except (pickle.PicklingError, AttributeError):
+            if not _Job.came_by_value:  # Otherwise it may hold a class that did.
+                raise
             self._bytes = portable.dumps(value, between_processes=True)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -130,6 +130,13 @@ def test_a_replaced_row_of_a_large_array():
     assert next(iter(batches)).nonzero().tolist() == [[41]]
 
 
+def test_a_dataset_that_runs_uncached_may_shrink():
+    with pytest.warns(CacheWarning):
+        cached = cache(Custom(lambda self, i: self.items[i] + torch.rand(()), [1, 2, 3]))
+    del cached.items[2]
+    assert len(next(iter(loader(cached, 9)))) == 2
+
+
 def test_a_table():
     import pandas
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from support import Custom, Listed, cache, next_draws, seed_all
+from support import Custom, Listed, assert_same_samples, cache, next_draws, seed_all
 from test_split import double, epoch, names, numbers
 from torchvision import transforms as v1
 
@@ -126,6 +126,25 @@ def test_a_hidden_draw_in_one_sample_moves_the_cut_and_is_remembered(draw, tmp_p
     assert (epoch(cached) != epoch(cached)).nonzero()[:, 0].tolist() == [37]
     again = cache(dataset, path=tmp_path)
     assert (again._found, again.explain().live, len(list(tmp_path.iterdir()))) == (True, ["sometimes"], 1)
+
+
+def test_a_dataset_that_passes_state_to_its_own_method_runs_uncached():
+    class Passing(Listed):
+        current = 0
+
+        def __init__(self):
+            super().__init__(numbers())
+            self.noise = self.add_noise
+
+        def add_noise(self, x):
+            return x + self.current + torch.rand(1)
+
+        def __getitem__(self, index):
+            self.current = index
+            return self.noise(self.items[index])
+
+    with pytest.warns(CacheWarning, match="runs uncached"):
+        assert_same_samples(cache(Passing()), Passing())
 
 
 def test_the_warning_gives_the_line_that_draws_and_the_fix():

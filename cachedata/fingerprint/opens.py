@@ -108,15 +108,23 @@ def _tap() -> None:
     for holder, name in ((os, "stat"), (torch.ops.image, "read_file"), (sys.modules.get("cv2"), "imread")):
         if (function := getattr(holder, name, None)) is not None:
             _tapped.append((holder, name, function))
-            setattr(holder, name, partial(_tapped_call, function))
+            setattr(holder, name, _Tap(function))
 
 
-def _tapped_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with suppress(Exception):  # The call itself will say what is wrong with its arguments.
-        # That a folder exists says nothing of what is in it.
-        if "dir_fd" not in kwargs and stamp_of(path := os.fsdecode(args[0]))[0] != FOLDER:
-            _tell(path)
-    return function(*args, **kwargs)
+class _Tap:
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with suppress(Exception):  # The call itself will say what is wrong with its arguments.
+            # That a folder exists says nothing of what is in it.
+            if "dir_fd" not in kwargs and stamp_of(path := os.fsdecode(args[0]))[0] != FOLDER:
+                _tell(path)
+        return self._function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Torch looks an operator's overloads up by its name."""
+        return getattr(self._function, name)
 
 
 _IDLE = {}.get  # type: ignore[var-annotated]

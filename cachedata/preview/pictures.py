@@ -42,7 +42,8 @@ def pictures_in(sample: Any, undoable: list[Normalization]) -> list[Image.Image]
     pictures = list(islice(filter(None, drawn), _MOST_PICTURES))
     for group in boxes if pictures else ():
         if group.shape[-1] == 4:
-            for corners in convert_bounding_box_format(group, new_format="XYXY").tolist():
+            for x, y, other_x, other_y in convert_bounding_box_format(group, new_format="XYXY").tolist():
+                corners = min(x, other_x), min(y, other_y), max(x, other_x), max(y, other_y)
                 ImageDraw.Draw(pictures[0]).rectangle(
                     corners, outline="red", width=1 + pictures[0].width // 200
                 )

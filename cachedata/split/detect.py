@@ -126,6 +126,13 @@ def holds_stochastic(root: Any, ignoring: Sequence[Any] = ()) -> bool:
     return any(type(thing) is not Marked or id(thing.__wrapped__) not in known for thing in marked)
 
 
+def names_attribute(root: Any, holder: Any, name: str) -> bool:
+    """Whether `root` leads to `holder`, as a bound method does, and its own code has that name in it."""
+    functions = (thing for thing in reachable(root, [holder]) if type(thing) is FunctionType)
+    named = any(is_users(f.__module__) and name in code_names(f.__code__) for f in functions)
+    return named and any(thing is holder for thing in reachable(root))
+
+
 def reachable(root: Any, ignoring: Iterable[Any] = ()) -> Iterator[Any]:
     """Objects reached through attributes, closures and the globals that code names; the nearest first."""
     seen = {id(thing): thing for thing in ignoring}

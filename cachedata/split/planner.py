@@ -15,7 +15,7 @@ from ..store.layout import Record
 from .capture import Capture, CutFails
 from .counters import WINDINGS, Counters
 from .cutting import Evidence, decide, would_cache_work
-from .detect import Watch, holds_stochastic
+from .detect import Watch, holds_stochastic, names_attribute
 from .fallbacks import Fallbacks
 from .lines import drawing_line
 from .plan import Plan, Unsplittable, is_tangled
@@ -163,6 +163,9 @@ class Planner:
         for site in self.sites.seen_through:
             if next(self.sites.working(site).changes(), None):
                 raise Unsplittable(f"`{self.sites.names[site]}` keeps state", _MOVE_CODE, site)
+        for holder, name in self.sites.working().changes():
+            if any(names_attribute(transform, holder, name) for transform in self._in_use()):
+                raise Unsplittable(f"it sets `{name}` for a transform to read", "Pass that as an argument.")
         self._trials[index] = pair
 
     def _plan(self) -> Plan:
