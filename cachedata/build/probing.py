@@ -10,6 +10,7 @@ import torch
 
 from ..errors import CacheError
 from ..split.capture import Capture
+from ..split.detect import users_functions
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store.extents import Extents
@@ -29,7 +30,9 @@ def spread(count: int, wanted: int) -> list[int]:
 def probe(planner: Planner, skip: bool, wanted: int | None = None, unreadable: Collection[int] = ()) -> None:
     """Probes until the planner has seen `wanted` samples: by default, enough for a build."""
     count = len(planner.sites.dataset)
-    wanted = wanted or min(max(count // 512, 4), 8)
+    # Without code of the user's there is little to find out, and a short build would feel each probe.
+    fewest = 4 if any(users_functions([planner.sites.dataset])) else 2
+    wanted = wanted or min(max(count // 512, fewest), 8)
     spare = random.Random(count).sample(range(count), min(count, 2 * _MOST_FAILURES)) if skip else []
     errors: list[CacheError] = []
     for index in dict.fromkeys(chain(spread(count, wanted), spare)):

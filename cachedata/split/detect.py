@@ -126,10 +126,14 @@ def holds_stochastic(root: Any, ignoring: Sequence[Any] = ()) -> bool:
     return any(type(thing) is not Marked or id(thing.__wrapped__) not in known for thing in marked)
 
 
+def users_functions(roots: Iterable[Any], ignoring: Iterable[Any] = ()) -> Iterator[FunctionType]:
+    things = (thing for root in roots for thing in reachable(root, ignoring))
+    return (thing for thing in things if type(thing) is FunctionType and is_users(thing.__module__))
+
+
 def names_attribute(root: Any, holder: Any, name: str) -> bool:
     """Whether `root` leads to `holder`, as a bound method does, and its own code has that name in it."""
-    functions = (thing for thing in reachable(root, [holder]) if type(thing) is FunctionType)
-    named = any(is_users(f.__module__) and name in code_names(f.__code__) for f in functions)
+    named = any(name in code_names(function.__code__) for function in users_functions([root], [holder]))
     return named and any(thing is holder for thing in reachable(root))
 
 

@@ -8,13 +8,13 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .detect import Watch, code_names, is_users, reachable
+from .detect import Watch, code_names, is_users, users_functions
 
 _EVER_NEW = ("time", "time_ns", "now", "getpid")
 _SEEDING = frozenset({"default_rng", "RandomState", "Random", "manual_seed"})
@@ -86,9 +86,7 @@ def _checksum(generator: torch.Generator) -> int:
 
 def may_hide_torch_draws(roots: Iterable[Any]) -> bool:
     """Whether the user's code names something by which a draw from torch could escape a Watch."""
-    things = (thing for root in roots for thing in reachable(root))
-    functions = (thing for thing in things if type(thing) is FunctionType and is_users(thing.__module__))
-    return any(not _HIDING.isdisjoint(code_names(function.__code__)) for function in functions)
+    return any(not _HIDING.isdisjoint(code_names(function.__code__)) for function in users_functions(roots))
 
 
 @contextmanager
