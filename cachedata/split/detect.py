@@ -20,7 +20,8 @@ from .. import rng
 from .marks import Marked, mark_of
 
 # Their code is not searched for generators; their objects are.
-_LIBRARIES = frozenset({"torch", "torchvision", "numpy", "PIL", "cachedata", *sys.stdlib_module_names})
+_PACKAGES = "torch torchvision numpy PIL cachedata albumentations albucore pydantic pandas pyarrow"
+_LIBRARIES = frozenset({*_PACKAGES.split(), *sys.stdlib_module_names})
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, os.PathLike)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _MOST_ITEMS = 64
@@ -123,6 +124,17 @@ def holds_stochastic(root: Any, ignoring: Sequence[Any] = ()) -> bool:
     known = set(map(id, ignoring))
     marked = (thing for thing in reachable(root, ignoring) if mark_of(thing) == "stochastic")
     return any(type(thing) is not Marked or id(thing.__wrapped__) not in known for thing in marked)
+
+
+def users_functions(roots: Iterable[Any], ignoring: Iterable[Any] = ()) -> Iterator[FunctionType]:
+    things = (thing for root in roots for thing in reachable(root, ignoring))
+    return (thing for thing in things if type(thing) is FunctionType and is_users(thing.__module__))
+
+
+def names_attribute(root: Any, holder: Any, name: str) -> bool:
+    """Whether `root` leads to `holder`, as a bound method does, and its own code has that name in it."""
+    named = any(name in code_names(function.__code__) for function in users_functions([root], [holder]))
+    return named and any(thing is holder for thing in reachable(root))
 
 
 def reachable(root: Any, ignoring: Iterable[Any] = ()) -> Iterator[Any]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..store.decode import Decoder
 from ..store.layout import Record
+from .albumentations import Reseeded
 from .detect import Watch
-from .plan import Plan, Unsplittable, replay
+from .plan import Plan, Unsplittable, replay_record
 from .sites import Sites
 from .steps import Arguments, Chain, Step
 from .survey import Survey, Trial, trial_seed
@@ -32,7 +32,7 @@ class Proof:
         for index, pair in trials.items():
             for run, trial in enumerate(pair):
                 seed, record = trial_seed(index, run), records[index]
-                if self._outcome(seed, partial(_replay, record, self.plan, Chain())) == (
+                if self._outcome(seed, partial(replay_record, record, self.plan)) == (
                     trial.digest,
                     trial.ending,
                 ):
@@ -45,6 +45,10 @@ class Proof:
                     raise _differs(index)
         # So far the truth has come from reads with spies in them.
         harmless = [index for index, (trial, _) in trials.items() if not trial.edited_in_place]
+        # Without them, a step that we reseed draws from its own generators.
+        repeatable &= not any(
+            isinstance(s.function, Reseeded) for cut in self.plan.values() for s in cut.live
+        )
         for index in harmless[-_WITHOUT_SPIES:] if repeatable else ():
             read = partial(self._outcome, trial_seed(index, 0), partial(self.sites.read, index, None))
             if (truth := read()[0]) != trials[index][0].digest and truth == read()[0]:
@@ -77,13 +81,9 @@ class _Recorded(Chain):
 
 def _fits_results(record: Record, plan: Plan, trial: Trial) -> bool:
     try:
-        return digest(_replay(record, plan, _Recorded(plan, trial))) == digest(trial.sample)
+        return digest(replay_record(record, plan, _Recorded(plan, trial))) == digest(trial.sample)
     except (LookupError, StopIteration, TypeError, ValueError):
         return False
-
-
-def _replay(record: Record, plan: Plan, chain: Chain) -> Any:
-    return replay(record.form, partial(Decoder.of_record, record), plan, chain)
 
 
 def _differs(index: int) -> Unsplittable:
