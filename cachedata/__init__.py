@@ -7,16 +7,26 @@ from .errors import CacheError, CacheWarning
 
 if TYPE_CHECKING:
     from .dataset import CachedDataset
+    from .decorator.accelerated import accelerated
     from .loader.dataloader import DataLoader
     from .split.marks import deterministic, stochastic
 
 __version__ = "0.1.0"
-__all__ = ["CacheError", "CacheWarning", "CachedDataset", "DataLoader", "deterministic", "stochastic"]
+__all__ = [
+    "CacheError",
+    "CacheWarning",
+    "CachedDataset",
+    "DataLoader",
+    "accelerated",
+    "deterministic",
+    "stochastic",
+]
 
 # Imported on first use, so that the command line can answer without loading torch.
 _HOMES = {
     "CachedDataset": ".dataset",
     "DataLoader": ".loader.dataloader",
+    "accelerated": ".decorator.accelerated",
     "deterministic": ".split.marks",
     "stochastic": ".split.marks",
 }

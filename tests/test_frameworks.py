@@ -173,13 +173,15 @@ def test_torchdatas_stateful_loader(batched_only, workers):
     assert frameworks.labels_of(second) == frameworks.labels_of(iterator)
 
 
-def test_ranks_with_one_seed_differ_under_the_stock_loader(monkeypatch):
+def test_under_the_stock_loader_ranks_with_one_seed_agree_only_on_the_same_samples(monkeypatch):
+    """Ranks that split a model are given the same indices, and need the same batch."""
     cached, epochs = cache(copies()), []
-    for rank in "01":
+    for rank, indices in (("0", range(6)), ("1", range(6, 12)), ("1", range(6))):
         monkeypatch.setenv("RANK", rank)
         seed_all(0)
-        epochs.append(list(data.DataLoader(cached, 3)))
-    assert len(set(images_of(epochs))) == 24
+        epochs.append(list(data.DataLoader(cached, 3, sampler=indices)))
+    assert len(set(images_of(epochs[:2]))) == 12
+    assert images_of(epochs[2:]) == images_of(epochs[:1])
 
 
 @pytest.mark.parametrize("name", ["plain_loop", "decorator", "with_lightning"])

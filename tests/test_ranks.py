@@ -108,7 +108,7 @@ def test_ranks(run):
 
     for job in ("distributed_sampler", "accelerate", "hugging_face", "torchdata"):
         assert_fresh(joined(run[job]))
-    assert len(set(images_of(joined(run["same_indices"])))) == 24
+    assert len(set(images_of(joined(run["same_indices"])))) == 12
     for job in ("trainer", "trainer_hook", "fabric", "ignite"):
         epochs, samples = zip(*run[job], strict=True)
         assert_fresh(joined(epochs))

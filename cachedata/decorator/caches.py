@@ -1,41 +1,25 @@
 """The caches that a decorated function has built, for as long as they are right and of use."""
 
 import weakref
-from contextlib import suppress
 from typing import Any
 
 from ..dataset import CachedDataset
-from ..errors import CacheError
-from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.sources import stamp_of
 from ..fingerprint.walker import hash_of
 from ..naming import files_of
-from ..split.sites import Sites
-from ..split.steps import steps_of
 
 
 class Kept:
-    """A cache, and what its dataset was like. Nobody wraps it again, so we have to notice changes."""
+    """A cache follows changes to its dataset by itself, but not those to the dataset's files."""
 
     def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
-        sites = Sites(dataset)
-        fingerprint = _fingerprint(sites)
-        self.dataset, self._steps, self._stamps = dataset, _steps(sites), _stamps(dataset)
+        self.dataset, self._stamps = dataset, _stamps(dataset)
         self.cached = CachedDataset(dataset, **options)
-        self._parts = None
-        if fingerprint is not None:
-            fingerprint.leave_out_scratch()
-            self._parts = fingerprint.parts(self.cached._pipeline.plan, False)
 
     def is_current(self) -> bool:
-        sites = Sites(self.dataset)
-        if list(map(id, _steps(sites))) != list(map(id, self._steps)):
+        if _stamps(self.dataset) != self._stamps:
             return False
-        if self.cached._pipeline.store is None:  # It reads the dataset itself.
-            return len(self.cached) == len(self.dataset)
-        if self._parts is None or (fingerprint := _fingerprint(sites)) is None:
-            return False
-        return not fingerprint.differences(self._parts) and _stamps(self.dataset) == self._stamps
+        return self.cached._for_epoch().length + len(self.cached.explain().skipped) == len(self.dataset)
 
 
 class Caches:
@@ -52,16 +36,6 @@ class Caches:
     def build(self, dataset: Any) -> Kept:
         kept = self._kept[id(dataset)] = Kept(dataset, self._options)
         return kept
-
-
-def _fingerprint(sites: Sites) -> Fingerprint | None:
-    with suppress(CacheError):
-        return Fingerprint(sites)
-    return None
-
-
-def _steps(sites: Sites) -> list[Any]:
-    return [step.function for transform in sites.transforms for step in steps_of(transform)]
 
 
 def _stamps(dataset: Any) -> str:

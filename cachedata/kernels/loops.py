@@ -41,6 +41,7 @@ def gather(
     line = np.empty(widest * n, source.dtype)
     in_place = filter == Filter.NONE and (border == Border.NONE or border == Border.CONSTANT)
     streams = border == Border.NONE and out.nbytes > _STREAMED
+    copies = filter == Filter.NONE and border == Border.NONE and (formula is None or n == 1)
     for b in range(first, last):
         height, width, stride = geometry[5, 0, b], geometry[5, 1, b], sizes[1, b] * n
         if height == 0 or width == 0:
@@ -49,14 +50,9 @@ def gather(
         _locate(rows, geometry, 0, b, filter, border)
         left, right = _locate(columns, geometry, 1, b, filter, border)
         step, area, small = geometry[4, 1, b], height * width, stride * source.itemsize <= 2 * _CACHE_LINE
-        if (
-            filter == Filter.NONE
-            and not small
-            and border == Border.NONE
-            and width == sizes[1, b]
-            and step == geometry[4, 0, b] == 1
-        ):
-            height, width, right = 1, area, area  # Whole rows, in order, are one long row.
+        # Whole rows, in order, are one long row. Streaming would read that once for each channel.
+        if copies and not small and width == sizes[1, b] and step == geometry[4, 0, b] == 1:
+            height, width, right = 1, area, area
         for plane in range(planes):
             base = offsets[b] + plane * sizes[0, b] * stride
             for y in range(height):
