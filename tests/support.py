@@ -102,6 +102,16 @@ def augmentation(module=v1):
     )
 
 
+def as_written(step):
+    """A hook keeps a step from being batched."""
+    step.register_forward_hook(_ignore)
+    return step
+
+
+def _ignore(*_):
+    pass
+
+
 def seed_all(seed):
     torch.default_generator.manual_seed(seed)
     random.seed(seed)

@@ -12,6 +12,7 @@ from support import (
     Custom,
     Listed,
     as_kind,
+    as_written,
     assert_same,
     augmentation,
     cache,
@@ -105,7 +106,7 @@ def test_only_the_images_change(sample, changed):
     ],
 )
 def test_images_that_no_kernel_makes(wrap, arguments, changed):
-    steps = v1.Compose([augmentation(), v1.RandomErasing()])
+    steps = v1.Compose([augmentation(), as_written(v1.RandomErasing())])
     dataset = Listed(pictures(), steps, lambda n: floats(3, 10, 10))
     assert changed_fields(wrap(dataset), **arguments) == changed
 
@@ -129,7 +130,7 @@ def test_without_a_transform_names_and_shapes_decide(sample, changed):
 
 
 def test_channels_last_after_a_python_step():
-    cached = cache(Listed(pictures(), v1.Compose([augmentation(), v1.RandomErasing()])))
+    cached = cache(Listed(pictures(), v1.Compose([augmentation(), as_written(v1.RandomErasing())])))
     changed = list(loader(cached, 5, seed=0, memory_format=LAST))
     assert_same(changed, list(loader(cached, 5, seed=0)))
     assert all(images.is_contiguous(memory_format=LAST) for images, _ in changed)

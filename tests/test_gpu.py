@@ -13,7 +13,19 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Custom, Listed, as_kind, assert_same, augmentation, cache, loader, pictures, pixels, tail
+from support import (
+    Custom,
+    Listed,
+    as_kind,
+    as_written,
+    assert_same,
+    augmentation,
+    cache,
+    loader,
+    pictures,
+    pixels,
+    tail,
+)
 from torch.utils import data
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -74,8 +86,14 @@ PIPELINES = {
     "nearest": (lambda: Listed(ragged(), with_tail(v1.RandomResizedCrop(16, interpolation=0))), 0),
     "float": (lambda: Listed(ragged(kind="float"), v2.RandomResizedCrop(16)), 1e-5),
     "stored": (lambda: Listed(pictures(kind="float")), 0),
-    "python first": (lambda: Listed(ragged(), with_tail(v1.RandomRotation(30), v1.RandomCrop(16))), 0),
-    "python last": (lambda: Listed(pictures(), v1.Compose([augmentation(), v1.RandomErasing(1)])), 0),
+    "python first": (
+        lambda: Listed(ragged(), with_tail(as_written(v1.RandomRotation(30)), v1.RandomCrop(16))),
+        0,
+    ),
+    "python last": (
+        lambda: Listed(pictures(), v1.Compose([augmentation(), as_written(v1.RandomErasing(1))])),
+        0,
+    ),
     "no images": (lambda: [(n, float(n)) for n in range(40)], 0),
 }
 

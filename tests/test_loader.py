@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from support import (
     Custom,
     Listed,
+    as_written,
     assert_same,
     augmentation,
     cache,
@@ -187,7 +188,7 @@ def test_a_cache_under_the_stock_loader(arguments):
 
 
 def test_getitems_is_keyed_by_one_draw():
-    cached = cache(Listed(pictures(1), v1.Compose([augmentation(), v1.RandomErasing(1)])))
+    cached = cache(Listed(pictures(1), v1.Compose([augmentation(), as_written(v1.RandomErasing(1))])))
     seed_all(0)
     torch.empty((), dtype=torch.int64).random_()
     expected = next_draws()

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import (
     Custom,
     Listed,
+    as_written,
     assert_same,
     augmentation,
     cache,
@@ -46,7 +47,7 @@ def epochs(dataset, count=2, size=3, **arguments):
 def test_workers_threads_and_batch_size_do_not_matter(data, channels, workers, cores, size, persistent):
     choices = [v1.RandomResizedCrop(40), v1.RandomCrop(30, 5, True), v1.RandomVerticalFlip(), noise]
     steps = data.draw(st.lists(st.sampled_from(choices), min_size=1, max_size=3)) + tail(v1, "pil", channels)
-    steps += data.draw(st.sampled_from([[], [v1.RandomErasing()]]))
+    steps += data.draw(st.sampled_from([[], [v1.RandomErasing()], [as_written(v1.RandomErasing())]]))
     dataset = Listed(pictures(20, (35, 45), channels=channels), v1.Compose(steps))
     expected = epochs(cache(dataset), seed=7)
     with patch("cachedata.machine.cores", lambda: cores), patch("cachedata.kernels.runner._SMALLEST_PART", 1):

@@ -28,11 +28,11 @@ def perspective(sides: np.ndarray, corners: np.ndarray) -> np.ndarray:
         equations[:, :, axis, 3 * axis : 3 * axis + 2] = corners.transpose(2, 0, 1)
         equations[:, :, axis, 3 * axis + 2] = 1
         equations[:, :, axis, 6:] = -(corners * targets[:, axis, None]).transpose(2, 0, 1)
-    equations, wanted = equations.reshape(-1, 8, 8), targets.transpose(2, 0, 1).reshape(-1, 8, 1)
+    system, wanted = equations.reshape(-1, 8, 8), targets.transpose(2, 0, 1).reshape(-1, 8, 1)
     # Three corners in a line, as in a tiny image, leave no solution. Such a sample stays as it is.
-    flat = np.linalg.det(equations) == 0
-    equations[flat], wanted[flat] = np.eye(8), np.eye(3).reshape(9, 1)[:8]
-    terms = np.linalg.solve(equations, wanted)[:, :, 0].T.astype(np.float32)
+    flat = np.linalg.det(system) == 0
+    system[flat], wanted[flat] = np.eye(8), np.eye(3).reshape(9, 1)[:8]
+    terms = np.linalg.solve(system, wanted)[:, :, 0].T.astype(np.float32)
     return np.vstack((terms, np.ones(len(flat)))).reshape(3, 3, -1)
 
 

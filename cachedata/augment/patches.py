@@ -36,7 +36,7 @@ def _erasing(step: Any, kind: Kind) -> Action:
         area = sizes[0] * sizes[1] * (least + (most - least) * numbers[2::2])
         aspect = np.exp(low + (high - low) * numbers[3::2])
         attempts = np.rint(np.sqrt((area * aspect, area / aspect)))
-        fits = (attempts < sizes[:, None]).all(axis=0)
+        fits: Any = (attempts < sizes[:, None]).all(axis=0)
         box, found = attempts[:, fits.argmax(axis=0), np.arange(sizes.shape[1])], fits.any(axis=0)
         corner = np.floor(numbers[:2] * (sizes - box + 1))
         batch.edit(

@@ -59,7 +59,8 @@ class _Operations:
             raise NoRule("torchvision's policies take no masks, boxes or key points")
         if type(bins) is not int or bins < 2 or "_AUGMENTATION_SPACE" in vars(step):
             raise NoRule("its magnitudes are not the usual ones")
-        self._cls, self._bins = type(step), bins
+        self._cls: Any = type(step)
+        self._bins = bins
         self._paint, self._sharpen = painter(step, kind, set(_COLOURS.values())), sharpener(step, kind)
         self._warper = Warper(step, kind)
         self._threshold_scale = 255 if is_v2(step) and kind.dtype == torch.uint8 else 1

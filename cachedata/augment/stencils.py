@@ -42,7 +42,7 @@ def sharpener(step: Any, kind: Kind) -> Callable[[Lowering, Any], None]:
         raise NoRule(f"it does not take images of {kind.channels} channels")
 
     def sharpen(batch: Lowering, factors: Any) -> None:
-        large = (batch.size > 2).all(axis=0)
+        large = batch.size.min(axis=0) > 2
         batch.edit(Sharpen(large, factors + np.zeros(len(large)), arithmetic, colours))
 
     return sharpen

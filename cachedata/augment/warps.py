@@ -113,8 +113,8 @@ def _rotation(step: Any, kind: Kind) -> Action:
 def _affine(step: Any, kind: Kind) -> Action:
     warper, degrees, centre = Warper(step, kind), number_range(step.degrees), _centre(step)
     scales = (1.0, 1.0) if step.scale is None else number_range(step.scale, 1e-30)
-    shears = [*(step.shear or ()), 0, 0, 0, 0]
-    shears = [number_range(shears[:2]), number_range(shears[2:4])]
+    ends = [*(step.shear or ()), 0, 0, 0, 0]
+    shears = number_range(ends[:2]), number_range(ends[2:4])
     only_scales = not any((*degrees, *shears[0], *shears[1])) and scales[0] == scales[1]
     if kind.type == "pil" and interpolation(step) == "nearest" and only_scales and math.log2(scales[0]) % 1:
         raise NoRule("PIL's rounding errors decide the neighbours at a fixed scale")

@@ -62,7 +62,7 @@ class Field(Lane):
         if not self.members or (form := self.members[0].form) is None:
             return None
         for key, length in path:
-            keys = form.meta[1] if form.tag == "mapping" else range(len(form.children))
+            keys: Any = form.meta[1] if form.tag == "mapping" else range(len(form.children))
             unpacks = length is None or (form.tag, length) == ("sequence", len(keys))
             if form.tag not in _CONTAINERS or key not in keys or not unpacks:
                 return None

@@ -28,7 +28,7 @@ def prepare(images: Images, edit: Edit, cargo: Cargo, most: int | None = None) -
         sizes = images.sizes[:, members]
         read, write = _reader(images, window, members, cargo), torch_ops.writer(images, members, cargo)
         change = _EDITORS[type(edit)](edit.part(members), sizes, window.dtype, cargo)
-        repad = _picker(*(np.minimum(np.arange(s.max()), s[:, None] - 1) for s in sizes), cargo)
+        repad = _picker([np.minimum(np.arange(s.max()), s[:, None] - 1) for s in sizes], cargo)
         groups.append((read, change, repad if (sizes != sizes[:, :1]).any() else None, write))
 
     @torch.inference_mode()
@@ -48,8 +48,9 @@ def _reader(images: Images, window: Window, members: np.ndarray, cargo: Cargo) -
     return lambda data: read(data)[0]
 
 
-def _picker(rows: np.ndarray, columns: np.ndarray, cargo: Cargo) -> _Editor:
+def _picker(places: list[np.ndarray], cargo: Cargo) -> _Editor:
     """Takes the given rows and columns of each image."""
+    rows, columns = places
     down, across = cargo.add(rows[:, None, :, None]), cargo.add(columns[:, None, None, :])
 
     def pick(batch: Tensor) -> Tensor:
@@ -121,7 +122,7 @@ def _blurrer(edit: Blur, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) ->
     """Shifted sums. A convolution's precision would follow the caller's autocast and TF32 settings."""
     places = [np.arange(-r, sides.max() + r) for r, sides in zip(edit.radii, sizes, strict=True)]
     mirror = _picker(
-        *(np.minimum(abs(p), 2 * s[:, None] - 2 - p).clip(0) for p, s in zip(places, sizes, strict=True)),
+        [np.minimum(abs(p), 2 * s[:, None] - 2 - p).clip(0) for p, s in zip(places, sizes, strict=True)],
         cargo,
     )
     kernels = [_each(edit.numbers[:, axis], np.float32, cargo) for axis in (0, 1)]
