@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import sys
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self, SupportsIndex
@@ -67,6 +68,8 @@ class CachedDataset(Dataset[Any]):
 
     #: The source's indices of the samples, if some were skipped.
     _kept: np.ndarray | None
+    #: The time spent on building or finding caches, which a loader's `stats` reports.
+    _build_seconds = 0.0
     _only: str | None = None
     #: What the cache was made from. None if there is no cache, or no source.
     _basis: Basis | None = None
@@ -121,6 +124,7 @@ class CachedDataset(Dataset[Any]):
     def _wrap(self, dataset: Any, transform: Any, rewired: bool = False, replaced: Any = None) -> None:
         """With `rewired`, only transforms differ from the last time. `replaced` was assigned over."""
         _check_transform(transform)
+        started = time.perf_counter()
         source: Any = dataset if transform is None else Extended(dataset, transform)
         try:
             if type(dataset) is Stored:
@@ -138,6 +142,7 @@ class CachedDataset(Dataset[Any]):
             self._pipeline = Pipeline(source, {}, None)
             self._explanation = explain_declined(source, str(reason))
             self._kept, self._found, self._basis, self._loaded = None, False, None, None
+        self._build_seconds += time.perf_counter() - started
         self._aligned: dict[str, Any] = {}
         self._wrapped, self._added = dataset, transform
 

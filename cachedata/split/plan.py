@@ -74,18 +74,3 @@ def replay(form: Form, open_record: Callable[[Any], Decoder], plan: Plan, chain:
 
 def replay_record(record: Record, plan: Plan, chain: Chain | None = None) -> Any:
     return replay(record.form, partial(Decoder.of_record, record), plan, chain or Chain())
-
-
-def is_tangled(form: Form, plan: Plan) -> bool:
-    """Whether a record's calls cannot be run apart from each other, so that only `replay` will do."""
-    calls = form.children[:-1]
-    holes = [node.meta for node in form.walk() if node.tag == "hole"]
-    inputs = [call.children[0] for call in calls]
-    # One call may take another's whole result, if nothing else does.
-    chained = [node.meta for node in inputs if node.tag == "hole"]
-    return bool(calls) and (
-        any(plan[call.meta].joint for call in calls)
-        or any(node.tag == "again" for node in form.walk())
-        or any(hole.path or sum(other.call == hole.call for other in holes) > 1 for hole in chained)
-        or any(node.tag == "hole" for root in inputs if root.tag != "hole" for node in root.walk())
-    )

@@ -18,11 +18,12 @@ from .cutting import Evidence, decide, would_cache_work
 from .detect import Watch, holds_stochastic, names_attribute
 from .fallbacks import Fallbacks
 from .lines import drawing_line
-from .plan import Plan, Unsplittable, is_tangled
+from .plan import Plan, Unsplittable
 from .proof import Proof
 from .sites import Sites
 from .steps import steps_of
 from .survey import Survey, Trial, trial_seed
+from .tangles import untangled
 
 _OR_ONLY = 'Or cache just its loading method, with CachedDataset(dataset, only="its_name").'
 MOVE_RANDOMNESS = (
@@ -279,9 +280,9 @@ class Planner:
                 raise sample_error(self.sites.dataset, index, step, error) from error
 
     def _with_tangles(self, plan: Plan) -> Plan:
-        if not any(is_tangled(record.form, plan) for record in self.records.values()):
+        if all(untangled(record.form, plan) for record in self.records.values()):
             return plan
-        why = "the sample's parts share an object, or a joint call"
+        why = "its calls share an object, or take keywords"
         return {
             site: replace(cut, obstacles=tuple(obstacle or why for obstacle in cut.obstacles))
             for site, cut in plan.items()
