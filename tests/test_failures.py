@@ -222,7 +222,7 @@ def test_a_script_without_a_main_guard_ends_in_mid_epoch(ending):
         images = [(torch.zeros(3, 32, 32), 0)] * 200
         loaders = [
             DataLoader(CachedDataset(images, step, num_workers=2, progress=False), 2, num_workers=2)
-            for step in (T.RandomCrop(9), T.RandomErasing())
+            for step in (T.RandomCrop(9), lambda image: image + torch.rand(()))
         ]
         held = [iter(loader) for loader in loaders]
         batches = [next(iterator) for iterator in held]

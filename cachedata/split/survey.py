@@ -7,7 +7,7 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
-from ..augment.kinds import Kind, kind_of
+from ..augment.kinds import Bundle, Kind, kind_of
 from ..augment.rules import rule_for
 from ..naming import sample_error
 from ..store.encode import ChangedSince, Encoder, Unstorable
@@ -32,7 +32,7 @@ class Seen:
 
     #: None if it could not be looked at.
     digest: Any
-    kind: Kind | None
+    kind: Kind | Bundle | None
     #: What storing it would take; None if it cannot be stored.
     nbytes: int | None
 
@@ -214,7 +214,7 @@ def _see_joint(arguments: Arguments) -> Seen:
     return replace(_see(tuple(arguments)), kind=_kind(arguments))
 
 
-def _kind(arguments: Arguments) -> Kind | None:
+def _kind(arguments: Arguments) -> Kind | Bundle | None:
     return None if arguments.kwargs else kind_of(arguments.args)
 
 
