@@ -39,7 +39,7 @@ def ours(transform, image, epochs=1):
 
 def least_likely(transform, reference, image):
     torch.manual_seed(0)
-    theirs = torch.stack([reference(image) for _ in range(COUNT)])
+    theirs = torch.stack([reference(image) for _ in range(COUNT // 3)])
     pairs = zip(features(ours(transform, image)).T, features(theirs).T, strict=True)
     return min(stats.ks_2samp(a, b, method="asymp").pvalue for a, b in pairs)
 

@@ -13,6 +13,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
 from cachedata import CacheError, CacheWarning, stochastic
+from cachedata.augment.containers import CONTAINERS
 from cachedata.augment.kinds import kind_of
 from cachedata.augment.rule import NoRule
 from cachedata.augment.rules import bind
@@ -59,9 +60,16 @@ def fake(monkeypatch):
     return gpus.Fake(monkeypatch)
 
 
-@pytest.mark.parametrize("case", EVERY, ids=lambda case: case.name)
+#: Fake tensors are slow, so they get one setting of each rule, and more only where the kernels differ.
+SOME = [*{case.name: case for case in CASES}.values(), *EVERY[len(CASES) :]]
+SOME += [next(case for case in CASES if case.name == name) for name in ("RandomAffine", "RandomPerspective")]
+
+
+@pytest.mark.parametrize("case", SOME, ids=lambda case: case.name)
 def test_a_rule_on_fake_tensors(fake, case):
-    for cached in examples(case):
+    # These only combine other rules.
+    combines = "Augment" in case.name or getattr(v2, case.name) in CONTAINERS
+    for cached in examples(case)[: 1 if combines else None]:
         before = len(fake.operations)
         (images, labels), expected = (first_batch(cached, device) for device in (fake.device, "cpu"))
         assert (images.device, labels.device) == (fake.device, fake.device)
