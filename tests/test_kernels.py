@@ -266,6 +266,8 @@ def hooked():
         (v1.RandomApply([v1.Pad(1), BiggerCrop(6)], 1), pictures(4), "holds BiggerCrop: it is a subclass"),
         (v1.RandomApply([v1.Grayscale()], 1), pictures(4), "holds Grayscale"),
         (v2.CenterCrop(6), pictures(4, kind="array"), "numpy"),
+        (torch.nn.Identity(), pictures(4, kind="array"), "numpy"),
+        (v1.RandomApply([]), pictures(4, kind="array"), "numpy"),
         (v2.Resize(7), [tv_tensors.Mask(item) for item in pictures(4, kind="chw")], "input"),
     ],
 )

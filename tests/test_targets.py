@@ -246,6 +246,32 @@ def test_each_view_has_draws_of_its_own():
     assert len(torch.cat([one, other]).unique(dim=0)) == 64
 
 
+@pytest.mark.parametrize("antialias", [True, False])
+def test_views_of_a_shared_random_base(antialias):
+    """Without antialiasing both steps run as written, one straight after the other."""
+
+    def getitem(self, index):
+        base = self.transform[0](self.items[index])
+        return base, self.transform[1](base), self.transform[1](base), self.transform[2](base)
+
+    steps = [v2.RandomResizedCrop(side, antialias=antialias) for side in (24, 16)] + [
+        v2.RandomVerticalFlip(1)
+    ]
+    cached = cache(Custom(getitem, [as_kind(photo(40, 40, 3, 0), "float")], steps))
+    base, one, other, flipped = next(iter(loader(cached, 16, sampler=[0] * 16, seed=0)))
+    assert len(torch.cat([one, other]).unique(dim=0)) == 32
+    assert torch.equal(base.flip(2), flipped)
+
+
+def test_dtype_leaves_alone_a_mask_that_comes_first_through_a_python_step():
+    items = [(mask, image) for image, mask in pairs("typed", leading=(1,))]
+    cached = cache(Custom(jointly, items, v2.Compose([v2.RandomCrop(16), lambda *both: both])))
+    assert [field.dtype for field in next(iter(loader(cached, 8, dtype=torch.half)))] == [
+        torch.uint8,
+        torch.half,
+    ]
+
+
 @pytest.mark.parametrize("step", [v2.RandomErasing(1, inplace=True), stochastic(lambda image: image.add_(1))])
 def test_a_view_sees_what_the_one_before_wrote_into_their_image(step):
     def fresh_twice(self, index):

@@ -12,6 +12,7 @@ from .draws import Draws
 from .kinds import CLASSES, MASK_DTYPES, PIL_MODES, TENSOR_DTYPES, Kind
 from .lowering import Lowering
 from .rule import Action, NoRule, Rule, is_v2, never, nothing
+from .settings import require_image
 
 
 def _converter(type: Literal["tensor", "image"], dtype: torch.dtype, scaling: Scaling = "none") -> Action:
@@ -101,6 +102,11 @@ def _to_dtype(step: Any, kind: Kind) -> Action:
     return _converter(_tensor_type(kind), dtype, "v2" if step.scale else "none")
 
 
+def _identity(step: Any, kind: Kind) -> Action:
+    require_image(kind)
+    return nothing
+
+
 def _normalize(step: Any, kind: Kind) -> Action:
     if not kind.dtype.is_floating_point or not kind.is_tensor:
         raise NoRule("its input is not a float tensor")
@@ -129,5 +135,5 @@ RULES = [
     Rule((v1.ConvertImageDtype, v2.ConvertImageDtype), _convert_image_dtype, targets=True, **_CONVERTS),
     Rule((v2.ToDtype,), _to_dtype, targets=True, **_CONVERTS),
     Rule((v1.Normalize, v2.Normalize), _normalize, **_CONVERTS),
-    Rule((v2.Identity, torch.nn.Identity), lambda step, kind: nothing),
+    Rule((v2.Identity, torch.nn.Identity), _identity),
 ]

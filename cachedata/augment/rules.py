@@ -7,10 +7,12 @@ import torch
 from . import colours, conversions, crops, patches, policies, resizes, stencils, warps
 from .containers import CONTAINERS, children
 from .kinds import Bundle, Kind
-from .rule import Action, NoRule, Rule, is_v2, nothing
+from .rule import Action, NoRule, Rule, is_v2, never, nothing
+from .settings import require_image
 
 
 def _container(step: Any, kind: Kind) -> Action:
+    require_image(kind)
     actions = []
     for child in children(step):
         try:
@@ -45,6 +47,12 @@ def rule_for(step: Any) -> Rule | None:
     """None if the step, or one inside it, runs any code but torchvision's."""
     rule = _own_rule(step)
     return None if rule and type(step) in CONTAINERS and not all(map(rule_for, children(step))) else rule
+
+
+def draws_by_size(step: Any) -> bool:
+    """Whether the members of a bundle get the same parameters from it only if they are of one size."""
+    rule = RULES.get(type(step))
+    return rule is not None and rule.targets and rule.keeps_kind is not never
 
 
 def works_in_place(step: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..augment.kinds import Bundle, Kind, bundle_in
 from ..augment.lowering import Lowering
 from ..augment.points import Points
-from ..augment.rules import rule_for
+from ..augment.rules import draws_by_size, rule_for
 from ..kernels.runner import Runner
 from ..store.decode import Decoder
 from ..store.layout import Form, Hole, Pick
@@ -130,9 +130,9 @@ class Field(Lane):
         kind, images = source
         batches = [Lowering(kind, images.sizes, images.planar), *map(_lowering, bundle.members[1:], targets)]
         place = self.state.done
-        # Members of different sizes would draw different boxes. Torchvision refuses them where that matters.
-        while all((batch.size == batches[0].size).all() for batch in batches):
-            if not (actions := self.action(place, bundle._replace(members=tuple(b.kind for b in batches)))):
+        while actions := self.action(place, bundle._replace(members=tuple(b.kind for b in batches))):
+            alike = all((batch.size == batches[0].size).all() for batch in batches)
+            if not alike and draws_by_size(self.route.steps[place].function):
                 break
             for batch, action in zip(batches, actions, strict=True):
                 self.apply(action, batch, place)

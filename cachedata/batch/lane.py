@@ -30,6 +30,8 @@ class Route(NamedTuple):
     streams: tuple[int, ...]
     #: Whether the value is a tuple of arguments for each step.
     spreads: bool = False
+    #: The places at which it parts from other routes that had the same steps and streams until then.
+    forks: tuple[int, ...] = ()
 
 
 class StepFailed(Exception):
@@ -219,10 +221,12 @@ class Lane:
         The caller has borrowed the global generators.
         """
         values, steps, first = self.values(), self.route.steps, self.state.done
+        seeds = {p: Draws(self.keys, self.route.streams[p]).seeds() for p in (first, *self.route.forks)}
         end = None
-        for row, seed in enumerate(Draws(self.keys, self.route.streams[first]).seeds()):
-            rng.seed_globals(seed)
+        for row in range(len(values)):
             for place in range(first, end or len(steps)):
+                if place in seeds:
+                    rng.seed_globals(seeds[place][row])
                 try:
                     values[row] = self._call(place, values[row])
                 except Exception as error:

@@ -32,6 +32,8 @@ def layout_of(form: Form, plan: Plan) -> Layout:
         cut, source = plan[call.meta], call.children[0]
         first = Route(source.children[0] if cut.joint else source, (), (), cut.joint)
         route = routes[source.meta.call] if source.tag == "hole" else first
+        if source.tag == "hole" and results_in(record).count(source.meta.call) > 1:
+            route = route._replace(forks=(*route.forks, len(route.steps)))
         streams = tuple(combine(number, place) for place in range(cut.at, len(cut.steps)))
         routes[number] = route._replace(steps=route.steps + cut.live, streams=route.streams + streams)
     routes = {number: routes[number] for number in sorted(set(results_in(sample)))}

@@ -12,7 +12,7 @@ from torchvision import tv_tensors
 from ..batch.pipeline import Pipeline
 from ..errors import CacheError, CacheWarning
 from ..kernels.primitives import Convert, Recipe, Window
-from ..store.layout import Form, Hole
+from ..store.layout import Form
 from .structure import Structure
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -48,7 +48,9 @@ class Format(NamedTuple):
             return []
         leaves, paths = batch.leaves, batch.paths
         signs = {
-            n: self._signs(leaves[n], path) for n, path in enumerate(paths) if _may_be_images(leaves[n], path)
+            n: self._signs(leaves[n], path)
+            for n, path in enumerate(paths)
+            if _may_be_images(leaves[n], path) and self.results.get(path) is not tv_tensors.Mask
         }
         best = max(signs, key=signs.__getitem__, default=None)
         if best is None or not any(signs[best]):
@@ -93,25 +95,35 @@ class Format(NamedTuple):
 
 
 def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
-    """For each place where a live transform's result lands: which transform that is, and which part."""
-    results = {}
+    """For each place where a live transform's result lands: which transform that is, and which part.
+
+    Where a transform was given a Mask, the place for that part of its result has the class instead.
+    """
+    results: dict[Path, Any] = {}
     # Detection data can have a form for each sample, and they differ in their targets alone.
     for form in islice(pipeline.store.forms if pipeline.store else (), _FORMS_SEARCHED):
         *calls, sample = form.children
-        for path, hole in _holes(sample, ()):
-            if not _NOT_IMAGES.search(pipeline.plan[site := calls[hole.call].meta].name):
-                results[path] = site, hole.path
+        for path, node in _leaves(sample, ()):
+            if node.tag != "hole":
+                continue
+            _, site, (given,), _ = calls[node.meta.call]
+            if not _NOT_IMAGES.search(pipeline.plan[site].name):
+                results[path] = site, node.meta.path
+            keys = tuple(pick.key for pick in node.meta.path)
+            for inner, leaf in _leaves(given.children[0] if pipeline.plan[site].joint else given, ()):
+                if leaf.tag == "typed" and leaf.meta[0] is tv_tensors.Mask and inner[: len(keys)] == keys:
+                    results[path + inner[len(keys) :]] = tv_tensors.Mask
     return results
 
 
-def _holes(form: Form, path: Path) -> Iterator[tuple[Path, Hole]]:
+def _leaves(form: Form, path: Path) -> Iterator[tuple[Path, Form]]:
     tag, meta, children, _ = form
-    if tag == "hole":
-        yield path, meta
-    elif tag in ("mapping", "sequence"):
+    if tag in ("mapping", "sequence"):
         keys = meta[1] if tag == "mapping" else getattr(meta, "_fields", range(len(children)))
         for key, child in zip(keys, children, strict=True):
-            yield from _holes(child, (*path, key))
+            yield from _leaves(child, (*path, key))
+    else:
+        yield path, form
 
 
 def _is_listed(path: Path) -> bool:

@@ -13,8 +13,11 @@ from .steps import Step
 _PICTURES = "pil", "tensor", "typed", "array"
 #: The forms that an "again" node can refer to, beside lists.
 _NUMBERED = *_PICTURES, "numbers", "mapping", "object"
-_COPY = v1.RandomResizedCrop, v2.RandomResizedCrop
-_COPY_PIL = v1.RandomCrop, v1.CenterCrop, v1.ToTensor, v2.ToTensor, v1.PILToTensor, v2.PILToTensor, v2.ToImage
+#: On tensors, even a resized crop can be a view.
+_COPY_PIL = (
+    *(v1.RandomResizedCrop, v2.RandomResizedCrop, v1.RandomCrop, v1.CenterCrop),
+    *(v1.ToTensor, v2.ToTensor, v1.PILToTensor, v2.PILToTensor, v2.ToImage),
+)
 
 
 def untangled(record: Form, plan: Plan) -> Form | None:
@@ -76,6 +79,6 @@ def _leaves_input(steps: Sequence[Step], tag: str = "") -> bool:
     for step in (step.function for step in steps):
         if not rule_for(step) or works_in_place(step):
             return False
-        if type(step) in (_COPY + _COPY_PIL if tag == "pil" else _COPY):
+        if tag == "pil" and type(step) in _COPY_PIL:
             break
     return True
