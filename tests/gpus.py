@@ -295,7 +295,7 @@ SUPPORTED = {
         "abs add addcmul clamp div eq floor_divide lt minimum mul ne": NUMBERS | {torch.bool},
         "remainder rsub sub sum": NUMBERS,
         "amax amin ge gt le new_zeros ones_like roll": NUMBERS | {torch.bool},
-        "floor log nan_to_num reciprocal round sin sqrt": FLOATS,
+        "cos floor log nan_to_num reciprocal round sin sqrt": FLOATS,
         "bitwise_and bitwise_xor bitwise_or __rshift cumsum scatter_add": {torch.int64, torch.bool},
         "logical_or": {torch.bool},
         "_embedding_bag_forward_only": FLOATS | {torch.int64},

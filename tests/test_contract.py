@@ -241,7 +241,7 @@ def test_noise_follows_torchvision(launch, kernels, step, value):
 
 
 def test_noise_is_normal_independent_and_the_same_in_both_sets(launch):
-    items, keys = [torch.zeros(3, 200, 201)] * 8, sample_keys(7, 0, np.arange(8))
+    items, keys = [torch.zeros(3, 199, 203)] * 8, sample_keys(7, 0, np.arange(8))
     step = v2.GaussianNoise(0, 1, clip=False)
     noise, other = (
         torch.stack(launch(step, items, keys, kernels)).double() for kernels in ("numba", "torch")

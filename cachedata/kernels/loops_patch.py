@@ -21,7 +21,7 @@ def patch(
     data: Array, offsets: Array, sizes: Array, channels: int, chosen: Array, numbers: Array,
     means: Array, sigma: float, adds: bool, clips: bool, first: int, last: int,
 ) -> None:  # fmt: skip
-    noise = np.zeros(_TILE, np.float32)
+    noise = np.zeros(_TILE + 2, np.float32)
     low, high = (float32(0), white(data)) if clips else (float32(-np.inf), float32(np.inf))
     for b in range(first, last):
         if not chosen[b]:
@@ -41,9 +41,12 @@ def patch(
                 for start in range(at, at + length, _TILE):
                     tile = data[offsets[b] + start : offsets[b] + min(start + _TILE, at + length)]
                     if sigma:
-                        _deviates(start, len(tile), int(numbers[b, 4]), int(numbers[b, 5]), noise)
+                        _deviates(
+                            start // 2, len(tile) // 2 + 1, int(numbers[b, 4]), int(numbers[b, 5]), noise
+                        )
+                    own = noise[start % 2 :]
                     for i in range(len(tile)):
-                        value = mean + noise[i] * float32(sigma)
+                        value = mean + own[i] * float32(sigma)
                         value = np.trunc(value) if holds_bytes(data) else value
                         tile[i] = stored(clamp(float32(tile[i]) + value if adds else value, low, high), data)
 
@@ -55,7 +58,7 @@ def _round(x: Any, terms: tuple[int, int]) -> Any:
 
 @contracted
 def _deviates(start: int, count: int, key: int, other_key: int, out: Array) -> None:
-    """Box and Muller's method. The logarithm and the sine are series, since libm's do not vectorize."""
+    """`count` pairs, by Box and Muller's method. Series stand in for libm, which does not vectorize."""
     one = float32(1)
     for i in range(count):
         bits = _round(uint32(_round(uint32(start + i + key), _FIRST) ^ other_key), _SECOND)
@@ -70,4 +73,7 @@ def _deviates(start: int, count: int, key: int, other_key: int, out: Array) -> N
         angle = float32(int32(_round(bits, _THIRD))) * float32(_PI / 2**32)
         aa = angle * angle
         tail = float32(-1 / 5040) + aa * (float32(1 / 362880) + aa * float32(-1 / 39916800))
-        out[i] = radius * angle * (one + aa * (float32(-1 / 6) + aa * (float32(1 / 120) + aa * tail)))
+        out[2 * i] = radius * angle * (one + aa * (float32(-1 / 6) + aa * (float32(1 / 120) + aa * tail)))
+        tail = float32(-1 / 720) + aa * (float32(1 / 40320) + aa * float32(-1 / 3628800))
+        cosine = one + aa * (float32(-1 / 2) + aa * (float32(1 / 24) + aa * tail))
+        out[2 * i + 1] = (-radius if bits & 128 else radius) * cosine

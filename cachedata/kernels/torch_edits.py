@@ -169,7 +169,7 @@ def _patcher(edit: Patch, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) -
         value, (y, x) = cargo[means], _places(batch, torch.int64)
         if edit.sigma:
             planes = torch.arange(batch.shape[1], device=batch.device).view(-1, 1, 1)
-            value = value + _deviates((planes * rows + y) * columns + key + x, other_key) * edit.sigma
+            value = value + _deviates((planes * rows + y) * columns + x, key, other_key) * edit.sigma
         value = value.long() if dtype == torch.uint8 else value
         value = batch + value if edit.adds else value
         value = value.clamp(0, 255 if dtype == torch.uint8 else 1) if edit.clips else value
@@ -179,14 +179,15 @@ def _patcher(edit: Patch, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) -
     return run
 
 
-def _deviates(counters: Tensor, key: Tensor) -> Tensor:
+def _deviates(places: Tensor, key: Tensor, other_key: Tensor) -> Tensor:
     def mixed(x: Tensor, number: int) -> Tensor:
         shift, factor = NOISE_ROUNDS[number]
         return (x ^ (x >> shift)) * factor & 0xFFFFFFFF
 
-    bits = mixed(mixed(counters & 0xFFFFFFFF, 0) ^ key, 1)
+    bits = mixed(mixed(((places >> 1) + key) & 0xFFFFFFFF, 0) ^ other_key, 1)
     radius = (-2 * (((bits >> 8) | 1).float() * 2**-24).log()).sqrt()
-    return radius * (((mixed(bits, 2) ^ 2**31) - 2**31).float() * (math.pi / 2**32)).sin()
+    angle = ((mixed(bits, 2) ^ 2**31) - 2**31).float() * (math.pi / 2**32)
+    return radius * torch.where((places & 1) == 0, angle.sin(), angle.cos() * (1 - ((bits >> 6) & 2)))
 
 
 _EDITORS: dict[type, Callable[[Any, np.ndarray, torch.dtype, Cargo], _Editor]] = {
