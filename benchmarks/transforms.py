@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--inputs", nargs="+", choices=["pil", "tensor"], default=["pil", "tensor"])
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the names to measure")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.25)
+    parser.add_argument("--seconds", type=float, default=0.3)
     options = parser.parse_args()
     torch.set_num_threads(1)
     machine.cores = lambda: 0  # Kernels then run on the calling thread.

@@ -71,6 +71,10 @@ class Lowered(NamedTuple):
     def of(cls, source: Images, batch: Lowering, done: int) -> "Lowered":
         return cls(source, batch.passes(), done, batch.kind, batch.borders)
 
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.source, self.passes)
+
     def part(self, rows: slice) -> "Lowered":
         return Lowered(
             self.source.part(rows),
@@ -113,9 +117,7 @@ class Lane:
 
     def start(self, lowered: Lowered, runner: Runner) -> None:
         state, self._lowered = self.state, None
-        self._run = Run(
-            Recipe(lowered.source, lowered.passes), runner, runner.defers and self._ends_stacked(lowered)
-        )
+        self._run = Run(lowered.recipe, runner, runner.defers and self._ends_stacked(lowered))
         state.done, state.kind, state.computed = lowered.done, lowered.kind, True
         state.images, state.borders = None, lowered.borders
 
@@ -146,7 +148,7 @@ class Lane:
 
     def _ends_stacked(self, lowered: Lowered) -> bool:
         last = lowered.done == len(self.route.steps) and lowered.kind.is_tensor
-        return last and all(common_size(Recipe(*lowered[:2]).last_window.size) or (0,))
+        return last and all(common_size(lowered.recipe.last_window.size) or (0,))
 
     def only_kernels_left(self, runner: Runner) -> bool:
         lowered = self.lower(runner)
@@ -156,9 +158,9 @@ class Lane:
         state, steps = self.state, self.route.steps
         if state.computed or (self.finished and (steps or state.values)):
             return None
-        if (state.values and not self.action(state.done, kind_of(state.values[0]))) or not (
-            source := self.source(runner)
-        ):
+        if state.values and not self.action(state.done, kind_of(state.values[0])):
+            return None
+        if (source := self.source(runner)) is None:
             return None
         kind, images = source
         batch, place = Lowering(kind, images.sizes, images.planar), state.done

@@ -6,12 +6,12 @@ from ..kernels.threads import Job
 
 
 class Run:
-    """With `last`, the passes end in a stack of tensors, and a runner that defers leaves them as a Recipe."""
+    """With `defer`, they start only if `output` is asked for. Collation hands on the recipe instead."""
 
-    def __init__(self, recipe: Recipe, runner: Runner, last: bool) -> None:
+    def __init__(self, recipe: Recipe, runner: Runner, defer: bool) -> None:
         self._recipe, self._runner = recipe, runner
         self._started: tuple[Images, list[Job]] | None = None
-        if not (last and runner.defers):
+        if not defer:
             self._started = runner.launch(recipe.source, recipe.passes)
 
     @property

@@ -55,7 +55,9 @@ class Masks:
         leading = len(counts), *self._shapes[:-2, 0].tolist()
         self._recipe = Recipe(source, [work.part(owners) for work in batch.passes()], leading)
         self._stacks = bool(common_size(self._shapes) and self._shapes.all())
-        self._run = Run(self._recipe, runner, last and self._stacks) if len(owners) else None
+        self._run = (
+            Run(self._recipe, runner, last and self._stacks and runner.defers) if len(owners) else None
+        )
         self._values: list[Any] | None = None
         self._taken = False
 

@@ -119,7 +119,7 @@ class Sharpen(Edit):
 class Patch(Edit):
     """Puts `mean + sigma * noise` in a box. `numbers` is its top, left, height, width, and two 32-bit keys.
 
-    Element `i` of an image gets the normal deviate that `NOISE_ROUNDS` make of `i` and the keys.
+    An image's `i`th pair of elements gets the normal deviates that `NOISE_ROUNDS` make of `i` and the keys.
     """
 
     #: One for each channel.
