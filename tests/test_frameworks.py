@@ -12,6 +12,7 @@ from frameworks import as_dicts, assert_fresh, copies, fit, images_of
 from support import assert_same, cache, loader, seed_all
 from torch.utils import data
 
+from cachedata import CacheWarning
 from cachedata.batch.pipeline import Pipeline
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -62,8 +63,8 @@ def test_a_loader_that_ignite_rebuilds_for_each_run_counts_on():
     assert_fresh([frameworks.under_ignite(batches, "DeterministicEngine", 1)[0] for _ in range(2)])
 
 
-@pytest.mark.parametrize("loaded", [False, True])
-def test_ignite_resumes_within_an_epoch(loaded):
+@pytest.mark.parametrize(("step", "loaded"), [(1, False), (3, False), (5, False), (5, True)])
+def test_ignite_resumes(step, loaded):
     from ignite.engine import DeterministicEngine
 
     def run(batches, state=None):
@@ -77,7 +78,6 @@ def test_ignite_resumes_within_an_epoch(loaded):
         return seen
 
     steps, resumed = run(shuffled(seed=1)), shuffled(seed=1)
-    step = 5 if loaded else 1
     if loaded:
         resumed.load_state_dict(steps[step][2])
     assert_same(
@@ -104,6 +104,47 @@ def test_lightning_resumed_at_an_epochs_end(tmp_path, seed, sampler):
     assert_fresh([whole[0], *rest], 3)
     if seed is not None:
         assert_same(rest, whole[1:])
+
+
+@pytest.mark.parametrize(("seed", "distributed"), [(None, False), (1, False), (1, True)])
+def test_lightning_resumed_after_a_look_at_one_batch(tmp_path, seed, distributed):
+    def run(**options):
+        seed_all(0)
+        sampler = data.DistributedSampler(cached, 1, 0) if distributed else None
+        batches = loader(cached, 6, sampler=sampler, seed=seed)
+        next(iter(batches))
+        return fit(lambda: batches, **options)
+
+    cached = cache(copies())
+    whole = run(callbacks=checkpoints(tmp_path))
+    rest = run(ckpt_path=tmp_path / "step=2.ckpt")
+    assert_fresh([whole[0], *rest])
+    if seed is not None:
+        alone = loader(cached, 6, seed=seed)
+        alone.set_epoch(2)
+        assert_same(rest, whole[1:])
+        assert distributed or images_of(rest) == images_of([alone])
+
+
+def test_lightning_resumed_with_a_loader_that_it_cycles(tmp_path):
+    def run(epochs, **options):
+        made = fit(lambda: [loader(cached, 12, seed=1), data.DataLoader(range(3))], epochs, **options)
+        return [[batch] for epoch in made for batch, _ in epoch]
+
+    cached = cache(copies())
+    first = run(1, callbacks=checkpoints(tmp_path))
+    with pytest.warns(CacheWarning, match="more than one pass"):
+        rest = run(3, ckpt_path=tmp_path / "step=3.ckpt")
+    assert_fresh(first + rest[1:], 8)
+
+
+def test_lightning_saving_a_loader_with_no_length_warns(tmp_path):
+    class Batches:
+        def __iter__(self):
+            return iter([[0], [1]])
+
+    with pytest.warns(CacheWarning, match="has no length"):
+        fit(lambda: loader(cache(copies()), batch_sampler=Batches()), 1, callbacks=checkpoints(tmp_path))
 
 
 @pytest.mark.parametrize("seed", [None, 1])

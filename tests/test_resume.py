@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from frameworks import copies, images_of
 from support import Listed, assert_same, augmentation, cache, loader, next_draws, pictures, seed_all
 from torch.utils import data
 from torchvision import transforms as v1
@@ -248,6 +249,82 @@ def test_one_ranks_state_serves_another():
     ]
     ranks[2].load_state_dict(run(ranks[0], 2)[1][1][1])
     assert_same(list(ranks[2]), run(ranks[1], 2)[0][1][1:])
+
+
+def test_draws_that_lead_through_the_saved_generator_repeat_no_epoch():
+    cached, made = cache(copies()), []
+    seed_all(0)
+    batches = loader(cached, 12, True)
+    made += [list(batches), list(batches)]
+    state = batches.state_dict()
+    seed_all(0)
+    resumed = loader(cached, 12, True)
+    resumed.load_state_dict(state)
+    for _ in range(6):
+        made.append(list(resumed))
+        list(data.DataLoader(range(1)))
+    assert len(set(images_of(made))) == 8 * 12
+
+
+@pytest.mark.parametrize("other", ["shuffle", "global generators"])
+def test_loaders_that_were_saved_together_take_turns_at_the_generator(other):
+    def make():
+        return [loader(cached, 4, **ORDERS[order]()) for order in ("shuffle", other)]
+
+    cached = cache(plain())
+    pair, resumed = make(), make()
+    states = [batches.state_dict() for batches in pair]
+    expected = [list(batches) for batches in pair * 2]
+    for batches, state in zip(resumed, states, strict=True):
+        batches.load_state_dict(state)
+    assert_same([list(batches) for batches in resumed * 2], expected)
+
+
+def test_a_rank_that_is_seeded_apart_repeats_no_epoch_from_the_first_ranks_state(monkeypatch):
+    def on(rank):
+        monkeypatch.setenv("RANK", str(rank))
+        seed_all(rank)
+        return loader(cached, 3, sampler=data.DistributedSampler(cached, 2, rank, False))
+
+    cached = cache(copies())
+    state, before, resumed = run(on(0), 2)[1][1][1], run(on(1), 1)[0], on(1)
+    resumed.load_state_dict(state)
+    assert len(set(images_of(before + run(resumed, 3, 1)[0]))) == 6 + 3 + 6
+
+
+def test_ranks_with_one_seed_draw_differently_in_an_uncached_dataset():
+    def on(rank, kind=data.DistributedSampler):
+        return loader(copies(), 3, sampler=kind(range(12), 2, rank), seed=1)
+
+    (first, (states,)), (second, _), resumed = run(on(0), 1), run(on(1), 1), on(1)
+    resumed.load_state_dict(states[1])
+    assert len(set(images_of(first + second))) == 12
+    assert len(set(images_of([*first, second[0][:1], resumed]))) == 12
+    with pytest.warns(CacheWarning, match="all ranks make the same random draws"):
+        list(on(1, type("Own", (data.DistributedSampler,), {})))
+
+
+def test_naming_the_epoch_that_the_state_has_finished_warns():
+    batches = loader(cache(plain()), 4)
+    list(batches)
+    batches.load_state_dict(batches.state_dict())
+    with pytest.warns(CacheWarning, match="repeats that epoch"):
+        batches.set_epoch(0)
+
+
+def test_a_look_at_one_batch_leaves_the_state_with_the_epoch_around_it():
+    batches, resumed = (loader(cache(plain()), 4, True, seed=1) for _ in range(2))
+    iterator = iter(batches)
+    next(iterator)
+    next(iter(batches))
+    resumed.load_state_dict(batches.state_dict())
+    assert_same([list(resumed), list(resumed)], [list(iterator), list(batches)])
+
+
+def test_an_uncached_loaders_state_at_the_last_batch_has_the_sampler_at_its_end():
+    batches, resumed = (loader(range(COUNT + 1), 4, **ORDERS["generator"]()) for _ in range(2))
+    resumed.load_state_dict([batches.state_dict() for _ in batches][-1])
+    assert_same(list(resumed), list(batches))
 
 
 def test_a_batch_that_failed_is_tried_again_unless_the_caller_went_on():

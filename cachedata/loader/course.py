@@ -1,14 +1,17 @@
 """A loader's way from epoch to epoch, and the state from which another loader takes it up."""
 
 import copy
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from .. import machine, rng
-from ..errors import CacheError
+from ..augment.draws import combine
+from ..errors import CacheError, CacheWarning
 from .samplers import Samplers
+from .stand_in import StandIn, stand_in_for
 from .trip import Origin, Trip
 
 _VERSION = 1
@@ -29,7 +32,12 @@ class Course:
         #: A loaded state, until an epoch begins.
         self._loaded: State | None = None
         self._loaded_seed: int | None = None
-        self._stand_in: _StandIn | None = None
+        self._stand_in: StandIn | None = None
+        #: Whether the count has met Lightning's, or has been set.
+        self._aligned = False
+        #: If Lightning began at a later epoch and loaded no state: that epoch, and the passes made before.
+        self._late: list[int] | None = None
+        self._warned = False
 
     @property
     def resuming(self) -> bool:
@@ -40,8 +48,14 @@ class Course:
         if self._loaded is not None and self.resuming and self._loaded["epoch"] == epoch:
             self._loaded["told"] = samplers.told
             return
+        if self._loaded is not None and not self._loaded["begun"] and self._loaded["epoch"] == epoch + 1:
+            _warn(
+                f"The loaded state was saved after the last batch of epoch {epoch}, so set_epoch({epoch}) "
+                'repeats that epoch. Start your loop at state["epoch"].'
+            )
         self._next = self._announced = int(epoch)
-        self._loaded, self._named = None, True
+        self._loaded, self._late = None, None
+        self._named = self._aligned = True
         if self.trip is not None and self.trip.origin is not None:
             self.trip = None
 
@@ -50,13 +64,23 @@ class Course:
         samplers.listen()
         self._samplers = samplers
         unused = self.trip if self.trip is not None and self.trip.origin is None else None
-        trip = self.trip = Trip(samplers, self._seed(seed), cached)
+        trip = Trip(samplers, self._seed(seed), cached)
+        trip.previous, self.trip = self.trip, trip
         if unused is not None:  # Lightning drops the first iterator of a loader that it has asked for again.
             trip.told_at_first = unused.told_at_first
         trip.done = samplers.take_skip()
+        if self._loaded is None and not self._named:
+            self._next = max(self._next, samplers.ignites_pass())
         if not self.resuming:
             self._draw(trip)
         return trip
+
+    def leave(self, trip: Trip) -> None:
+        """When an iterator is dropped. A look at one batch gives the state back to the epoch around it."""
+        around, trip.previous, trip.left = trip.previous, None, True
+        peeked = self.trip is trip and trip.done == trip.clock.batches == 1
+        if peeked and around is not None and around.origin and not (around.left or around.complete):
+            self.trip = around
 
     def begin(self, trip: Trip) -> tuple[Origin, bool]:
         """At the first `next()`. Also returns whether the epoch is the rest of one."""
@@ -65,20 +89,23 @@ class Course:
         # Lightning loads a state from an epoch that it had cut short, and then names the next.
         if state is not None and resumes and trip.samplers.told <= state["told"]:
             origin = self._resume(trip, state)
+            following = state.get("next", 0)
         else:
             self._next += resumes
-            resumes = False
+            resumes, following = False, 0
             if trip.drawn is None:
                 self._draw(trip)
+            self._align(trip)
             origin = self._origin(trip)
-            stream = origin.shuffle(_torch_only(trip)) or self._globals()
+            stream = _seeded_stream(trip, origin) or self._globals()
             if trip.cached:
                 trip.order_stream = stream
             else:
                 trip.data_stream = stream
             trip.start = trip.start or self._generators(trip)
-        trip.origin, self._next, self._announced = origin, origin.epoch + 1, origin.announced
-        self._named = False
+        trip.origin, self._announced = origin, origin.announced
+        self._next, self._named = max(origin.epoch + 1, following), False
+        self._warn_of_repeats(trip, origin)
         return origin, resumes
 
     def note_start(self, trip: Trip) -> AbstractContextManager[None]:
@@ -90,6 +117,9 @@ class Course:
         if self._loaded is not None:
             return copy.deepcopy(self._loaded)
         trip = self.trip
+        # Lightning never asks past the last batch, so its sampler stays where it is.
+        if trip is not None and trip.complete and not cached and not trip.samplers.heard:
+            trip.finish_order()
         if trip is None or trip.complete:
             trip = Trip(self._samplers or samplers, self._seed(seed), cached)
         origin, begun = trip.origin or self._origin(trip), trip.origin is not None
@@ -100,7 +130,10 @@ class Course:
         start, held = trip.start or (None, None)
         return {
             "version": _VERSION,
+            "loader": id(self),
             **origin._asdict(),
+            "next": self._next,
+            "late": copy.copy(self._late),
             "drawn": trip.drawn,
             "begun": begun,
             "batches": trip.done,
@@ -116,15 +149,20 @@ class Course:
 
     def load(self, state: State, samplers: Samplers) -> None:
         state = copy.deepcopy(state)
+        state.setdefault("branch", 0)
         samplers.restore(state["held"])
         samplers.rewind(state["sampler_epoch"], state["told"])
         # Lightning gives the first rank's state to all. Those that are seeded apart must stay apart.
-        if state["rank"][0] != machine.rank() and state["torch_seed"] != str(torch.initial_seed()):
-            state.update(globals=None, globals_at_start=None)
+        apart = state["rank"][0] != machine.rank() and state["torch_seed"] != str(torch.initial_seed())
+        follows_torch = state["globals"] and state["seed"] is None
+        if apart and follows_torch:
+            # Their own generators are back at the start, and would repeat epoch 0.
+            with rng.borrowed(combine(state["globals"][0], torch.initial_seed())):
+                state.update(globals=rng.packed(rng.get_globals()), globals_at_start=None)
         self._loaded, self._loaded_seed = state, state["seed"]
         self._next, self._announced = state["epoch"], state["announced"]
-        self._named = False
-        self._stand_in = _StandIn(state["globals"]) if state["globals"] and state["seed"] is None else None
+        self._named, self._aligned, self._late = False, True, state.get("late")
+        self._stand_in = stand_in_for(state["globals"], state.get("loader")) if follows_torch else None
         if self.trip is not None and self.trip.origin is None:
             self.trip.drawn = self.trip.start = None
 
@@ -138,13 +176,42 @@ class Course:
             with self._globals():
                 trip.drawn = rng.draw_seed(generator)
 
+    def _align(self, trip: Trip) -> None:
+        """A resumed Lightning run makes its iterator, and only then says which epoch this is."""
+        if self._aligned or not trip.samplers.heard:
+            return
+        self._aligned, told = True, trip.samplers.told
+        if told > trip.told_at_first:
+            # The first run too made these passes before its epoch 0, and counted them.
+            self._late = [told, self._next]
+            self._next, self._announced = told + self._next, told
+
+    def _warn_of_repeats(self, trip: Trip, origin: Origin) -> None:
+        if self._warned or origin.seed is None:
+            return
+        if origin.branch:
+            self._warned = True
+            _warn(
+                "This loader makes more than one pass in an epoch, and Lightning did not load its state, so "
+                "its first pass may have repeated an earlier one. Later passes are fresh. To avoid that, "
+                "leave seed= out, or resume from a checkpoint within an epoch."
+            )
+        elif not trip.cached and trip.samplers.rank != "0" and not trip.samplers.shards_alone:
+            self._warned = True
+            _warn(
+                "With seed= and this sampler, all ranks make the same random draws in a dataset that is not "
+                "a CachedDataset. Wrap the whole dataset, or leave seed= out and seed torch by rank."
+            )
+
     def _origin(self, trip: Trip) -> Origin:
         epoch, announced, told = self._next, self._announced, trip.samplers.told
         # Never back: a sampler that is told the same number again must not freeze the augmentation.
         if told > epoch and not self._named:
             # A resumed Lightning run draws what epoch 0 drew, and only then says which epoch this is.
             epoch, announced = told, told if told > trip.told_at_first else announced
-        return Origin(epoch, announced, trip.drawn or 0, trip.seed, trip.samplers.epoch, told)
+        # With several passes in an epoch, the first run has used these numbers.
+        branch = self._late[0] if self._late and epoch > told + self._late[1] else 0
+        return Origin(epoch, announced, trip.drawn or 0, trip.seed, trip.samplers.epoch, told, branch)
 
     def _resume(self, trip: Trip, state: State) -> Origin:
         samplers, origin = trip.samplers, Origin(*(state[name] for name in Origin._fields))
@@ -161,15 +228,17 @@ class Course:
         if state["held_at_start"] is not None:
             samplers.restore(state["held_at_start"])
         trip.start = (start or self._generators(trip)[0], samplers.states())
-        trip.order_stream = origin.shuffle(_torch_only(trip)) or (rng.Stream(start) if start else ambient)
+        trip.order_stream = _seeded_stream(trip, origin) or (rng.Stream(start) if start else ambient)
         if trip.cached:
             return origin
         if origin.seed is None:
             trip.data_stream = ambient
-        elif state["globals"]:
+        elif not state["begun"]:
+            trip.data_stream = trip.order_stream
+        elif (state["seed"], state["rank"][1]) == (origin.seed, samplers.rank):
             trip.data_stream = rng.Stream(rng.unpacked(state["globals"]))
         else:
-            trip.data_stream = trip.order_stream
+            trip.data_stream = rng.Stream(combine(origin.key(samplers.rank), trip.done))
         trip.joins_data_stream = not state["begun"]
         return origin
 
@@ -185,19 +254,6 @@ class Course:
         return nullcontext() if self._stand_in is None else self._stand_in.stream
 
 
-class _StandIn:
-    """The global generators as they were saved. A new process has them at their seed, as in epoch 0."""
-
-    def __init__(self, packed: list[str]) -> None:
-        self._saved = packed[0]
-        self.stream = rng.Stream(rng.unpacked(packed))
-        self.torch_seed = torch.initial_seed()
-
-    def superseded(self) -> bool:
-        """Whether the trainer has reseeded or restored the real ones."""
-        return torch.initial_seed() != self.torch_seed or rng.state_of(torch.default_generator) == self._saved
-
-
 def check_state(state: Any) -> None:
     if not isinstance(state, dict) or not {"version", "batches", "held_at_start"} <= state.keys():
         raise CacheError(
@@ -205,6 +261,18 @@ def check_state(state: Any) -> None:
         )
     if state["version"] != _VERSION:
         raise CacheError("This state was saved by a newer cachedata. Upgrade it to resume from there.")
+
+
+def _seeded_stream(trip: Trip, origin: Origin) -> rng.Stream | None:
+    """What the sampler draws from and, where there is no cache, the dataset too."""
+    samplers = trip.samplers
+    if origin.seed is not None and not trip.cached and samplers.rank != "0" and samplers.shards_alone:
+        return rng.Stream(origin.key(samplers.rank))
+    return origin.shuffle(_torch_only(trip))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CacheWarning, stacklevel=4)
 
 
 def _torch_only(trip: Trip) -> bool:

@@ -137,7 +137,13 @@ class DataLoader(data.DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, in a few kilobytes of plain values. After a last batch, at the next epoch."""
         cached = find_cache(self.dataset)[0] is not None
-        return {**self._course.state(Samplers(self), self.seed, cached), "sizes": self._sizes()}
+        if (samplers := Samplers(self)).heard and length_of(self) is None:
+            message = (
+                "Lightning's Trainer reads ahead in a loader that has no length, so a run resumed from this "
+                "checkpoint may miss a batch or repeat epoch 0. Give the sampler or dataset a __len__."
+            )
+            warnings.warn(message, CacheWarning, stacklevel=2)
+        return {**self._course.state(samplers, self.seed, cached), "sizes": self._sizes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iterator yield the batches that remained, without making those before them.

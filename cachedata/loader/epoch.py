@@ -80,6 +80,7 @@ class Epoch:
 
     def close(self) -> None:
         self._trip.clock.stop()
+        self._course.leave(self._trip)
         self._end()
 
     __del__ = close

@@ -6,11 +6,12 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from .. import rng
 from ..errors import CacheError
@@ -39,6 +40,19 @@ class Samplers:
         return inner if is_torchs and type(inner) is not BatchSampler else None
 
     @property
+    def shards_alone(self) -> bool:
+        """Whether it is known that the ranks need no common random stream to get separate shards."""
+        *outer, inner = self._chain()
+        return type(inner) is DistributedSampler and all(
+            type(sampler) is BatchSampler or _is_ignites(sampler) for sampler in outer
+        )
+
+    @property
+    def heard(self) -> bool:
+        """Whether someone other than the loader has named an epoch to the sampler since `listen`."""
+        return self._note is not None and self._note.heard
+
+    @property
     def epoch(self) -> int | None:
         """What the sampler's own `set_epoch` was last given, if that shows."""
         return next((epoch for epoch in map(_epoch_of, self._chain()) if epoch is not None), None)
@@ -49,8 +63,11 @@ class Samplers:
         return max(self.epoch or 0, note.epoch if (note := self._note) else 0)
 
     def set_epoch(self, epoch: int) -> None:
+        heard = self.heard
         if set_epoch := self._attribute("set_epoch"):
             set_epoch(epoch)
+        if note := self._note:
+            note.heard = heard
 
     def rewind(self, epoch: int | None, told: int) -> None:
         """To what `epoch` and `told` once were."""
@@ -61,18 +78,28 @@ class Samplers:
 
     def take_skip(self) -> int:
         """To resume, ignite has its sampler drop batches. If we skip them, the rest keep their place."""
-        if type(self.order).__name__ != "ReproducibleBatchSampler":
+        if not _is_ignites(self.order):
             return 0
         skip, self.order.start_iteration = self.order.start_iteration, None
         return skip or 0
 
+    def ignites_pass(self) -> int:
+        """How many passes lie behind the engine that is asking for an iterator. It tells nobody."""
+        frame: FrameType | None = sys._getframe() if _is_ignites(self.order) else None
+        while frame is not None:
+            if frame.f_code.co_name == "_setup_engine" and frame.f_globals["__name__"].startswith("ignite."):
+                return frame.f_locals["self"].state.iteration // max(1, len(self.order))
+            frame = frame.f_back
+        return 0
+
     def listen(self) -> None:
-        """Lightning names the epoch to samplers only, and torch's plain ones have no `set_epoch`.
+        """Lightning names the epoch to samplers only, and torch's plain ones have no `set_epoch`. Where there
+        is one, its `epoch` does not show whether it was told 0 or nothing.
 
         Nobody else gets one, since accelerate would then call it in place of the dataset's.
         """
         lightning = "lightning" in sys.modules or "pytorch_lightning" in sys.modules
-        if lightning and self._note is None and _epoch_of(self._sampler) is None:
+        if lightning and self._note is None:
             with suppress(AttributeError):  # A list.
                 self._sampler.set_epoch = _Note(getattr(self._sampler, "set_epoch", None))
 
@@ -132,12 +159,16 @@ class _Note:
 
     def __init__(self, own: Callable[[int], None] | None) -> None:
         self._own = own
-        self.epoch = 0
+        self.epoch, self.heard = 0, False
 
     def __call__(self, epoch: int) -> None:
-        self.epoch = int(epoch)
+        self.epoch, self.heard = int(epoch), True
         if self._own is not None:
             self._own(epoch)
+
+
+def _is_ignites(sampler: Any) -> bool:
+    return type(sampler).__name__ == "ReproducibleBatchSampler"
 
 
 def _epoch_of(sampler: Any) -> int | None:

@@ -4,6 +4,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,16 +31,22 @@ class Origin(NamedTuple):
     seed: int | None
     sampler_epoch: int | None
     told: int
+    #: Not 0 where `epoch` may be a number that an earlier run has used.
+    branch: int
 
     def key(self, rank: str) -> int:
         if self.seed is None:
             # Not the running count: reseeding torch must repeat an epoch, as it does under the stock loader.
             return combine(self.drawn, self.announced, rank)
-        return combine(self.seed, self.epoch, rank)
+        return combine(self.seed, self._number, rank)
 
     def shuffle(self, torch_only: bool) -> rng.Stream | None:
         # Ranks share the shuffle, since a sampler may count on that to shard the data.
-        return None if self.seed is None else rng.Stream(combine(self.seed, self.epoch), torch_only)
+        return None if self.seed is None else rng.Stream(combine(self.seed, self._number), torch_only)
+
+    @property
+    def _number(self) -> int:
+        return combine(self.epoch, self.branch) if self.branch else self.epoch
 
 
 class Trip:
@@ -51,6 +58,9 @@ class Trip:
         #: None if `iter()` made no draw, because an epoch was waiting to be resumed.
         self.drawn: int | None = None
         self.origin: Origin | None = None
+        #: The trip that was current at `iter()`, and whether this one's iterator is gone.
+        self.previous: Trip | None = None
+        self.left = False
         self.clock = Clock()
         #: What the sampler draws from, and the dataset of a loader that has no cache.
         self.order_stream: AbstractContextManager[None] = nullcontext()
@@ -70,11 +80,13 @@ class Trip:
         self._last: tuple[int, Any] | None = None
         self._taken: deque[tuple[int, Any]] = deque()
         self._due = self._taken
+        self._order: Iterator[Any] = iter(())
 
     def remaining(self, order: Iterator[Any]) -> Iterator[Any]:
         """The tasks or indices of the batches that have not been handed over."""
         number, skipped, beyond, witness = 0, self.done, set(self.beyond), self.witness
-        while (item := self.clock.timed("sampler", self._pull, order)) is not _END:
+        self._order = order
+        while (item := self.clock.timed("sampler", self._pull)) is not _END:
             if witness and number == witness[0] and _checksum(item) != witness[1]:
                 raise _other_order()
             if number >= skipped and number not in beyond:
@@ -83,6 +95,12 @@ class Trip:
             number += 1
         if witness and number <= witness[0]:
             raise _other_order()
+
+    def finish_order(self) -> None:
+        """A sampler may draw or count after its last batch, and torch's iterator gets there a step later."""
+        with self.data_stream:
+            if (item := self._pull()) is not _END:
+                self._order = chain([item], self._order)
 
     def in_any_order(self) -> None:
         """From now on a batch is due only when it has `arrived`."""
@@ -121,9 +139,12 @@ class Trip:
     def latest_witness(self) -> list[int] | None:
         return [self._last[0], _checksum(self._last[1])] if self._last else self.witness
 
-    def _pull(self, order: Iterator[Any]) -> Any:
+    def _pull(self) -> Any:
         with self.order_stream:
-            return next(order, _END)
+            return next(self._order, _END)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_order": iter(()), "previous": None}
 
 
 def _indices(item: Any) -> Any:
