@@ -127,6 +127,13 @@ def test_another_run_and_a_second_wrapping_build_their_own(rank):
     assert len({inode(first), inode(second), other.start().result()}) == 3
 
 
+def test_a_wrapping_that_one_rank_made_and_dropped_does_not_count(rank):
+    other = rank(lambda: cache(range(5)), inode)
+    cache(range(5))
+    ours = cache(range(5))
+    assert other.start().result() == inode(ours)
+
+
 def test_samples_that_cannot_be_sent_are_built_by_each(rank):
     items = [make_dataclass("Local", ["number"])(3)]
     other = rank(lambda: cache(items), lambda cached: cached[0].number)

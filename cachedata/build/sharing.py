@@ -1,14 +1,15 @@
 """One memory cache for the ranks of a machine: the first to ask builds it, and the others map that copy."""
 
+import gc
 import os
 import pickle
 import random
 import time
 import weakref
-from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,8 +31,8 @@ from .reuse import MOST_READS, RECHECK_SECONDS
 
 #: Builds longer than this, in seconds, borrow the cores of the ranks that wait.
 _LONG = 1.0
-#: Wrapping a dataset again builds it again, as in one process. So nth wrappings meet each other.
-_wrappings: Counter[str] = Counter()
+#: Wrapping a dataset again builds it again, as in one process. So each living store has a name of its own.
+_stores: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class _Offer(NamedTuple):
@@ -52,9 +53,17 @@ def build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -
     with suppress(Exception):  # With its scratch, a recipe only matches less often.
         fingerprint.leave_out_scratch()
     wanted = hash_of([run_id(), options.skip, _recipe(planner, fingerprint, plan)])
-    _wrappings[wanted] += 1
+    if any(name.startswith(wanted) for name in _stores):
+        gc.collect()  # Ranks must agree on which stores live, whenever their collectors last ran.
+    name = next(name for name in (f"{wanted}-{n}" for n in count(1)) if name not in _stores)
+    built = _build_as(name, planner, options, fingerprint)
+    _stores[name] = built.store
+    return built
+
+
+def _build_as(name: str, planner: Planner, options: Options, fingerprint: Fingerprint) -> Built:
     waiting = cache(partial(say, "waiting for another rank on this machine that is building the cache"))
-    met = meet(f"{wanted}-{_wrappings[wanted]}", waiting)
+    met = meet(name, waiting)
     if isinstance(met, Host):
         return _build_for_all(planner, options, fingerprint, met)
     if met:
