@@ -168,3 +168,38 @@ def test_it_looks_like_the_function_and_refuses_bad_options():
     ):
         with pytest.raises(CacheError, match=message):
             call()
+
+
+def test_alternating_calls_keep_the_caches_of_datasets_that_the_caller_holds():
+    sets = [Listed(pictures(), augmentation()) for _ in range(2)]
+    names = set(vars(sets[0]))
+    run = accelerated(lambda batches: (batches.dataset, batches.state_dict()["epoch"], list(batches)), seed=1)
+    first, _, again = (run(data.DataLoader(sets[number], 12)) for number in (0, 1, 0))
+    assert again[:2] == (first[0], 1)
+    assert set(vars(sets[0])) == names
+
+
+def test_one_seed_gives_no_two_loaders_the_same_draws():
+    dataset = Listed(pictures(), augmentation())
+    run = accelerated(lambda *loaders: [next(iter(batches))[0] for batches in loaders], seed=1)
+    made = run(data.DataLoader(dataset, 12), data.DataLoader(dataset, 12))
+    made += run(data.DataLoader(data.Subset(dataset, range(12)), 12))
+    assert len({images.numpy().tobytes() for images in made}) == 3
+    assert_same(made[0], next(iter(loader(cache(dataset), 12, seed=1)))[0])
+
+
+def test_what_the_function_assigns_to_the_dataset_reaches_the_callers():
+    def train(batches):
+        first = list(batches)
+        batches.dataset.transform, batches.dataset.mode = abs, "eval"
+        return first, batches.dataset[0], list(batches)
+
+    results = []
+    for function in (accelerated(train), train):
+        dataset = Listed([-1, -2], float)
+        stock = data.DataLoader(dataset, 2)
+        first = function(stock)
+        assert (dataset.transform, dataset.mode) == (abs, "eval")
+        dataset.transform = float
+        results.append([first, function(stock)])
+    assert_same(*results)

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from torch import nn
 from torch.utils import data
 
+from ..augment.draws import combine
 from ..dataset import CachedDataset
 from ..errors import CacheError, CacheWarning
 from ..loader.dataloader import DataLoader, find_cache
@@ -18,7 +19,7 @@ from ..loader.device import Device, check_device
 from ..loader.formats import check_format
 from ..loader.stock import length_of
 from .arguments import Place, Swap, walk
-from .caches import Caches, Kept
+from .caches import Caches, Kept, drop_orphans
 from .loaders import like
 
 P = ParamSpec("P")
@@ -72,7 +73,7 @@ def accelerated(function: Any = None, /, **options: Any) -> Any:
 
 
 class _Replacer:
-    """Keeps a replacement while its stock loader lives, and those of the last call until the next."""
+    """Keeps a replacement while its stock loader lives, and the last at each place while its dataset does."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self._name = name
@@ -81,7 +82,9 @@ class _Replacer:
         self._by_stock: weakref.WeakKeyDictionary[Any, tuple[DataLoader, Kept | None]] = (
             weakref.WeakKeyDictionary()
         )
-        self._last: dict[Place, tuple[DataLoader, Kept | None]] = {}
+        self._last: dict[int, tuple[Any, dict[Place, tuple[DataLoader, Kept | None]]]] = {}
+        #: How many replacements have begun at epoch 0.
+        self._begun = 0
 
     def replacements(self, call: Any) -> dict[Place, DataLoader]:
         found = list(walk(call))
@@ -92,32 +95,37 @@ class _Replacer:
         datasets = {id(stock.dataset): stock.dataset for stock in stocks.values()}
         datasets = {key: dataset for key, dataset in datasets.items() if self._wants_cache(dataset)}
         kept = {key: self._caches.current(dataset) for key, dataset in datasets.items()}
-        # What this call has no use for is freed before anything is built.
         used = {id(stock.dataset) for stock in stocks.values()}
-        last = {place: pair for place, pair in self._last.items() if id(_source(*pair)) in used}
-        self._last = {}
+        if used - self._last.keys() or None in kept.values():
+            drop_orphans(self._last, used)
         made: dict[Any, tuple[DataLoader, Kept | None]] = {}
         for place, stock in stocks.items():
+            key = id(stock.dataset)
+            _, places = self._last.setdefault(key, (stock.dataset, {}))
             if stock not in made:
-                if (key := id(stock.dataset)) in kept:
+                if key in kept:
                     kept[key] = kept[key] or self._caches.build(stock.dataset)
-                before = self._by_stock.get(stock) or self._successor(last.get(place), stock, stocks)
+                before = self._by_stock.get(stock) or self._successor(places.get(place), stocks)
                 made[stock] = self._replacement(stock, kept.get(key), before, modules)
-            self._last[place] = made[stock]
+            places[place] = made[stock]
         self._by_stock.update(made)
-        return {place: loader for place, (loader, _) in self._last.items()}
+        return {place: made[stock][0] for place, stock in stocks.items()}
 
-    def _successor(self, pair: Any, stock: Any, stocks: dict[Place, Any]) -> Any:
+    def _successor(self, pair: Any, stocks: dict[Place, Any]) -> Any:
         """A loader made anew for each call carries on from the last, unless that is in this call too."""
-        if pair is None or _source(*pair) is not stock.dataset:
-            return None
         return None if any(self._by_stock.get(other) is pair for other in stocks.values()) else pair
 
     def _replacement(
         self, stock: Any, kept: Kept | None, before: Any, modules: list["weakref.ref[nn.Module]"]
     ) -> tuple[DataLoader, Kept | None]:
         options = {"device": _device_of(modules), **self._options}
+        if before:
+            options["seed"] = before[0].seed
+        elif self._begun and options.get("seed") is not None:
+            # With one seed, it would repeat the draws of the first.
+            options["seed"] = combine(int(options["seed"]), self._begun)
         loader = like(stock, kept.cached if kept else stock.dataset, before and before[0], **options)
+        self._begun += not before
         loader.device = options["device"]
         # The function may move its model only after it has been called.
         loader._device_now = None if "device" in self._options else functools.partial(_device_of, modules)
@@ -142,10 +150,6 @@ class _Replacer:
             _warn(f"{type(dataset).__name__} runs uncached: a cache takes __getitem__ and __len__.")
             return False
         return not isinstance(dataset, CachedDataset) and find_cache(dataset)[0] is None
-
-
-def _source(loader: DataLoader, kept: Kept | None) -> Any:
-    return loader.dataset if kept is None else kept.dataset
 
 
 def _device_of(modules: list["weakref.ref[nn.Module]"]) -> Device:

@@ -1,12 +1,31 @@
 """The caches that a decorated function has built, for as long as they are right and of use."""
 
+import gc
 import weakref
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from ..dataset import CachedDataset
 from ..fingerprint.sources import stamp_of
 from ..fingerprint.walker import hash_of
 from ..naming import files_of
+
+_PARKED = "_cachedata_parked"
+
+
+class SharedDataset(CachedDataset):
+    """Assignments reach the caller's dataset, as they would without the decorator."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or get_worker_info() is not None or hasattr(self._wrapped, name):
+            super().__setattr__(name, value)
+        else:
+            self._assign(name, value)
+
+    def _assign(self, name: str, value: Any) -> None:
+        setattr(self._wrapped, name, value)
+        self._for_epoch()
 
 
 class Kept:
@@ -14,7 +33,7 @@ class Kept:
 
     def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
         self.dataset, self._stamps = dataset, _stamps(dataset)
-        self.cached = CachedDataset(dataset, **options)
+        self.cached = SharedDataset(dataset, **options)
 
     def is_current(self) -> bool:
         if _stamps(self.dataset) != self._stamps:
@@ -36,6 +55,31 @@ class Caches:
     def build(self, dataset: Any) -> Kept:
         kept = self._kept[id(dataset)] = Kept(dataset, self._options)
         return kept
+
+
+def drop_orphans(entries: dict[int, tuple[Any, Any]], wanted: set[int]) -> None:
+    """Of the (dataset, what is kept for it) by id, drops those whose dataset nobody else holds.
+
+    What is kept holds its dataset, so a weak reference alone would never die. For one collection the dataset
+    is made the only owner of its entry, and the two go or stay together.
+    """
+    parked = [_park(entries.pop(key)) for key in entries.keys() - wanted]
+    try:
+        if any(parked):
+            gc.collect()
+    finally:
+        for reference in filter(None, parked):
+            if (dataset := reference()) is not None:
+                entries[id(dataset)] = vars(dataset).pop(_PARKED)
+
+
+def _park(entry: tuple[Any, Any]) -> "weakref.ref[Any] | None":
+    try:
+        reference = weakref.ref(entry[0])
+        vars(entry[0])[_PARKED] = entry
+    except TypeError:  # A list, or a class with slots.
+        return None
+    return reference
 
 
 def _stamps(dataset: Any) -> str:
