@@ -184,7 +184,10 @@ def least_likely(launch, step, reference):
 
 
 def is_random(parameters):
-    return any(word in parameters.values[0].name for word in ("Random", "Jitter", "Augment", "Blur"))
+    """Leaves out bilinear warps, whose nearest twins draw the same."""
+    case, module = parameters.values
+    twin = getattr(case.make(module), "interpolation", None) is BILINEAR and case.strays
+    return not twin and any(word in case.name for word in ("Random", "Jitter", "Augment", "Blur"))
 
 
 @pytest.mark.parametrize(("case", "module"), [*filter(is_random, EVERY)])

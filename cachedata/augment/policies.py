@@ -1,6 +1,6 @@
 """Rules for the automatic augmentation policies. Each sample pays for just the operations that it drew."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -59,14 +59,13 @@ class _Operations:
             raise NoRule("torchvision's policies take no masks, boxes or key points")
         if type(bins) is not int or bins < 2 or "_AUGMENTATION_SPACE" in vars(step):
             raise NoRule("its magnitudes are not the usual ones")
-        self._cls: Any = type(step)
-        self._bins = bins
+        self._space = partial(_space, step.__class__, bins)
         self._paint, self._sharpen = painter(step, kind, set(_COLOURS.values())), sharpener(step, kind)
         self._warper = Warper(step, kind)
         self._threshold_scale = 255 if is_v2(step) and kind.dtype == torch.uint8 else 1
-        names, self._signed, self._magnitudes = _space(self._cls, bins, 1)
+        names, self._signed, self._magnitudes = self._space(1)
         self.names = np.array(names)
-        self._follows_size = (self._magnitudes != _space(self._cls, bins, 2)[2]).any(axis=1)
+        self._follows_size = (self._magnitudes != self._space(2)[2]).any(axis=1)
 
     def __call__(self, batch: Lowering, names: np.ndarray, bins: np.ndarray, draws: Draws) -> None:
         drew = dict(zip(_NAMES, names == np.arange(len(_NAMES))[:, None], strict=True))
@@ -74,7 +73,7 @@ class _Operations:
         sides = np.where(drew["TranslateX"], batch.size[1], batch.size[0])
         for side in np.unique(sides[self._follows_size[names]]).tolist():
             same = sides == side
-            magnitude[same] = _space(self._cls, self._bins, side)[2][names[same], bins[same]]
+            magnitude[same] = self._space(side)[2][names[same], bins[same]]
         magnitude[self._signed[names] & draws.chance(0.5)] *= -1
 
         amounts = magnitude + self._signed[names]
