@@ -7,6 +7,7 @@ import os
 import random
 import time
 
+import numpy as np
 import pytest
 import torch
 from support import Custom, Listed, assert_same_samples, cache, next_draws, seed_all
@@ -159,3 +160,41 @@ def test_the_warning_gives_the_line_that_draws_and_the_fix():
     ) as caught:
         cache(Custom(getitem, numbers(), lambda x: x + torch.rand(1)))
     assert len(caught) == 1
+
+
+class Ramp:
+    def __init__(self, start, step):
+        self.count, self.step = start, step
+
+    def __call__(self, x):
+        self.count = self.count + self.step
+        return x if self.count < 5000 * self.step else -x
+
+
+@pytest.mark.parametrize(("start", "step"), [(0.0, 0.001), (np.int64(0), 1), (torch.tensor(0), 1)])
+def test_a_count_of_another_type(start, step):
+    assert names(double, Ramp(start, step), items=numbers()) == (["double"], ["Ramp"])
+
+
+def test_a_step_that_times_itself_is_cached():
+    def timed(x, spent=[0.0]):  # noqa: B006
+        spent[0] += time.perf_counter()
+        return x
+
+    assert names(timed, items=numbers()) == (["timed"], [])
+
+
+def worker_noise(x):
+    info = torch.utils.data.get_worker_info()
+    return x + random.Random(info.seed if info else 0).random()
+
+
+def test_the_workers_seed():
+    class Seeding(Listed):
+        def init_worker(self):
+            random.seed(torch.utils.data.get_worker_info().seed)
+
+    assert names(double, worker_noise, items=numbers()) == (["double"], ["worker_noise"])
+    with pytest.warns(CacheWarning, match="worker's seed"):
+        cache(Custom(lambda self, i: worker_noise(i), numbers()))
+    assert cache(Seeding(numbers(), double)).explain().cached == ["double"]

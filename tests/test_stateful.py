@@ -191,3 +191,57 @@ def test_a_step_that_holds_an_object_whose_attributes_all_raise():
     step = Counting(None)
     step.held = Touchy()
     assert cache(Listed(ZEROS, step)).explain().cached == ["Counting"]
+
+
+class Defect:
+    applied = False
+
+    def __call__(self, x):
+        self.applied = bool(torch.rand(()) < 1e-6)
+        return x + self.applied
+
+
+def reads_its_step(self, index):
+    return self.transform(self.items[index]), self.step.applied
+
+
+def sets_its_step(self, index):
+    if index == 23:
+        self.step.p = 0.5
+    return self.transform(self.items[index])
+
+
+@pytest.mark.parametrize(
+    ("getitem", "step", "contained"),
+    [
+        (reads_its_step, Defect(), False),
+        (sets_its_step, v1.RandomHorizontalFlip(), False),
+        (sets_its_step, v1.RandomHorizontalFlip(), True),
+    ],
+)
+def test_a_step_that_is_also_an_attribute(getitem, step, contained):
+    steps = v1.Compose([v1.RandomApply([step]) if contained else step])
+    dataset = Custom(getitem, pictures(30, kind="float"), steps)
+    dataset.step = step
+    with pytest.warns(CacheWarning, match="the state of `step`"):
+        cache(dataset)
+
+
+class Bound(Listed):
+    def __init__(self):
+        super().__init__(ZEROS, v1.Compose([self.corrupt]))
+        self.corrupted = False
+
+    def corrupt(self, x):
+        self.corrupted = bool(torch.rand(()) < 1e-6)
+        return x + self.corrupted
+
+
+def test_a_bound_method_that_leaves_a_label_behind():
+    class Labelled(Bound):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], self.corrupted
+
+    with pytest.warns(CacheWarning, match="`corrupted`, which the step `corrupt` sets"):
+        cache(Labelled())
+    assert cache(Bound()).explain().live == ["corrupt"]

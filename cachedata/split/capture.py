@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+from ..augment.rules import rule_for
 from ..store.encode import ChangedSince, Encoder, Unstorable
 from ..store.layout import Form, Hole, Pick, Record
 from .detect import Watch
@@ -38,6 +39,7 @@ class Capture(Chain):
         self._frozen = {id(cut.steps[place]) for cut in plan.values() for place in cut.frozen}
         self._placeholders = Placeholders()
         self._complete: set[Form] = set()
+        self._owners: dict[int, list[int]] = {}
         #: Whether it is a surprise if the dataset reads a live transform's settings, and no probe did.
         self.minds_settings = False
 
@@ -100,14 +102,30 @@ class Capture(Chain):
 
     def touched(self, site: int, harmless: bool) -> None:
         """What the dataset sets there would not hold in an epoch, and a deferred call has left nothing."""
-        cut = self._plan.get(site)
         if site in self._sites.seen_through and (not harmless or site not in self._sites.touched):
             self._inside = site
             self._stop(CutFails(f"it reaches into `{self._sites.names[site]}`"))
-        if cut and cut.live and (not harmless or any(call.meta == site for call in self._calls)):
-            self._stop(CutFails(f"it sets or reads the state of `{cut.name}`", site))
-        if cut and cut.live and self.minds_settings and site not in self._sites.touched:
-            self._stop(CutFails(f"it reads the settings of `{cut.name}` for some samples only"))
+        name, transform = self._sites.names[site], self._sites.transforms[site]
+        for owner in self._live_in(site):
+            # A call leaves nothing in a step that has a rule.
+            left = any(call.meta == owner for call in self._calls) and (
+                owner == site or not rule_for(transform)
+            )
+            if not harmless or left:
+                self._stop(CutFails(f"it sets or reads the state of `{name}`", owner))
+            if self.minds_settings and site not in self._sites.touched:
+                self._stop(CutFails(f"it reads the settings of `{name}` for some samples only"))
+
+    def _live_in(self, site: int) -> list[int]:
+        """The sites whose live steps run this one: itself, and those of which it is a step."""
+        if site not in self._owners:
+            transform = self._sites.transforms[site]
+            self._owners[site] = [
+                owner
+                for owner, cut in self._plan.items()
+                if any(owner == site or _runs(step.function, transform) for step in cut.live)
+            ]
+        return self._owners[site]
 
     def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
         outer, self._inside = self._inside, site
@@ -167,3 +185,9 @@ class Capture(Chain):
                 raise self.uses_result(call)
             self._complete.add(record.form)
         return record
+
+
+def _runs(step: Any, transform: Any) -> bool:
+    """Whether it is `transform`, or a container such as RandomApply with that in it."""
+    held = getattr(step, "transforms", None) if rule_for(step) else None
+    return step is transform or any(_runs(child, transform) for child in held or ())

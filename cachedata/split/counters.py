@@ -12,6 +12,9 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from .detect import is_users, own_dict, reachable
 from .finding import MOST_TRANSFORMS, outer_names
 
@@ -28,7 +31,7 @@ class _Place(NamedTuple):
 
 
 class Counters:
-    """The whole numbers that `roots` can reach, and which of them count."""
+    """The numbers that `roots` can reach, and which of them count."""
 
     def __init__(self, roots: Iterable[Any], ignoring: Iterable[Any] = (), lengths: bool = False) -> None:
         """With `lengths`, a list that grows counts too."""
@@ -44,7 +47,7 @@ class Counters:
         )
         self._numbers += [_Place("", partial(next, itertools.repeat(thing)), _cannot_wind) for thing in fixed]
         self._numbers = [p for p in self._numbers if lengths or type(p.get()) is not list]
-        self._readings: list[int | None] = []
+        self._readings: list[float | None] = []
         self._counting: dict[int, _Place] = {}
         self._epochs = [
             place
@@ -81,7 +84,8 @@ def _wound(value: Any, by: int, answer: bool | None) -> Any:
     if type(value) is list:  # A length cannot be rigged, but it can be round.
         length = _ROUND + {True: 0, False: 1, None: by}[answer]
         return type("Long", (list,), {"__len__": lambda _: length})(value)
-    start, number = (_reading(value) or 0) + by, int if answer is None else _RIGGED[answer]
+    start = (_reading(value) or 0) + by
+    number = type(start) if answer is None else _RIGGED[type(start), answer]
     return map(number, itertools.count(start)) if type(value) is itertools.count else number(start)
 
 
@@ -89,11 +93,25 @@ def _cannot_wind(value: Any) -> None:
     raise LookupError
 
 
-def _reading(value: Any) -> int | None:
+def _reading(value: Any) -> float | None:
     if type(value) is itertools.count:
         start = repr(value)[6:-1].partition(",")[0]
         return int(start) if start.isdecimal() else None
-    return len(value) if type(value) is list else value if type(value) is int else None
+    if type(value) is list:
+        return len(value)
+    if (
+        issubclass(type(value), np.number)
+        or (type(value) is np.ndarray and value.size == 1)
+        or _is_one_number(value)
+    ):
+        value = value.item()
+    return value if type(value) is int or (type(value) is float and not math.isnan(value)) else None
+
+
+def _is_one_number(value: Any) -> bool:
+    return (
+        type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided and value.numel() == 1
+    )
 
 
 def _places(thing: Any) -> Iterator[_Place]:
@@ -114,7 +132,9 @@ def _places(thing: Any) -> Iterator[_Place]:
             )
     elif issubclass(cls, type):
         if is_users(thing.__module__):
-            yield from (_attribute(thing, name) for name, value in vars(thing).items() if type(value) is int)
+            yield from (
+                _attribute(thing, name) for name, value in vars(thing).items() if type(value) in (int, float)
+            )
     elif type(own := own_dict(thing)) is dict and not issubclass(cls, ModuleType):
         # With its class's, since a counter often starts as a class attribute.
         for name in {**vars(cls), **own}:
@@ -144,19 +164,20 @@ def _set_own(thing: Any, name: str, value: Any) -> None:
         own_dict(thing)[name] = value
 
 
-def _rigged(answer: bool) -> type:
+def _rigged(base: type, answer: bool) -> type:
     """A number whose tests all give `answer`: no winding would hit upon `calls % 1000 == 0`."""
 
     def arithmetic(name: str) -> Any:
-        def method(self: int, other: Any) -> Any:
-            result = getattr(int, name)(self, other)
-            return type(self)(result) if type(result) is int else result
+        def method(self: Any, other: Any) -> Any:
+            result = getattr(base, name)(self, other)
+            return type(self)(result) if type(result) is base else result
 
         return method
 
-    methods = {f"__{name}__": arithmetic(f"__{name}__") for name in ("add", "sub", "mod", "floordiv", "and")}
+    names = "add", "sub", "mod", "floordiv", "and" if base is int else "mul"
+    methods = {f"__{name}__": arithmetic(f"__{name}__") for name in names}
     tests = {f"__{name}__": lambda *_: answer for name in ("eq", "ne", "lt", "le", "gt", "ge", "bool")}
-    return type("Rigged", (int,), {**methods, **tests, "__hash__": int.__hash__})
+    return type("Rigged", (base,), {**methods, **tests, "__hash__": base.__hash__})
 
 
-_RIGGED = {answer: _rigged(answer) for answer in (False, True)}
+_RIGGED = {(base, answer): _rigged(base, answer) for base in (int, float) for answer in (False, True)}

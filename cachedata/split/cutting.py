@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..augment.rule import NoRule
 from ..augment.rules import bind, rule_for
+from .bytecode import reads_worker_seed, running
 from .detect import holds_stochastic
 from .plan import Cut
 from .steps import Step
@@ -88,6 +89,8 @@ def _sign_of_randomness(step: Step, place: int, seen: Evidence, wary: bool) -> s
         return "depends on a count of its calls, or on an epoch number"
     if rule_for(step.function):
         return None
+    if reads_worker_seed(running([step.function], ["__call__"])):
+        return "reads the worker's seed"
     if holds_stochastic(step.function):
         return "holds a step marked stochastic"
     return "the build saw randomness that may be this step's" if wary else None

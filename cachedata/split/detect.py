@@ -22,10 +22,10 @@ from .marks import Marked, mark_of
 # Their code is not searched for generators; their objects are.
 _PACKAGES = "torch torchvision numpy PIL cachedata albumentations albucore pydantic pandas pyarrow"
 _LIBRARIES = frozenset({*_PACKAGES.split(), *sys.stdlib_module_names})
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, os.PathLike)
+LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, os.PathLike)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 _MOST_ITEMS = 64
-_MOST_OBJECTS = 5000
+MOST_OBJECTS = 5000
 
 
 class Watch:
@@ -141,15 +141,15 @@ def reachable(root: Any, ignoring: Iterable[Any] = ()) -> Iterator[Any]:
     """Objects reached through attributes, closures and the globals that code names; the nearest first."""
     seen = {id(thing): thing for thing in ignoring}
     queue = deque([root])
-    while queue and len(seen) < _MOST_OBJECTS:
+    while queue and len(seen) < MOST_OBJECTS:
         thing = queue.popleft()
-        if not issubclass(type(thing), _LEAVES) and id(thing) not in seen:
+        if not issubclass(type(thing), LEAVES) and id(thing) not in seen:
             seen[id(thing)] = thing
             yield thing
-            queue.extend(_neighbours(thing))
+            queue.extend(neighbours(thing))
 
 
-def _neighbours(thing: Any) -> Iterable[Any]:
+def neighbours(thing: Any) -> Iterable[Any]:
     cls = type(thing)
     if issubclass(cls, dict | list | tuple | set | deque):
         return list(islice(dict.values(thing) if issubclass(cls, dict) else thing, _MOST_ITEMS))

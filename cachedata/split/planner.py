@@ -12,10 +12,11 @@ from ..errors import CacheError
 from ..naming import name_sample, sample_error
 from ..store.encode import Unstorable
 from ..store.layout import Record
+from .bytecode import READING, loaded, reads_worker_seed, run_on, running, stored
 from .capture import Capture, CutFails
 from .counters import WINDINGS, Counters
 from .cutting import Evidence, decide, would_cache_work
-from .detect import Watch, holds_stochastic, names_attribute
+from .detect import Watch, holds_stochastic, names_attribute, reachable
 from .fallbacks import Fallbacks
 from .lines import drawing_line
 from .plan import Plan, Unsplittable
@@ -201,13 +202,28 @@ class Planner:
             )
         for site in (None, *self.sites.seen_through):
             code = self.sites.dataset if site is None else self.sites.insides[site][0]
-            if holds_stochastic(code, [t for t in self._transforms_and_steps() if t is not code]):
+            others = [t for t in self._transforms_and_steps() if t is not code]
+            if holds_stochastic(code, others):
                 raise Unsplittable("its own code calls something marked stochastic", MOVE_RANDOMNESS, site)
+            if reads_worker_seed(running([code], READING, others)):
+                raise Unsplittable("its own code reads the worker's seed", MOVE_RANDOMNESS, site)
+        self._check_steps_leave_nothing(plan)
         if not any(cut.frozen for cut in plan.values()):  # Those change the results, at the user's wish.
             Proof(self.sites, self.watch, self._survey, plan).check(
                 self._trials, self.records, self.wary or bool(self._counting)
             )
         return self._with_tangles(plan)
+
+    def _check_steps_leave_nothing(self, plan: Plan) -> None:
+        """A step that is bound to the dataset writes to the original, and the working copy never sees it."""
+        steps = [step for cut in plan.values() for step in cut.steps if not rule_for(step.function)]
+        holders = {id(holder): holder for holder, _ in self.sites.working().pairs}
+        for step in steps:
+            for holder in (holders[id(thing)] for thing in reachable(step.function) if id(thing) in holders):
+                reading = running([holder], READING, self._transforms_and_steps())
+                if names := stored(run_on(holder, step.function)) & loaded(reading):
+                    cause = f"it reads `{min(names)}`, which the step `{step.name}` sets"
+                    raise Unsplittable(cause, "Make the step return that with its result.")
 
     def unproved_plan(self) -> Plan:
         """From the probes as they ran, for a caller who will cache nothing."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from .copies import Copy, Slot
 from .detect import reachable
 from .finding import inside_of
-from .steps import Arguments, is_container
+from .steps import Arguments, is_container, steps_of
 
 #: Callables are seen through until there are this many sites.
 _MOST_SITES = 256
@@ -51,8 +51,9 @@ class Sites:
         #: Whether the working copy has its stand-ins. None if it has some.
         self._swapped: bool | None = False
         slots = Copy(dataset, set()).slots
-        #: The sites that the dataset holds itself, and that are plainly transforms.
-        self.outer = self._add([slot for slot in slots if not slot.doubtful])
+        steps = {id(step.function) for s in slots if not s.doubtful for step in steps_of(s.transform)}
+        #: The sites that the dataset holds itself, and that are plainly transforms or steps of those.
+        self.outer = self._add([slot for slot in slots if not slot.doubtful or id(slot.transform) in steps])
         #: The sites from here on are the dataset's other callables, and what those hold.
         self.first_doubtful = len(self.names)
         self.doubtful = self._add([slot for slot in slots if slot.doubtful])
@@ -88,7 +89,7 @@ class Sites:
 
     def read(self, index: int, handler: Handler | None) -> Any:
         """A sample of the working copy: with stand-ins that answer to `handler`, or with none."""
-        dataset = self._answering_to(handler)
+        dataset = self.answering_to(handler)
         self.reads += 1
         if self.opens is None or handler is None:
             return dataset[index]
@@ -105,7 +106,8 @@ class Sites:
         self._swapped = None
         return self.working().root
 
-    def _answering_to(self, handler: Handler | None) -> Any:
+    def answering_to(self, handler: Handler | None) -> Any:
+        """The working copy, ready to be read."""
         working, self.handler = self.working(), handler
         if self._swapped is not (wanted := handler is not None):
             self._swap(working, wanted, wanted and self.wide)
@@ -115,7 +117,7 @@ class Sites:
     def _swap(self, copy: Copy, sure: bool, doubtful: bool) -> None:
         for put, _, transform, is_doubtful in copy.slots:
             site = self._numbers.get(id(transform))
-            wanted = site is not None and (doubtful if is_doubtful else sure)
+            wanted = site is not None and (doubtful if is_doubtful and site not in self.outer else sure)
             put(StandIn(self, site) if wanted else transform)  # type: ignore[arg-type]
 
     @property
