@@ -59,7 +59,9 @@ class Basis:
         names, unused = source.reach() if type(source) is Loads else ((), [])
         ignored = {(id(holder), name) for holder, name in (*scratch, *unused)}
         root = source.dataset if type(source) is Extended else source
-        self._state = State([("dataset", root), *stage], transforms, ignored, names)
+        # What is reached first gives its name to a change, and the user knows nothing of Loads.
+        inner = [("dataset", source.dataset)] if type(source) is Loads else []
+        self._state = State([*inner, ("dataset", root), *stage], transforms, ignored, names)
         self._steps = _steps(called)
         # A batched step is read in this process, and so must not differ from its copy in a worker.
         self._settings = [(step, dict(vars(step))) for step in self._steps if _is_torchvisions(step)]

@@ -1,8 +1,9 @@
 """Quick digests of what arrays hold, for the check at each epoch's start."""
 
+import array as typed_arrays
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +20,10 @@ _SHORT_ROW = 64
 _SHORT_ARRAY = 1024
 _SCATTERED = 1024
 _FEW = 64
-_NUMPY_DTYPES = (torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64)
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_NUMPY_DTYPES = (*_INTEGERS, torch.float16, torch.float32, torch.float64)
+#: A `multiprocessing.Value` holds one of the last two.
+_BUFFERS = (bytearray, typed_arrays.array, ctypes.Array, ctypes._SimpleCData)
 
 
 class _Tensors(NamedTuple):
@@ -42,7 +46,9 @@ def reader_of(group: list[Any]) -> Callable[[], Any] | None:
     if isinstance(first, Image.Image):
         loaded = [image for image in group if not is_unread(image)] if len(group) <= _FEW else []
         return lambda: [checksum(image.tobytes()) for image in loaded]
-    if isinstance(first, bytearray | ctypes.Array | ctypes._SimpleCData):  # As in a multiprocessing.Value.
+    if isinstance(first, torch.Generator):
+        return lambda: [generator.initial_seed() for generator in group]
+    if isinstance(first, _BUFFERS):
         return lambda: [checksum(bytes(value)) for value in group]
     if pandas and isinstance(first, pandas.DataFrame):
         return lambda: [
@@ -53,10 +59,22 @@ def reader_of(group: list[Any]) -> Callable[[], Any] | None:
     return None
 
 
+def objects_in(group: list[Any]) -> Iterator[Any]:
+    """The items of arrays and tables that hold Python objects. The reader sees only if one is replaced."""
+    pandas = sys.modules.get("pandas")
+    for value in group:
+        is_table = pandas and isinstance(value, pandas.DataFrame)
+        for column in [column for _, column in value.items()] if is_table else [value]:
+            is_array = isinstance(column, np.ndarray) or (pandas and isinstance(column, pandas.Series))
+            if is_array and column.dtype == object:
+                yield from np.asarray(column).flat
+
+
 def _tensors(counted: list[torch.Tensor], read: list[torch.Tensor]) -> Any:
     """Torch counts a tensor's edits, but not those that go through numpy or `.data`."""
     plain = (t.detach() for t in read if t.is_cpu and t.layout == torch.strided and not t.is_nested)
-    numbers = (t.as_subclass(torch.Tensor).numpy(force=True) for t in plain if t.dtype in _NUMPY_DTYPES)
+    bits = (t.view(torch.int16) if t.dtype == torch.bfloat16 else t for t in plain)
+    numbers = (t.as_subclass(torch.Tensor).numpy(force=True) for t in bits if t.dtype in _NUMPY_DTYPES)
     return _Tensors([tensor._version for tensor in counted], list(map(_digest, numbers)))
 
 

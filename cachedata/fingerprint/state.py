@@ -22,7 +22,7 @@ import numpy as np
 from ..split.detect import own_dict
 from ..split.finding import outer_names
 from ..split.marks import Marked
-from .contents import contents_in, reader_of
+from .contents import contents_in, objects_in, reader_of
 from .libraries import is_library
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath)
@@ -86,7 +86,7 @@ class State:
 
     def _changes(self) -> Iterator[str]:
         yield from (binding.label for binding in self._bindings if differs(binding.get(), binding.value))
-        yield from (label for label, now, old in self._containers if differs(now, old))
+        yield from (label + _key(now, old) for label, now, old in self._containers if differs(now, old))
         yield from (label for label, read, old in self._contents if differs(read(), old))
         for label, owner, space, names in self._spaces:
             for name in space.keys() - names if len(space) != len(names) else ():
@@ -149,13 +149,29 @@ class State:
                 copies = [base(dict.items(value) if base is dict else value) for value in group]
                 self._containers.append((label, group, copies))
                 self._follow(label, chain.from_iterable(map(dict.values, copies) if base is dict else copies))
+                if cls is not base and len(group) <= _FEW and not is_library(cls.__module__):
+                    for value in group:
+                        self._instance(label, value)
             elif read := reader_of(group):
-                self._contents.append((label, partial(_or_absent, read), _or_absent(read)))
+                self._read_contents(label, group, read)
+                self._follow(label, objects_in(group))
             elif len(group) > _FEW and not callable(group[0]) and not hasattr(cls, "__getitem__"):
                 self._follow(label, [cls, *map(own_dict, group)])
+                for name, slot in _slots(cls):
+                    read = partial(_in_slot, slot, group)
+                    self._contents.append((f"{label}.{name}", read, held := read()))
+                    self._follow(f"{label}.{name}", held)
             else:
                 for value in group:
                     self._object(label, value)
+
+    def _read_contents(self, label: str, group: list[Any], read: Any) -> None:
+        reading = _or_absent(read)
+        if reading is not _ABSENT or len(group) == 1:
+            self._contents.append((label, partial(_or_absent, read), reading))
+        else:  # One that cannot be read must not hide changes to the others.
+            for half in (group[::2], group[1::2]):
+                self._read_contents(label, half, reader_of(half))
 
     def _follow(self, label: str, values: Iterable[Any]) -> None:
         if items := list(values):
@@ -190,11 +206,9 @@ class State:
         if type(own := own_dict(value)) is dict:
             self._spaces.append((label, value, own, set(own)))
             self._offer(label, value, own)
-        for base in cls.__mro__:
-            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                if type(slot) is MemberDescriptorType:
-                    get = partial(_or_absent, slot.__get__, value)
-                    self._wait(name, Binding(f"{label}.{name}", value, get, get()))
+        for name, slot in _slots(cls):
+            get = partial(_or_absent, slot.__get__, value)
+            self._wait(name, Binding(f"{label}.{name}", value, get, get()))
 
     def _function(self, function: FunctionType) -> None:
         users = not is_library(function.__globals__.get("__name__"))
@@ -244,6 +258,26 @@ def _or_absent(get: Callable[..., Any], *arguments: Any) -> Any:
     with suppress(Exception):
         return get(*arguments)
     return _ABSENT
+
+
+def _slots(cls: type) -> list[tuple[str, Any]]:
+    spaces = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return [item for space in spaces for item in space.items() if type(item[1]) is MemberDescriptorType]
+
+
+def _in_slot(slot: Any, group: list[Any]) -> list[Any]:
+    try:
+        return list(map(slot.__get__, group))
+    except AttributeError:
+        return [_or_absent(slot.__get__, value) for value in group]
+
+
+def _key(now: list[Any], old: list[Any]) -> str:
+    """The entry that has changed, if the containers are a single dict."""
+    if len(now) != 1 or type(old[0]) is not dict:
+        return ""
+    keys = (k for k, value in old[0].items() if differs(dict.get(now[0], k, _ABSENT), value))
+    return next((f"[{key!r}]" for key in keys), "")
 
 
 def _is_plain_data(owner: Any, name: str) -> bool:
