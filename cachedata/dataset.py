@@ -7,6 +7,8 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self, SupportsIndex
 
 import numpy as np
@@ -20,6 +22,7 @@ from .build.builder import planning
 from .build.in_memory import build_in_memory
 from .build.lasting import find_or_build
 from .build.options import Options
+from .build.probing import spread
 from .build.progress import say
 from .caches.opened import Stored, locate, open_pipeline
 from .errors import CacheError, CacheWarning
@@ -34,9 +37,13 @@ from .explanation import (
 )
 from .loading import Loaded, loads_of
 from .skipping import aligned, is_per_sample
-from .split.copies import shallow_copy
+from .split.batches import check_batches, reads_batches
+from .split.bytecode import catches, running
+from .split.copies import shallow_copy, transform_reading
 from .split.extended import Extended
 from .split.plan import Unsplittable
+
+_BATCH_PROBES = 8
 
 
 class CachedDataset(Dataset[Any]):
@@ -134,7 +141,9 @@ class CachedDataset(Dataset[Any]):
             elif self._only is not None:
                 self._build_only(dataset, transform, self._loaded if rewired else None)
             else:
-                self._build(source, self._basis if rewired else None, replaced)
+                self._build(source, self._options, self._basis if rewired else None, replaced)
+                if skipped := self._explanation.skipped:
+                    say(list_skipped(skipped))
         except Unsplittable as reason:
             skips = ", and skips no samples" * self._options.skip
             message = f"{type(dataset).__name__} runs uncached{skips}: {reason}. {reason.fix}"
@@ -144,12 +153,13 @@ class CachedDataset(Dataset[Any]):
             self._kept, self._found, self._basis, self._loaded = None, False, None, None
         self._build_seconds += time.perf_counter() - started
         self._aligned: dict[str, Any] = {}
-        self._wrapped, self._added = dataset, transform
+        self._wrapped, self._added, self._source_length = dataset, transform, len(dataset)
 
-    def _build(self, source: Any, earlier: Basis | None, replaced: Any) -> None:
-        options = self._options
+    def _build(self, source: Any, options: Options, earlier: Basis | None, replaced: Any) -> None:
         kept: np.ndarray | None = None
         with planning(source) as planner:
+            if reads_batches(source):
+                check_batches(planner.sites, planner.watch, spread(len(source), _BATCH_PROBES))
             if options.root is None:
                 built = earlier and earlier.reused(planner, options, replaced)
                 built = built or build_in_memory(planner, options)
@@ -159,7 +169,6 @@ class CachedDataset(Dataset[Any]):
         if built.skipped:
             kept = np.delete(np.arange(len(source)), [entry.index for entry in built.skipped])
             source = Subset(source, kept)  # type: ignore[arg-type]
-            say(list_skipped(tuple(built.skipped)))
         self._pipeline = Pipeline(source, built.plan, built.store)
         self._explanation = explain_cache(built.plan, len(source), built.store, built.skipped)
         self._kept, self._found = kept, built.found
@@ -170,12 +179,15 @@ class CachedDataset(Dataset[Any]):
             loaded, self._found = Loaded(dataset, earlier.loads, earlier.results), True
         else:
             loads = loads_of(dataset, self._only)
+            # A call that fails is left to run as written, if the dataset may know what to do then.
+            skip = catches(running([type(dataset)], ["__getitem__"], without=self._only))
             try:
-                self._build(loads, None, None)
+                self._build(loads, replace(self._options, skip=skip), None, None)
             except Unsplittable as reason:
                 fix = f"Move that out of `{self._only}`, or name a method that only loads."
                 raise Unsplittable(f"in `{self._only}`, {reason}", fix) from None
-            self._explanation = explain_only(self._only, self._explanation, len(dataset))
+            results, self._kept = replace(self._explanation, skipped=()), None
+            self._explanation = explain_only(self._only, results, len(dataset))
             loaded = Loaded(dataset, loads, self._pipeline)
             loaded.prove()
         self._loaded = loaded
@@ -186,6 +198,13 @@ class CachedDataset(Dataset[Any]):
         return self._explanation
 
     def __len__(self) -> int:
+        # Samplers, schedulers and progress bars ask before the epoch starts.
+        self._follow_original()
+        resized = False
+        with suppress(Exception):  # The cache outlives a source that has been closed.
+            resized = len(self._wrapped) != self._source_length
+        if resized and get_worker_info() is None:
+            self._for_epoch()
         return self._pipeline.length
 
     def __getitem__(self, index: Any) -> Any:
@@ -208,8 +227,9 @@ class CachedDataset(Dataset[Any]):
     def _for_epoch(self) -> Pipeline:
         """The pipeline for an epoch that starts now. Our loader asks at each epoch's first `next()`."""
         self._follow_original()
-        if self._pipeline.store is None and len(self._pipeline.source) != len(self):
+        if self._pipeline.store is None and len(self._pipeline.source) != self._pipeline.length:
             self._pipeline = Pipeline(self._pipeline.source, {}, None)
+            self._source_length = self._pipeline.length
         if (basis := self._basis) is None:
             return self._pipeline
         if change := basis.stale_because() or (self._loaded and self._loaded.drift(basis.reads)):
@@ -277,6 +297,11 @@ class CachedDataset(Dataset[Any]):
     def _assign(self, name: str, value: Any) -> None:
         self._follow_original()
         before, old = self._wrapped, getattr(self._wrapped, name)
+        if reader := transform_reading(before if self._original is None else self._original[0], before, name):
+            raise CacheError(
+                f"`{reader}` reads {name!r} from the dataset that you wrapped, and an assignment here goes "
+                "to a copy. Set it on the dataset: cachedata's DataLoader sees it at the next epoch."
+            )
         dataset = shallow_copy(before)
         setattr(dataset, name, value)
         # A setter may have changed anything.
@@ -330,7 +355,7 @@ class CachedDataset(Dataset[Any]):
         return clone
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({type(self._wrapped).__name__}, {len(self):,} samples)"
+        return f"{type(self).__name__}({type(self._wrapped).__name__}, {self._pipeline.length:,} samples)"
 
 
 def _is_forwarded(name: str) -> bool:

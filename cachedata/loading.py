@@ -1,7 +1,7 @@
 """CachedDataset's `only=`: caches the calls of one method, and runs the rest of `__getitem__` as written."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import PurePath
@@ -9,12 +9,14 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 from .batch.pipeline import Pipeline
 from .build.probing import spread
 from .errors import CacheError
 from .naming import sample_error
+from .split.batches import reads_batches
+from .split.bytecode import loaded, run_on, running, stored
 from .split.copies import Copy
 from .split.detect import Watch, forgetting_new_generators
 from .split.plan import Unsplittable
@@ -54,13 +56,24 @@ class Loaded(Dataset[Any]):
 
     def __init__(self, dataset: Any, loads: Loads, results: Pipeline) -> None:
         self.dataset, self.loads, self.results = dataset, loads, results
-        self._places = None if loads.calls is None else {_key(call): n for n, call in enumerate(loads.calls)}
+        self._places: dict[Any, int] | None = None
+        # A Subset leaves out the calls that failed in the build.
+        kept = results.source.indices if type(results.source) is Subset else range(results.length)
+        if loads.calls is not None:
+            self._places = {_key(loads.calls[n]): place for place, n in enumerate(kept)}
+        elif type(kept) is not range:
+            self._places = {int(n): place for place, n in enumerate(kept)}
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
         return self._twin[index]
+
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
+        if reads_batches(self.dataset):
+            return self._twin.__getitems__(indices)
+        return [self[index] for index in indices]
 
     @cached_property
     def _twin(self) -> Any:
@@ -100,13 +113,16 @@ class Loaded(Dataset[Any]):
 
 
 def loads_of(dataset: Any, name: Any) -> Loads:
-    """Finds the calls that reading each sample makes. Raises CacheError."""
+    """Finds the calls that reading each sample makes. Raises CacheError or Unsplittable."""
     kind = type(dataset).__name__
     if not isinstance(name, str) or name == "__getitem__" or not callable(getattr(dataset, name, None)):
         raise CacheError(
             f"only={name!r} does not name a loading method of {kind}. Pass the name of a method that its "
             "__getitem__ calls. For a Subset, wrap the dataset inside it and take the Subset of that."
         )
+    rest = running([type(dataset)], ["__getitem__", "__getitems__"], without=name)
+    if names := stored(rest) & loaded(run_on(dataset, getattr(dataset, name))):
+        raise Unsplittable(f"it sets `{min(names)}` for `{name}` to read", "Pass that as an argument.")
     working, watch = Copy(dataset, set()).root, Watch([dataset])
     with watch.borrowed(0), forgetting_new_generators([dataset]):
         probes = {index: _calls(working, name, index) for index in spread(len(dataset), _PROBES)}

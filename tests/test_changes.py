@@ -1,6 +1,8 @@
 """What changes between epochs is in the next one, and what does not matter costs no rebuild."""
 
+import array
 import copy
+import dataclasses
 import multiprocessing
 import pickle
 from types import SimpleNamespace
@@ -14,7 +16,7 @@ from torch.utils import data
 from torchvision import datasets
 from torchvision import transforms as v1
 
-from cachedata import CacheWarning
+from cachedata import CacheError, CacheWarning
 
 SCALE = 1
 
@@ -224,3 +226,75 @@ def test_assigning_a_transform_to_a_dataset_that_has_no_such_attribute():
     cached = cache(data.Subset(Listed(pictures(), augmentation()), [0]))
     with pytest.warns(CacheWarning, match="changes no sample"):
         cached.transform = v1.ToTensor()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    label: int = 0
+
+
+class Scaled(list):
+    scale = 0
+
+
+def frame():
+    import pandas
+
+    return pandas.DataFrame({"boxes": [[0], [0]]})
+
+
+def with_an_unreadable_one():
+    class Closed(np.ndarray):
+        nbytes = property(lambda self: 1 / (self.size > 1))
+
+    return [np.zeros(1).view(Closed), np.zeros(2).view(Closed)]
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "edit"),
+    [
+        (lambda: [Slotted() for _ in range(70)], lambda x: x[5].label, "x[5].label = 7"),
+        (lambda: np.array([{"label": 0}]), lambda x: x[0]["label"], "x[0]['label'] = 7"),
+        (lambda: torch.zeros(1, dtype=torch.int8), lambda x: int(x[0]), "x.numpy()[0] = 7"),
+        (lambda: torch.zeros(1, dtype=torch.float16), lambda x: int(x[0]), "x.numpy()[0] = 7"),
+        (lambda: torch.zeros(1, dtype=torch.bfloat16), lambda x: int(x[0]), "x.data[0] = 7"),
+        (lambda: array.array("i", [0]), lambda x: x[0], "x[0] = 7"),
+        (Scaled, lambda x: x.scale, "x.scale = 7"),
+        (torch.Generator, lambda x: x.initial_seed(), "x.manual_seed(7)"),
+        (frame, lambda x: x["boxes"][1][0], "x['boxes'][1][0] = 7"),
+        (with_an_unreadable_one, lambda x: int(x[1][0]), "x[1][0] = 7"),
+    ],
+)
+def test_an_edit_inside_other_holders_of_data(make, read, edit):
+    dataset = Custom(lambda self, i: read(self.items[0]), [make()])
+    cached = cache(dataset)
+    assert cached._pipeline is cached._for_epoch()
+    exec(edit, {"x": dataset.items[0]})
+    assert next(iter(loader(cached))).tolist() == [7]
+
+
+def test_the_key_that_has_changed_is_named(capsys):
+    config = {"size": 2, "lr": 0.1}
+    cached = cache(Custom(lambda self, i: config["size"], range(2)))
+    config["lr"] = 0.01
+    cached._for_epoch()
+    assert "config['lr'] has changed" in capsys.readouterr().err
+
+
+def test_the_length_is_right_before_the_epoch_starts():
+    dataset = Listed(list(range(4)))
+    batches = loader(cache(dataset), 2)
+    for count in (8, 2):
+        dataset.items = list(range(count))
+        assert (len(batches), len(list(batches))) == (count // 2, count // 2)
+
+
+def test_assigning_what_a_closure_reads_from_the_original():
+    dataset = Listed([1, 2], lambda x: x * dataset.scale)
+    dataset.scale = 1
+    cached = cache(dataset)
+    cached.items = [3, 4]
+    with pytest.raises(CacheError, match=r"`transform` reads 'scale'.*Set it on the dataset"):
+        cached.scale = 2
+    dataset.scale = 2
+    assert next(iter(loader(cached, 2)))[0].tolist() == [6, 8]

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
@@ -14,7 +15,18 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import Custom, Listed, assert_same, augmentation, cache, loader, pictures, write_image_folder
+import torch
+from support import (
+    Custom,
+    Listed,
+    assert_same,
+    assert_same_samples,
+    augmentation,
+    cache,
+    loader,
+    pictures,
+    write_image_folder,
+)
 from torch.utils import data
 from torchvision import datasets
 from torchvision import transforms as v1
@@ -247,3 +259,38 @@ def test_a_script_without_a_main_guard_ends_in_mid_epoch(ending):
         assert (process.returncode, errors) == (0, "")
     else:
         assert errors.endswith("KeyboardInterrupt\n")
+
+
+def or_the_next(self, index):
+    try:
+        item = self.transform(self.items[index])
+    except ValueError:
+        item = None
+    return self[index + 1] if item is None else (item, index)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_answers_a_failing_step_with_another_sample(workers):
+    items = pictures(30)
+    items[21] = pictures(1, (4, 4))[0]
+    dataset = Custom(
+        or_the_next, items, v1.Compose([stochastic(lambda x: x), v1.RandomCrop(9), v1.ToTensor()])
+    )
+    cached = cache(dataset)
+    assert_same_samples(cached, dataset, [20, 21])
+    images, labels = map(torch.cat, zip(*loader(cached, 4, num_workers=workers), strict=True))
+    assert (images.shape, labels.tolist()) == ((30, 3, 9, 9), [*range(21), 22, *range(22, 30)])
+    dataset.items[22:] = [items[21]] * 8
+    with pytest.raises(CacheError, match="sample 21 failed"):
+        cached.__getitems__([20, 21])
+
+
+def test_a_step_that_gives_none_is_answered_as_often_as_in_the_dataset():
+    def reject(x):
+        return None if random.random() < 0.5 and x == 21 else x
+
+    dataset = Custom(or_the_next, range(30), reject)
+    cached = cache(dataset)
+    assert_same_samples(cached, dataset, [20, 21])
+    _, labels = next(iter(loader(cached, 200, sampler=[21] * 200, seed=0)))
+    assert 75 < (labels == 22).sum() < 125

@@ -56,10 +56,11 @@ def test_the_method_is_not_run_again_and_the_rest_always_is(cls, backend, tmp_pa
     assert not LOADS
 
 
-def test_what_the_method_reads_is_watched():
+def test_what_the_method_reads_is_watched(capsys):
     cached = cache(dataset := Mosaic(), only="load")
     dataset.side = 5
     assert next(iter(loader(cached, 20, num_workers=1))).shape == (20, 5, 5)
+    assert ": dataset.side has changed" in capsys.readouterr().err
     cached.epoch = 1
     assert cached._found
     dataset.side = 6
@@ -108,3 +109,45 @@ def test_a_method_that_does_more_than_load_runs_uncached(cls, cause):
 def test_bad_arguments(options, message):
     with pytest.raises(CacheError, match=message):
         cache(Mosaic(), **options)
+
+
+def test_an_attribute_that_is_set_for_the_method():
+    class MultiScale(Mosaic):
+        def __getitem__(self, index):
+            self.side = 8 if random.random() < 1e-6 else 4
+            return self.load(index)
+
+    with pytest.warns(CacheWarning, match="sets `side` for `load` to read"):
+        cache(MultiScale(), only="load")
+
+
+class Damaged(Mosaic):
+    def load(self, name):
+        if int(name) == 7:
+            raise OSError("truncated")
+        return super().load(int(name))
+
+
+@pytest.mark.parametrize(("key", "on_disk"), [(int, False), (str, False), (int, True)])
+def test_a_dataset_that_passes_over_broken_files_itself(key, on_disk, tmp_path):
+    class Forgiving(Damaged):
+        def __getitem__(self, index):
+            try:
+                return self.load(key(index)) + random.random()
+            except OSError:
+                return self[index + 1]
+
+    cached = cache(Forgiving(), only="load", path=tmp_path if on_disk else None)
+    assert_same_samples(cached, Forgiving())
+    LOADS.clear()
+    assert len(next(iter(loader(cached, 20)))) == 20
+    assert not LOADS and not cached.explain().skipped
+
+
+def test_a_broken_file_that_nothing_catches_stops_the_build():
+    class Plain(Damaged):
+        def __getitem__(self, index):
+            return self.load(index)
+
+    with pytest.raises(CacheError, match="sample 7 failed to load"):
+        cache(Plain(), only="load")

@@ -37,7 +37,7 @@ from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cachedata import CacheError
+from cachedata import CacheError, CacheWarning
 
 Pair = collections.namedtuple("Pair", "image label")
 
@@ -305,3 +305,35 @@ def test_epochs_never_go_back_to_the_source():
     dataset.reads.clear()
     assert len([cached[0], *loader(cached, 4), *torch.utils.data.DataLoader(cached, 4)]) == 7
     assert not dataset.reads
+
+
+class Batching(Listed):
+    def __init__(self, work):
+        super().__init__([torch.zeros(1)] * 6)
+        self.work = work
+
+    def load(self, index):
+        return self.items[index]
+
+    def __getitem__(self, index):
+        return self.load(index) + 1
+
+    def __getitems__(self, indices):
+        return self.work([self[index] for index in indices])
+
+
+def test_a_datasets_own_batches_are_not_bypassed():
+    dataset = Batching(lambda samples: [sample + len(samples) for sample in samples])
+    with pytest.warns(CacheWarning, match="`__getitems__` gives other samples"):
+        plain, added = cache(dataset), cache(torch.utils.data.Subset(dataset, [1, 2, 3]), torch.abs)
+    for cached in (plain, added, cache(dataset, only="load")):
+        for make in (loader, torch.utils.data.DataLoader):
+            assert next(iter(make(cached, 3))).tolist() == [[4]] * 3
+    assert next(iter(loader(plain, None))).tolist() == [1]
+    assert cache(Batching(list)).explain().backend == "memory"
+
+
+def test_batches_that_are_collated_already():
+    with pytest.warns(CacheWarning, match="__getitems__"):
+        cached = cache(Batching(torch.stack))
+    assert_same(next(iter(loader(cached, 3, collate_fn=lambda batch: batch))), torch.ones(3, 1))

@@ -15,6 +15,8 @@ from torchvision import datasets, models
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from cachedata import CacheWarning
+
 #: Has an entry for each trip to a source.
 READS = deque()
 SHAPES = {}
@@ -332,3 +334,16 @@ def test_the_splits_of_a_dataset_are_read_once_apart_from_probes():
 
 def turn_noise(x):
     return x + torch.rand(1)
+
+
+def test_hugging_face_transforms_that_see_a_whole_batch():
+    def padded(batch):
+        return {"ids": pad_sequence([torch.rand(1 + label) for label in batch["label"]], batch_first=True)}
+
+    def by_column(batch):
+        return {name: [torch.rand(2) for _ in batch["label"]] for name in "xy"}
+
+    with pytest.warns(CacheWarning, match="__getitems__"):
+        cached = cache(table(padded))
+    assert next(iter(loader(cached, 4)))["ids"].shape == (4, 4)
+    assert cache(table(by_column)).explain().backend == "memory"

@@ -1,6 +1,7 @@
 """One batch, from its indices to its samples or their collation."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
@@ -59,6 +60,8 @@ class Batch:
         #: Samples that run whole, as written.
         self._singles: dict[int, Any] = {}
         self._unmade: list[int] = []
+        #: Those of them that a live step refused, each with its failure, or None if it gave None.
+        self._refused: dict[int, StepFailed | None] = {}
         #: The sizes of the batches that this one stands for.
         self._sizes = [count]
         if pipeline.store is None or places is None:
@@ -113,26 +116,25 @@ class Batch:
             vars(batch).update(
                 vars(whole), _task=task, _keys=whole._keys[part], _groups=[group], _sizes=joined
             )
+            batch._singles, batch._unmade, batch._refused = {}, [], {}
             batches.append(batch)
         return batches
 
     def launch(self) -> "Batch":
         """Starts the kernels that can run now."""
-        for group in self._groups:
-            try:
-                for lane in group.lanes.values():
-                    lane.launch(self._runner)
-            except StepFailed as failure:
-                self._report(group, failure)
+        self._for_each_group(self._launch)
         return self
+
+    def _launch(self, group: _Group) -> None:
+        for lane in group.lanes.values():
+            lane.launch(self._runner)
 
     def hand_over(self) -> list[list[Progress]] | None:
         """Runs all Python steps, and returns what `take_over` needs to run the last kernels elsewhere."""
         if self._unmade:
             return None
-        for group in self._groups:
-            self._run_python(group, leave_last=True)
-        if any(lane.members for group in self._groups for lane in group.lanes.values()):
+        self._for_each_group(partial(self._run_python, leave_last=True))
+        if self._unmade or any(lane.members for group in self._groups for lane in group.lanes.values()):
             return None
         return [[lane.state for lane in group.lanes.values()] for group in self._groups]
 
@@ -143,6 +145,9 @@ class Batch:
         return self
 
     def samples(self) -> list[Any]:
+        if self._pipeline.reads_batches:
+            with rng.borrowed(Draws(self._keys, _WHOLE_SAMPLE).seeds()[0] if len(self._keys) else 0):
+                return self._pipeline.batch(self._indices())
         self._complete()
         samples = dict(self._singles)
         for members, rows, lanes, sample in self._groups:
@@ -150,10 +155,14 @@ class Batch:
         return [samples[place] for place in range(len(samples))]
 
     def collated(self, collate_fn: Callable[[list[Any]], Any]) -> Any:
-        self._complete()
+        samples = None
+        if self._pipeline.reads_batches:
+            samples = self.samples()
+        else:
+            self._complete()
         try:
-            if collate_fn is not default_collate:
-                samples = self.samples()
+            if samples is not None or collate_fn is not default_collate:
+                samples = self.samples() if samples is None else samples
                 with rng.borrowed(combine(self._task.key, self._task.position)):
                     return collate_fn(samples)
             if self._singles or len(self._groups) != 1:
@@ -168,28 +177,71 @@ class Batch:
             error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")
             raise
 
+    def _indices(self) -> Any:
+        indices = self._task.indices
+        return indices.tolist() if isinstance(indices, np.ndarray) else indices
+
     def _complete(self) -> None:
-        for group in self._groups:
-            if not all(lane.finished for lane in group.lanes.values()):
-                self._run_python(group, leave_last=False)
+        if not all(lane.finished for group in self._groups for lane in group.lanes.values()):
+            self._for_each_group(partial(self._run_python, leave_last=False))
         if self._unmade:
-            seeds, indices = Draws(self._keys, _WHOLE_SAMPLE).seeds(), self._task.indices
-            indices = indices.tolist() if isinstance(indices, np.ndarray) else indices
+            seeds, indices = Draws(self._keys, _WHOLE_SAMPLE).seeds(), self._indices()
             with rng.borrowed():
                 for place in self._unmade:
-                    rng.seed_globals(seeds[place])
-                    self._singles[place] = self._pipeline.sample(indices[place])
+                    self._singles[place] = self._single(place, indices[place], seeds[place])
             self._unmade = []
 
-    def _run_python(self, group: _Group, leave_last: bool) -> None:
+    def _single(self, place: int, index: Any, seed: int) -> Any:
+        if place not in self._refused:
+            rng.seed_globals(seed)
+            return self._pipeline.sample(index)
         try:
-            while lanes := self._needing_python(group, leave_last):
-                # Sample by sample across the fields, as in the dataset: their steps may share state.
-                with rng.borrowed():
-                    for _ in zip(*(lane.python_steps() for lane in lanes), strict=True):
-                        pass
-        except StepFailed as failure:
-            self._report(group, failure)
+            return self._pipeline.retried(index, seed)
+        except CacheError:
+            if (failure := self._refused[place]) is None:
+                raise
+        self._report(place, failure)
+
+    def _for_each_group(self, action: Callable[[_Group], list[int] | None]) -> None:
+        """`action` returns the rows that gave None. A group starts over without the rows that are refused.
+
+        A draw depends on its own row's key alone, so the other rows come out as they would have.
+        """
+        number = 0
+        while number < len(self._groups):
+            group, failure = self._groups[number], None
+            try:
+                refused = action(group)
+            except StepFailed as error:
+                if not self._pipeline.may_retry:
+                    self._report(group.members[error.row], error)
+                refused, failure = [error.row], error
+            if not refused:
+                number += 1
+                continue
+            self._unmade += (places := group.members[refused].tolist())
+            self._refused.update(dict.fromkeys(places, failure))
+            members = np.delete(group.members, refused)
+            self._groups[number : number + 1] = [self._anew(group, members)] if len(members) else []
+
+    def _anew(self, group: _Group, members: np.ndarray) -> _Group:
+        store, places = self._pipeline.store, self._pipeline.places(self._task.indices)
+        assert store is not None and places is not None
+        rows, keys = store.rows(places[members]), self._keys[members]
+        lanes = {n: Field(lane.route, rows, keys) for n, lane in group.lanes.items()}
+        return _Group(members, rows, lanes, group.sample)
+
+    def _run_python(self, group: _Group, leave_last: bool) -> list[int]:
+        """Stops early with the rows that gave None, if the source may have an answer to that."""
+        while lanes := self._needing_python(group, leave_last):
+            # Sample by sample across the fields, as in the dataset: their steps may share state.
+            with rng.borrowed():
+                for _ in zip(*(lane.python_steps() for lane in lanes), strict=True):
+                    pass
+            empty = {row for lane in lanes for row, value in enumerate(lane.values()) if value is None}
+            if empty and self._pipeline.may_retry:
+                return sorted(empty)
+        return []
 
     def _needing_python(self, group: _Group, leave_last: bool) -> list[Field]:
         lanes = [
@@ -199,8 +251,8 @@ class Batch:
             lane.launch(self._runner)
         return [lane for lane in lanes if not lane.finished]
 
-    def _report(self, group: _Group, failure: StepFailed) -> NoReturn:
-        cause, index = failure.__cause__ or failure, self._task.indices[group.members[failure.row]]
+    def _report(self, place: int, failure: StepFailed) -> NoReturn:
+        cause, index = failure.__cause__ or failure, self._task.indices[place]
         raise self._pipeline.error(index, failure.step, cause) from cause
 
 

@@ -18,6 +18,8 @@ class Direct:
         self._buffers = BufferPool()
 
     def samples(self, pipeline: Pipeline, indices: Sequence[Any]) -> list[Any]:
+        if pipeline.reads_batches:
+            return pipeline.batch(indices)
         if pipeline.store is None:
             return [pipeline.sample(index) for index in indices]
         task = Task(indices, combine(rng.draw_seed()), 0)

@@ -1,17 +1,25 @@
 """A dataset after its split: the plan, the store, and single samples from them."""
 
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from .. import rng
+from ..augment.draws import combine
 from ..errors import CacheError, Damaged
-from ..naming import sample_error
+from ..naming import name_samples, sample_error
+from ..split.batches import reads_batches
+from ..split.bytecode import READING, asks_for_none, catches, running
 from ..split.plan import Plan, replay
-from ..split.steps import Chain
+from ..split.steps import Arguments, Chain, Step
 from ..store.decode import Decoder
 from ..store.layout import Store
 from .layout import Layout, layout_of
+
+_MOST_REDRAWS = 100
 
 
 class Pipeline:
@@ -22,7 +30,25 @@ class Pipeline:
         self.plan = plan
         self.store = store
         self.length = len(source)
+        #: Whether batches come from the source's own `__getitems__`.
+        self.reads_batches = store is None and reads_batches(source)
         self._layouts: dict[int, Layout] = {}
+
+    @cached_property
+    def unbatched(self) -> "Pipeline":
+        """For a loader with no batch size, which never asks `__getitems__`."""
+        single = Pipeline(self.source, self.plan, self.store)
+        single.reads_batches = False
+        return single
+
+    @cached_property
+    def may_retry(self) -> bool:
+        """Whether the source may have an answer of its own to a live step that raises or gives None."""
+        if not any(cut.live for cut in self.plan.values()):
+            return False
+        steps = [step.function for cut in self.plan.values() for step in cut.steps]
+        codes = running([self.source], READING, steps)
+        return catches(codes) or asks_for_none(codes)
 
     def layout(self, form_id: int) -> Layout:
         assert self.store is not None
@@ -58,16 +84,64 @@ class Pipeline:
 
     def sample(self, index: Any) -> Any:
         """The sample as the source gives it, drawing from the global generators as the source would."""
-        places, chain = self.places([index]), Chain()
+        return self._sample(index)[0]
+
+    def retried(self, index: Any, seed: int) -> Any:
+        """The source's answer to a sample that a live step has just refused in a batch.
+
+        The source cannot repeat a batch's draws, and one new draw would turn a chance p of that answer into
+        p squared. So this draws until the step refuses again.
+        """
+        for attempt in range(_MOST_REDRAWS):
+            rng.seed_globals(combine(seed, attempt))
+            sample, refused = self._sample(index)
+            if refused:
+                break
+        return sample
+
+    def _sample(self, index: Any) -> tuple[Any, bool]:
+        """The sample, and whether a live step refused it."""
+        places, chain = self.places([index]), _Noting()
         rows = None if self.store is None or places is None else self.store.rows(places)
+        start = rng.get_globals() if rows is not None and self.may_retry else None
         try:
             if rows is None:
-                return self.source[index]
-            return replay(rows.form, partial(Decoder.of_row, rows, 0), self.plan, chain)
+                return self.source[index], False
+            sample = replay(rows.form, partial(Decoder.of_row, rows, 0), self.plan, chain)
         except Exception as error:
             if places is None or isinstance(error, Damaged):
                 raise
+            if start is not None:
+                with suppress(Exception):
+                    return self._from_source(index, start), True
             raise self.error(index, chain.blame(error), error) from error
+        if start is None or not chain.gave_none:
+            return sample, False
+        try:
+            return self._from_source(index, start), True
+        except Exception as error:
+            raise self.error(index, None, error) from error
+
+    def _from_source(self, index: Any, start: tuple[Any, ...]) -> Any:
+        rng.set_globals(start)
+        return self.source[index]
+
+    def batch(self, indices: Sequence[Any]) -> Any:
+        """What the source's `__getitems__` gives, which need not be a list."""
+        try:
+            return self.source.__getitems__(indices)
+        except Exception as error:
+            error.add_note(f"While reading {name_samples(self.source, indices)}.")
+            raise
 
     def error(self, index: Any, step: str | None, cause: BaseException) -> CacheError:
         return sample_error(self.source, int(index), step, cause)
+
+
+class _Noting(Chain):
+    gave_none = False
+
+    def run(self, steps: Sequence[Step], arguments: Arguments) -> Any:
+        result = super().run(steps, arguments)
+        self.gave_none |= result is None
+        return result

@@ -6,6 +6,7 @@ from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from .bytecode import loaded, run_on
 from .detect import is_users
 from .finding import (
     CONTAINERS,
@@ -145,6 +146,12 @@ class _Bound:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*self.args, *args, **{**self.keywords, **kwargs})
+
+
+def transform_reading(original: Any, dataset: Any, name: str) -> str | None:
+    """A callable in `dataset` that is bound to `original` and reads that attribute, and so never a copy's."""
+    slots = (slot for slot in Copy(dataset, set()).slots if slot.name != name)
+    return next((slot.name for slot in slots if name in loaded(run_on(original, slot.transform))), None)
 
 
 def shallow_copy(dataset: Any) -> Any:
