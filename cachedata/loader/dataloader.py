@@ -202,6 +202,8 @@ class DataLoader(data.DataLoader[Any]):
         before, asked = cached._pipeline, time.perf_counter()
         if (pipeline := cached._for_epoch()) is not before:
             self.stats.build_seconds += time.perf_counter() - asked
+        if pipeline.reads_batches and not trip.samplers.batched:
+            pipeline = pipeline.unbatched
         self.stats._describe(pipeline, self.num_workers)
         python = "dataset" if pipeline.store is None else "steps"
         origin, _, device = self._begin(trip, python if pipeline.runs_python else "kernels")
