@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch loads. Its idle threads otherwise spin, which starves a test that runs beside this one.
@@ -21,6 +22,13 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Frameworks and numba leave millions of objects behind, which every full collection would visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["numba", "torch"])

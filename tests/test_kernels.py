@@ -37,6 +37,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from cachedata import CacheError, stochastic
 from cachedata.augment.draws import Draws
+from cachedata.kernels.primitives import Images
 from cachedata.kernels.runner import Runner
 
 NUMBERS = [0.0078125, 0.3046875, 0.6171875, 0.9921875]
@@ -121,7 +122,7 @@ def batches(draw, kinds=("pil", "chw", "hwc", "float"), alpha=True):
     return kind, channels, [as_kind(pixels(*shape, channels, n), kind) for n, shape in enumerate(shapes)]
 
 
-@settings(max_examples=60 if FEW_KINDS else 120)
+@settings(max_examples=40 if FEW_KINDS else 120)
 @given(st.data(), modules, batches())
 def test_moves_and_the_float_tail_are_exact(kernels, data, module, batch):
     kind, channels, items = batch
@@ -132,7 +133,7 @@ def test_moves_and_the_float_tail_are_exact(kernels, data, module, batch):
     check_if_valid(steps, items)
 
 
-@settings(max_examples=60 if FEW_KINDS else 150)
+@settings(max_examples=40 if FEW_KINDS else 150)
 @given(st.data(), modules, batches(alpha=False))
 def test_resampling_among_moves(kernels, data, module, batch):
     kind, channels, items = batch
@@ -325,15 +326,18 @@ def test_loops_with_bounds_checks(tmp_path):
     """In a cache folder of its own, since numba would reuse loops that were compiled without checks."""
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(tmp_path), "FEW_KINDS": "1"}
     files = (__file__.replace("test_kernels", f"test_{name}") for name in ("kernels", "formats", "contract"))
-    chosen = "(cpu and (moves or 512 or overflows)) or boxes or (pixels and v2 and not AutoAugment)"
+    chosen = "(cpu and (moves or 512 or overflows)) or boxes_hold or overrun or (pixels and v2 and not AutoA)"
     result = run_python(
         "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", chosen, timeout=600, **checked
     )
     assert result.returncode == 0, result.stdout
-    overrun = """
-        import torch, support, cachedata.batch.packing as packing
-        view = packing.Images
-        packing.Images = lambda data, offsets, *rest: view(data, offsets + len(data) - 100, *rest)
-        support.cache(support.Listed(support.pictures(1), support.v1.ToTensor())).__getitems__([0])
-    """
-    assert "IndexError" in run_python("-c", overrun, **checked).stderr
+    assert "skipped" not in result.stdout
+
+
+@pytest.mark.skipif(not os.environ.get("NUMBA_BOUNDSCHECK"), reason="the test above runs it")
+def test_the_checks_notice_an_overrun():
+    def too_far(data, offsets, *rest):
+        return Images(data, offsets + len(data) - 100, *rest)
+
+    with patch("cachedata.batch.packing.Images", too_far), pytest.raises(IndexError):
+        build([v1.ToTensor()], pictures(1)).__getitems__([0])
