@@ -107,7 +107,8 @@ def break_even(build: float, stock_epoch: float, our_epoch: float) -> int | None
 def _best_workers(make: Callable[[int], Any], device: torch.device) -> int:
     def rate(workers: int) -> float:
         loader = make(workers)
-        next(iter(loader))
+        # A whole epoch if there is time, since the next one must wait for batches that were left half made.
+        samples_per_second(loader, device, 0, _MOST / 2)
         # Long enough to use up what the workers fetched ahead.
         return samples_per_second(loader, device, _LEAST / 2, _MOST / 2)
 
