@@ -326,9 +326,20 @@ def test_loops_with_bounds_checks(tmp_path):
     """In a cache folder of its own, since numba would reuse loops that were compiled without checks."""
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(tmp_path), "FEW_KINDS": "1"}
     files = (__file__.replace("test_kernels", f"test_{name}") for name in ("kernels", "formats", "contract"))
-    chosen = "(cpu and (moves or 512 or overflows)) or boxes_hold or overrun or (pixels and v2 and not AutoA)"
+    chosen = "moves or 512 or overflows or boxes_hold or overrun or (pixels and v2 and not AutoA)"
     result = run_python(
-        "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, "-k", chosen, timeout=600, **checked
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        *files,
+        "-k",
+        chosen,
+        "-m",
+        "not cuda",
+        timeout=600,
+        **checked,
     )
     assert result.returncode == 0, result.stdout
     assert "skipped" not in result.stdout
