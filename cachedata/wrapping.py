@@ -1,0 +1,146 @@
+"""Ties the split, the build and the store together, and does so again when the dataset changes."""
+
+import time
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset
+
+from .batch.pipeline import Pipeline
+from .build.basis import Basis
+from .build.builder import planning
+from .build.in_memory import build_in_memory
+from .build.lasting import find_or_build
+from .build.options import Options
+from .build.probing import spread
+from .build.progress import say
+from .caches.opened import Stored, open_pipeline
+from .errors import CacheError, CacheWarning
+from .explanation import (
+    explain_cache,
+    explain_declined,
+    explain_only,
+    explain_opened,
+    list_skipped,
+)
+from .loading import Loaded, loads_of
+from .split.batches import check_batches, reads_batches
+from .split.bytecode import catches, running
+from .split.extended import Extended
+from .split.plan import Unsplittable
+
+_BATCH_PROBES = 8
+
+
+class Wrapping:
+    """The half of CachedDataset that makes its pipeline. No name is public: those are the dataset's."""
+
+    _options: Options
+    #: The source's indices of the samples, if some were skipped.
+    _kept: np.ndarray | None
+    #: The time spent on building or finding caches, which a loader's `stats` reports.
+    _build_seconds = 0.0
+    _only: str | None = None
+    #: What the cache was made from. None if there is no cache, or no source.
+    _basis: Basis | None = None
+    #: With `only`, the dataset that answers from the cache.
+    _loaded: Loaded | None = None
+    #: Once an assignment has made `_wrapped` a copy: the original, and its attributes when last looked at.
+    _original: tuple[Any, dict[str, Any]] | None = None
+
+    def _wrap(self, dataset: Any, transform: Any, rewired: bool = False, replaced: Any = None) -> None:
+        """With `rewired`, only transforms differ from the last time. `replaced` was assigned over."""
+        _check_transform(transform)
+        started = time.perf_counter()
+        source: Any = dataset if transform is None else Extended(dataset, transform)
+        try:
+            if type(dataset) is Stored:
+                self._pipeline = open_pipeline(dataset, transform)
+                self._explanation = explain_opened(self._pipeline.plan, self._pipeline.store)
+                self._kept, self._found = None, True
+            elif self._only is not None:
+                self._build_only(dataset, transform, self._loaded if rewired else None)
+            else:
+                self._build(source, self._options, self._basis if rewired else None, replaced)
+                if skipped := self._explanation.skipped:
+                    say(list_skipped(skipped))
+        except Unsplittable as reason:
+            skips = ", and skips no samples" * self._options.skip
+            message = f"{type(dataset).__name__} runs uncached{skips}: {reason}. {reason.fix}"
+            warnings.warn(message, CacheWarning, stacklevel=3)
+            self._pipeline = Pipeline(source, {}, None)
+            self._explanation = explain_declined(source, str(reason))
+            self._kept, self._found, self._basis, self._loaded = None, False, None, None
+        self._build_seconds += time.perf_counter() - started
+        self._aligned: dict[str, Any] = {}
+        self._wrapped, self._added, self._source_length = dataset, transform, len(dataset)
+
+    def _build(self, source: Any, options: Options, earlier: Basis | None, replaced: Any) -> None:
+        kept: np.ndarray | None = None
+        with planning(source) as planner:
+            if reads_batches(source):
+                check_batches(planner.sites, planner.watch, spread(len(source), _BATCH_PROBES))
+            if options.root is None:
+                built = earlier and earlier.reused(planner, options, replaced)
+                built = built or build_in_memory(planner, options)
+            else:
+                built = find_or_build(planner, options, options.root)
+            self._basis = Basis(planner, built)
+        if built.skipped:
+            kept = np.delete(np.arange(len(source)), [entry.index for entry in built.skipped])
+            source = Subset(source, kept)  # type: ignore[arg-type]
+        self._pipeline = Pipeline(source, built.plan, built.store)
+        self._explanation = explain_cache(built.plan, len(source), built.store, built.skipped)
+        self._kept, self._found = kept, built.found
+
+    def _build_only(self, dataset: Any, transform: Any, earlier: Loaded | None) -> None:
+        assert self._only is not None
+        if earlier is not None:
+            loaded, self._found = Loaded(dataset, earlier.loads, earlier.results), True
+        else:
+            loads = loads_of(dataset, self._only)
+            # A call that fails is left to run as written, if the dataset may know what to do then.
+            skip = catches(running([type(dataset)], ["__getitem__"], without=self._only))
+            try:
+                self._build(loads, replace(self._options, skip=skip), None, None)
+            except Unsplittable as reason:
+                fix = f"Move that out of `{self._only}`, or name a method that only loads."
+                raise Unsplittable(f"in `{self._only}`, {reason}", fix) from None
+            results, self._kept = replace(self._explanation, skipped=()), None
+            self._explanation = explain_only(self._only, results, len(dataset))
+            loaded = Loaded(dataset, loads, self._pipeline)
+            loaded.prove()
+        self._loaded = loaded
+        self._pipeline = Pipeline(loaded if transform is None else Extended(loaded, transform), {}, None)
+
+    def _for_epoch(self) -> Pipeline:
+        """The pipeline for an epoch that starts now. Our loader asks at each epoch's first `next()`."""
+        self._follow_original()
+        if self._pipeline.store is None and len(self._pipeline.source) != self._pipeline.length:
+            self._pipeline = Pipeline(self._pipeline.source, {}, None)
+            self._source_length = self._pipeline.length
+        if (basis := self._basis) is None:
+            return self._pipeline
+        if change := basis.stale_because() or (self._loaded and self._loaded.drift(basis.reads)):
+            say(f"{change} has changed, so the cache is brought up to date")
+            self._wrap(self._wrapped, self._added)
+        elif basis.is_rewired():
+            self._wrap(self._wrapped, self._added, rewired=self._only is None)
+        return self._pipeline
+
+    def _follow_original(self) -> None:
+        """What is set on the user's dataset still counts when we have come to work on a copy of it."""
+        if self._original is not None:
+            original, known = self._original
+            news = {k: v for k, v in vars(original).items() if k not in known or known[k] is not v}
+            vars(self._wrapped).update(news)
+            self._original = original, {**known, **news}
+
+
+def _check_transform(transform: Any) -> None:
+    if transform is not None and not callable(transform):
+        raise CacheError(
+            f"transform must be callable, not a {type(transform).__name__}. Put steps in a Compose."
+        )
