@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+import numpy as np
 import torch
 
 from .primitives import Convert, Fill, Finish, Normalize, finished
@@ -30,6 +31,25 @@ def formula(finish: Finish, dtype: torch.dtype, channels: int) -> torch.Tensor |
     if rest and isinstance(rest[0], Normalize):
         terms[:, 2:] = terms.new_tensor(rest.pop(0)).T
     return None if rest or dtype != torch.float32 else terms
+
+
+def quick_formula(finish: Finish, dtype: torch.dtype, channels: int) -> np.ndarray | None:
+    """float32 [channels, 6]: `formula`, then `1 / std` in two parts.
+
+    For bytes, `fma(y, first, y * second)` stands in for the slow `y / std`. That nearly always rounds alike,
+    and there is no formula where it does not, for any level.
+    """
+    if (terms := formula(finish, dtype, channels)) is None:
+        return None
+    high, low, mean, std = terms.T[:, :, None]
+    first = 1 / std
+    second = (1 / std.double() - first).float()
+    if dtype == torch.uint8:
+        x = torch.arange(256, dtype=torch.float32, device="cpu")
+        y = x * high + x * low - mean
+        if not torch.equal((y.double() * first + y * second).float(), y / std):
+            return None
+    return torch.cat((terms, first, second), dim=1).numpy()
 
 
 @lru_cache(maxsize=64)

@@ -5,13 +5,18 @@ from functools import lru_cache, partial
 
 import numpy as np
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 from . import finishes, loops, loops_colour, loops_patch, loops_stencil, loops_warp, simd
 from .edits import Blur, Colour, Edit, Patch, Sharpen, Warp
-from .primitives import Fill, Filter, Finish, Images, Window
+from .primitives import Border, Fill, Filter, Finish, Images, Window
 
 # The loops only move dtypes that numba lacks (float16, bfloat16), so any type of the same size will do.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.int64}
+#: Outputs of more bytes than this will have left the CPU's caches before anyone reads them.
+_STREAMED = 8 << 20
+#: Whether to write those past the caches. A Skylake Xeon core does that at 60% of the speed of plain stores.
+STREAMS = get_host_cpu_name() not in ("skylake-avx512", "cascadelake", "cooperlake")
 
 
 def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int], None] | None:
@@ -38,6 +43,7 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
         target,
         out.offsets,
         out.planar or out.channels == 1,
+        STREAMS and finish[0] is not None and window.border == Border.NONE and target.nbytes > _STREAMED,
     )
 
 
@@ -67,8 +73,8 @@ def _finish(finish: Finish, dtype: torch.dtype, channels: int) -> tuple[np.ndarr
     """The loops' `formula` and `table`. A formula vectorizes as no table does."""
     if not finish:
         return None, None
-    if (formula := finishes.formula(finish, dtype, channels)) is not None:
-        return formula.numpy(), None
+    if (formula := finishes.quick_formula(finish, dtype, channels)) is not None:
+        return formula, None
     return (None, _bits(finishes.table(finish, channels))) if dtype == torch.uint8 else None
 
 
