@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+#: Of the unit square, clockwise from the top left: [4, (x, y), 1].
+CORNERS = np.array(((0, 0), (1, 0), (1, 1), (0, 1)))[:, :, None]
+
 
 def affine(
     centre: np.ndarray, angle: Any, shift: Any = (0, 0), scale: Any = 1, shear: Any = (0, 0)
@@ -22,7 +25,7 @@ def affine(
 
 def perspective(sides: np.ndarray, corners: np.ndarray) -> np.ndarray:
     """Takes `corners`, [4, (x, y), batch] and clockwise from the top left, to the image's own."""
-    targets = np.array(((0, 0), (1, 0), (1, 1), (0, 1)))[:, :, None] * (sides - 1)
+    targets = CORNERS * (sides - 1)
     equations = np.zeros((sides.shape[1], 4, 2, 8))
     for axis in (0, 1):
         equations[:, :, axis, 3 * axis : 3 * axis + 2] = corners.transpose(2, 0, 1)
@@ -45,7 +48,7 @@ def shifted(matrix: np.ndarray, offset: Any) -> np.ndarray:
 
 def expanded(matrix: np.ndarray, sides: np.ndarray, centred: bool) -> np.ndarray:
     """The (width, height) that holds a turned image. `centred`: a tensor's matrix, which works in float32."""
-    corners = np.array(((0, 0), (1, 0), (1, 1), (0, 1)))[:, :, None] * sides - centred * sides / 2
+    corners = CORNERS * sides - centred * sides / 2
     x, y = corners.astype(np.float32 if centred else np.float64).transpose(1, 0, 2)[:, :, None]
     terms = matrix[:2].astype(x.dtype)
     places = terms[:, 0] * x + terms[:, 1] * y + terms[:, 2]

@@ -1,9 +1,11 @@
 """Rules for rotations, affine transforms and perspectives."""
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
@@ -76,9 +78,19 @@ class Warper:
             borders = batch.borders
             batch.pad(0 * size, np.maximum(size - batch.size, 0), Border.CONSTANT, (0,) * self._kind.channels)
             batch.borders = borders
-        batch.edit(Warp(batch.among(), numbers.T, self._bilinear, grid, self.backend, self._fill))
+        fused = grid != Grid.NONE and _products_fuse()
+        batch.edit(Warp(batch.among(), numbers.T, self._bilinear, grid, self.backend, self._fill, fused))
         if size is not None:
             batch.crop(0 * size, size)
+
+
+@cache
+def _products_fuse() -> bool:
+    """torchvision makes its grid with `bmm`, whose rounding depends on the processor."""
+    odd = 1 + 2**-12
+    points = torch.tensor([[[-1, odd, 1]] * 256], dtype=torch.float32, device="cpu")
+    with torch.autocast("cpu", enabled=False):
+        return points.bmm(points.new_tensor([[[1, odd, 0]] * 2]).mT)[0, 0, 0].item() != 2**-11
 
 
 def _on_grid(matrix: np.ndarray, sides: np.ndarray) -> np.ndarray:
@@ -133,13 +145,12 @@ def _affine(step: Any, kind: Kind) -> Action:
 
 def _perspective(step: Any, kind: Kind) -> Action:
     warper, (distortion, _) = Warper(step, kind), number_range([step.distortion_scale] * 2, 0, 1)
-    far = np.array(((0, 0), (1, 0), (1, 1), (0, 1)))[:, :, None]
 
     def distort(batch: Lowering, draws: Draws) -> None:
         sides = batch.size[::-1]
         choices = (distortion * (sides // 2)).astype(np.int64) + 1
         steps = [[draws.of(corner, axis).below(choices[axis]) for axis in (0, 1)] for corner in range(4)]
-        matrix = matrices.perspective(sides, far * (sides - choices) + steps)
+        matrix = matrices.perspective(sides, matrices.CORNERS * (sides - choices) + steps)
         if isinstance(batch, Points):
             return batch.call(
                 F.perspective, startpoints=None, endpoints=None, coefficients=matrix.reshape(9, -1)[:8]

@@ -97,6 +97,8 @@ class Warp(Edit):
     backend: Backend
     #: One value for each channel. None is black, with no second fading.
     fill: tuple[float, ...] | None
+    #: Whether the grid's two products are added with one rounding.
+    fused: bool
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,15 @@ def prepare_edit(images: Images, edit: Edit) -> Callable[[int, int], None]:
     assert isinstance(edit, Warp)
     fill = np.array(edit.fill or (0,) * images.channels).astype(data.dtype)
     words = np.empty(0, np.uint32 if data.dtype == np.uint8 else data.dtype)
-    settings = edit.bilinear, int(edit.grid), int(edit.backend), fill, edit.fill is not None, words
+    settings = (
+        edit.bilinear,
+        int(edit.grid),
+        edit.fused,
+        int(edit.backend),
+        fill,
+        edit.fill is not None,
+        words,
+    )
     return partial(loops_warp.warp, *shared, *settings)
 
 

@@ -20,7 +20,7 @@ _BAND = 1024
 @entry_point
 def warp(
     data: Array, offsets: Array, sizes: Array, channels: int, chosen: Array, numbers: Array,
-    bilinear: bool, grid: int, backend: int, fill: Array, fades_twice: bool, like: Array,
+    bilinear: bool, grid: int, fused: bool, backend: int, fill: Array, fades_twice: bool, like: Array,
     first: int, last: int,
 ) -> None:  # fmt: skip
     """`like` has the dtype of a frame's words."""
@@ -53,7 +53,7 @@ def warp(
             count = min(rows, out_height - y) * out_width
             for at in range(0, count, out_width):
                 if grid:
-                    _locate_on_grid(singles, grid, y + at // out_width, places, at)
+                    _locate_on_grid(singles, grid, fused, y + at // out_width, places, at)
                 elif bilinear:
                     _locate_between(singles, y + at // out_width, fades_twice and not hard, places, parts, at)
                     if hard:
@@ -134,15 +134,15 @@ def _locate_nearest(m: Array, y: int, places: Array, at: int) -> None:
 
 
 @exact
-def _locate_on_grid(m: Array, grid: int, y: int, places: Array, at: int) -> None:
+def _locate_on_grid(m: Array, grid: int, fused: bool, y: int, places: Array, at: int) -> None:
     height, width, one, half = m[9], m[10], float32(1), float32(0.5)
     left, top = ((one - m[12]) * half, (one - m[11]) * half) if grid == Grid.AFFINE else (half, half)
     down = float32(y) + top
     for i in range(int(m[12])):
         x = float32(int32(i)) + left
-        column, row = fma(down, m[1], x * m[0]) + m[2], fma(down, m[4], x * m[3]) + m[5]
+        column, row = _dot(x, down, m, 0, fused) + m[2], _dot(x, down, m, 3, fused) + m[5]
         if grid == Grid.PERSPECTIVE:
-            depth = fma(down, m[7], x * m[6]) + one
+            depth = _dot(x, down, m, 6, fused) + one
             column, row = column / depth - one, row / depth - one
         column, row = (
             np.rint(fma(column + one, width * half, -half)),
@@ -151,6 +151,11 @@ def _locate_on_grid(m: Array, grid: int, y: int, places: Array, at: int) -> None
         places[u(at + i)] = _index(
             _within(column, -one, width) + one, _within(row, -one, height) + one, width
         )
+
+
+@inlined
+def _dot(x: Any, y: Any, m: Array, at: int, fused: bool) -> Any:
+    return fma(y, m[at + 1], x * m[at]) if fused else x * m[at] + y * m[at + 1]
 
 
 @contracted

@@ -93,7 +93,10 @@ def _warper(edit: Warp, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) -> 
         if edit.grid:
             centred = edit.grid == Grid.AFFINE
             y, x = (y - (out_height - 1) / 2, x - (out_width - 1) / 2) if centred else (y + 0.5, x + 0.5)
-            column, row, depth = ((x * m[k]).addcmul(y, m[k + 1]) + m[k + 2] for k in (0, 3, 6))
+            column, row, depth = (
+                ((x * m[k]).addcmul(y, m[k + 1]) if edit.fused else x * m[k] + y * m[k + 1]) + m[k + 2]
+                for k in (0, 3, 6)
+            )
             column, row = (
                 (0 * side - 0.5).addcmul((place if centred else place / depth - 1) + 1, side / 2).round()
                 for place, side in ((column, width), (row, height))
