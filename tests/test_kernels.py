@@ -37,6 +37,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from cachedata import CacheError, stochastic
 from cachedata.augment.draws import Draws
+from cachedata.kernels import fused
 from cachedata.kernels.primitives import Images
 from cachedata.kernels.runner import Runner
 
@@ -187,7 +188,9 @@ def test_two_resamplings(kernels):
 
 
 @pytest.mark.parametrize("side", [512, 510])
-def test_outputs_too_large_for_the_cpu_caches(kernels, side):
+@pytest.mark.parametrize("streams", [False, True])
+def test_outputs_too_large_for_the_cpu_caches(kernels, monkeypatch, streams, side):
+    monkeypatch.setattr(fused, "STREAMS", streams)
     items, finish = pictures(4, (520, 530)), tail(v1, "pil", 3)
     check([v1.RandomCrop(side), v1.RandomHorizontalFlip(), *finish], items)
     check([v1.RandomResizedCrop(side), v1.RandomHorizontalFlip(), *finish], items, 1.01 / 255 / 0.224)
@@ -200,6 +203,7 @@ def test_outputs_too_large_for_the_cpu_caches(kernels, side):
         [v1.ToTensor()],
         [v2.ToTensor(), v2.Normalize([0.5], [0.003])],
         [v1.ToTensor(), v1.Normalize(0.1307, 0.3081), v1.Normalize(torch.ones(3), np.array([1.0, 2, 3]))],
+        [v1.ToTensor(), v1.Normalize([0.5], [1e-39])],  # Its inverse is too large for a float.
         [v1.PILToTensor()],
         [v1.PILToTensor(), v1.ConvertImageDtype(torch.float64), v1.Normalize([0.5], [0.3])],
         [v2.PILToTensor(), v2.ConvertImageDtype(torch.float16), v2.Normalize([0.5], [0.3]), v2.Pad(2, 0.7)],

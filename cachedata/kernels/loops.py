@@ -137,10 +137,7 @@ def _finish(
 ) -> None:  # fmt: skip
     """Rows are read in direction `step`. The output's pixels are `across` elements apart."""
     n = len(lanes)
-    if table is not None:  # On its own, so that numba leaves the other branches out.
-        _finish_each(values, block, step, lanes, plane, across, formula, table, out)
-        return
-    if block.count < WIDTH or across > n:
+    if table is not None or block.count < WIDTH or across > n:
         _finish_each(values, block, step, lanes, plane, across, formula, table, out)
     elif n > 1 and across == n:
         if step == 1:

@@ -222,6 +222,8 @@ def _finish_run(backwards: bool, streaming: bool = False, planar: bool = True) -
         vectors = [[c] * WIDTH for c in range(n)] if planar else [list(range(n)) * WIDTH]
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            if formula == types.none and signature.args[0].dtype != signature.args[1].dtype:
+                return  # There is a table, and numba compiles even the branches that this rules out.
             out, values = _arrays(context, builder, signature, arguments, 2)
             rows, count, start, stride, lead, to, pitch, apart = cgutils.unpack_tuple(builder, arguments[4])
             fuses, terms = "+fma" in context.codegen().magic_tuple()[2].split(","), []
