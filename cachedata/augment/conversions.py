@@ -12,7 +12,7 @@ from .draws import Draws
 from .kinds import CLASSES, MASK_DTYPES, PIL_MODES, TENSOR_DTYPES, Kind
 from .lowering import Lowering
 from .rule import Action, NoRule, Rule, is_v2, never, nothing
-from .settings import require_image
+from .settings import per_channel, require_image
 
 
 def _converter(type: Literal["tensor", "image"], dtype: torch.dtype, scaling: Scaling = "none") -> Action:
@@ -118,11 +118,11 @@ def _normalize(step: Any, kind: Kind) -> Action:
 
 def _per_channel(values: Any, kind: Kind) -> tuple[float, ...]:
     values = values.tolist() if hasattr(values, "tolist") else values
-    values = values if isinstance(values, list | tuple) else [values]
-    numbers = all(type(v) is float or isinstance(v, Real) or getattr(v, "ndim", None) == 0 for v in values)
-    if not numbers or len(values) not in (1, kind.channels):
-        raise NoRule("its mean or std is not one number for each channel")
-    return tuple(map(float, values)) * (kind.channels // len(values))
+    return tuple(map(float, per_channel(values, kind, "mean or std", _is_number)))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0
 
 
 _CONVERTS: dict[str, Any] = {"free": True, "keeps_kind": never}

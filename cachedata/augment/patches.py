@@ -14,7 +14,7 @@ from .draws import Draws
 from .kinds import Kind
 from .lowering import Lowering
 from .rule import Action, NoRule, Rule, is_v2, sometimes
-from .settings import backend, number_range
+from .settings import backend, number_range, per_channel
 
 _ATTEMPTS = 10
 
@@ -26,10 +26,8 @@ def _erasing(step: Any, kind: Kind) -> Action:
     (least, most), ratios = number_range(step.scale, 0), number_range(step.ratio, 1e-30)
     low, high = step._log_ratio.tolist() if is_v2(step) else map(math.log, ratios)
     noisy = step.value is None or isinstance(step.value, str)
-    values = [0] if noisy else step.value if isinstance(step.value, list | tuple) else [step.value]
-    if len(values) not in (1, kind.channels) or not all(isinstance(value, Real) for value in values):
-        raise NoRule("its value is not one number, or one for each channel")
-    means = tuple(map(float, values)) * (kind.channels // len(values))
+    values = per_channel(0 if noisy else step.value, kind, "value", lambda value: isinstance(value, Real))
+    means = tuple(map(float, values))
 
     def erase(batch: Lowering, draws: Draws) -> None:
         numbers, sizes = draws.uniform(2 + 2 * _ATTEMPTS), batch.size

@@ -48,16 +48,21 @@ def fill_values(step: Any, kind: Kind, whole: Callable[[float], int] = int) -> t
     fill = fill_setting(step, kind)
     if fill is None or kind.type in ("boxes", "keypoints"):
         return None
-    values = list(fill) if isinstance(fill, list | tuple) else [fill]
-    if not all(isinstance(value, int | float) for value in values) or len(values) not in (1, kind.channels):
-        raise NoRule("its fill is not one number, or one for each channel")
+    values = per_channel(fill, kind, "fill", lambda value: isinstance(value, int | float))
     if not kind.dtype.is_floating_point:
         limits = torch.iinfo(kind.dtype) if kind.dtype != torch.bool else None
         low, high = (limits.min, limits.max) if limits else (0, 1)
         if not all(low <= value <= high for value in values):
             raise NoRule(f"its fill is outside {low} to {high}")
-        values = [whole(value) for value in values]
-    return tuple(values) * (kind.channels // len(values))
+        return tuple(map(whole, values))
+    return values
+
+
+def per_channel(setting: Any, kind: Kind, name: str, is_number: Callable[[Any], bool]) -> tuple[Any, ...]:
+    values = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
+    if len(values) not in (1, kind.channels) or not all(map(is_number, values)):
+        raise NoRule(f"its {name} is not one number, or one for each channel")
+    return values * (kind.channels // len(values))
 
 
 def number_range(
