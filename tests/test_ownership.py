@@ -1,6 +1,7 @@
 """Promise 5: a batch belongs to its caller."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ from support import (
 from torchvision import transforms as v1
 
 from cachedata import stochastic
+from cachedata.loader import dataloader, unjoined
+from cachedata.loader.unjoined import ON_CPU
 
 
 @settings(max_examples=30)
@@ -66,13 +69,39 @@ def test_autograd_alone_keeps_its_buffer():
     torch.testing.assert_close(weight.grad[0], total)
 
 
-def test_dropped_buffers_are_reused():
-    batches = loader(cache(Listed(pictures(40), augmentation())), 2)
+@pytest.mark.parametrize("joined", [1, 4])
+def test_dropped_buffers_are_reused(monkeypatch, joined):
+    monkeypatch.setattr(dataloader, "ON_CPU", ON_CPU._replace(batches=joined))
+    monkeypatch.setattr(unjoined, "_COPIED", 0)
+    batches = loader(cache(Listed(pictures(40) * joined**2, augmentation())), 2)
     spoilers, places = [], set()
     for images, _ in batches:
         places.add(images.data_ptr())
         spoilers += [torch.empty_like(images), images.numpy().copy()]  # These would take freed memory.
-    assert len(places) <= 6
+    assert len(places) <= (6 if joined == 1 else 8 * joined)
+
+
+@pytest.mark.parametrize("side", [8, 64])
+@pytest.mark.parametrize("kind", ["pil", "float"])
+def test_batches_that_were_made_together_share_nothing(monkeypatch, side, kind):
+    steps = v1.Compose([v1.RandomCrop(side), v1.RandomHorizontalFlip(), *tail(v1, kind, 3)])
+    items = pictures(67, (70, 70), kind)
+    extras = torch.arange(67).bfloat16()
+    cached = cache(Custom(lambda self, i: {"x": self.transform(items[i]), "y": (i, extras[i])}, items, steps))
+    with monkeypatch.context() as patch:
+        patch.setattr(dataloader, "ON_CPU", ON_CPU._replace(batches=1))
+        expected = list(loader(cached, 2, shuffle=True, seed=0))
+    with mock.patch.object(unjoined, "_parts", wraps=unjoined._parts) as parts:
+        kept = []
+        for batch, truth in zip(loader(cached, 2, shuffle=True, seed=0), expected, strict=True):
+            assert_same(batch, truth)
+            for tensor in (batch["x"], *batch["y"]):
+                assert tensor.is_contiguous()
+                assert tensor.untyped_storage().nbytes() == tensor.nbytes
+                tensor.untyped_storage().fill_(len(kept))
+            kept.append(batch["x"][1:])
+    assert parts.called
+    assert [set(view.view(torch.uint8).unique().tolist()) for view in kept[:-1]] == [{n} for n in range(33)]
 
 
 @pytest.mark.parametrize("kind", ["pil", "array", "float"])

@@ -1,5 +1,6 @@
 """One batch, from its indices to its samples or their collation."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
@@ -37,6 +38,13 @@ class Joined(NamedTuple):
 
     batch: Any
     sizes: list[int]
+
+
+class Joining(NamedTuple):
+    """The most that may be `Joined`."""
+
+    nbytes: int
+    batches: int
 
 
 class _Group(NamedTuple):
@@ -79,12 +87,12 @@ class Batch:
 
     @classmethod
     def several(
-        cls, pipeline: Pipeline, tasks: Sequence[Task], runner: Runner, join: int = 0
+        cls, pipeline: Pipeline, tasks: Sequence[Task], runner: Runner, join: Joining | None = None
     ) -> list["Batch"] | None:
         """Consecutive batches, looked up and drawn for in one go: with small images that is most of the work.
 
         None if they have to be made one by one, as when one of them has an error to report.
-        As many as fit in `join` bytes become one batch, whose default collation is `Joined`.
+        As many as `join` allows become one batch, whose default collation is `Joined`.
         """
         if pipeline.store is not None and pipeline.store.buffer is None:
             return None  # Such a store copies what is looked up, and these may be thousands of images.
@@ -103,7 +111,8 @@ class Batch:
             return None
         sizes = list(map(len, parts))
         each = joinable_bytes(sample, rows, lanes) if join and all(sizes) else None
-        together = max(1, join // (each * max(sizes))) if each else 1
+        most = max(1, min(join.batches, join.nbytes // (each * max(sizes)))) if join and each else 1
+        together = math.ceil(len(tasks) / math.ceil(len(tasks) / most))  # Equal sizes can share buffers.
         batches = []
         for number in range(0, len(tasks), together):
             task, joined = tasks[number], sizes[number : number + together]

@@ -33,6 +33,7 @@ from .samplers import Samplers
 from .stats import Stats
 from .stock import Stock, Tap, length_of, read_past
 from .trip import Origin, Trip
+from .unjoined import ON_CPU, Unjoined
 from .workers import FromWorkers, Job
 
 _BATCHES_AHEAD = 2
@@ -225,10 +226,11 @@ class DataLoader(data.DataLoader[Any]):
             idle = self._idle[1] if self.persistent_workers else None
             producer = FromWorkers(job, work, runner, key, self._worker_options(), idle, trip)
         else:
-            join = gpu.join if gpu and stacks else 0
+            join = None if not stacks else gpu.join if gpu else None if runner.defers else ON_CPU
             # Only batches that follow each other can be drawn for in one go.
-            early = 0 if trip.beyond else foresight(samplers) - trip.done
+            early = 0 if trip.beyond else foresight(samplers, 2 * depth) - trip.done
             producer = Prefetcher(pipeline, work, timed_collate(collate, clock), runner, depth, early, join)
+            producer = Unjoined(producer) if join is ON_CPU else producer
             # The user's code may refill what it has returned, so nothing is held across a call to it.
             depth = depth if stacks else 0
         if format.changes_anything and not own_collate:

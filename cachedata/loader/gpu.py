@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..batch.batch import Joined
+from ..batch.batch import Joined, Joining
 from ..kernels.primitives import Recipe
 from ..kernels.runner import Runner
 from ..store.layout import Store
@@ -30,6 +30,8 @@ from .work import Setting, Work
 #: How many batches the host may hand over that the caller's stream has not reached.
 _LEAD = 4
 
+_JOINED_BATCHES = 128
+
 
 class Gpu:
     """What a loader keeps on one GPU from epoch to epoch. `resident` is the loader's argument."""
@@ -37,8 +39,8 @@ class Gpu:
     def __init__(self, device: torch.device, store: Store | None, resident: bool | None) -> None:
         self.device = device
         self.residence = Residence(store, device, resident)
-        #: The most bytes of batches to join. Running out of memory ends the joining.
-        self.join = link.joined_bytes(device)
+        #: Running out of memory ends the joining.
+        self.join = Joining(nbytes, _JOINED_BATCHES) if (nbytes := link.joined_bytes(device)) else None
         #: That of the epoch under way.
         self.clock = Clock()
         self._handed = 0
@@ -81,7 +83,7 @@ class GpuParcel:
             with contextlib.suppress(torch.OutOfMemoryError):
                 leaves = self._sent.take(number)
         if leaves is None:
-            self._sent, self._gpu.join = None, 0
+            self._sent, self._gpu.join = None, None
             leaves = _Sent(self._gpu, self._made(self._planned(self._leaves_of(number))), []).take(0)
         return self._batch.rebuilt(
             [self._moved(n) if leaf is None else leaf for n, leaf in enumerate(leaves)]

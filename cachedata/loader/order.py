@@ -12,13 +12,16 @@ from ..batch.batch import Task
 from .samplers import Samplers
 
 
-def foresight(samplers: Samplers) -> int:
-    """How many batches can be taken from a sampler early, with nobody the wiser."""
+def foresight(samplers: Samplers, lead: int) -> int:
+    """How many batches can be taken from a sampler early, with nobody the wiser.
+
+    The loader runs `lead` batches ahead in any case, and takes many that are joined for one.
+    """
     inner = samplers.torchs_own
     if inner is None or (type(inner) is RandomSampler and inner.replacement and inner.generator):
         return 0
     # Reaching its end makes a RandomSampler draw once more.
-    return len(samplers.order) - (getattr(inner, "generator", None) is not None)
+    return len(samplers.order) - (1 + lead) * (getattr(inner, "generator", None) is not None)
 
 
 def tasks(

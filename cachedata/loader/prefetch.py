@@ -5,21 +5,21 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..batch.batch import Batch, Task
+from ..batch.batch import Batch, Joining, Task
 from ..batch.pipeline import Pipeline
 from ..kernels.runner import Runner
 
 #: The most samples to draw for at once.
 _BUNDLE = 4096
-#: The most samples and batches when they are joined. A GPU runs dry if the host stops for long.
-_JOINED_SAMPLES, _JOINED_BATCHES = 32_768, 128
+#: The same when the kernels are left to a GPU, which runs dry if the host stops for long.
+_DEFERRED_BUNDLE = 32_768
 
 
 class Prefetcher:
     """Samplers, draws and Python steps all run inside `next()`. The threads run nothing but kernels.
 
     Kernels run `depth` batches ahead. The first `foresight` tasks may leave the sampler earlier still.
-    With `join`, small batches come out `Joined`, up to that many bytes at a time.
+    With `join`, small batches come out `Joined`, and count as one.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Prefetcher:
         runner: Runner,
         depth: int,
         foresight: int,
-        join: int = 0,
+        join: Joining | None = None,
     ) -> None:
         self._pipeline, self._tasks, self._collate = pipeline, tasks, collate
         self._runner, self._depth, self._foresight = runner, depth, foresight
@@ -63,12 +63,13 @@ class Prefetcher:
 
     def _plan(self) -> bool:
         self._take(self._bundle)
-        if self._join and self._taken == 1 and self._planned and isinstance(first := self._planned[0], Task):
-            self._bundle = max(1, min(_JOINED_BATCHES, _JOINED_SAMPLES // max(1, len(first.indices))))
+        join = self._join if self._runner.defers else None
+        if join and self._taken == 1 and self._planned and isinstance(first := self._planned[0], Task):
+            self._bundle = max(1, min(join.batches, _DEFERRED_BUNDLE // max(1, len(first.indices))))
             self._take(self._bundle - 1)
         tasks = [task for task in self._planned if isinstance(task, Task)]
         # Bundles grow, so that the first batch does not wait for a large one.
-        if not self._join and tasks and sum(len(task.indices) for task in tasks) * 2 <= _BUNDLE:
+        if not join and tasks and sum(len(task.indices) for task in tasks) * 2 <= _BUNDLE:
             self._bundle = 2 * len(tasks)
         if len(tasks) > 1 and (batches := Batch.several(self._pipeline, tasks, self._runner, self._join)):
             self._planned = deque(batches)

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from .headers import Headers
 from .layout import ALIGN, Form, Rows
 
 #: For each sample, beside its record: where that starts, and which form it has.
@@ -65,6 +66,7 @@ class MemoryStore:
         self._data = np.frombuffer(mmap.mmap(fd, 0), np.uint8)
         self._starts = self._data[index : index + 8 * count].view(np.int64)
         self._form_ids = self._data[index + 8 * count : index + INDEX_BYTES * count].view(np.int32)
+        self._headers = Headers(count, len(forms) == 1)
 
     def __del__(self, close: Any = os.close) -> None:
         close(self._fd)
@@ -89,6 +91,9 @@ class MemoryStore:
         return self._form_ids[indices]
 
     def rows(self, indices: np.ndarray) -> Rows:
+        return self._headers.rows(indices, self._look_up)
+
+    def _look_up(self, indices: np.ndarray) -> Rows:
         return Rows.at(self.forms[self._form_ids[indices[0]]], self._data, self._starts[indices])
 
     def __deepcopy__(self, memo: Any) -> "MemoryStore":

@@ -1,0 +1,53 @@
+"""Hands out, one by one, small batches that the CPU made together."""
+
+from collections import deque
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+
+from ..batch.batch import Joined, Joining
+from .epoch import Producer
+from .structure import Structure
+
+#: A small batch costs more in Python than in its kernels. These also bound what a kept batch holds on to.
+ON_CPU = Joining(nbytes=16 << 20, batches=16)
+#: A tensor of fewer bytes for each batch is copied: labels are often kept.
+_COPIED = 32 << 10
+
+
+class Unjoined:
+    def __init__(self, producer: Producer) -> None:
+        self._producer = producer
+        self._batches: deque[Any] = deque()
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._batches and self._producer.exhausted
+
+    def next(self) -> Any:
+        if not self._batches:
+            if type(made := self._producer.next()) is not Joined:
+                return made
+            structure, spans = Structure(made.batch), list(pairwise(accumulate(made.sizes, initial=0)))
+            leaves = [_parts(leaf, spans) for leaf in structure.leaves]
+            self._batches.extend([structure.rebuilt(parts[n] for parts in leaves) for n in range(len(spans))])
+        return self._batches.popleft()
+
+    def pause(self) -> None:
+        self._producer.pause()
+
+    def close(self) -> None:
+        self._producer.close()
+        self._batches.clear()
+
+
+def _parts(tensor: torch.Tensor, spans: list[tuple[int, int]]) -> list[torch.Tensor]:
+    """Through numpy, so that each has a storage of its own, which reaches nothing of the others."""
+    try:
+        array = tensor.numpy()
+    except TypeError:  # Numpy lacks the dtype.
+        return [tensor[start:end].clone() for start, end in spans]
+    if array.nbytes < _COPIED * len(spans):
+        return [torch.from_numpy(array[start:end].copy("K")) for start, end in spans]
+    return [torch.from_numpy(array[start:end]) for start, end in spans]
