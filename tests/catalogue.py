@@ -3,6 +3,7 @@
 import random
 import zlib
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -133,11 +134,21 @@ CASES = [
 
 def photo(height, width, channels, seed):
     """Noise on slopes, short of the full range, with a grey patch: no colour operation leaves it as it is."""
+    return _photo(height, width, channels, seed).copy()
+
+
+@cache
+def _photo(height, width, channels, seed):
     generator = np.random.default_rng(seed)
     slopes = np.stack(np.mgrid[0 : 1 : height * 1j, 0 : 1 : width * 1j], -1) @ generator.random((2, channels))
     values = 15 + 70 * slopes + generator.integers(0, 90, (height, width, channels))
     values[: height // 4, : width // 3] = values[: height // 4, : width // 3, :1]
     return values.astype(np.uint8)
+
+
+@cache
+def _number(key):
+    return (np.random.default_rng(zlib.crc32(key.encode())).integers(4096) + 0.37) / 4096
 
 
 class Numbers:
@@ -151,7 +162,7 @@ class Numbers:
 
     def __call__(self, sample, *range):
         key = [sample, *(round(float(end), 3) + 0.0 for end in range if self.varied)]
-        return (np.random.default_rng(zlib.crc32(repr(key).encode())).integers(4096) + 0.37) / 4096
+        return _number(repr(key))
 
     def order(self, sample, count):
         return np.random.default_rng(sample).permutation(count)

@@ -1,22 +1,35 @@
 import gc
+import multiprocessing
 import os
+from pathlib import Path
 
 # Before torch loads. Its idle threads otherwise spin, which starves a test that runs beside this one.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Interpreters that the tests start import this tree, whichever one is installed.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    str((Path(__file__).parent / folder).resolve()) for folder in ("..", ".", "startup")
+)
 
 import pytest
+import startup.sitecustomize  # noqa: F401
 import torch
 from hypothesis import HealthCheck, settings
 from support import write_image_folder
+
+from cachedata.build import probing
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
+# A fork server's children get everything by pickle, as spawned ones do, and need not import torch again.
+multiprocessing.set_forkserver_preload(["support"])
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "durable: waits for the disk where the package asks to")
 
 
 def pytest_runtest_setup(item):
@@ -29,6 +42,28 @@ def short_collections():
     """Frameworks and numba leave millions of objects behind, which every full collection would visit."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(request, monkeypatch):
+    """Only a power cut would show the difference. Tests marked `durable` make the real call."""
+    if not request.node.get_closest_marker("durable"):
+        monkeypatch.setattr(os, "fsync", lambda fd: None)
+
+
+@pytest.fixture
+def one_probe(monkeypatch):
+    """For tests of what comes after the split: probing is most of the time that a tiny build takes."""
+    monkeypatch.setattr(probing, "spread", lambda count, wanted: [0][:count])
+
+
+@pytest.fixture
+def one_thread():
+    """Torch wakes its other threads even for a tiny warp, which takes longer than the work."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=["numba", "torch"])

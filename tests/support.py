@@ -7,7 +7,6 @@ import subprocess
 import sys
 import textwrap
 from collections import deque
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -159,7 +158,8 @@ def assert_same_samples(cached, dataset, indices=None):
 
 
 def run_python(*arguments, timeout=240, cwd=None, **environment):
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    """It can import the tests' modules and this tree's package, since conftest sets PYTHONPATH."""
+    environment = {**os.environ, **environment}
     command = [sys.executable, *(textwrap.dedent(str(argument)) for argument in arguments)]
     return subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=timeout)
 

@@ -29,6 +29,8 @@ from support import (
 from cachedata import CacheError
 from cachedata.store import lmdb_backend
 
+pytestmark = pytest.mark.durable
+
 
 @needs("lmdb")
 def test_lmdb_reads_it(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import defaultdict
 from enum import Enum
 from pathlib import Path
 
@@ -26,7 +27,11 @@ from cachedata.batch.packing import pack, unpack
 from cachedata.kernels.buffers import BufferPool
 from cachedata.kernels.runner import Runner
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 UNLIKELY = 1e-5
+#: Bounds checks change nothing in the torch set.
+KERNELS = ("numba",) if FEW_KINDS else ("numba", "torch")
 RAGGED = [(24, 31), (37, 20), (26, 26), (45, 52)]
 EVERY = [
     pytest.param(case, module, id=f"{'v2' if module is v2 else 'v1'}.{case.name}-{number}")
@@ -66,7 +71,7 @@ def check_pixels(launch, case, step, reference, items):
     try:
         with numbers.ours():
             keys = np.arange(len(items), dtype=np.uint64)
-            results = [launch(step, items, keys, kernels) for kernels in ("numba", "torch")]
+            results = [launch(step, items, keys, kernels) for kernels in KERNELS]
     except NoRule:
         return False
     with numbers.theirs(reference) as run:
@@ -157,11 +162,15 @@ def test_pixels_of_tiny_and_flat_images(launch, name, module):
 
 def features(images):
     """Each image's shape, some random projections, and its mean and spread."""
-    rows = []
-    for image in map(levels_of, images):
-        weights = WEIGHTS[:, : len(image), : image.shape[1], : image.shape[2]].reshape(len(WEIGHTS), -1)
-        rows.append([*image.shape, *(weights @ image.ravel()), image.mean() * 9, image.std() * 9])
-    return np.array(rows)
+    rows, alike = np.empty((len(images), 8)), defaultdict(dict)
+    for number, image in enumerate(map(levels_of, images)):
+        alike[image.shape][number] = image.ravel()
+    for shape, group in alike.items():
+        weights = WEIGHTS[:, : shape[0], : shape[1], : shape[2]].reshape(len(WEIGHTS), -1)
+        flat, places = np.array([*group.values()]), [*group]
+        rows[places, :3], rows[places, 3:6] = shape, np.einsum("ij,kj->ik", flat, weights)
+        rows[places, 6], rows[places, 7] = flat.mean(axis=1) * 9, flat.std(axis=1) * 9
+    return rows
 
 
 WEIGHTS = np.random.default_rng(0).normal(size=(3, 3, 64, 64)) / 3

@@ -36,6 +36,8 @@ from cachedata.store.decode import Decoder
 from cachedata.store.encode import Encoder
 from cachedata.store.extents import BadRow, Extents
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 
 def varied(self, index):
     shared = [index, "x"]

@@ -13,6 +13,8 @@ from support import Listed, cache, loader
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
+pytestmark = pytest.mark.usefixtures("one_probe", "one_thread")
+
 COUNT = 3000
 UNLIKELY = 1e-4
 

@@ -30,6 +30,8 @@ from cachedata import CacheError, CacheWarning, stochastic
 from cachedata.kernels.runner import Runner
 from cachedata.loader.formats import Format
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 LAST = torch.channels_last
 Sample = collections.namedtuple("Sample", "mask picture")
 

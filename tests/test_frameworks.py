@@ -17,7 +17,10 @@ from cachedata.batch.pipeline import Pipeline
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 EXTRAS = {"seed": 3, "dtype": torch.float64, "memory_format": torch.channels_last}
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchdata")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchdata"),
+    pytest.mark.usefixtures("one_probe"),
+]
 
 
 @pytest.fixture(autouse=True)

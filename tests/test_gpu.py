@@ -36,6 +36,8 @@ from cachedata.kernels import threads
 from cachedata.kernels.runner import Runner
 from cachedata.loader import link
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 LEVEL = 1.01 / 255 / 0.224
 Pair = collections.namedtuple("Pair", "left right")
 

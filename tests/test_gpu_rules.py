@@ -20,6 +20,8 @@ from cachedata.augment.rules import bind
 from cachedata.kernels import cuda, nvrtc
 from cachedata.kernels.primitives import Border, Filter
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 #: Beside the catalogue's: the settings that take other ways through the windows.
 EVERY = [
     *CASES,

@@ -40,6 +40,8 @@ from cachedata.augment.draws import Draws
 from cachedata.kernels.primitives import Images
 from cachedata.kernels.runner import Runner
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 NUMBERS = [0.0078125, 0.3046875, 0.6171875, 0.9921875]
 BICUBIC = InterpolationMode.BICUBIC
 

@@ -31,6 +31,8 @@ from torchvision.transforms import v2
 import cachedata
 from cachedata import CacheError
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -180,7 +182,7 @@ def test_other_datasets_load_as_under_the_stock_loader(dataset, workers):
 
 
 @pytest.mark.parametrize(
-    "arguments", [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn"}]
+    "arguments", [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "forkserver"}]
 )
 def test_a_cache_under_the_stock_loader(arguments):
     dataset = fixed()

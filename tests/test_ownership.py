@@ -24,6 +24,8 @@ from torchvision import transforms as v1
 
 from cachedata import stochastic
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 
 @settings(max_examples=30)
 @given(

@@ -26,6 +26,8 @@ from torchvision import transforms as v1
 
 from cachedata import CacheWarning
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 
 def noise(picture):
     return picture.rotate(360 * (random.random() + np.random.rand() + torch.rand(()).item()))
@@ -55,10 +57,11 @@ def test_workers_threads_and_batch_size_do_not_matter(data, channels, workers, c
         assert_same(epochs(cache(dataset, num_workers=workers), size=size, seed=7, **arguments), expected)
 
 
-def test_spawned_workers_give_the_same():
+def test_workers_that_get_a_pickle_give_the_same():
     cached = mixed()
     assert_same(
-        epochs(cached, 1, seed=1, num_workers=1, multiprocessing_context="spawn"), epochs(cached, 1, seed=1)
+        epochs(cached, 1, seed=1, num_workers=1, multiprocessing_context="forkserver"),
+        epochs(cached, 1, seed=1),
     )
 
 

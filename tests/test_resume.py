@@ -16,6 +16,8 @@ from torchvision import transforms as v1
 
 from cachedata import CacheError, CacheWarning, stochastic
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 COUNT = 11
 
 

@@ -40,7 +40,8 @@ def test_a_notebooks_definitions_under_spawn(ours, monkeypatch, tmp_path):
     cached = cache(notebook.dataset, path=tmp_path if ours else None)
     # The stock loader sends batches back by itself, so they must be of classes that it can pickle.
     make, collate = (loader, lambda samples: samples) if ours else (torch.utils.data.DataLoader, images_of)
-    batches = make(cached, 3, num_workers=1, multiprocessing_context="spawn", collate_fn=collate)
+    context = "spawn" if ours else "forkserver"
+    batches = make(cached, 3, num_workers=1, multiprocessing_context=context, collate_fn=collate)
     assert_same(list(batches), list(torch.utils.data.DataLoader(notebook.dataset, 3, collate_fn=collate)))
 
 

@@ -18,6 +18,8 @@ from cachedata.kernels.threads import Job
 from cachedata.loader import clock
 from cachedata.processes import Workers
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 
 class Time:
     now = 0.0

@@ -16,6 +16,8 @@ from cachedata import stochastic
 from cachedata.augment.rules import RULES
 from cachedata.batch.pipeline import Pipeline
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 SIZES = [(24, 31), (37, 20), (26, 26), (45, 52)] * 2
 FILLS = {tv_tensors.Image: (9, 8, 7), tv_tensors.Mask: 255, "others": 0}
 GEOMETRY = [
