@@ -27,6 +27,7 @@ from .feed import Feed
 from .formats import Format, check_format, transform_results
 from .gpu import Gpu
 from .host import HostParcel
+from .lookahead import Lookahead
 from .order import foresight, tasks
 from .prefetch import Prefetcher
 from .samplers import Samplers
@@ -223,6 +224,7 @@ class DataLoader(data.DataLoader[Any]):
                 self._idle = pipeline, []
             job = Job(self.dataset, pipeline, collate, self.worker_init_fn)
             idle = self._idle[1] if self.persistent_workers else None
+            work = Lookahead(pipeline, work, 0)  # Tasks wait in the workers' queues, which is early enough.
             producer = FromWorkers(job, work, runner, key, self._worker_options(), idle, trip)
         else:
             join = gpu.join if gpu and stacks else 0

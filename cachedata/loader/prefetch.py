@@ -8,6 +8,7 @@ from typing import Any
 from ..batch.batch import Batch, Task
 from ..batch.pipeline import Pipeline
 from ..kernels.runner import Runner
+from .lookahead import Lookahead
 
 #: The most samples to draw for at once.
 _BUNDLE = 4096
@@ -32,7 +33,7 @@ class Prefetcher:
         foresight: int,
         join: int = 0,
     ) -> None:
-        self._pipeline, self._tasks, self._collate = pipeline, tasks, collate
+        self._pipeline, self._tasks, self._collate = pipeline, Lookahead(pipeline, tasks, foresight), collate
         self._runner, self._depth, self._foresight = runner, depth, foresight
         self._join = join
         self._taken = 0
@@ -79,6 +80,8 @@ class Prefetcher:
         for task in islice(self._tasks, max(not self._planned, min(count, self._foresight - self._taken))):
             self._planned.append(task)
             self._taken += 1
+            if self._tasks.streaming:
+                break
 
     def pause(self) -> None:
         self._runner.stop()

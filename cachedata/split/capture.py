@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from ..augment.rules import rule_for
 from ..store.encode import ChangedSince, Encoder, Unstorable
-from ..store.layout import Form, Hole, Pick, Record
+from ..store.layout import Form, Hole, Pick, Record, make_form
 from .detect import Watch
 from .placeholder import Placeholders, ResultUsed
 from .plan import Plan
@@ -52,7 +52,7 @@ class Capture(Chain):
         self._placeholders.clear()
         self._encoder = Encoder(self._placeholders.holes)
         try:
-            sample = self._add(self._sites.read(index, self), "the sample")
+            sample = self._add(self._sites.read(index, self), None)
         except (Exception, ResultUsed) as error:
             if not self._problem and not self._placeholders.used:
                 if isinstance(error, ResultUsed):  # A placeholder from an earlier capture.
@@ -150,12 +150,12 @@ class Capture(Chain):
                 self._placeholders.refuse(hole.call)
             if self._undo:
                 self._undo.keep(arguments)
-        if not cut.live:
+        if cut.at == len(cut.steps):
             return self.run(cut.cached, arguments)
         if cut.at:
             arguments = cut.cached[-1].hands_on(self.run(cut.cached, arguments))
         value = tuple(arguments) if cut.joint else arguments.args[0]
-        self._calls.append(Form("call", site, (self._add(value, f"the input of {cut.live[0].name}"),)))
+        self._calls.append(make_form(("call", site, (self._add(value, cut.steps[cut.at]),), 0)))
         if self._poisoning and self._undo:
             for container in (*arguments.args, *arguments.kwargs.values()):
                 if type(container) in (dict, list):
@@ -164,10 +164,11 @@ class Capture(Chain):
                         container[key] = self._placeholders.make(Hole(len(self._calls) - 1, _POISON))
         return self._placeholders.make(Hole(len(self._calls) - 1), cut.length, cut.keys)
 
-    def _add(self, value: Any, role: str) -> Form:
+    def _add(self, value: Any, taker: Step | None) -> Form:
         try:
             return self._encoder.add(value)
         except Unstorable as error:
+            role = f"the input of {taker.name}" if taker else "the sample"
             error.field = f"{error.field} of {role}" if error.field else role
             self._stop(error)
         except ChangedSince as error:

@@ -69,3 +69,6 @@ class Reader(Protocol):
         """The furthest that the records of these samples of the source may reach."""
 
     def fetch(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Fetched: ...
+
+    def request(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
+        """Starts to read what `fetch` would lead to, in whole blocks of `grain` bytes. It does not wait."""

@@ -1,11 +1,15 @@
 """The store for a cache on disk, of either back end. Nothing leaves it that has not been checked."""
 
+import mmap
 import zlib
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .. import machine
 from ..errors import CacheError, Damaged
 from .backend import CHECKSUM, ENTRY_BYTES, FORM, LENGTH, START, Reader
 from .extents import BadRow, Extents
@@ -13,8 +17,12 @@ from .files import MANIFEST
 from .layout import ALIGN, Rows
 from .lmdb_backend import LmdbReader
 from .manifest import LARGEST, Manifest
+from .read_ahead import ReadAhead
 from .stored_forms import StoredForms
 from .zarr_reader import ZarrReader
+
+#: A disk gives far fewer bytes a second in reads of less than this.
+_BLOCK = 128 << 10
 
 
 class DiskStore:
@@ -47,6 +55,7 @@ class DiskStore:
         ):
             raise Damaged("its index does not fit its files", folder)
         self._extents: dict[int, Extents] = {}
+        self._reading = ReadAhead()
 
     @property
     def buffer(self) -> np.ndarray | None:
@@ -56,6 +65,8 @@ class DiskStore:
         return self._form_ids[indices]
 
     def rows(self, indices: np.ndarray) -> Rows:
+        if self._reading.is_wanted():
+            self._reading.expect(indices, self.request)
         lengths = self._lengths[indices]
         data, starts, apart = self._reader.fetch(self.origins[indices], self._starts[indices], lengths)
         form_id = int(self._form_ids[indices[0]])
@@ -66,6 +77,18 @@ class DiskStore:
             raise Damaged(cause, self.folder) from None
         rows.form = self.forms[form_id]
         return rows
+
+    def request(self, indices: np.ndarray) -> None:
+        """Has the system start to read these samples, and does not wait."""
+        entries = self.origins[indices], self._starts[indices], self._lengths[indices]
+        with suppress(Damaged):  # `rows` reports it.
+            self._reader.request(*entries, self._grain)
+
+    @cached_property
+    def _grain(self) -> int:
+        """Small samples bring their neighbours along, if those can stay in memory until their turn."""
+        small = self.nbytes < _BLOCK * len(self.origins)
+        return _BLOCK if small and self.nbytes < machine.free_memory() else mmap.PAGESIZE
 
     def extents(self, form_id: int) -> Extents:
         if form_id not in self._extents:

@@ -15,10 +15,12 @@ from PIL import Image
 from torchvision.tv_tensors import TVTensor
 
 from . import pil
-from .layout import ALIGN, Form, Record
+from .layout import ALIGN, Form, Record, make_form
 
 _INT64 = range(-(2**63), 2**63)
 _DEEPEST = 100
+_USUAL = np.ndarray, torch.Tensor, Image.Image, dict, list
+_IN_NUMPY = frozenset({torch.uint8, torch.int32, torch.int64, torch.float32})
 
 
 class Unstorable(Exception):
@@ -56,14 +58,20 @@ class Encoder:
         for place in self._offset_words:
             words[place] += ALIGN * len(words)
         header = struct.pack(f"{len(words)}q", *words)
-        return Record(Form("record", len(words), tuple(children)), b"".join([header, *self._payloads]))
+        return Record(
+            make_form(("record", len(words), tuple(children), 0)), b"".join([header, *self._payloads])
+        )
 
     def add(self, value: Any) -> Form:
-        if id(value) in self._holes:
-            return Form("hole", self._holes[id(value)])
         cls = type(value)
+        if cls in _USUAL:
+            return self._once(value)
+        if cls is tuple:
+            return make_form(("sequence", cls, self._children(enumerate(value), "[{!r}]"), 0))
         if cls is bool or (cls is int and value in _INT64):
             return self._node(cls.__name__, None, int(value))
+        if id(value) in self._holes:
+            return make_form(("hole", self._holes[id(value)], (), 0))
         if cls is float:
             return self._node("float", None, *struct.unpack("q", struct.pack("d", value)))
         if value is None or isinstance(value, enum.Enum | torch.dtype):
@@ -75,7 +83,7 @@ class Encoder:
             return self._payload("bytes", cls, value, len(value))
         if isinstance(value, np.generic):
             return self._array("scalar", np.asarray(value))
-        if cls in (tuple, torch.Size) or (isinstance(value, tuple) and hasattr(cls, "_make")):
+        if cls is torch.Size or (isinstance(value, tuple) and hasattr(cls, "_make")):
             return Form("sequence", cls, self._children(enumerate(value), "[{!r}]"))
         return self._once(value)
 
@@ -134,6 +142,12 @@ class Encoder:
             raise Unstorable("a tensor that requires grad")
         if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise Unstorable("a tensor that is not dense and on the CPU")
+        if tensor.dtype in _IN_NUMPY and tensor.is_contiguous() and not tensor.is_neg():
+            array = tensor.numpy()
+            if array.ndim != 3 or array.strides[0] >= array.strides[2]:
+                return self._payload(
+                    "tensor", (tensor.dtype, array.ndim, False), array.tobytes(), *array.shape
+                )
         # Kept as it lies, because torch picks kernels by strides and their results differ in the last bit.
         hwc = tensor.ndim == 3 and tensor.stride(0) < tensor.stride(2) < tensor.stride(1)
         dense = (tensor.permute(1, 2, 0) if hwc else tensor).resolve_conj().resolve_neg()
@@ -169,6 +183,6 @@ class Encoder:
         return form
 
     def _node(self, tag: str, meta: Any, *words: int) -> Form:
-        form = Form(tag, meta, (), len(self._words))
+        form = make_form((tag, meta, (), len(self._words)))
         self._words += words
         return form

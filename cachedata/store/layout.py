@@ -6,8 +6,9 @@ words hold what differs (numbers, sizes, payload offsets), so a whole dataset us
 and a batch's labels and image positions come from a single look-up.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -46,6 +47,10 @@ class Form(NamedTuple):
         yield self
         for child in self.children:
             yield from child.walk()
+
+
+#: A Form from a tuple of all four fields, in half the time. A build makes several for each sample.
+make_form: Callable[[tuple[Any, ...]], Form] = partial(tuple.__new__, Form)
 
 
 class Pick(NamedTuple):

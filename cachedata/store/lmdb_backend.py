@@ -147,3 +147,6 @@ class LmdbReader:
     def fetch(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Fetched:
         self._files.check([0])
         return Fetched(self.buffer, starts, {})
+
+    def request(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
+        self._files.request(starts, lengths, grain)

@@ -18,8 +18,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
+#: Linux silently cuts a request short at a limit of the device's, which is seldom below this.
+_SURELY_READ = 128 << 10
 
 
 class MappedFiles:
@@ -60,6 +63,18 @@ class MappedFiles:
                 continue
             if status.st_size < self.sizes[number] and status.st_ino == self._inodes[number]:
                 raise self._cut_short(number)
+
+    def request(self, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
+        """Starts to read these parts of `data`, widened to multiples of `grain`, and does not wait."""
+        order = starts.argsort()
+        low, high = starts[order], (starts + lengths)[order]
+        low, high = low - low % grain, np.minimum(high + -high % grain, len(self.data))
+        apart = low[1:] > high[:-1]
+        low, high = low[np.r_[True, apart]], high[np.r_[apart, True]]
+        address = self.data.ctypes.data
+        for first, end in zip((low + address).tolist(), (high + address).tolist(), strict=True):
+            for start in range(first, end, _SURELY_READ):
+                _libc.madvise(start, end - start, mmap.MADV_WILLNEED)
 
     def _map_file(self, number: int, address: int) -> None:
         with open(self._paths[number], "rb", buffering=0) as file:

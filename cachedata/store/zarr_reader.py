@@ -50,8 +50,7 @@ class ZarrReader:
 
     def fetch(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Fetched:
         shards, rows = np.divmod(origins, self._shard_size)
-        arrays = range(1 + len(self._fields))
-        self._files.check(a * self._shards + shard for shard in set(shards.tolist()) for a in arrays)
+        self._check_files(shards)
         if self._piece:
             return self._unpacked(shards, rows, starts, lengths)
         bases = self._files.bases
@@ -60,6 +59,33 @@ class ZarrReader:
             for array, (field, size) in enumerate(zip(self._fields, self._row_bytes, strict=True), 1)
         }
         return Fetched(self._files.data, bases[shards] + starts, apart)
+
+    def request(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
+        shards, rows = np.divmod(origins, self._shard_size)
+        if piece := self._piece:
+            self._check_files(shards)  # Their tables are read.
+            count, last = -(-self._totals[shards] // piece), (starts + lengths - 1) // piece
+            starts, lengths = self._packed_span(shards, count, starts // piece, last)
+        self._files.request(self._files.bases[shards] + starts, lengths, grain)
+        for array, size in enumerate(self._row_bytes, 1):
+            files, starts, lengths = array * self._shards + shards, rows * size, np.full(len(rows), size)
+            if piece:
+                starts, lengths = self._packed_span(files, self._shard_size, rows, rows)
+            self._files.request(self._files.bases[files] + starts, lengths, grain)
+
+    def _packed_span(
+        self, files: np.ndarray, count: np.ndarray | int, first: np.ndarray, last: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where pieces `first` to `last` start in each file, and their size. Inside it, whatever it says."""
+        sizes = self._files.sizes[files]
+        entries = self._files.bases[files] + np.maximum(sizes - 16 * (count - np.stack([first, last])), 0)
+        tables = self._files.data.take(entries[..., None] + np.arange(16), mode="clip").view("<i8")
+        start = tables[0, :, 0].clip(0, sizes)
+        return start, tables[1].sum(1).clip(start, sizes) - start
+
+    def _check_files(self, shards: np.ndarray) -> None:
+        arrays = range(1 + len(self._fields))
+        self._files.check(a * self._shards + shard for shard in set(shards.tolist()) for a in arrays)
 
     def _unpacked(
         self, shards: np.ndarray, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray

@@ -21,6 +21,7 @@ _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _ZSTD: dict[str, Any] = {"level": 1, "checksum": True}
 _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 INDEX_FILE = "index/c.0.0"
+_RUN = 1 << 18
 
 
 class Misfit(Exception):
@@ -145,32 +146,57 @@ class _Shard:
         ]
         self._written = Written([], [], {})
         self._rows = self._size = 0
+        self._run: list[Record] = []
         #: By form: the words that give the fields' shapes, and what they must be.
         self._shapes: dict[Form, list[tuple[slice, list[int]]]] = {}
 
     def add(self, record: Record | None) -> None:
-        """Raises Misfit."""
+        """Raises Misfit, here or later. Small records of one form and size are written together."""
         self._rows += 1
-        if record is None:
-            for chunk, size in zip(self._chunks, self._sizes, strict=True):
-                chunk.write(bytes(size))
+        if run := self._run:
+            size = len(run[0].data)
+            if not record or len(record.data) != size or record.form != run[0].form or len(run) * size > _RUN:
+                self._flush()
+        if record is not None:
+            self._run.append(record)
             return
-        words, data = header_of(record), memoryview(record.data)
-        self._check(record, words)
-        done, length = 0, len(data)
+        for chunk, size in zip(self._chunks, self._sizes, strict=True):
+            chunk.write(bytes(size))
+
+    def _flush(self) -> None:
+        run, self._run = self._run, []
+        rows = np.frombuffer(b"".join([record.data for record in run]), np.uint8).reshape(len(run), -1)
+        if len(run) == 1 or self._lie_alike(run[0], rows.view(np.int64)):
+            self._write(run[0], rows)
+        else:
+            for record, row in zip(run, rows, strict=True):
+                self._write(record, row[None])
+
+    def _lie_alike(self, first: Record, words: np.ndarray) -> bool:
+        self._check(first, header_of(first))
+        # The word before a shape is its offset.
+        spans = (words[:, span.start - 1 : span.stop] for span, _ in self._shapes[first.form])
+        return all((span == span[0]).all() for span in spans)
+
+    def _write(self, first: Record, rows: np.ndarray) -> None:
+        """The bytes of records whose fields have the places and shapes that those of the first have."""
+        words, done, rest = header_of(first), 0, []
+        self._check(first, words)
         for field, chunk, size in zip(self._fields, self._chunks, self._sizes, strict=True):
             start = words[field.word] if field.moved else ALIGN * field.word
-            chunk.write(data[start : start + size])
+            chunk.write(rows[:, start : start + size].ravel().data)
             if field.moved:
-                self._records.write(data[done:start])
+                rest.append(rows[:, done:start])
                 done = start + size + -size % ALIGN
-                length -= done - start
-        self._records.write(data[done:])
-        self._written.starts.append(self._size)
-        self._written.lengths.append(length)
-        self._size += length
+        kept = np.concatenate([*rest, rows[:, done:]], axis=1) if rest else rows
+        self._records.write(kept.ravel().data)
+        self._written.starts.extend((self._size + kept.shape[1] * np.arange(len(rows))).tolist())
+        self._written.lengths.extend([kept.shape[1]] * len(rows))
+        self._size += kept.size
 
     def finish(self) -> Written:
+        if self._run:
+            self._flush()
         while self._rows < self._writer.shard_size:  # Zarr's last chunk is as large as the others.
             self.add(None)
         for chunk in (self._records, *self._chunks):
