@@ -41,6 +41,8 @@ from cachedata.kernels import fused
 from cachedata.kernels.primitives import Images
 from cachedata.kernels.runner import Runner
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 NUMBERS = [0.0078125, 0.3046875, 0.6171875, 0.9921875]
 BICUBIC = InterpolationMode.BICUBIC
 

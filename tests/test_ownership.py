@@ -27,6 +27,8 @@ from cachedata import stochastic
 from cachedata.loader import dataloader, unjoined
 from cachedata.loader.unjoined import ON_CPU
 
+pytestmark = pytest.mark.usefixtures("one_probe")
+
 
 @settings(max_examples=30)
 @given(
