@@ -25,11 +25,11 @@ BATCH_SIZES = {
 
 
 class Small(Dataset):
-    """50,000 RGB images of 32x32, held and served as torchvision's CIFAR10 does it."""
+    """RGB images of 32x32, held and served as torchvision's CIFAR10 does it."""
 
-    def __init__(self, transform):
+    def __init__(self, transform, count=50_000):
         random = np.random.default_rng(0)
-        self.data = random.integers(0, 256, (50_000, 32, 32, 3), np.uint8)
+        self.data = random.integers(0, 256, (count, 32, 32, 3), np.uint8)
         self.targets = random.integers(0, 10, len(self.data)).tolist()
         self.transform = transform
 
@@ -117,9 +117,9 @@ def dataset(name, folder):
     return ImageFolder(folder, transform)
 
 
-def parser(description):
+def parser(description, names=tuple(BATCH_SIZES)):
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--workloads", nargs="+", choices=list(BATCH_SIZES), default=list(BATCH_SIZES))
+    options.add_argument("--workloads", nargs="+", choices=names, default=list(names))
     options.add_argument("--images", type=int, default=2000, help="how many JPEGs eval and train have")
     options.add_argument("--photos", type=Path, nargs="+", help="large photographs to cut the JPEGs from")
     return options
