@@ -6,16 +6,16 @@ path: uint8, channels last.
 
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 from torchvision.transforms import v2
 
-from .common import CORES, Setting, normalize_into
+from .common import CORES, MEAN, STD, Setting, random_resized_crop
 
 DIFFERS = dict.fromkeys(("small", "eval", "train", "heavy"), "Later batches overwrite earlier ones.")
+_SCALE, _SHIFT = (torch.from_numpy(each).view(3, 1, 1) for each in (1 / STD, -MEAN / STD))
 
 
 def settings(data):
@@ -45,13 +45,18 @@ def settings(data):
     yield Setting("a batch on each thread", side_by_side, CORES)
 
 
+def _normalize_into(out, levels):
+    """ToTensor and Normalize for uint8 CHW or NCHW, with no memory taken."""
+    return out.copy_(levels).mul_(_SCALE).add_(_SHIFT)
+
+
 def _small(data):
     padded = pad(torch.from_numpy(data.images).permute(0, 3, 1, 2), [4] * 4).contiguous()
     windows = torch.stack([padded, padded.flip(3)]).unfold(3, 32, 1).unfold(4, 32, 1)
 
     def fill(out, indices):
         flips, (tops, lefts) = torch.randint(2, indices.shape), torch.randint(9, (2, len(indices)))
-        normalize_into(out, windows[flips, indices, :, tops, lefts])
+        _normalize_into(out, windows[flips, indices, :, tops, lefts])
 
     return fill
 
@@ -62,27 +67,22 @@ def _eval(data):
     def fill(out, indices):
         # A few at a time, so that the second pass finds them in the processor's cache.
         for part, some in zip(out.split(2), indices.split(2), strict=True):
-            normalize_into(part, images.index_select(0, some))
+            _normalize_into(part, images.index_select(0, some))
 
     return fill
 
 
 def _each(data):
     images = [torch.from_numpy(image).permute(2, 0, 1) for image in data.images]
-    crop, policy, erase = (
-        v2.RandomResizedCrop(224),
-        v2.TrivialAugmentWide(),
-        v2.RandomErasing(1, inplace=True),
-    )
-    resize, heavy = partial(v2.functional.resized_crop_image, size=[224, 224]), data.name == "heavy"
+    policy, erase = v2.TrivialAugmentWide(), v2.RandomErasing(1, inplace=True)
+    heavy = data.name == "heavy"
 
     def fill(out, indices):
-        for row, index, (flip, erased) in zip(
-            out, indices.tolist(), np.random.rand(len(out), 2), strict=True
-        ):
-            image = resize(images[index], **crop.make_params([images[index]]))
+        draws = np.random.rand(len(out), 2)
+        for row, index, (flip, erased) in zip(out, indices.tolist(), draws, strict=True):
+            image = random_resized_crop(images[index])
             image = image.flip(2) if flip < 0.5 else image
-            normalize_into(row, policy(image) if heavy else image)
+            _normalize_into(row, policy(image.contiguous()) if heavy else image)
             if heavy and erased < 0.1:
                 erase(row)
 

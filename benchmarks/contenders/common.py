@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import workloads
+from torch.nn.functional import interpolate
+from torchvision.transforms import v2
 
 from cachedata import machine
 from cachedata.bench.workloads import with_tail
 
 CORES = machine.cores()
+_CROP = v2.RandomResizedCrop(224)
 _NORMALIZE = with_tail().transforms[-1]
 #: In grey levels.
 MEAN, STD = 255 * np.float32(_NORMALIZE.mean), 255 * np.float32(_NORMALIZE.std)
@@ -69,9 +72,8 @@ def through_loader(label, data, dataset, workers, cls=torch.utils.data.DataLoade
     return Setting(label, epoch, max(workers, 1))
 
 
-def normalize_into(out, levels):
-    """ToTensor and Normalize for uint8 CHW or NCHW, with no memory taken."""
-    return torch.addcmul(_SHIFT, out.copy_(levels), _SCALE, out=out)
-
-
-_SCALE, _SHIFT = (torch.from_numpy(each).view(3, 1, 1) for each in (1 / STD, -MEAN / STD))
+def random_resized_crop(image):
+    """v2's, for a CHW view of HWC bytes. v2 itself misses ATen's channels-last path for a crop."""
+    box = _CROP.make_params([image])
+    crop = image.permute(1, 2, 0).narrow(0, box["top"], box["height"]).narrow(1, box["left"], box["width"])
+    return interpolate(crop[None].permute(0, 3, 1, 2), _CROP.size, mode="bilinear", antialias=True)[0]

@@ -7,7 +7,7 @@ import torch
 from nvidia.dali import fn, pipeline_def, types
 from nvidia.dali.auto_aug.trivial_augment import trivial_augment_wide
 
-from .common import CORES, MEAN, STD, Setting, normalize_into
+from .common import CORES, MEAN, STD, Setting
 
 DIFFERS = {
     "heavy": "Its own TrivialAugment Wide. Erased boxes are drawn side by side, not by area and ratio."
@@ -18,20 +18,17 @@ def settings(data):
     images = data.images
     if data.name == "small":
         images = np.pad(images, [(0, 0), (4, 4), (4, 4), (0, 0)])
-    for finish in ("CHW", "HWC", "torch"):
-        for depth in (1, 2):
-            label = "normalized by torch" if finish == "torch" else f"{finish} output"
-            yield Setting(f"{label}, queue of {depth}", Epochs(data, images, finish, depth))
+    for layout, depth in (("CHW", 1), ("CHW", 2), ("HWC", 2)):
+        yield Setting(f"{layout} output, queue of {depth}", Epochs(data, images, layout, depth))
 
 
 class Epochs:
-    def __init__(self, data, images, finish, depth):
-        self.data, self.images, self.finish, self.order = data, images, finish, None
+    def __init__(self, data, images, layout, depth):
+        self.data, self.images, self.layout, self.order = data, images, layout, None
         define = pipeline_def(enable_conditionals=data.name == "heavy")(_graph)
         options = {"batch_size": data.batch_size, "num_threads": CORES, "prefetch_queue_depth": depth}
-        self.pipeline = define(self._source, data.name, data.side, finish, device_id=None, **options)
+        self.pipeline = define(self._source, data.name, data.side, layout, device_id=None, **options)
         self.pipeline.build()
-        self.out = torch.zeros(data.batch_size, 3, data.side, data.side) if finish == "torch" else None
 
     def _source(self, step):
         if step >= len(self.order):
@@ -43,18 +40,14 @@ class Epochs:
         self.order = self.data.order(batches)
         for indices in self.order:
             images = torch.from_dlpack(self.pipeline.run()[0].as_tensor())
-            images = images if self.finish == "CHW" else images.permute(0, 3, 1, 2)
-            yield (
-                normalize_into(self.out, images) if self.finish == "torch" else images,
-                torch.from_numpy(indices),
-            )
+            yield images if self.layout == "CHW" else images.permute(0, 3, 1, 2), torch.from_numpy(indices)
         try:
             self.pipeline.run()
         except StopIteration:
             self.pipeline.reset()
 
 
-def _graph(source, name, side, finish):
+def _graph(source, name, side, layout):
     images = fn.external_source(source, batch=True, no_copy=True, layout="HWC", dtype=types.UINT8)
     window = {} if name == "eval" else {"mirror": fn.random.coin_flip()}
     if name == "small":
@@ -68,11 +61,6 @@ def _graph(source, name, side, finish):
             size = fn.random.uniform(range=(0.14, 0.57), shape=2)
             corner = fn.random.uniform(range=(0, 1), shape=2) * (1 - size)
             images = fn.erase(images, anchor=corner, shape=size, normalized=True, fill_value=MEAN.tolist())
-    if finish != "torch":
-        return fn.crop_mirror_normalize(
-            images, mean=MEAN.tolist(), std=STD.tolist(), dtype=types.FLOAT, output_layout=finish, **window
-        )
-    mirror = window.pop("mirror", None)
-    if window:
-        images = fn.crop(images, **window)
-    return images if mirror is None else fn.flip(images, horizontal=mirror)
+    return fn.crop_mirror_normalize(
+        images, mean=MEAN.tolist(), std=STD.tolist(), dtype=types.FLOAT, output_layout=layout, **window
+    )

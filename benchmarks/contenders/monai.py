@@ -9,7 +9,7 @@ from monai.transforms import Compose, Transform
 from PIL import Image
 from torchvision.transforms import v2
 
-from .common import CORES, MEAN, STD, through_loader
+from .common import CORES, MEAN, STD, random_resized_crop, through_loader
 
 DIFFERS = {}
 
@@ -53,7 +53,7 @@ def _pipelines(data):
         steps = [v2.RandomCrop(32), v2.RandomHorizontalFlip(), *tail]
         yield "v2 uint8 steps", lambda image: v2.functional.pad(_channels_last(image), [4]), v2.Compose(steps)
         return
-    steps = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), torch.Tensor.contiguous, *tail]
+    steps = [random_resized_crop, v2.RandomHorizontalFlip(), torch.Tensor.contiguous, *tail]
     if data.name == "heavy":
         steps = [*steps[:3], v2.TrivialAugmentWide(), *tail, v2.RandomErasing(0.1, inplace=True)]
     yield "v2 uint8 steps", _channels_last, v2.Compose(steps)

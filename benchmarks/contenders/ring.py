@@ -112,7 +112,7 @@ class Runner:
         return {"setting": label, "trials": trials, "differs": " ".join(filter(None, differs))}
 
     def run(self, seconds):
-        self._rate = self._run(self._setting, self._rate, seconds)
+        self._rate = self._run(self._setting, self._rate, seconds, 2)
         return {"rate": self._rate}
 
     def _warm_up(self, setting):
@@ -125,11 +125,13 @@ class Runner:
                     check(self._data, images, labels)
         return dense
 
-    def _run(self, setting, rate, seconds):
+    def _run(self, setting, rate, seconds, fewest_turns=1):
         """Samples a second over epochs that are sized, from the last rate, to take about that long."""
         samples = elapsed = 0
         while elapsed < 0.7 * seconds:
-            turns = max(1, round(rate * (seconds - elapsed) / self._data.batch_size / setting.lanes))
+            turns = max(
+                fewest_turns, round(rate * (seconds - elapsed) / self._data.batch_size / setting.lanes)
+            )
             count, taken = _timed(setting, turns * setting.lanes)
             samples, elapsed, rate = samples + count, elapsed + taken, count / taken
         return samples / elapsed
