@@ -46,12 +46,17 @@ class CachedDataset(Wrapping, Dataset[Any]):
         path: A root that holds many caches, each in a subfolder. The default for lmdb and zarr is
             $CACHEDATA_DIR, or else your cache folder.
         compression: "zstd" makes a smaller zarr cache, without loss, that is slower to read.
+        max_bytes: The most that the cache may take: a number, or text such as "20GB" or "1.5 GiB". The
+            samples that do not fit are computed in each epoch, with the same results.
+        short_side: Stores images downscaled to this, with their masks and boxes. It changes the samples.
         on_error: "skip" leaves out samples that cannot be read. `explain().skipped` lists them.
-        num_workers: Processes for the build. Left out, all cores; 0 builds in this process.
+        num_workers: Processes for the build, and for the samples beyond `max_bytes` under a loader that has
+            none. Left out, all cores; 0 uses this process.
         progress: Whether to show a progress bar on stderr.
 
     Raises:
-        CacheError: A sample fails to load or cannot be stored, or the cache will not fit.
+        CacheError: A sample fails to load or cannot be stored, the cache will not fit, or labels
+            might not line up under `short_side`.
     """
 
     def __init__(
@@ -63,12 +68,20 @@ class CachedDataset(Wrapping, Dataset[Any]):
         backend: str | None = None,
         path: str | os.PathLike[str] | None = None,
         compression: str | None = None,
+        max_bytes: float | str | None = None,
+        short_side: int | None = None,
         on_error: str = "raise",
         num_workers: int | None = None,
         progress: bool = True,
     ) -> None:
         _check_dataset(dataset)
         self._options = Options.checked(backend, path, compression, on_error, num_workers, progress)
+        self._options = self._options.limited(max_bytes, short_side)
+        if only is not None and short_side is not None:
+            raise CacheError(
+                "short_side= cannot be used with only=, since the rest of __getitem__ may count on the "
+                "image's size. Resize in the loading method instead."
+            )
         if only is not None and self._options.skip:
             raise CacheError('only= cannot skip samples. Leave on_error="skip" out, or wrap a Subset.')
         self._only, self._direct = only, Direct()
@@ -82,11 +95,13 @@ class CachedDataset(Wrapping, Dataset[Any]):
         them, and they belong in `transform`. Whether the source has changed since is not checked.
 
         Raises:
-            CacheError: There is no cache, or several; or it is unfinished, damaged or of a newer format.
+            CacheError: There is no cache, or several; or it is unfinished, partial, damaged or too new.
         """
         opened = cls.__new__(cls)
         opened._direct = Direct()
         opened._wrap(locate(path), transform)
+        if side := opened.explain().short_side:
+            say(f"this cache was built with short_side={side}, so its images are downscaled")
         missing = [line for line in opened.explain()._lines if line.runs == "not stored"]
         if transform is None and (steps := [line.step for line in missing if line.reason != FOR_LABELS]):
             say(f"these steps are not stored in the cache, and belong in transform=: {', '.join(steps)}")
@@ -217,7 +232,13 @@ class CachedDataset(Wrapping, Dataset[Any]):
     def _cachedata_identity(self) -> Any:
         """What stands for this object in the fingerprint of a dataset that holds it."""
         path = self._explanation.path
-        return self._wrapped, self._added, self._kept, path and path.name
+        return (
+            self._wrapped,
+            self._added,
+            self._kept,
+            path and path.name,
+            *filter(None, [self._explanation.short_side]),
+        )
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Lambdas, local classes and a notebook's definitions go by value, so that they can be spawned."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from .batch.partial import PartialStore
 from .build.options import Skipped
 from .machine import format_bytes
 from .split.plan import Plan
@@ -45,6 +46,11 @@ class Explanation:
     skipped: tuple[Skipped, ...] = ()
     #: Whether just one method is cached.
     _only: bool = False
+    max_bytes: int | None = None
+    #: What the stored images are downscaled to.
+    short_side: int | None = None
+    #: The samples that are beyond `max_bytes`, and are computed in each epoch. With `only`, calls.
+    computed: int = 0
 
     @property
     def cached(self) -> list[str]:
@@ -66,6 +72,9 @@ class Explanation:
         return {
             "samples": self._count,
             "nbytes": self.nbytes,
+            "max_bytes": self.max_bytes,
+            "computed": self.computed,
+            "short_side": self.short_side,
             "backend": self.backend,
             "compression": self.compression,
             "path": self.path and str(self.path),
@@ -110,6 +119,17 @@ class Explanation:
         if self.backend is None:
             size = f"about {format_bytes(self.nbytes)} once built"
         summary = f"{self._count:,} samples, {size}" + f" at {self.path}" * bool(self.path)
+        if self.computed:
+            rest = "calls are made" if self._only else "samples are computed"
+            summary += (
+                f"\nmax_bytes is {format_bytes(self.max_bytes or 0)}, so {'about ' * (self.backend is None)}"
+                f"{self.computed:,} {rest} in each epoch, with the same results"
+            )
+        if self.short_side:
+            summary += (
+                f"\nshort_side={self.short_side}: larger images are stored downscaled. That changes what a "
+                "crop sees, so samples differ from the dataset's"
+            )
         return f"{summary}\n{list_skipped(self.skipped)}" if self.skipped else summary
 
 
@@ -124,6 +144,8 @@ def list_skipped(skipped: tuple[Skipped, ...]) -> str:
 
 def explain_cache(plan: Plan, count: int, store: Any, skipped: list[Skipped]) -> Explanation:
     explanation = Explanation(_lines(plan), count, store.nbytes, backend="memory", skipped=tuple(skipped))
+    if isinstance(store, PartialStore):
+        explanation, store = replace(explanation, computed=count - store.count), store.stored
     if not isinstance(store, DiskStore):
         return explanation
     manifest = store.manifest
@@ -138,8 +160,15 @@ def explain_opened(plan: Plan, store: Any) -> Explanation:
         lines += [Line(transform["name"], step, "cached", "deterministic") for step in transform["cached"]]
         place = FOR_LABELS if re.search("target|label", transform["name"]) else "belongs in transform="
         lines += [Line(transform["name"], step, "not stored", place) for step in transform["live"]]
-    explanation = explain_cache(plan, manifest.length, store, list(map(Skipped._make, manifest.skipped)))
-    return replace(explanation, _lines=(*lines, *explanation._lines))
+    skipped = list(map(Skipped._make, manifest.all_skipped))
+    explanation = explain_cache(plan, manifest.total - len(skipped), store, skipped)
+    return replace(
+        explanation,
+        _lines=(*lines, *explanation._lines),
+        max_bytes=manifest.partial["max_bytes"] if manifest.partial else None,
+        short_side=manifest.short_side,
+        computed=explanation._count - manifest.length,
+    )
 
 
 def explain_only(method: str, results: Explanation, count: int) -> Explanation:
@@ -149,8 +178,11 @@ def explain_only(method: str, results: Explanation, count: int) -> Explanation:
     return replace(results, _lines=(first, *results._lines, last), _count=count, _only=True)
 
 
-def explain_unbuilt(plan: Plan, count: int, nbytes: int) -> Explanation:
-    return Explanation(_lines(plan), count, nbytes)
+def explain_unbuilt(plan: Plan, count: int, nbytes: int, limit: int | None, side: int | None) -> Explanation:
+    """`nbytes` is what all samples would take."""
+    size = nbytes if limit is None else min(nbytes, limit)
+    computed = count - count * size // nbytes if nbytes else 0
+    return Explanation(_lines(plan), count, size, max_bytes=limit, short_side=side, computed=computed)
 
 
 def _lines(plan: Plan) -> tuple[Line, ...]:

@@ -3,6 +3,7 @@
 import time
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from .build.basis import Basis
 from .build.builder import planning
 from .build.in_memory import build_in_memory
 from .build.lasting import find_or_build
-from .build.options import Options
+from .build.late import partial_store
+from .build.limited import NothingFits
+from .build.options import Built, Options
 from .build.probing import spread
 from .build.progress import say
 from .caches.opened import Stored, open_pipeline
@@ -28,8 +31,12 @@ from .explanation import (
 from .loading import Loaded, loads_of
 from .split.batches import check_batches, reads_batches
 from .split.bytecode import catches, running
+from .split.downscale import has_image
 from .split.extended import Extended
+from .split.pixels import measured_in_pixels, sized_already
 from .split.plan import Unsplittable
+from .split.planner import Planner
+from .store.layout import Store
 
 _BATCH_PROBES = 8
 
@@ -54,6 +61,8 @@ class Wrapping:
         """With `rewired`, only transforms differ from the last time. `replaced` was assigned over."""
         _check_transform(transform)
         started = time.perf_counter()
+        if (before := vars(self).get("_pipeline")) and before.partial:
+            before.partial.maker.release()  # What it has open may not be open twice.
         source: Any = dataset if transform is None else Extended(dataset, transform)
         try:
             if type(dataset) is Stored:
@@ -68,6 +77,7 @@ class Wrapping:
                     say(list_skipped(skipped))
         except Unsplittable as reason:
             skips = ", and skips no samples" * self._options.skip
+            skips = ", at full size" * bool(self._options.short_side) + skips
             message = f"{type(dataset).__name__} runs uncached{skips}: {reason}. {reason.fix}"
             warnings.warn(message, CacheWarning, stacklevel=3)
             self._pipeline = Pipeline(source, {}, None)
@@ -79,20 +89,26 @@ class Wrapping:
 
     def _build(self, source: Any, options: Options, earlier: Basis | None, replaced: Any) -> None:
         kept: np.ndarray | None = None
-        with planning(source) as planner:
+        with planning(source, options.short_side) as planner:
             if reads_batches(source):
                 check_batches(planner.sites, planner.watch, spread(len(source), _BATCH_PROBES))
             if options.root is None:
                 built = earlier and earlier.reused(planner, options, replaced)
                 built = built or build_in_memory(planner, options)
             else:
-                built = find_or_build(planner, options, options.root)
+                built = _on_disk(planner, options, options.root)
             self._basis = Basis(planner, built)
+        store: Store = built.store if built.end is None else partial_store(planner, built, options)
+        if options.short_side and (message := _about_short_side(planner, built, options.short_side)):
+            warnings.warn(message, CacheWarning, stacklevel=4)
         if built.skipped:
             kept = np.delete(np.arange(len(source)), [entry.index for entry in built.skipped])
             source = Subset(source, kept)  # type: ignore[arg-type]
-        self._pipeline = Pipeline(source, built.plan, built.store)
-        self._explanation = explain_cache(built.plan, len(source), built.store, built.skipped)
+        self._pipeline = Pipeline(source, built.plan, store)
+        explanation = explain_cache(built.plan, len(source), store, built.skipped)
+        self._explanation = replace(
+            explanation, max_bytes=options.max_bytes, short_side=planner.sites.short_side
+        )
         self._kept, self._found = kept, built.found
 
     def _build_only(self, dataset: Any, transform: Any, earlier: Loaded | None) -> None:
@@ -137,6 +153,28 @@ class Wrapping:
             news = {k: v for k, v in vars(original).items() if k not in known or known[k] is not v}
             vars(self._wrapped).update(news)
             self._original = original, {**known, **news}
+
+
+def _on_disk(planner: Planner, options: Options, root: Path) -> Built:
+    try:
+        return find_or_build(planner, options, root)
+    except NothingFits:
+        planner.sites.opens = None
+        return build_in_memory(planner, replace(options, max_bytes=0))
+
+
+def _about_short_side(planner: Planner, built: Built, side: int) -> str | None:
+    if step := sized_already(built.plan):
+        return f"short_side={side} has no effect: the cached step {step} sets the size. Leave it out."
+    if planner.records and not any(map(has_image, planner.records.values())):
+        return f"short_side={side} has no effect: the samples hold no images. Leave it out."
+    if steps := measured_in_pixels(built.plan, side):
+        return (
+            f"{' and '.join(steps)} {'is' if len(steps) == 1 else 'are'} measured in pixels, and now "
+            f"{'gets' if len(steps) == 1 else 'get'} images that short_side={side} has made smaller. "
+            "Check that the sizes still suit, or leave short_side out."
+        )
+    return None
 
 
 def _check_transform(transform: Any) -> None:

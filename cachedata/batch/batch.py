@@ -17,6 +17,7 @@ from ..store.layout import Form, Rows, Store
 from .collate import collate, joinable_bytes, separate
 from .field import Field
 from .lane import Progress, StepFailed
+from .partial import NO_RECORD, Gathered, Made
 from .pipeline import Pipeline
 
 _WHOLE_SAMPLE = combine("sample")
@@ -51,7 +52,8 @@ class _Group(NamedTuple):
 class Batch:
     """Only `launch` is free of the user's code. Everything here runs on the calling thread, but kernels."""
 
-    def __init__(self, pipeline: Pipeline, task: Task, runner: Runner) -> None:
+    def __init__(self, pipeline: Pipeline, task: Task, runner: Runner, made: Made | None = None) -> None:
+        """`made` is what a partial cache lacks for the task. Without it, that is computed here."""
         self._pipeline, self._task, self._runner = pipeline, task, runner
         places = pipeline.places(task.indices)
         count = len(task.indices)
@@ -64,15 +66,16 @@ class Batch:
         self._refused: dict[int, StepFailed | None] = {}
         #: The sizes of the batches that this one stands for.
         self._sizes = [count]
-        if pipeline.store is None or places is None:
+        self._store = store = pipeline.store_for(places, made)
+        if store is None or places is None:
             self._unmade += range(count)
             return
-        for form_id, members in _by_form(pipeline.store, places):
-            routes, sample = pipeline.layout(form_id)
+        for form_id, members in _by_form(store, places):
+            routes, sample = ({}, None) if form_id == NO_RECORD else pipeline.layout(form_id)
             if sample is None:
                 self._unmade += members.tolist()
             else:
-                rows, keys = pipeline.store.rows(places[members]), self._keys[members]
+                rows, keys = store.rows(places[members]), self._keys[members]
                 self._groups.append(
                     _Group(members, rows, {n: Field(r, rows, keys) for n, r in routes.items()}, sample)
                 )
@@ -225,7 +228,7 @@ class Batch:
             self._groups[number : number + 1] = [self._anew(group, members)] if len(members) else []
 
     def _anew(self, group: _Group, members: np.ndarray) -> _Group:
-        store, places = self._pipeline.store, self._pipeline.places(self._task.indices)
+        store, places = self._store, self._pipeline.places(self._task.indices)
         assert store is not None and places is not None
         rows, keys = store.rows(places[members]), self._keys[members]
         lanes = {n: Field(lane.route, rows, keys) for n, lane in group.lanes.items()}
@@ -257,7 +260,8 @@ class Batch:
 
 
 def _by_form(store: Store, places: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    if len(store.forms) == 1:
+    """In the order in which they come: the forms' numbers depend on the store."""
+    if len(store.forms) == 1 and type(store) is not Gathered:
         return [(0, np.arange(len(places)))]
     form_ids = store.form_ids(places)
-    return [(form_id, np.flatnonzero(form_ids == form_id)) for form_id in np.unique(form_ids).tolist()]
+    return [(form_id, np.flatnonzero(form_ids == form_id)) for form_id in dict.fromkeys(form_ids.tolist())]

@@ -16,8 +16,9 @@ from ..split.bytecode import READING, asks_for_none, catches, running
 from ..split.plan import Plan, replay
 from ..split.steps import Arguments, Chain, Step
 from ..store.decode import Decoder
-from ..store.layout import Store
+from ..store.layout import Rows, Store
 from .layout import Layout, layout_of
+from .partial import NO_RECORD, Made, PartialStore
 
 _MOST_REDRAWS = 100
 
@@ -29,6 +30,7 @@ class Pipeline:
         self.source = source
         self.plan = plan
         self.store = store
+        self.partial = store if isinstance(store, PartialStore) else None
         self.length = len(source)
         #: Whether batches come from the source's own `__getitems__`.
         self.reads_batches = store is None and reads_batches(source)
@@ -58,8 +60,20 @@ class Pipeline:
 
     @property
     def runs_python(self) -> bool:
-        """Whether an epoch runs any of the user's code."""
+        """Whether an epoch runs any of the user's code, other than for the samples beyond a budget."""
         return self.store is None or any(any(cut.obstacles[cut.at :]) for cut in self.plan.values())
+
+    def make(self, indices: Any) -> Made | None:
+        """The records that a partial cache lacks for a batch."""
+        if self.partial is None or (places := self.places(indices)) is None:
+            return None
+        return self.partial.make(places)
+
+    def store_for(self, places: np.ndarray | None, made: Made | None = None) -> Store | None:
+        """One that has these samples. Only a partial cache's can have some with the form NO_RECORD."""
+        if places is None:
+            return None
+        return self.partial.gather(places, made) if self.partial else self.store
 
     @property
     def ends_in_kernels(self) -> bool:
@@ -102,7 +116,7 @@ class Pipeline:
     def _sample(self, index: Any) -> tuple[Any, bool]:
         """The sample, and whether a live step refused it."""
         places, chain = self.places([index]), _Noting()
-        rows = None if self.store is None or places is None else self.store.rows(places)
+        rows = self._rows(places)
         start = rng.get_globals() if rows is not None and self.may_retry else None
         try:
             if rows is None:
@@ -121,6 +135,12 @@ class Pipeline:
             return self._from_source(index, start), True
         except Exception as error:
             raise self.error(index, None, error) from error
+
+    def _rows(self, places: Any) -> Rows | None:
+        store = self.store_for(places)
+        if store is None or (self.partial and store.form_ids(places)[0] == NO_RECORD):
+            return None
+        return store.rows(places)
 
     def _from_source(self, index: Any, start: tuple[Any, ...]) -> Any:
         rng.set_globals(start)

@@ -25,17 +25,30 @@ _PAUSE = 0.3
 
 
 def compare(
-    dataset: Any, name: str, batch_size: int, device: str = "auto", backend: str = "memory", rounds: int = 3
+    dataset: Any,
+    name: str,
+    batch_size: int,
+    device: str = "auto",
+    backend: str = "memory",
+    rounds: int = 3,
+    **limits: Any,
 ) -> dict[str, Any]:
     """The figures, as `cachedata bench --json` prints them. A cache on disk goes in a temporary folder."""
     with tempfile.TemporaryDirectory(prefix="cachedata-bench-") as root:
         return _compare(
-            dataset, name, batch_size, device, backend, rounds, None if backend == "memory" else root
+            dataset, name, batch_size, device, backend, rounds, None if backend == "memory" else root, limits
         )
 
 
 def _compare(
-    dataset: Any, name: str, batch_size: int, device: str, backend: str, rounds: int, path: str | None
+    dataset: Any,
+    name: str,
+    batch_size: int,
+    device: str,
+    backend: str,
+    rounds: int,
+    path: str | None,
+    limits: dict[str, Any],
 ) -> dict[str, Any]:
     if isinstance(dataset, CachedDataset):
         dataset = dataset._pipeline.source
@@ -60,7 +73,7 @@ def _compare(
     stock_memory = peak_memory(stock_loader(stock_workers), target, _MOST / 2)
 
     start = time.perf_counter()
-    cached = CachedDataset(dataset, backend=backend, path=path)
+    cached = CachedDataset(dataset, backend=backend, path=path, **limits)
     build_seconds = time.perf_counter() - start
 
     def our_loader(workers: int) -> Any:
@@ -87,6 +100,7 @@ def _compare(
         "batch_size": batch_size,
         "device": str(target),
         "backend": backend,
+        **limits,
         "cores": machine.cores(),
         "versions": {"cachedata": __version__, "torch": str(torch.__version__)},
         "stock": _figures(stock_rates, stock_workers, stock_memory),

@@ -101,6 +101,8 @@ class Basis:
         forms: dict[Form, Form] = {}
         skipped = [entry.index for entry in old.skipped]
         for index, record in planner.records.items():
+            if not old.covers(index):
+                continue
             stored = stored_record(old.store, index - int(np.searchsorted(skipped, index)))
             same = stored.data == record.data or stored.data == getattr(
                 on_one_thread(planner, plan, index), "data", None
@@ -111,7 +113,8 @@ class Basis:
             return old._replace(plan=plan, found=True)
         if any(form not in forms for form in old.store.forms):
             return None
-        return Built(plan, Reformed(old.store, [forms[form] for form in old.store.forms]), old.skipped, True)
+        store = Reformed(old.store, [forms[form] for form in old.store.forms])
+        return old._replace(plan=plan, store=store, found=True)
 
     def _each_had_one_use(self, replaced: Any) -> bool:
         """Records do not tell apart two places that held one transform."""
@@ -151,6 +154,7 @@ def _stage(sites: Sites, plan: Plan) -> list[Any]:
         [(cut.name, [step.function for step in cut.cached]) for _, cut in sorted(plan.items()) if cut.at],
         [sites.working(site).root for site in sorted(sites.seen_through)],
         [sites.transforms[site] for site in sorted(sites.touched)],
+        sites.short_side,
     ]
 
 

@@ -1,8 +1,9 @@
 """Refuses a cache that will not fit, before it is built."""
 
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +12,37 @@ from .. import machine
 from ..errors import CacheError
 from ..machine import format_bytes
 from ..split.capture import Capture
+from ..split.downscale import Unscalable, downscaled
+from ..split.pixels import sized_already
 from ..split.plan import Plan
 from ..split.planner import Planner
+from ..store.layout import Record
+from ..store.zarr_writer import zstd
 from .probing import spread
+
+_SHORT_SIDES = (256, 128, 64, 32, 16)
+_ESTIMATED_FROM = 64
 
 
 class Budget:
     def __init__(self, limit: float, free: str, *options: str) -> None:
         self.limit = int(limit)
         self._free, self._options = free, options
+        #: A `short_side` that would help, and the share of the bytes that it would leave. `estimate` sets it.
+        self.smaller: Callable[[], tuple[int, float] | None] = lambda: None
 
     def require(self, nbytes: float, count: int) -> None:
         """`nbytes` is the expected size of all `count` samples."""
         if nbytes > self.limit:
+            scaled = [
+                f"pass short_side={side}, which stores the images downscaled, in about "
+                f"{format_bytes(nbytes * share)}{' (still too much)' * (nbytes * share > self.limit)}"
+                for side, share in filter(None, [self.smaller()])
+            ]
             options = (
+                f'pass max_bytes="{format_bytes(0.9 * self.limit)}", which caches what fits and computes the '
+                "rest in each epoch, with the same results",
+                *scaled,
                 "put a Resize before the first random step, so that smaller images are stored",
                 f"cache a Subset of up to about {int(count * self.limit / nbytes):,} samples",
                 *self._options,
@@ -65,11 +83,38 @@ def estimate(
     """The bytes for each sample, which takes `extra` beside its record."""
     count = len(planner.sites.dataset)
     sizes = [size_of(record.data) for record in planner.records.values()] or [0]
+    if budget is not None:
+        budget.smaller = partial(_smaller, planner, plan)
     close_call = budget is None or budget.limit / 4 < np.mean(sizes) * count < budget.limit * 4
     if len(set(sizes)) > 1 and close_call:
-        capture = Capture(planner.sites, plan, planner.watch, careful=True)
-        with planner.watch.borrowed(0):
-            for index in spread(count, 64):  # A few probes are not enough.
-                with suppress(Exception):  # The build reports these.
-                    sizes.append(size_of(capture.record(index).data))
+        sizes += (size_of(record.data) for record in _scattered(planner, plan))
     return float(np.mean(sizes)) + extra
+
+
+def stored_size(compression: str | None) -> Callable[[bytes], int]:
+    """About what a record takes on disk."""
+    codec = zstd() if compression else None
+    return (lambda data: min(len(codec.encode(data)), len(data))) if codec else len
+
+
+def _scattered(planner: Planner, plan: Plan) -> Generator[Record, None, None]:
+    """A few probes are not enough to tell a size."""
+    capture = Capture(planner.sites, plan, planner.watch, careful=True)
+    with planner.watch.borrowed(0):
+        for index in spread(len(planner.sites.dataset), _ESTIMATED_FROM):
+            with suppress(Exception):  # The build reports these.
+                yield capture.record(index)
+
+
+def _smaller(planner: Planner, plan: Plan) -> tuple[int, float] | None:
+    """The largest of the usual sides that saves a tenth or more."""
+    for side in () if sized_already(plan) else _SHORT_SIDES:
+        try:
+            with closing(_scattered(planner, plan)) as records:
+                sizes = [(len(r.data), len(downscaled(r, plan, side).data)) for r in records]
+        except Unscalable:
+            return None
+        before, after = np.sum(sizes or [(1, 1)], axis=0)
+        if after <= 0.9 * before:
+            return side, after / before
+    return None

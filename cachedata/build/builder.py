@@ -4,7 +4,7 @@ import pickle
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,20 +15,22 @@ from ..split.detect import forgetting_new_generators
 from ..split.placeholder import ResultUsed
 from ..split.plan import Plan, Unsplittable
 from ..split.planner import MOVE_RANDOMNESS, Planner
-from ..store.layout import Form
+from ..store.layout import Form, Record
 from .options import Built, Options
-from .probing import on_one_thread, probe, recompute, stored_record
-from .reading import Surprise
+from .probing import on_one_thread, probe, recompute, spread, stored_record
+from .reading import Reading, Surprise
 
 _MOST_ATTEMPTS = 8
 #: Builds shorter than this, in seconds, would spend longer on starting workers.
 _WORTH_FORKING = 0.1
+#: Under a budget, this many samples from all over the dataset are read before the plan is trusted.
+_SCOUTED = 64
 
 
 @contextmanager
-def planning(dataset: Any) -> Iterator[Planner]:
+def planning(dataset: Any, short_side: int | None = None) -> Iterator[Planner]:
     """Raises Unsplittable if no cut is safe."""
-    with forgetting_new_generators([dataset]), closing(Planner(dataset)) as planner:
+    with forgetting_new_generators([dataset]), closing(Planner(dataset, short_side)) as planner:
         try:
             yield planner
         except ResultUsed:
@@ -46,13 +48,17 @@ def build(
     for attempt in range(1, _MOST_ATTEMPTS + 1):
         plan = planner.plan()
         try:
-            return _audit(planner, fill_store(plan, _worker_count(planner, options.num_workers)))
+            if options.max_bytes is not None:
+                plan = _scouted(planner, plan, options.skip)
+            workers = Pace.of(planner).workers(len(planner.sites.dataset), options.num_workers)
+            return _audit(planner, fill_store(plan, workers))
         except Surprise as surprise:
             # A probe either explains the surprise, or raises the sample's own error with its traceback.
             if surprise.index is not None and planner.probe(surprise.index) and attempt < _MOST_ATTEMPTS:
                 continue
             if surprise.error:
-                raise surprise.error from surprise.__cause__
+                cause_of_error = surprise.__cause__
+                raise surprise.error from None if cause_of_error is surprise.error else cause_of_error
             cause = surprise.cause
             discard()
             if planner.wary:
@@ -61,18 +67,39 @@ def build(
     raise Unsplittable(cause, MOVE_RANDOMNESS)
 
 
-def _worker_count(planner: Planner, asked: int | None) -> int:
-    count = len(planner.sites.dataset)
-    try:
-        pickle.dumps([record.form for record in planner.records.values()])
-    except Exception:  # The samples have a local class, of which workers could not tell us.
-        return 0
-    if not can_fork():
-        return 0
-    if asked is not None:
-        return min(asked, count)
-    cores = min(machine.cores(), count)
-    return cores if cores > 1 and planner.seconds_per_record * count > _WORTH_FORKING else 0
+class Pace(NamedTuple):
+    """What decides how many processes make records."""
+
+    seconds_per_record: float
+    #: False if the samples have a local class, of which workers could not tell us.
+    portable: bool
+
+    @classmethod
+    def of(cls, planner: Planner) -> "Pace":
+        try:
+            pickle.dumps([record.form for record in planner.records.values()])
+        except Exception:
+            return cls(planner.seconds_per_record, False)
+        return cls(planner.seconds_per_record, True)
+
+    def workers(self, count: int, asked: int | None) -> int:
+        if not self.portable or not can_fork():
+            return 0
+        if asked is not None:
+            return min(asked, count)
+        cores = min(machine.cores(), count)
+        return cores if cores > 1 and self.seconds_per_record * count > _WORTH_FORKING else 0
+
+
+def _scouted(planner: Planner, plan: Plan, skip: bool) -> Plan:
+    """The plan, once it has met samples that a partial build would never read. Raises Surprise."""
+    indices, reading = spread(len(planner.sites.dataset), _SCOUTED), Reading(planner, plan, 0, skip)
+    with planner.watch.borrowed(0):
+        records = zip(reading.records(indices), indices, strict=True)
+        seen = {calls_of(record.form): index for record, index in records if isinstance(record, Record)}
+    for calls in sorted(seen.keys() - {calls_of(record.form) for record in planner.records.values()}):
+        planner.probe(seen[calls])
+    return planner.plan()
 
 
 def first_difference(planner: Planner, built: Built) -> int | None:
@@ -80,7 +107,7 @@ def first_difference(planner: Planner, built: Built) -> int | None:
     skipped = [entry.index for entry in built.skipped]
     for index, record in planner.records.items():
         before = bisect_left(skipped, index)
-        if skipped[before : before + 1] == [index]:
+        if skipped[before : before + 1] == [index] or not built.covers(index):
             continue
         if (stored := stored_record(built.store, index - before)) == record:
             continue
@@ -101,11 +128,11 @@ def _audit(planner: Planner, built: Built) -> Built:
         and (index := first_difference(planner, built)) is not None
     ):
         raise Surprise(None, f"sample {index} differs from one read to the next")
-    proved = {_calls(record.form) for record in planner.records.values()}
-    unproved = {_calls(form): number for number, form in enumerate(store.forms) if _calls(form) not in proved}
+    proved = {calls_of(record.form) for record in planner.records.values()}
+    unproved = {calls_of(form): n for n, form in enumerate(store.forms) if calls_of(form) not in proved}
     if not unproved:
         return built
-    origins = np.delete(np.arange(len(planner.sites.dataset)), [entry.index for entry in built.skipped])
+    origins = origins_of(planner, built)
     form_ids = store.form_ids(np.arange(len(origins)))
     for number in unproved.values():
         planner.probe(int(origins[np.argmax(form_ids == number)]))
@@ -115,5 +142,12 @@ def _audit(planner: Planner, built: Built) -> Built:
     return built._replace(plan=revised)
 
 
-def _calls(form: Form) -> tuple[int, ...]:
+def origins_of(planner: Planner, built: Built) -> np.ndarray:
+    """For each stored sample, its index in the source."""
+    origins = np.delete(np.arange(len(planner.sites.dataset)), [entry.index for entry in built.skipped])
+    return origins if built.end is None else origins[origins < built.end]
+
+
+def calls_of(form: Form) -> tuple[int, ...]:
+    """The sites whose calls a record defers."""
     return tuple(call.meta for call in form.children[:-1])

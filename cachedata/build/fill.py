@@ -1,8 +1,9 @@
 """Fills the memory store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +14,15 @@ from ..naming import files_of
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..split.sites import Sites
-from ..store.layout import Form
+from ..store.layout import Form, Record
 from ..store.memory import INDEX_BYTES, MemoryWriter
+from .allowance import Allowance
 from .budget import MemoryBudget, estimate
 from .options import Built, Options, Skipped
 from .progress import progress_bar
-from .reading import Reading
+from .reading import Reading, spans_for
 
 _WRITE_SIZE = 1 << 18
-_CHUNK_SECONDS = 0.05
 
 
 class Stamps(Opens):
@@ -52,16 +53,23 @@ class _Filled(NamedTuple):
 def fill(planner: Planner, options: Options, plan: Plan, workers: int) -> Built:
     """Raises Surprise if the plan turns out not to hold."""
     count, budget = len(planner.sites.dataset), MemoryBudget()
-    budget.require(estimate(planner, plan, budget, INDEX_BYTES) * count, count)
-    chunk = max(1, min(int(_CHUNK_SECONDS / planner.seconds_per_record), count // (8 * max(workers, 1))))
-    spans = (range(start, min(start + chunk, count)) for start in range(0, count, chunk))
-    starts, form_ids = np.empty(count, np.int64), np.empty(count, np.int32)
+    expected = count
+    if options.max_bytes is None or options.max_bytes > budget.limit:
+        budget.require(estimate(planner, plan, budget, INDEX_BYTES) * count, count)
+    elif not options.skip:
+        size = np.mean([len(record.data) for record in planner.records.values()] or [0]) + INDEX_BYTES
+        expected = min(count, int(options.max_bytes / size))
+    starts, form_ids = np.empty(count, np.int64), np.full(count, -1, np.int32)
     forms: dict[Form, int] = {}
     skipped: list[Skipped] = []
     done = nbytes = 0
     reading = Reading(planner, plan, workers, options.skip)
-    with closing(MemoryWriter()) as writer, progress_bar(count, options.progress) as bar:
-        job = partial(_fill_span, reading, writer)
+    spans: Iterable[range] = spans_for(planner, workers)
+    allowance = None if options.max_bytes is None else Allowance(options.max_bytes, reading.check)
+    if allowance and not options.skip:  # The length depends on which of the other samples can be read.
+        spans = takewhile(lambda _: allowance.end is None, spans)
+    with closing(MemoryWriter()) as writer, progress_bar(expected, options.progress) as bar:
+        job = partial(_fill_span, reading, writer, allowance)
         if isinstance(planner.sites.opens, Stamps):
             job = partial(_noting_sources, planner.sites, job)
         with closing(reading.run(job, spans)) as results:
@@ -73,12 +81,14 @@ def fill(planner: Planner, options: Options, plan: Plan, workers: int) -> Built:
                 form_ids[filled.span.start : filled.span.stop] = numbers[filled.form_ids]
                 skipped += filled.skipped
                 done += len(filled.span)
-                nbytes += filled.nbytes + INDEX_BYTES * len(filled.span)
+                nbytes += filled.nbytes + INDEX_BYTES * int((filled.form_ids >= 0).sum())
                 if nbytes > budget.limit:  # The estimate was too low.
                     budget.require(nbytes * count / done, count)
+                bar.total = max(bar.total, done)
                 bar.update(len(filled.span))
-        stored = form_ids >= 0
-        return Built(plan, writer.publish(forms, starts[stored], form_ids[stored]), sorted(skipped))
+        bar.total, stored = done, form_ids >= 0
+        store = writer.publish(forms, starts[stored], form_ids[stored])
+        return Built(plan, store, sorted(skipped), end=allowance.end if allowance else None)
 
 
 def _noting_sources(sites: Sites, job: Callable[[range], _Filled], span: range) -> _Filled:
@@ -93,17 +103,22 @@ def _noting_sources(sites: Sites, job: Callable[[range], _Filled], span: range) 
         sites.opens = outer
 
 
-def _fill_span(reading: Reading, writer: MemoryWriter, span: range) -> _Filled:
+def _fill_span(reading: Reading, writer: MemoryWriter, allowance: Allowance | None, span: range) -> _Filled:
     """Writes the records straight into the store."""
     starts, form_ids = np.zeros(len(span), np.int64), np.full(len(span), -1, np.int32)
     forms: dict[Form, int] = {}
     pending: list[bytes] = []
     skipped = []
     first = size = total = 0
-    for row, record in enumerate(reading.records(span)):
+    records: Iterable[Record | Skipped] = reading.records(span)
+    fitting = len(span)
+    if allowance:
+        records = list(records)
+        fitting = allowance.take(span, [None if isinstance(r, Skipped) else len(r.data) for r in records])
+    for row, record in enumerate(records):
         if isinstance(record, Skipped):
             skipped.append(record)
-        else:
+        elif row < fitting:
             starts[row], form_ids[row] = size, forms.setdefault(record.form, len(forms))
             pending.append(record.data)
             size += len(record.data)

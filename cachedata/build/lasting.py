@@ -20,11 +20,11 @@ from ..split.planner import Planner
 from ..store.files import UNFINISHED
 from ..store.lmdb_backend import require_lmdb
 from .builder import build
+from .limited import LimitedStaging
 from .options import Built, Options
 from .probing import probe_these
 from .progress import say
 from .reuse import Search
-from .staging import Staging
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_ROOM = 16 << 20
@@ -64,7 +64,7 @@ def _build_once(
     folder = root / (hash_of([recipe, options.backend or "lmdb", options.compression]) + UNFINISHED)
     try:
         with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
-            staging = Staging(folder, planner, fingerprint, options)
+            staging = LimitedStaging(folder, planner, fingerprint, options)
             try:
                 if found := search.find():
                     remove(folder)

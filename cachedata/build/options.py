@@ -1,11 +1,13 @@
 """What the user asked of a build, and what it gives back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..caches.root import resolve_root
 from ..errors import CacheError
+from ..sizes import parse_bytes
 from ..split.plan import Plan
 from ..store.layout import Store
 from ..store.manifest import BACKENDS, COMPRESSIONS
@@ -25,6 +27,11 @@ class Built(NamedTuple):
     skipped: list[Skipped]
     #: Whether it was on disk already.
     found: bool = False
+    #: Under `max_bytes`, the source's first sample that is not stored. None if all are.
+    end: int | None = None
+
+    def covers(self, index: int) -> bool:
+        return self.end is None or index < self.end
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,14 @@ class Options:
     skip: bool
     num_workers: int | None
     progress: bool
+    max_bytes: int | None = None
+    short_side: int | None = None
+
+    def limited(self, max_bytes: Any, short_side: Any) -> "Options":
+        whole = isinstance(short_side, Integral) and not isinstance(short_side, bool)
+        if short_side is not None and not (whole and short_side > 0):
+            raise CacheError(f"short_side is {short_side!r}. Pass a whole number of pixels, such as 256.")
+        return replace(self, max_bytes=parse_bytes(max_bytes), short_side=short_side and int(short_side))
 
     @classmethod
     def checked(

@@ -2,25 +2,29 @@
 
 import mmap
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from .. import rng
 from ..errors import CacheError
 from ..naming import file_of, sample_error
 from ..processes import Failure, Workers, WorkersLost, end_with_parent
 from ..split.capture import Capture, CutFails
+from ..split.detect import Watch
+from ..split.downscale import Unscalable
 from ..split.entropy import TorchDraws, counted_by, may_hide_torch_draws
 from ..split.plan import Plan
 from ..split.planner import Planner
+from ..split.sites import Sites
 from ..split.values import digest
 from ..store.encode import Unstorable
 from ..store.layout import Record
 from .options import Skipped
 
 _LONGEST_ERROR = 200
+_SPAN_SECONDS = 0.05
 
 
 class Surprise(Exception):
@@ -31,10 +35,24 @@ class Surprise(Exception):
         self.index, self.cause, self.error = index, cause, error
 
 
+class Watched(Protocol):
+    """What a reading needs of a planner."""
+
+    sites: Sites
+    watch: Watch
+
+
+def spans_for(planner: Planner, workers: int) -> Iterator[range]:
+    """All samples, in runs that keep the workers busy to the end."""
+    count = len(planner.sites.dataset)
+    size = max(1, min(int(_SPAN_SECONDS / planner.seconds_per_record), count // (8 * max(workers, 1))))
+    return (range(start, min(start + size, count)) for start in range(0, count, size))
+
+
 class Reading:
     """One pass over the dataset. With no `workers`, it runs in this process."""
 
-    def __init__(self, planner: Planner, plan: Plan, workers: int, skip: bool) -> None:
+    def __init__(self, planner: Watched, plan: Plan, workers: int, skip: bool) -> None:
         self._sites, self._watch = planner.sites, planner.watch
         self._workers, self._skip = workers, skip
         self._capture = Capture(planner.sites, plan, planner.watch, careful=not workers)
@@ -66,13 +84,16 @@ class Reading:
             finally:
                 self._over[0] = 1
 
-    def records(self, span: range) -> Iterator[Record | Skipped]:
+    def check(self) -> None:
+        if self._over[0]:
+            raise CacheError("The build was given up.")
+
+    def records(self, span: Sequence[int]) -> Iterator[Record | Skipped]:
         """For a job to go through to the end. Raises Surprise, after the last record at the latest."""
         with counted_by(self._watch):
             before = self._watch.snapshot()
             for index in span:
-                if self._over[0]:
-                    raise CacheError("The build was given up.")
+                self.check()
                 yield self._closely_watched(index, self._torch) if self._torch else self._record(index)
             if self._watch.snapshot() != before:
                 raise Surprise(self._first_to_draw(span), "it drew random numbers during the build")
@@ -93,6 +114,8 @@ class Reading:
             return self._capture.record(index)
         except CutFails as failure:
             raise Surprise(index, str(failure)) from None
+        except Unscalable as error:
+            raise Surprise(None, str(error), error) from error
         except Exception as error:
             if self._skip and not isinstance(error, MemoryError | Unstorable) and not self._loads(index):
                 text = " ".join(f"{type(error).__name__}: {error}".split())
@@ -110,7 +133,7 @@ class Reading:
                 return False
         return True
 
-    def _first_to_draw(self, span: range) -> int | None:
+    def _first_to_draw(self, span: Sequence[int]) -> int | None:
         for index in span:
             before = self._watch.snapshot()
             self._record(index)

@@ -92,7 +92,7 @@ class Search:
     def _fits(self, manifest: Manifest) -> bool:
         return (
             manifest.id not in self._rejected
-            and manifest.count == len(self._planner.sites.dataset)
+            and manifest.total == len(self._planner.sites.dataset)
             and not self._other_options(manifest)
             and not self._fingerprint.differences(manifest.recipe["parts"])
         )
@@ -103,7 +103,14 @@ class Search:
             names.append("backend")
         elif options.backend is not None and options.compression != manifest.compression:
             names.append("compression")
-        return names + ["on_error"] * bool(manifest.skipped and not options.skip)
+        limit, rest = options.max_bytes, manifest.partial
+        # A partial cache that fits a smaller budget holds all that that one could.
+        if (limit is not None and manifest.nbytes > limit) or (
+            rest and (limit is None or limit > rest["max_bytes"])
+        ):
+            names.append("max_bytes")
+        unread = rest is not None and rest["skipped"] is None
+        return names + ["on_error"] * bool(unread if options.skip else manifest.all_skipped)
 
     def _changes(self, manifest: Manifest) -> list[str]:
         labels = self._fingerprint.differences(manifest.recipe["parts"])
@@ -116,7 +123,8 @@ class Search:
         changes = [_short(label) for label in changes]
         if not changes:
             old, new = manifest.recipe["cuts"], self._fingerprint.cuts(self.plan)
-            changes = [f"the cached steps of {n}" for n in {**old, **new} if old.get(n) != new.get(n)]
+            names = (name for name in {**old, **new} if old.get(name) != new.get(name))
+            changes = [name if name == "short_side" else f"the cached steps of {name}" for name in names]
         return changes + self._other_options(manifest)
 
     def _make_plan(self, manifests: list[Manifest]) -> None:
@@ -127,7 +135,7 @@ class Search:
         witnesses = [index for manifest in manifests for index in manifest.hints["probes"]]
         most = max([_MOST_WITNESSES, *(len(manifest.hints["probes"]) for manifest in manifests[:1])])
         probe_these(planner, list(dict.fromkeys(witnesses))[:most], skip)
-        probe(planner, skip, _PROBES, {entry[0] for manifest in manifests for entry in manifest.skipped})
+        probe(planner, skip, _PROBES, {entry[0] for manifest in manifests for entry in manifest.all_skipped})
         if any(news) or planner.probes != before or not self._planned:
             self.plan, self._planned = planner.plan(), True
 
@@ -143,7 +151,8 @@ class Search:
         store = DiskStore(cache.folder, manifest, forms)
         if manifest.recipe["repeatable"]:
             self._recheck(store)
-        return Built(self.plan, store, list(map(Skipped._make, manifest.skipped)), found=True)
+        skipped = list(map(Skipped._make, manifest.all_skipped))
+        return Built(self.plan, store, skipped, found=True, end=manifest.count if manifest.partial else None)
 
     def _adapter(self, manifest: Manifest) -> Callable[[Form], Form] | None:
         """For a cache that was built with live steps where there now are none, or the other way round."""
@@ -167,7 +176,7 @@ class Search:
         planner, chance = self._planner, random.Random(time.time_ns())
         for index, record in planner.records.items():
             self._compare(store, index, record)
-        skipped = [entry[0] for entry in store.manifest.skipped]
+        skipped = [entry[0] for entry in store.manifest.all_skipped]
         places = chance.sample(range(len(store.origins)), min(len(store.origins), MOST_READS))
         others = [*chance.sample(skipped, min(len(skipped), _RETRIED)), *store.origins[places].tolist()]
         deadline = time.perf_counter() + RECHECK_SECONDS
@@ -187,6 +196,8 @@ class Search:
             self._compare(store, index, record)
 
     def _compare(self, store: DiskStore, index: int, record: Record) -> None:
+        if index >= store.manifest.count and all(entry[0] != index for entry in store.manifest.all_skipped):
+            return  # It is beyond the budget.
         place = int(np.searchsorted(store.origins, index))
         if store.origins[place : place + 1].tolist() != [index]:
             raise _Stale(f"{name_sample(self._planner.sites.dataset, index)} was skipped, and now loads")
@@ -215,10 +226,16 @@ def offered_classes(planner: Planner, fingerprint: Fingerprint) -> list[type]:
     return list(dict.fromkeys([*found, *fingerprint.classes]))
 
 
-def _preference(manifest: Manifest) -> tuple[int, bool, bool, int]:
-    """The most steps cached, then the fastest to read, then the newest."""
+def _preference(manifest: Manifest) -> tuple[int, int, bool, bool, int]:
+    """The most samples and steps cached, then the fastest to read, then the newest."""
     steps = sum(len(transform["cached"]) for transform in manifest.transforms)
-    return -steps, manifest.compression is not None, manifest.backend != "lmdb", -manifest.created
+    return (
+        -manifest.count,
+        -steps,
+        manifest.compression is not None,
+        manifest.backend != "lmdb",
+        -manifest.created,
+    )
 
 
 def _short(label: str) -> str:

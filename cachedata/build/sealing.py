@@ -31,9 +31,10 @@ def seal(
     writer: Writer,
     dataset: Any,
     plan: Plan,
+    count: int,
 ) -> tuple[Manifest, str]:
     """Returns the manifest, unwritten and with nothing yet about reuse, and the hash of the source files."""
-    count, own = len(dataset), unextended(dataset)
+    own = unextended(dataset)
     index, forms = np.zeros((count, 4), np.int64), FormTable()
     index[:, FORM] = -1
     listing = files.write_file(folder, files.MARKER, MARKER_TEXT)

@@ -45,6 +45,7 @@ class ShardJob:
     #: Tells this attempt's notes from those of an earlier one.
     job_id: str
     shard_size: int
+    count: int
     writer: Writer
     reading: Reading
     sites: Sites
@@ -54,7 +55,7 @@ class ShardJob:
 
     def __call__(self, number: int) -> int:
         """Returns how many samples the shard covers."""
-        span = span_of(number, self.shard_size, len(self.sites.dataset))
+        span = span_of(number, self.shard_size, self.count)
         forms, form_ids, checksums, skipped = FormTable(), [], [], []
         opens = Opens(self.absolute_paths)
         for index in span if self.lists_files else ():

@@ -21,7 +21,7 @@ from ..fingerprint.walker import hash_of
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store.memory import MemoryStore
-from .builder import build
+from .builder import build, origins_of
 from .fill import Stamps, fill
 from .meeting import Host, claim, meet, run_id
 from .options import Built, Options, Skipped
@@ -43,6 +43,7 @@ class _Offer(NamedTuple):
     hints: dict[str, Any]
     recipe: str
     sources: dict[str, Stamp]
+    end: int | None
 
 
 def build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -> Built:
@@ -52,7 +53,7 @@ def build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -
     plan = planner.plan()
     with suppress(Exception):  # With its scratch, a recipe only matches less often.
         fingerprint.leave_out_scratch()
-    wanted = hash_of([run_id(), options.skip, _recipe(planner, fingerprint, plan)])
+    wanted = hash_of([run_id(), options.skip, options.max_bytes, _recipe(planner, fingerprint, plan)])
     if any(name.startswith(wanted) for name in _stores):
         gc.collect()  # Ranks must agree on which stores live, whenever their collectors last ran.
     name = next(name for name in (f"{wanted}-{n}" for n in count(1)) if name not in _stores)
@@ -76,7 +77,7 @@ def _build_as(name: str, planner: Planner, options: Options, fingerprint: Finger
 
 def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
     cuts = [(site, cut.at, cut.joint, bool(cut.live)) for site, cut in sorted(plan.items())]
-    return hash_of([fingerprint.parts(plan, planner.wary), cuts])
+    return hash_of([fingerprint.parts(plan, planner.wary), cuts, planner.sites.short_side])
 
 
 def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint, host: Host) -> Built:
@@ -95,7 +96,8 @@ def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint,
         store = built.store
         assert isinstance(store, MemoryStore)
         recipe = _recipe(planner, fingerprint, built.plan)
-        offer = _Offer(store.details, built.skipped, planner.hints(planner.probes), recipe, stamps.found())
+        hints = planner.hints(planner.probes)
+        offer = _Offer(store.details, built.skipped, hints, recipe, stamps.found(), built.end)
         try:
             message = pickle.dumps(offer)
         except Exception:  # The samples have a local class.
@@ -124,7 +126,7 @@ def _taken_over(
         store = MemoryStore(os.dup(data), *offer.details)
     planner.adopt(offer.hints)
     probe_these(planner, offer.hints["probes"], options.skip)
-    built = Built(planner.plan(), store, offer.skipped)
+    built = Built(planner.plan(), store, offer.skipped, end=offer.end)
     if _recipe(planner, fingerprint, built.plan) != offer.recipe:
         return None
     if any(stamp_of(path) != stamp for path, stamp in offer.sources.items()):
@@ -135,9 +137,9 @@ def _taken_over(
 
 def _reads_the_same(planner: Planner, built: Built) -> bool:
     """A dataset may ask which rank it is on, and no fingerprint shows that."""
-    origins = np.delete(np.arange(len(planner.sites.dataset)), [entry.index for entry in built.skipped])
+    origins = origins_of(planner, built)
     places = np.flatnonzero(np.isin(origins, planner.probes)).tolist()
-    if len(places) != len(planner.probes):
+    if len(places) != sum(map(built.covers, planner.probes)):
         return False
     others = random.Random(machine.rank()).sample(range(len(origins)), min(len(origins), MOST_READS))
     deadline = time.perf_counter() + RECHECK_SECONDS

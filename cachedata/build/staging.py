@@ -27,8 +27,8 @@ from ..store.form_table import FormTable
 from ..store.lmdb_backend import LmdbWriter
 from ..store.manifest import FORMAT, Manifest
 from ..store.stored_forms import StoredForms
-from ..store.zarr_writer import Misfit, ZarrWriter, zstd
-from .budget import DiskBudget, estimate
+from ..store.zarr_writer import Misfit, ZarrWriter
+from .budget import DiskBudget, estimate, stored_size
 from .builder import first_difference
 from .options import Built, Options
 from .probing import on_one_thread, recompute, spread
@@ -183,9 +183,7 @@ class Staging:
         budget, left = DiskBudget(self._folder.parent), self._count - self._finished()
         for record in self._planner.records.values():
             FormTable().add(record.form)  # Refuses now what it would refuse later.
-        codec = zstd() if self._options.compression else None
-        size_of = (lambda data: min(len(codec.encode(data)), len(data))) if codec else len
-        size = estimate(self._planner, plan, budget, ENTRY_BYTES, size_of)
+        size = estimate(self._planner, plan, budget, ENTRY_BYTES, stored_size(self._options.compression))
         budget.require(size * left, left)
         return size
 
@@ -234,6 +232,7 @@ class Staging:
             self._folder,
             self._job["id"],
             self._job["shard_size"],
+            self._count,
             self._writer(),
             reading,
             sites,
@@ -248,7 +247,9 @@ class Staging:
     def _seal(self, plan: Plan) -> Built:
         """A store that can be audited. Only the manifest is left to write."""
         dataset, notes = self._planner.sites.dataset, map(self._note, self._shards())
-        manifest, self._sources = seal(self._folder, self._job, notes, self._writer(), dataset, plan)
+        manifest, self._sources = seal(
+            self._folder, self._job, notes, self._writer(), dataset, plan, self._count
+        )
         store = DiskStore(self._folder, manifest, self._forms(self._folder, manifest))
         return Built(plan, store, manifest.skipped)
 

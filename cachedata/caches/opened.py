@@ -41,11 +41,12 @@ class Stored:
         return self._manifest.id
 
 
-def locate(path: Any) -> Stored:
-    """The cache at `path`: a cache's folder, or a root with just one."""
+def locate(path: Any, whole: bool = True) -> Stored:
+    """The cache at `path`: a cache's folder, or a root with just one. With `whole`, not a partial one."""
     caches = caches_at(path)
     finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or caches[:1]
     finished = [cache for cache in finished if cache.state not in ("replaced", "stale")] or finished
+    finished = [cache for cache in finished if not (cache.manifest and cache.manifest.partial)] or finished
     if not finished:
         raise CacheError(f"There is no cache in {resolve_root(path)}. `cachedata build` makes one.")
     if len(finished) > 1:
@@ -62,8 +63,15 @@ def locate(path: Any) -> Stored:
             f"The cache {folder} is known to be wrong: {refutation(folder)}. Build it again or, to use it as "
             f"it is, remove {folder / REFUTED}."
         )
-    assert finished[0].manifest is not None
-    return Stored(finished[0].folder, finished[0].manifest)
+    folder, manifest = finished[0].folder, finished[0].manifest
+    assert manifest is not None
+    if whole and manifest.partial:
+        raise CacheError(
+            f"The cache {folder} was built with max_bytes, and holds only the first {manifest.count:,} of "
+            f"{manifest.total:,} samples. Wrap the dataset with CachedDataset(dataset, path=..., "
+            f"max_bytes={manifest.partial['max_bytes']}), or build the cache without max_bytes."
+        )
+    return Stored(folder, manifest)
 
 
 def open_pipeline(stored: Stored, transform: Callable[[Any], Any] | None) -> Pipeline:

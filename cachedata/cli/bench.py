@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..store.manifest import BACKENDS
 from . import source
-from .shared import Commands, add_command, at_least, show, users_code
+from .shared import Commands, add_command, add_limits, at_least, show, users_code
 
 _OWN_IMAGES = 1000
 
@@ -32,6 +32,7 @@ def register(commands: Commands) -> None:
         help="where the cache lives (default: memory)",
     )
     parser.add_argument("--batch-size", type=at_least(1), default=64, metavar="N", help="default: 64")
+    add_limits(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -50,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             place = stack.enter_context(tempfile.TemporaryDirectory(prefix="cachedata-bench-"))
             write_jpegs(Path(place), _OWN_IMAGES)
         dataset, _ = source.load_source(place, train_transform())
-        result = compare(dataset, name, arguments.batch_size, arguments.device, arguments.backend)
+        limits = {"max_bytes": arguments.max_bytes, "short_side": arguments.short_side}
+        result = compare(dataset, name, arguments.batch_size, arguments.device, arguments.backend, **limits)
     show(arguments, result, as_text(result))
     return 0

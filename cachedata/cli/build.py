@@ -7,7 +7,7 @@ import warnings
 from ..errors import CacheError, CacheWarning
 from ..store.manifest import BACKENDS, COMPRESSIONS
 from . import source
-from .shared import DEFAULT_ROOT, Commands, add_command, at_least, show, users_code
+from .shared import DEFAULT_ROOT, Commands, add_command, add_limits, at_least, show, users_code
 
 
 def register(commands: Commands) -> None:
@@ -28,6 +28,7 @@ def register(commands: Commands) -> None:
         "--num-workers", type=at_least(0), metavar="N", help="processes (default: all cores; 0: this one)"
     )
     parser.add_argument("--compression", choices=COMPRESSIONS, help="lossless, smaller and slower; zarr only")
+    add_limits(parser)
     parser.add_argument(
         "--on-error",
         choices=["raise", "skip"],
@@ -52,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
                 backend=arguments.backend,
                 path=root,
                 compression=arguments.compression,
+                max_bytes=arguments.max_bytes,
+                short_side=arguments.short_side,
                 on_error=arguments.on_error,
                 num_workers=arguments.num_workers,
             )
@@ -60,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
         except CacheError as error:
             raise CacheError(str(error).replace('on_error="skip"', "--on-error skip")) from None
     seconds, explanation = time.perf_counter() - start, cached.explain()
+    if explanation.path is None:
+        raise CacheError("Nothing was built: not even one sample fits in --max-bytes.")
     result = {**explanation.as_dict(), "built": not cached._found, "seconds": seconds, "hidden": hidden}
     verdict = "Up to date: nothing was built." if cached._found else f"Built in {seconds:.1f} s."
     show(arguments, result, f"{explanation}\n{verdict}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..caches.root import caches_at
 from . import source
-from .shared import Commands, add_command, show, users_code
+from .shared import Commands, add_command, add_limits, show, users_code
 
 
 def register(commands: Commands) -> None:
@@ -20,6 +20,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("source", metavar="SOURCE", help=f"{source.HELP}; or a cache's folder")
     parser.add_argument("--transform", metavar="module:name", help=source.TRANSFORM_HELP)
+    add_limits(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,15 +30,16 @@ def run(arguments: argparse.Namespace) -> int:
     with users_code():
         if os.path.isdir(arguments.source) and caches_at(arguments.source):
             transform = arguments.transform and source.load_transform(arguments.transform)
-            pipeline = open_pipeline(locate(arguments.source), transform)
+            pipeline = open_pipeline(locate(arguments.source, whole=False), transform)
             explanation = explain_opened(pipeline.plan, pipeline.store)
         else:
-            explanation = _forecast(*source.load_with_transform(arguments.source, arguments.transform)[:2])
+            dataset, transform, _ = source.load_with_transform(arguments.source, arguments.transform)
+            explanation = _forecast(dataset, transform, arguments.max_bytes, arguments.short_side)
     show(arguments, explanation.as_dict(), str(explanation))
     return 0
 
 
-def _forecast(dataset: Any, transform: Any) -> Any:
+def _forecast(dataset: Any, transform: Any, max_bytes: int | None, short_side: int | None) -> Any:
     from ..build.budget import estimate
     from ..build.builder import planning
     from ..build.probing import probe
@@ -48,10 +50,10 @@ def _forecast(dataset: Any, transform: Any) -> Any:
 
     dataset = dataset if transform is None else Extended(dataset, transform)
     try:
-        with planning(dataset) as planner:
+        with planning(dataset, short_side) as planner:
             probe(planner, skip=True)  # A broken file is for the build to report.
             plan = planner.plan()
             nbytes = estimate(planner, plan, None, ENTRY_BYTES) * len(dataset)
     except Unsplittable as reason:
         return explain_declined(dataset, f"{reason}. {reason.fix}")
-    return explain_unbuilt(plan, len(dataset), int(nbytes))
+    return explain_unbuilt(plan, len(dataset), int(nbytes), max_bytes, planner.sites.short_side)

@@ -30,11 +30,11 @@ def run(arguments: argparse.Namespace) -> int:
             entry["name"],
             entry["state"],
             "+".join(filter(None, (entry["backend"], entry["compression"]))),
-            "" if entry["samples"] is None else f"{entry['samples']:,}",
+            "" if entry["samples"] is None else _samples(entry),
             format_bytes(entry["nbytes"]),
             (entry["created"] or "")[:16].replace("T", " "),
             " ".join(filter(None, (entry["dataset"], entry["source"]))),
-            ", ".join(entry["cached"]),
+            ", ".join(entry["cached"] + [f"short_side={entry['short_side']}"] * bool(entry["short_side"])),
         )
         for entry in entries
     ]
@@ -44,6 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
     total = f"{len(entries)} cache{'s' * (len(entries) != 1)}, {size}, in {root}"
     show(arguments, entries, "\n".join([*table, total]))
     return 0
+
+
+def _samples(entry: dict[str, Any]) -> str:
+    return f"{entry['samples']:,}" + (f" of {entry['part_of']:,}" if entry["part_of"] else "")
 
 
 def describe(cache: Cache) -> dict[str, Any]:
@@ -57,7 +61,9 @@ def describe(cache: Cache) -> dict[str, Any]:
         "backend": manifest and manifest.backend,
         "compression": manifest and manifest.compression,
         "samples": manifest and manifest.length,
-        "skipped": manifest and len(manifest.skipped),
+        "part_of": manifest.total - len(manifest.all_skipped) if manifest and manifest.partial else None,
+        "short_side": manifest and manifest.short_side,
+        "skipped": manifest and len(manifest.all_skipped),
         "created": manifest and datetime.fromtimestamp(manifest.created).astimezone().isoformat(),
         "dataset": manifest and manifest.dataset,
         "source": manifest and manifest.source,

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TypeAlias
 
+from ..errors import CacheError
+from ..sizes import parse_bytes
+
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 DEFAULT_ROOT = "default: $CACHEDATA_DIR, or else your cache folder"
@@ -30,6 +33,19 @@ def add_place(parser: argparse.ArgumentParser) -> None:
 
 def place_of(arguments: argparse.Namespace) -> str | None:
     return arguments.path if arguments.place is None else arguments.place
+
+
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    def size(text: str) -> int | None:
+        try:
+            return parse_bytes(text, "the size")
+        except CacheError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    help = "cache what fits in this, such as 20GB; the rest is computed in each epoch"
+    parser.add_argument("--max-bytes", type=size, metavar="SIZE", help=help)
+    help = "store larger images downscaled to this; it changes what a crop sees"
+    parser.add_argument("--short-side", type=at_least(1), metavar="PIXELS", help=help)
 
 
 def at_least(least: int) -> Callable[[str], int]:

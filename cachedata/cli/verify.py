@@ -60,6 +60,7 @@ def _verify(cache: Cache) -> dict[str, Any]:
         "ok": error is None,
         "problem": error and str(error),
         "samples": manifest and manifest.length,
+        "partial": bool(manifest and manifest.partial),
         "damaged_samples": samples,
         "damaged_files": files,
         "source_change": change,
@@ -68,4 +69,5 @@ def _verify(cache: Cache) -> dict[str, Any]:
 
 def _as_text(result: dict[str, Any]) -> str:
     change = f" Its source differs: {result['source_change']}." if result["source_change"] else ""
+    change = " It is partial: the others are computed in each epoch." * result["partial"] + change
     return result["problem"] or f"{result['path']}: all {result['samples']:,} samples are intact.{change}"

@@ -91,6 +91,10 @@ class Fingerprint:
 
     def cuts(self, plan: Plan) -> dict[str, str]:
         """Where each transform is cut. Caches with equal parts and cuts have equal records."""
+        side = self._sites.short_side
+        return self._cuts(plan) | ({"short_side": str(side)} if side else {})
+
+    def _cuts(self, plan: Plan) -> dict[str, str]:
         sites, chains = self._sites, self._chains or {}
         if sites.seen_through or sites.wide:  # Then we do not know what is done with the results.
             return {self._labels[site]: f"site {site}, seen through" for site in sites.seen_through} | {

@@ -218,12 +218,15 @@ class DataLoader(data.DataLoader[Any]):
         )
         depth = self.prefetch_factor or _BATCHES_AHEAD
         producer: Producer
-        if self.num_workers and (pipeline.runs_python or own_collate):
+        python_workers = bool(self.num_workers and (pipeline.runs_python or own_collate))
+        if workers := self.num_workers if python_workers else _record_workers(pipeline, self.num_workers):
             if self._idle[0] is not pipeline:
                 self._idle = pipeline, []
-            job = Job(self.dataset, pipeline, collate, self.worker_init_fn)
+            init = self.worker_init_fn if self.num_workers else None
+            job = Job(self.dataset, pipeline, collate, init, only_records=not python_workers)
             idle = self._idle[1] if self.persistent_workers else None
-            producer = FromWorkers(job, work, runner, key, self._worker_options(), idle, trip)
+            producer = FromWorkers(job, work, runner, key, self._worker_options(workers), idle, trip)
+            depth = depth if stacks or python_workers else 0
         else:
             join = gpu.join if gpu and stacks else 0
             # Only batches that follow each other can be drawn for in one go.
@@ -286,7 +289,9 @@ class DataLoader(data.DataLoader[Any]):
         self._gpu[1].clock = clock
         return self._gpu[1]
 
-    def _worker_options(self) -> dict[str, Any]:
+    def _worker_options(self, workers: int) -> dict[str, Any]:
+        if not self.num_workers:  # They were not asked for, so they must need nothing of the program.
+            return {"num_workers": workers, "multiprocessing_context": "fork", "in_order": True}
         names = "num_workers", "timeout", "prefetch_factor", "persistent_workers", "in_order"
         context = self.multiprocessing_context
         # Python 3.14 defaults to forkserver, which needs a __main__ guard and cannot take lambdas.
@@ -309,6 +314,13 @@ def find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]
         subsets.append(dataset.indices)
         dataset = dataset.dataset
     return dataset if _is_plain(dataset, CachedDataset) else None, subsets
+
+
+def _record_workers(pipeline: Pipeline, asked: int) -> int:
+    """The processes for the samples beyond `max_bytes`. Unless the loader has its own, as many as a build."""
+    if (store := pipeline.partial) is None:
+        return 0
+    return asked or store.maker.workers(pipeline.length - store.count)
 
 
 def _is_plain(dataset: Any, base: type) -> bool:

@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+from ..batch.partial import Made
+from ..store.layout import Form, Record
+
 SHARED_MEMORY = "/dev/shm"
 #: With this many bytes free, torch's way is kept: it spares a collated batch one copy.
 ROOMY = 4 << 30
@@ -31,6 +34,40 @@ def _sent(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     with open(os.memfd_create("cachedata-batch"), "wb") as file:
         file.write(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data)
         return _received, (DupFd(file.fileno()),)
+
+
+class Shipped:
+    """Arrives in the loader's process as the `Made` that it was given, without its bytes crossing a pipe."""
+
+    def __init__(self, made: Made | None) -> None:
+        self._made = made
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        made = self._made
+        if made is None or not any(record and record.data for record in made.records.values()):
+            return _same, (made,)
+        if not hasattr(os, "memfd_create"):
+            return _same, (made,)
+        forms: dict[Form, Form] = {}  # Equal forms are pickled once if they are one object.
+        outline = {
+            place: record and (forms.setdefault(record.form, record.form), len(record.data))
+            for place, record in made.records.items()
+        }
+        with open(os.memfd_create("cachedata-records"), "wb") as file:
+            file.writelines(record.data for record in made.records.values() if record)
+            return _arrived, (DupFd(file.fileno()), outline, made.surprise)
+
+
+def _same(made: Made | None) -> Made | None:
+    return made
+
+
+def _arrived(descriptor: Any, outline: dict[int, Any], surprise: str | None) -> Made:
+    data: Any = torch.empty(0, dtype=torch.uint8, device="cpu").set_(_received(descriptor)).numpy().data
+    records: dict[int, Record | None] = dict.fromkeys(outline)
+    for place, (form, length) in ((place, entry) for place, entry in outline.items() if entry):
+        records[place], data = Record(form, data[:length]), data[length:]
+    return Made(records, surprise)
 
 
 def _received(descriptor: Any) -> torch.UntypedStorage:

@@ -16,7 +16,7 @@ from ..naming import name_samples
 from ..processes import Failure, Workers, WorkersLost
 from ..split.detect import Watch
 from .clock import Clock, timed_collate
-from .transport import avoid_small_shared_memory
+from .transport import Shipped, avoid_small_shared_memory
 from .trip import Trip
 
 
@@ -28,6 +28,8 @@ class Job:
     pipeline: Pipeline
     collate: Callable[..., Any]
     user_init: Callable[[int], None] | None
+    #: Whether it only makes the records that a partial cache lacks, and leaves all else to the loader.
+    only_records: bool = False
     buffers: BufferPool = field(default_factory=BufferPool)
 
     def init(self, worker: int) -> None:
@@ -37,7 +39,9 @@ class Job:
         object.__setattr__(info, "dataset", self.dataset)
         # Copies of a step's own generator would repeat one stream in every worker and every epoch.
         steps = [step.function for cut in self.pipeline.plan.values() for step in cut.live]
-        Watch(steps if self.pipeline.store else [self.pipeline.source]).reseed(info.seed)
+        # A sample beyond a budget may have to run as written. A frozen step must draw as it did in the build.
+        as_written = self.pipeline.partial and not any(cut.frozen for cut in self.pipeline.plan.values())
+        Watch([self.pipeline.source] if as_written or not self.pipeline.store else steps).reseed(info.seed)
         if self.user_init is not None:
             self.user_init(worker)
 
@@ -45,11 +49,14 @@ class Job:
         """Whether the batch is finished; the batch, or else how far it has come; and `collate_fn`'s share."""
         clock = Clock()
         clock.start("steps")
-        batch = Batch(self.pipeline, task, Runner(self.buffers))
+        made = self.pipeline.make(task.indices)
+        if self.only_records:
+            return False, (Shipped(made), None), 0
+        batch = Batch(self.pipeline, task, Runner(self.buffers), made)
         # The last kernels usually widen uint8 to float, so stopping before them sends a quarter of the bytes.
         unfinished = self.collate is default_collate and self.pipeline.ends_in_kernels
         if unfinished and (progress := batch.hand_over()) is not None:
-            return False, progress, 0
+            return False, (Shipped(made), progress), 0
         collated = batch.launch().collated(timed_collate(self.collate, clock))
         clock.stop()
         return True, collated, clock.seconds["collate_fn"] / sum(clock.seconds.values())
@@ -88,7 +95,9 @@ class FromWorkers:
                 )
                 clock.timed("start", self._workers.start, feed.restart(), self._seed)
             before = clock.seconds["steps"]
-            number, result = clock.timed("steps", self._workers.receive)
+            number, result = clock.timed(
+                "dataset" if self._job.only_records else "steps", self._workers.receive
+            )
         except StopIteration:
             error, feed.error = feed.error, None
             if error is None:
@@ -96,9 +105,10 @@ class FromWorkers:
             raise error from error.__cause__
         except WorkersLost as error:
             held = [index for task in feed.sent.values() for index in task.indices]
+            both = " to the loader and to CachedDataset" * bool(self._job.pipeline.partial)
             raise CacheError(
                 f"{error}\nThe workers held {name_samples(self._job.pipeline.source, held)}. "
-                "Pass num_workers=0 to run the steps in this process and see what goes wrong."
+                f"Pass num_workers=0{both} to run the steps in this process and see what goes wrong."
             ) from error
         task = feed.sent.pop(number)
         self._trip.arrived(task)
@@ -108,11 +118,14 @@ class FromWorkers:
         collating = (clock.seconds["steps"] - before) * share
         clock.seconds["steps"] -= collating
         clock.seconds["collate_fn"] += collating
-        return content if finished else clock.timed("kernels", self._finish, task, content)
+        stage = "steps" if self._job.only_records and self._job.pipeline.runs_python else "kernels"
+        return content if finished else clock.timed(stage, self._finish, task, *content)
 
-    def _finish(self, task: Task, progress: Any) -> Any:
-        batch = Batch(self._job.pipeline, task, self._runner).take_over(progress)
-        return batch.launch().collated(default_collate)
+    def _finish(self, task: Task, made: Any, progress: Any) -> Any:
+        batch = Batch(self._job.pipeline, task, self._runner, made)
+        if progress is not None:
+            batch.take_over(progress)
+        return batch.launch().collated(timed_collate(self._job.collate, self._trip.clock))
 
     def pause(self) -> None:
         """Ends the workers. New ones take up their tasks if `next` is called again."""

@@ -6,6 +6,7 @@ from ..augment.rules import rule_for
 from ..store.encode import ChangedSince, Encoder, Unstorable
 from ..store.layout import Form, Hole, Pick, Record
 from .detect import Watch
+from .downscale import downscaled
 from .placeholder import Placeholders, ResultUsed
 from .plan import Plan
 from .sites import Sites
@@ -44,7 +45,15 @@ class Capture(Chain):
         self.minds_settings = False
 
     def record(self, index: int) -> Record:
-        """Raises CutFails, Unstorable, or what the dataset raised."""
+        """As it is stored. Raises CutFails, Unstorable, Unscalable, or what the dataset raised."""
+        return self.scaled(self.exact(index))
+
+    def scaled(self, record: Record) -> Record:
+        side = self._sites.short_side
+        return record if side is None else downscaled(record, self._plan, side)
+
+    def exact(self, index: int) -> Record:
+        """Whatever `short_side` is, so that it replays to the dataset's own sample."""
         self._index = index
         self._calls: list[Form] = []
         self._problem: Exception | None = None
@@ -74,7 +83,7 @@ class Capture(Chain):
         """Raises CutFails if the dataset looks again into a dict or list that a live step may edit."""
         self._poisoning = True
         try:
-            nodes = self.record(index).form.walk()
+            nodes = self.exact(index).form.walk()
             read = any(node.tag == "hole" and node.meta.path == _POISON for node in nodes)
         except CutFails as failure:
             read = failure.site is not None  # Otherwise it returns the container itself, which is replayed.

@@ -19,6 +19,7 @@ from .cutting import Evidence, decide, would_cache_work
 from .detect import Watch, holds_stochastic, names_attribute, reachable
 from .fallbacks import Fallbacks
 from .lines import drawing_line
+from .pixels import sized_already
 from .plan import Plan, Unsplittable
 from .proof import Proof
 from .sites import Sites
@@ -38,8 +39,9 @@ T = TypeVar("T")
 class Planner:
     """Probing leaves the dataset, its memory and every generator that can be found as they were."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, short_side: int | None = None) -> None:
         self.sites = Sites(dataset)
+        self._short_side = short_side
         self.watch = Watch([dataset, *self.sites.transforms])
         #: Set when the build meets randomness that no probe reproduces.
         self.wary = False
@@ -105,6 +107,10 @@ class Planner:
             if fewer and index not in self._culprits and outline(fewer) == wanted:
                 kept = fewer
         return kept
+
+    def keep_probes(self) -> None:
+        """Makes all probes witnesses. Those of a partial cache vouch for samples that it does not hold."""
+        self._culprits.update(self.probes)
 
     def close(self) -> None:
         self.sites.release()
@@ -212,6 +218,8 @@ class Planner:
             Proof(self.sites, self.watch, self._survey, plan).check(
                 self._trials, self.records, self.wary or bool(self._counting)
             )
+        self.sites.short_side = None if sized_already(plan) else self._short_side
+        self.records = {index: capture.scaled(record) for index, record in self.records.items()}
         return self._with_tangles(plan)
 
     def _check_steps_leave_nothing(self, plan: Plan) -> None:
@@ -236,7 +244,7 @@ class Planner:
             try:
                 with counters.wound_forward(*winding), self.watch.borrowed(index):
                     before = self.watch.snapshot()
-                    if capture.record(index) != record or self.watch.snapshot() != before:
+                    if capture.exact(index) != record or self.watch.snapshot() != before:
                         return True
             except Exception:
                 return True
@@ -275,7 +283,7 @@ class Planner:
         with self.watch.borrowed(trial_seed(index, 2)):
             try:
                 start = time.perf_counter()
-                record = capture.record(index)
+                record = capture.exact(index)
                 self._seconds.append(time.perf_counter() - start)
                 return record
             except CutFails:

@@ -44,6 +44,8 @@ class Sites:
         self.touched: set[int] = set()
         #: Records the files that are opened during a read, for a cache on disk.
         self.opens: Any = None
+        #: What `short_side` comes to under the latest plan. Records are scaled to it.
+        self.short_side: int | None = None
         #: For each site that can be seen through: what is called in its place, and the sites in that.
         self.insides: dict[int, tuple[Any, list[int]]] = {}
         self._numbers: dict[int, int] = {}
@@ -58,6 +60,18 @@ class Sites:
         self.first_doubtful = len(self.names)
         self.doubtful = self._add([slot for slot in slots if slot.doubtful])
         self.choose((), wide=False)
+
+    @property
+    def choice(self) -> tuple[Any, ...]:
+        """What `like` needs to come to the same sites for a copy of the dataset."""
+        return self.insides.keys() - self.seen_through, self.wide, self.touched, self.short_side
+
+    @classmethod
+    def like(cls, dataset: Any, choice: tuple[Any, ...]) -> "Sites":
+        sites = cls(dataset)
+        closed, wide, sites.touched, sites.short_side = choice
+        sites.choose(closed, wide)
+        return sites
 
     def _add(self, slots: list[Slot], prefix: str | None = None, exact: bool = False) -> list[int]:
         first = len(self.names)

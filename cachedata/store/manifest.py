@@ -4,7 +4,8 @@ import json
 import os
 import stat
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ from ..errors import CacheError, Damaged, NewerFormat
 from ..machine import format_bytes
 from .files import MANIFEST, STORED_NAME, write_file
 
+#: What a cache has unless it uses something that came later. It is in every cache's name.
 FORMAT = 1
+#: Format 2 adds the keys of `_LATER_SHAPES`.
+NEWEST_FORMAT = 2
 MOST_BYTES = 64 << 20
 MOST_NESTING = 64
 #: For every count, size and offset.
@@ -43,6 +47,18 @@ class Manifest:
     forms: dict[str, Any]
     layout: dict[str, Any]
     files: dict[str, Any]
+    short_side: int | None = None
+    partial: dict[str, Any] | None = None
+
+    @property
+    def total(self) -> int:
+        """The samples in the source. A partial cache covers the first `count`."""
+        return self.partial["samples"] if self.partial else self.count
+
+    @property
+    def all_skipped(self) -> list[Any]:
+        """With those beyond a partial cache."""
+        return [*self.skipped, *((self.partial and self.partial["skipped"]) or ())]
 
     @property
     def length(self) -> int:
@@ -58,7 +74,10 @@ class Manifest:
         return sum(size for size, _ in self.files.values())
 
     def write(self, folder: Path) -> None:
-        content = {"format": FORMAT, **vars(self)}
+        content = {"format": NEWEST_FORMAT, **vars(self)}
+        if all(content[name] is None for name in _LATER_SHAPES):
+            content = {name: value for name, value in content.items() if name not in _LATER_SHAPES}
+            content["format"] = FORMAT
         data = _text({**content, "checksum": checksum(content)})
         if len(data) > MOST_BYTES:
             raise CacheError(
@@ -74,19 +93,20 @@ class Manifest:
         """Raises Damaged, NewerFormat, or CacheError if the system will not let us read."""
         content = _parse(folder)
         version = content.get("format") if isinstance(content, dict) else None
-        if type(version) is int and version > FORMAT and "cachedata" in content:
+        if type(version) is int and version > NEWEST_FORMAT and "cachedata" in content:
             raise NewerFormat(
                 f"The cache {folder} has format {version}, and this release of cachedata reads up to format "
-                f"{FORMAT}. Upgrade cachedata, or build the cache again with this release."
+                f"{NEWEST_FORMAT}. Upgrade cachedata, or build the cache again with this release."
             )
-        if version != FORMAT:
+        if version not in (FORMAT, NEWEST_FORMAT):
             raise Damaged(f"{MANIFEST} is not a manifest of cachedata", folder)
         if content.pop("checksum", None) != checksum(content):
             raise Damaged(f"{MANIFEST} does not match its checksum", folder)
-        for name, shape in _SHAPES.items():
+        shapes = _SHAPES if version == FORMAT else _SHAPES | _LATER_SHAPES
+        for name, shape in shapes.items():
             if name not in content or not conforms(content[name], shape):
                 raise Damaged(f"{name!r} in {MANIFEST} is malformed or over its limit", folder)
-        manifest = cls(**{field.name: content[field.name] for field in fields(cls)})
+        manifest = cls(**{name: content[name] for name in shapes})
         if problem := manifest._inconsistency():
             raise Damaged(f"{MANIFEST} {problem}", folder)
         return manifest
@@ -110,13 +130,19 @@ class Manifest:
             return "lists a file that no cache has"
         if not self.shard_size or self.length < 0 or 32 * self.count > self.nbytes:
             return "counts more samples than its files can hold"
-        if any(index >= self.count for index in (*self.hints["probes"], *(s[0] for s in self.skipped))):
+        beyond = [self.count - 1, *(s[0] for s in self.all_skipped[len(self.skipped) :]), self.total]
+        if (
+            any(index >= self.total for index in self.hints["probes"])
+            or any(entry[0] >= self.count for entry in self.skipped)
+            or any(first >= second for first, second in pairwise(beyond))
+        ):
             return "names a sample that it does not have"
         return None
 
 
 #: What a build learned about a dataset, beyond what a few probes show.
 HINTS = {"probes": [int], "needed": [int], "wary": bool}
+_SKIPPED = [(int, {str, None}, str)]
 _SHAPES: dict[str, Any] = {
     "cachedata": str,
     "id": str,
@@ -127,7 +153,7 @@ _SHAPES: dict[str, Any] = {
     "source": {str, None},
     "count": int,
     "shard_size": int,
-    "skipped": [(int, {str, None}, str)],
+    "skipped": _SKIPPED,
     "transforms": [{"site": int, "name": str, "joint": bool, "cached": [str], "live": [str]}],
     "classes": lambda value: value is None or conforms(value, [str]),
     "recipe": {"parts": {str: str}, "cuts": {str: str}, "repeatable": bool},
@@ -136,6 +162,15 @@ _SHAPES: dict[str, Any] = {
     "forms": {"classes": dict, "nodes": [(str, lambda _: True, [int])], "roots": [int]},
     "layout": dict,
     "files": {str: (int, {int, None})},
+}
+_PARTIAL = {
+    "samples": int,
+    "max_bytes": int,
+    "skipped": lambda value: value is None or conforms(value, _SKIPPED),
+}
+_LATER_SHAPES: dict[str, Any] = {
+    "short_side": {int, None},
+    "partial": lambda value: value is None or conforms(value, _PARTIAL),
 }
 
 

@@ -1,0 +1,106 @@
+"""Makes the records that a budget left out, in each epoch, and watches them as the build would have."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from ..batch.partial import Made, PartialStore
+from ..naming import name_sample
+from ..split.detect import Watch
+from ..split.downscale import Unscalable
+from ..split.planner import Planner
+from ..split.sites import Sites
+from ..store.layout import Record
+from .builder import Pace, calls_of
+from .options import Built, Options
+from .reading import Reading, Surprise
+
+#: Each has batches in flight, which no budget counts.
+_MOST_WORKERS = 16
+
+
+def partial_store(planner: Planner, built: Built, options: Options) -> PartialStore:
+    assert built.end is not None
+    count = built.end - sum(entry.index < built.end for entry in built.skipped)
+    expected = (record.form for record in planner.records.values())
+    return PartialStore(built.store, count, Late(planner, built, options.num_workers), expected)
+
+
+class Late:
+    """It leaves the dataset's memory and every generator as they were."""
+
+    def __init__(self, planner: Planner, built: Built, num_workers: int | None) -> None:
+        self.sites, self.watch = planner.sites, planner.watch
+        self.sites.opens = None
+        self._plan, self._stored = built.plan, built.store
+        self._pace, self._asked = Pace.of(planner), num_workers
+        #: For each skipped sample, how many that are kept come before it.
+        self._gaps = np.array([entry.index - n for n, entry in enumerate(built.skipped)], np.int64)
+        self._proved = {calls_of(record.form): True for record in planner.records.values()}
+        self._reading: Reading | None = None
+        self._pid = os.getpid()
+
+    def workers(self, count: int) -> int:
+        workers = self._pace.workers(count, self._asked)
+        return workers if self._asked else min(workers, _MOST_WORKERS)
+
+    def release(self) -> None:
+        self.sites.release()
+        self._reading, self._pid = None, os.getpid()
+
+    def make(self, places: list[int]) -> Made:
+        if self._pid != os.getpid():  # A forked process opens the dataset's files for itself.
+            self.release()
+        indices = (places + np.searchsorted(self._gaps, places, "right")).tolist()
+        try:
+            return Made(dict(zip(places, self._records(indices), strict=True)))
+        except Surprise:
+            pass
+        records: dict[int, Record | None] = {}
+        warning = None
+        for place, index in zip(places, indices, strict=True):
+            try:
+                (records[place],) = self._records([index])
+            except Surprise as surprise:
+                if isinstance(surprise.__cause__, Unscalable):
+                    raise surprise.__cause__ from None
+                records[place] = None
+                # One that fails will raise its own error, when it runs as written.
+                warning = warning if surprise.error else self._warning(index, surprise.cause)
+        return Made(records, warning)
+
+    def _records(self, indices: list[int]) -> list[Any]:
+        self._reading = self._reading or Reading(self, self._plan, 0, skip=False)
+        with self.watch.borrowed(0):
+            records: list[Any] = list(self._reading.records(indices))
+        if not all(self._is_proved(calls_of(record.form)) for record in records):
+            raise Surprise(None, "it calls its transforms in a way that no cached sample does")
+        return records
+
+    def _is_proved(self, calls: tuple[int, ...]) -> bool:
+        if calls not in self._proved:
+            self._proved[calls] = any(calls_of(form) == calls for form in self._stored.forms)
+        return self._proved[calls]
+
+    def _warning(self, index: int, cause: str) -> str:
+        return (
+            f"{name_sample(self.sites.dataset, index)} is beyond max_bytes, and does what the build did not "
+            f"see: {cause}. Such samples run as written{', at full size' * bool(self.sites.short_side)}, so "
+            "nothing is frozen, but their draws differ from those under a larger budget. "
+            "If a step is random, mark it stochastic()."
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Sites and generators are known by their identity, so a copy of the dataset finds them anew."""
+        return {
+            **vars(self),
+            "sites": (self.sites.dataset, self.sites.choice),
+            "watch": None,
+            "_reading": None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.sites = Sites.like(*state["sites"])
+        self.watch = Watch([self.sites.dataset, *self.sites.transforms])
