@@ -6,7 +6,9 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self, SupportsIndex
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
@@ -15,6 +17,7 @@ from . import portable
 from .batch.direct import Direct
 from .build.basis import Basis
 from .build.options import Options
+from .build.placing import placed
 from .build.progress import say
 from .caches.opened import Stored, locate
 from .errors import CacheError, CacheWarning
@@ -42,12 +45,14 @@ class CachedDataset(Wrapping, Dataset[Any]):
         only: The name of a loading method. Just its results are cached, and the rest of `__getitem__` runs
             as written: for a dataset that cannot be split.
         backend: "memory", "lmdb" or "zarr". Left out: memory without a `path`. With one, a cache of
-            either kind that is there already, or else lmdb.
+            either kind that is there already, or else lmdb; zarr with a URL or an `executor`.
         path: A root that holds many caches, each in a subfolder. The default for lmdb and zarr is
-            $CACHEDATA_DIR, or else your cache folder.
+            $CACHEDATA_DIR, or else your cache folder. A cache at a URL, such as s3://bucket/caches, is
+            fetched into that default root once.
         compression: "zstd" makes a smaller zarr cache, without loss, that is slower to read.
         on_error: "skip" leaves out samples that cannot be read. `explain().skipped` lists them.
         num_workers: Processes for the build. Left out, all cores; 0 builds in this process.
+        executor: A concurrent.futures.Executor, such as Dask's, whose workers write the shards to `path`.
         progress: Whether to show a progress bar on stderr.
 
     Raises:
@@ -65,6 +70,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
         compression: str | None = None,
         on_error: str = "raise",
         num_workers: int | None = None,
+        executor: Executor | None = None,
         progress: bool = True,
     ) -> None:
         _check_dataset(dataset)
@@ -72,11 +78,15 @@ class CachedDataset(Wrapping, Dataset[Any]):
         if only is not None and self._options.skip:
             raise CacheError('only= cannot skip samples. Leave on_error="skip" out, or wrap a Subset.')
         self._only, self._direct = only, Direct()
+        self._options = placed(self._options, executor)
         self._wrap(dataset, transform)
+        # It cannot be pickled, and may be shut down by the time of another build.
+        self._options = replace(self._options, executor=None)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], transform: Callable[[Any], Any] | None = None) -> Self:
         """A built cache, without its source. `path` is the cache's folder, or a root with just one.
+        From a URL, it is first fetched into the default root.
 
         It yields what the cached steps gave. The steps that followed them are not stored: `explain()` names
         them, and they belong in `transform`. Whether the source has changed since is not checked.

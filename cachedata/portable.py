@@ -6,7 +6,8 @@ import pickle
 import sys
 import threading
 from collections import ChainMap
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
@@ -26,25 +27,49 @@ def is_packing() -> bool:
 
 def dumps(value: Any, between_processes: bool = False) -> bytes:
     """For `pickle.loads`. What can be imported goes by its name, as ever, and the rest by value."""
-    file, outer = io.BytesIO(), is_packing()
-    _state.packing = True
-    try:
+    with _packing(), io.BytesIO() as file:
         _Pickler(file, between_processes or get_spawning_popen() is not None).dump(value)
-    finally:
-        _state.packing = outer
-    return file.getvalue()
+        return file.getvalue()
+
+
+def dumps_for_cluster(value: Any) -> bytes:
+    """For a process that has another `__main__`, and the same files."""
+    with _packing(), io.BytesIO() as file:
+        _ClusterPickler(file).dump(value)
+        return file.getvalue()
 
 
 def needs_packing(value: Any) -> bool:
     """Whether it leads to a function or a class that another process could not import."""
-    scout, outer = _Scout(), is_packing()
-    _state.packing = True
+    scout = _Scout()
+    with _packing(), suppress(Exception):  # The real pickler will say what is wrong.
+        scout.dump(value)
+    return scout.found
+
+
+@contextmanager
+def _packing() -> Iterator[None]:
+    outer, _state.packing = is_packing(), True
     try:
-        with suppress(Exception):  # The real pickler will say what is wrong.
-            scout.dump(value)
+        yield
     finally:
         _state.packing = outer
-    return scout.found
+
+
+class _ClusterPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A mapped array goes as its file's name. Pickle would send all that is in the file."""
+        whole = value
+        while issubclass(type(whole), np.ndarray) and isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if type(whole) is not np.memmap or not whole.filename or whole.mode == "c" or not value.size:
+            return super().reducer_override(value)
+        start = whole.offset + value.ctypes.data - whole.ctypes.data
+        return _mapped, (whole.filename, type(value), value.shape, value.dtype, start, value.strides)
+
+
+def _mapped(file: str, cls: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(file, mode="r"), start, strides).view(cls)
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -41,6 +41,16 @@ def end_with_parent(parent: int, worker: int) -> None:
         os._exit(1)
 
 
+def settle_fork(parent: int) -> None:
+    """For a child of `os.fork`. Signals are for its parent to handle, whose end is also its own."""
+    end_with_parent(parent, 0)
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()
+    _reopen_files()
+
+
 class WorkersLost(CacheError):
     """A worker died, timed out or could not start, so the tasks that it held have no result."""
 
@@ -115,6 +125,12 @@ class Failure(NamedTuple):
     cause: BaseException | None
     trace: str
 
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        """While it is being handled."""
+        portable = _portable(error) or CacheError(f"{type(error).__name__}: {error}")
+        return cls(portable, _portable(error.__cause__), traceback.format_exc())
+
     def rebuilt(self) -> BaseException:
         self.error.__cause__ = self.cause
         self.error.add_note(f"In a worker process:\n{self.trace}")
@@ -144,8 +160,7 @@ class _Job(Dataset[Any]):
         try:
             return number, _Pickled(self._job(task))
         except Exception as error:
-            portable = _portable(error) or CacheError(f"{type(error).__name__}: {error}")
-            return number, Failure(portable, _portable(error.__cause__), traceback.format_exc())
+            return number, Failure.of(error)
 
 
 def _unpacked(data: bytes) -> _Job:

@@ -124,7 +124,7 @@ def test_the_default_root(tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         ({"backend": "memory", "path": "root"}, "has no path"),
-        ({"path": "s3://bucket/root"}, "URLs"),
+        ({"path": "memory://root", "backend": "lmdb"}, "only zarr"),
         ({"path": 3}, "Pass a folder"),
         ({"path": "file"}, "is a file"),
         ({"path": "file/below", "backend": "zarr"}, "cannot be written"),

@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
+from .. import rng
 from ..caches.lock import holding
-from ..caches.root import examine, remove
+from ..caches.root import examine, one_cache, resolve_root
 from ..errors import CacheError, CacheWarning
 from ..fingerprint.opens import Opens
 from ..fingerprint.recipe import Fingerprint
@@ -19,10 +20,13 @@ from ..split.plan import Unsplittable
 from ..split.planner import Planner
 from ..store.files import UNFINISHED
 from ..store.lmdb_backend import require_lmdb
+from ..store.urls import Url
 from .builder import build
 from .options import Built, Options
 from .probing import probe_these
 from .progress import say
+from .remote_search import RemoteSearch
+from .remote_staging import RemoteStaging
 from .reuse import Search
 from .staging import Staging
 
@@ -30,23 +34,22 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NO_ROOM = 16 << 20
 
 
-def find_or_build(planner: Planner, options: Options, root: Path) -> Built:
+def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Built:
     """Raises Unsplittable or CacheError."""
-    if examine(root):
-        raise CacheError(
-            f"{root} is one cache's folder, and path is the root that holds such folders. "
-            f"Pass {root.parent}, or read the cache with CachedDataset.open."
-        )
+    if isinstance(root, Path) and examine(root):
+        raise one_cache(root)
     fingerprint = Fingerprint(planner.sites)
-    if fingerprint.is_folder and root.resolve().is_relative_to(
+    local = root if isinstance(root, Path) else resolve_root(None)
+    if fingerprint.is_folder and local.resolve().is_relative_to(
         source := Path(unextended(planner.sites.dataset).root).resolve()
     ):
         raise CacheError(
             f"path is inside {source}, where a cache would become a class. Pass a folder outside it."
         )
     planner.sites.opens = Opens(absolute=fingerprint.is_folder)
-    search = Search(root, planner, fingerprint, options)
-    built = search.find() or _build_once(planner, options, root, fingerprint, search)
+    search = (RemoteSearch if isinstance(root, Url) else Search)(local, planner, fingerprint, options)
+    with rng.borrowed():  # Network clients draw the pauses between their retries.
+        built = search.find() or _build_once(planner, options, local, fingerprint, search)
     if missing := getattr(built.store.forms, "stand_ins", None):
         message = f"Some samples hold a {missing[0]}, which is not imported, so they get a stand-in for it."
         warnings.warn(f"{message} Import it before wrapping the dataset.", CacheWarning, stacklevel=5)
@@ -61,13 +64,14 @@ def _build_once(
     fingerprint.leave_out_scratch()
     # The cut may yet move, but every process that wants this cache starts from the same one.
     recipe = fingerprint.parts(search.plan, planner.wary), fingerprint.cuts(search.plan)
-    folder = root / (hash_of([recipe, options.backend or "lmdb", options.compression]) + UNFINISHED)
+    url = [str(options.root)] * isinstance(options.root, Url)
+    folder = root / (hash_of([recipe, options.backend or "lmdb", options.compression, *url]) + UNFINISHED)
     try:
         with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
-            staging = Staging(folder, planner, fingerprint, options)
+            staging = (RemoteStaging if url else Staging)(folder, planner, fingerprint, options)
             try:
                 if found := search.find():
-                    remove(folder)
+                    staging.abandon()
                     return found
                 if reason := search.why_not():
                     say(reason)
@@ -78,9 +82,9 @@ def _build_once(
                     build(planner, options, staging.fill, staging.discard), search.replaced
                 )
             except BaseException as error:
-                with suppress(OSError):
+                with suppress(OSError, CacheError):
                     if isinstance(error, Unsplittable) or not staging.has_shards:
-                        remove(folder)
+                        staging.abandon()
                 raise
     except OSError as error:
         raise _cannot_write(root, error) from error

@@ -1,14 +1,16 @@
 """What the user asked of a build, and what it gives back."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..caches.root import resolve_root
+from ..caches.root import resolve_place
 from ..errors import CacheError
 from ..split.plan import Plan
 from ..store.layout import Store
 from ..store.manifest import BACKENDS, COMPRESSIONS
+from ..store.urls import Url
 
 
 class Skipped(NamedTuple):
@@ -30,13 +32,14 @@ class Built(NamedTuple):
 @dataclass(frozen=True)
 class Options:
     #: None for the memory store.
-    root: Path | None
+    root: Path | Url | None
     #: None if a cache of any kind will do.
     backend: str | None
     compression: str | None
     skip: bool
     num_workers: int | None
     progress: bool
+    executor: Executor | None = None
 
     @classmethod
     def checked(
@@ -57,5 +60,5 @@ class Options:
                 f"num_workers is {num_workers!r}. Pass 0 or more, or leave it out to use all cores."
             )
         backend = "zarr" if compression else backend
-        root = resolve_root(path) if backend in BACKENDS or path is not None else None
+        root = resolve_place(path) if backend in BACKENDS or path is not None else None
         return cls(root, backend, compression, on_error == "skip", num_workers, progress)

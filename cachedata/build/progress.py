@@ -19,13 +19,16 @@ def say(message: str) -> None:
     print(f"cachedata: {message}", file=sys.stderr, flush=True)
 
 
-def progress_bar(total: int, shown: bool, done: int = 0, verb: str = "caching") -> _Bar:
+def progress_bar(
+    total: int, shown: bool, done: int = 0, verb: str = "caching", in_bytes: bool = False
+) -> _Bar:
     live = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
     return _Bar(
         total=total,
         initial=done,
         desc=verb,
-        unit=" samples",
+        unit="B" if in_bytes else " samples",
+        unit_scale=in_bytes,
         disable=not shown,
         mininterval=0.1 if live else 2,
     )

@@ -55,7 +55,7 @@ class Search:
 
     def find(self) -> Built | None:
         """Afterwards, `plan` is set. Calling it again looks only at what is new."""
-        self._caches = caches_in(self._root)
+        self._caches = self._listed()
         fitting = [(c, c.manifest) for c in self._caches if c.manifest and self._fits(c.manifest)]
         fitting.sort(key=lambda pair: _preference(pair[1]))
         self._make_plan([manifest for _, manifest in fitting])
@@ -68,6 +68,9 @@ class Search:
                 except Damaged as error:
                     self._rejected[manifest.id] = cache.folder.name, f"it is damaged: {error.cause}"
         return None
+
+    def _listed(self) -> list[Cache]:
+        return caches_in(self._root)
 
     def why_not(self) -> str | None:
         """One line. None if the root has no cache that could be taken for this one."""

@@ -1,6 +1,7 @@
-"""Writes one shard, and then the note that says it is finished. It needs nothing from the other shards."""
+"""Writes one shard, and makes the note that says it is finished. It needs nothing from the other shards."""
 
 import json
+import os
 import zlib
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,10 +10,13 @@ from typing import Any
 
 from ..fingerprint.opens import Opens
 from ..naming import files_of
+from ..split.planner import Planner
 from ..split.sites import Sites
 from ..store.backend import Writer
+from ..store.fields import Field
 from ..store.files import WORK, write_file
 from ..store.form_table import FormTable
+from ..store.zarr_writer import Opener, ZarrWriter
 from .options import Skipped
 from .reading import Reading
 
@@ -39,12 +43,18 @@ def note_name(number: int) -> str:
     return f"{WORK}/{number}.json"
 
 
+def zarr_writer(job: dict[str, Any], folder: Path = Path(), opener: Opener | None = None) -> ZarrWriter:
+    return ZarrWriter(
+        folder, job["shard_size"], list(map(Field.from_json, job["fields"])), job["piece"], opener
+    )
+
+
 @dataclass
 class ShardJob:
-    folder: Path
     #: Tells this attempt's notes from those of an earlier one.
     job_id: str
     shard_size: int
+    count: int
     writer: Writer
     reading: Reading
     sites: Sites
@@ -52,9 +62,17 @@ class ShardJob:
     #: Whether the dataset lists a file for each sample. Those count even if a C library opens them.
     lists_files: bool
 
-    def __call__(self, number: int) -> int:
-        """Returns how many samples the shard covers."""
-        span = span_of(number, self.shard_size, len(self.sites.dataset))
+    @classmethod
+    def of(
+        cls, planner: Planner, reading: Reading, job: dict[str, Any], absolute_paths: bool, writer: Writer
+    ) -> "ShardJob":
+        sites = planner.sites
+        listed = any(os.path.isfile(f) for index in planner.probes for f in files_of(sites.dataset, index))
+        return cls(job["id"], job["shard_size"], job["count"], writer, reading, sites, absolute_paths, listed)
+
+    def write(self, number: int) -> dict[str, Any]:
+        """Returns the shard's note."""
+        span = span_of(number, self.shard_size, self.count)
         forms, form_ids, checksums, skipped = FormTable(), [], [], []
         opens = Opens(self.absolute_paths)
         for index in span if self.lists_files else ():
@@ -74,7 +92,7 @@ class ShardJob:
                 written = shard.finish()
         finally:
             self.sites.opens = outer
-        note = {
+        return {
             "job": self.job_id,
             "index": [written.starts, written.lengths, form_ids, checksums],
             "forms": forms.as_json(),
@@ -82,5 +100,3 @@ class ShardJob:
             "files": written.files,
             "sources": opens.entries(),
         }
-        write_note(self.folder, note_name(number), note)
-        return len(span)

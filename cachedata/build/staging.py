@@ -4,6 +4,7 @@ import math
 import os
 import time
 import zlib
+from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import count as numbers
 from pathlib import Path
@@ -16,7 +17,6 @@ from ..caches.root import MARKER_TEXT, examine, remove, remove_work
 from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.sources import first_change
 from ..fingerprint.walker import hash_of
-from ..naming import files_of
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store import files
@@ -27,16 +27,18 @@ from ..store.form_table import FormTable
 from ..store.lmdb_backend import LmdbWriter
 from ..store.manifest import FORMAT, Manifest
 from ..store.stored_forms import StoredForms
-from ..store.zarr_writer import Misfit, ZarrWriter, zstd
-from .budget import DiskBudget, estimate
+from ..store.zarr_writer import Misfit, zstd
+from .budget import Budget, DiskBudget, estimate
 from .builder import first_difference
+from .dispatch import Dispatch, workers_of
 from .options import Built, Options
+from .outlets import FolderOutlet, Outlet
 from .probing import on_one_thread, recompute, spread
 from .progress import progress_bar, say
 from .reading import Reading
 from .reuse import offered_classes
 from .sealing import seal
-from .shards import ShardJob, note_name, read_note, span_of, write_note
+from .shards import ShardJob, note_name, read_note, span_of, write_note, zarr_writer
 
 #: A shard is what an interruption can cost. It is the smallest that any of these asks for.
 _FEWEST_SHARDS = 8
@@ -70,12 +72,17 @@ class Staging:
     def has_shards(self) -> bool:
         return any(path.stem.isdigit() for path in (self._folder / files.WORK).glob("*.json"))
 
+    def abandon(self) -> None:
+        remove(self._folder)
+
     def discard(self) -> None:
         remove(self._folder, keeping=(files.LOCK,))
         self._job, self._done = {}, set()
 
     def fill(self, plan: Plan, workers: int) -> Built:
         """Raises Surprise if the plan turns out not to hold."""
+        if self._options.executor is not None:
+            workers = workers_of(self._options.executor, self._options.num_workers)
         recipe = hash_of(self._recipe(plan))
         if self._job.get("recipe") != recipe or not self._take_up(plan):
             self.discard()
@@ -96,7 +103,8 @@ class Staging:
                 self.discard()
                 self._start(plan, recipe, shard_size, fields)
 
-    def publish(self, built: Built, replaces: list[str]) -> Built:
+    def _complete(self, built: Built, replaces: list[str]) -> tuple[Manifest, str]:
+        """The whole manifest, and the cache's name."""
         assert isinstance(built.store, DiskStore)
         manifest, planner = built.store.manifest, self._planner
         frozen = any(cut.frozen for cut in built.plan.values())
@@ -105,9 +113,14 @@ class Staging:
         manifest.recipe = {**recipe, "repeatable": repeatable}
         manifest.hints = planner.hints(planner.witnesses())
         manifest.replaces = replaces
-        manifest.write(self._folder)
         skipped = [entry.index for entry in built.skipped]
-        name = hash_of([FORMAT, recipe, self._backend, manifest.compression, self._sources, skipped])
+        return manifest, hash_of(
+            [FORMAT, recipe, self._backend, manifest.compression, self._sources, skipped]
+        )
+
+    def publish(self, built: Built, replaces: list[str]) -> Built:
+        manifest, name = self._complete(built, replaces)
+        manifest.write(self._folder)
         for number in numbers(1):
             target = self._folder.with_name(name if number == 1 else f"{name}-{number}")
             old = None if target.is_symlink() else examine(target)
@@ -134,7 +147,17 @@ class Staging:
     def _writer(self) -> Writer:
         if self._backend == "lmdb":
             return LmdbWriter(self._folder)
-        return ZarrWriter(self._folder, self._job["shard_size"], self._fields(), self._job["piece"])
+        return zarr_writer(self._job, self._folder)
+
+    def _outlet(self) -> Outlet:
+        return FolderOutlet(self._folder, self._job["id"])
+
+    def _budget(self) -> Budget:
+        return DiskBudget(self._folder.parent)
+
+    def _has_files(self, listing: files.Listing) -> bool:
+        paths = ((self._folder / name, size) for name, (size, _) in listing.items())
+        return all(path.is_file() and path.stat().st_size == size for path, size in paths)
 
     def _shards(self) -> range:
         return range(-(-self._count // self._job["shard_size"]))
@@ -152,7 +175,7 @@ class Staging:
     def _take_up(self, plan: Plan) -> bool:
         """Finds the finished shards. False if the source has changed since: any of them may then be stale."""
         for leftover in (self._folder / files.WORK).glob("*_*_*.tmp"):
-            leftover.unlink()
+            leftover.unlink(missing_ok=True)
         if not self._writer().is_intact() or first_change(self._job["sources"]):
             return False
         self._done = set()
@@ -162,8 +185,7 @@ class Staging:
                 continue
             if first_change(note["sources"]):
                 return False
-            paths = ((self._folder / name, size) for name, (size, _) in note["files"].items())
-            if all(path.is_file() and path.stat().st_size == size for path, size in paths):
+            if self._has_files(note["files"]):
                 self._done.add(number)
                 stored = sorted(set(self._span(number)) - {entry[0] for entry in note["skipped"]})
                 firsts += zip(stored[:1], note["index"][CHECKSUM], strict=False)
@@ -180,7 +202,7 @@ class Staging:
 
     def _check_space(self, plan: Plan) -> float:
         """Returns the bytes for each sample."""
-        budget, left = DiskBudget(self._folder.parent), self._count - self._finished()
+        budget, left = self._budget(), self._count - self._finished()
         for record in self._planner.records.values():
             FormTable().add(record.form)  # Refuses now what it would refuse later.
         codec = zstd() if self._options.compression else None
@@ -225,32 +247,35 @@ class Staging:
         write_note(self._folder, files.JOB, self._job)
 
     def _write_shards(self, plan: Plan, workers: int) -> None:
-        sites, todo = self._planner.sites, [number for number in self._shards() if number not in self._done]
-        reading = Reading(self._planner, plan, min(workers, len(todo)), self._options.skip)
-        lists_files = any(
-            os.path.isfile(file) for index in self._planner.probes for file in files_of(sites.dataset, index)
-        )
-        job = ShardJob(
-            self._folder,
-            self._job["id"],
-            self._job["shard_size"],
-            self._writer(),
-            reading,
-            sites,
-            self._fingerprint.is_folder,
-            lists_files,
-        )
-        bar = progress_bar(self._count, self._options.progress, self._finished())
-        with bar, closing(reading.run(job, todo)) as results:
-            for samples in results:
-                bar.update(samples)
+        todo, job = [n for n in self._shards() if n not in self._done], {**self._job, "count": self._count}
+        if self._options.executor is None or not todo:
+            written = self._write_here(plan, job, min(workers, len(todo)), todo)
+        else:
+            dispatch = Dispatch(self._planner, self._fingerprint, plan, self._options, job, self._outlet())
+            written = dispatch.run(todo, self._keep_note)
+        with progress_bar(self._count, self._options.progress, self._finished()) as bar, closing(written):
+            for number in written:
+                bar.update(len(self._span(number)))
+
+    def _write_here(
+        self, plan: Plan, job: dict[str, Any], workers: int, todo: list[int]
+    ) -> Generator[int, None, None]:
+        reading = Reading(self._planner, plan, workers, self._options.skip)
+        shards = ShardJob.of(self._planner, reading, job, self._fingerprint.is_folder, self._writer())
+        return reading.run(lambda number: self._keep_note(number, shards.write(number)), todo)
+
+    def _keep_note(self, number: int, note: dict[str, Any]) -> int:
+        write_note(self._folder, note_name(number), note)
+        return number
 
     def _seal(self, plan: Plan) -> Built:
         """A store that can be audited. Only the manifest is left to write."""
         dataset, notes = self._planner.sites.dataset, map(self._note, self._shards())
         manifest, self._sources = seal(self._folder, self._job, notes, self._writer(), dataset, plan)
-        store = DiskStore(self._folder, manifest, self._forms(self._folder, manifest))
-        return Built(plan, store, manifest.skipped)
+        return Built(plan, self._unpublished(manifest), manifest.skipped)
+
+    def _unpublished(self, manifest: Manifest) -> DiskStore:
+        return DiskStore(self._folder, manifest, self._forms(self._folder, manifest))
 
     def _forms(self, folder: Path, manifest: Manifest) -> StoredForms:
         return StoredForms(folder, manifest, offered_classes(self._planner, self._fingerprint))

@@ -17,6 +17,8 @@ from ..store.files import REFUTED
 from ..store.manifest import Manifest
 from ..store.rewrite import redeferred
 from ..store.stored_forms import StoredForms
+from ..store.urls import Url, is_url
+from .fetching import fetch_only
 from .root import caches_at, refutation, resolve_root
 
 
@@ -43,7 +45,7 @@ class Stored:
 
 def locate(path: Any) -> Stored:
     """The cache at `path`: a cache's folder, or a root with just one."""
-    caches = caches_at(path)
+    caches = caches_at(fetch_only(Url.of(path)) if is_url(path) else path)
     finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or caches[:1]
     finished = [cache for cache in finished if cache.state not in ("replaced", "stale")] or finished
     if not finished:

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,10 +23,11 @@ from ..store.files import (
     write_file,
 )
 from ..store.manifest import Manifest
+from ..store.urls import Url, is_url
 from .lock import is_held
 
 MARKER_TEXT = b"This folder is a cache of the Python package cachedata. `cachedata ls` describes it.\n"
-_NAME = re.compile(rf"[0-9a-f]{{16}}(-\d+|{re.escape(UNFINISHED)})?")
+FOLDER_NAME = re.compile(rf"[0-9a-f]{{16}}(-\d+|{re.escape(UNFINISHED)})?")
 _OWN_FOLDER = re.compile(r"work|index|(records|fields)(/[^/]+)?")
 
 State = Literal["ready", "replaced", "stale", "building", "unfinished", "damaged", "newer", "unreadable"]
@@ -49,6 +50,10 @@ class Cache:
         return total
 
 
+def resolve_place(path: Any) -> Path | Url:
+    return Url.of(path) if is_url(path) else resolve_root(path)
+
+
 def resolve_root(path: Any) -> Path:
     """The absolute root for `path=`, which may be None."""
     if path is None:
@@ -56,12 +61,19 @@ def resolve_root(path: Any) -> Path:
         path = os.environ.get("CACHEDATA_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or usual, "cachedata")
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise CacheError(f"path is {path!r}. Pass a folder, as a string or a Path.")
-    if re.match(r"\w+://", os.fspath(path)):
-        raise CacheError(f"path is {path!r}, and URLs are not supported. Pass a local or mounted folder.")
+    if is_url(path):
+        raise CacheError(f"The local root cannot be {Url.of(path)}. Set CACHEDATA_DIR to a folder.")
     root = Path(os.path.abspath(os.path.expanduser(path)))
     if os.path.exists(root) and not root.is_dir():
         raise CacheError(f"{root} is a file. Pass a folder, in which each cache gets a subfolder.")
     return root
+
+
+def one_cache(folder: Path | Url) -> CacheError:
+    return CacheError(
+        f"{folder} is one cache's folder, and path is the root that holds such folders. "
+        f"Pass {str(folder).rpartition('/')[0] or '/'}, or read the cache with CachedDataset.open."
+    )
 
 
 def caches_in(root: Path) -> list[Cache]:
@@ -72,11 +84,15 @@ def caches_in(root: Path) -> list[Cache]:
     except OSError as error:
         raise CacheError(f"The folder {root} cannot be read: {error}. Check its permissions.") from error
     caches = [cache for cache in map(examine, folders) if cache is not None]
+    mark_replaced(caches)
+    return caches
+
+
+def mark_replaced(caches: Sequence[Any]) -> None:
     replaced = {build for c in caches if c.manifest and c.state == "ready" for build in c.manifest.replaces}
     for cache in caches:
         if cache.state == "ready" and cache.manifest and cache.manifest.id in replaced:
             cache.state = "replaced"
-    return caches
 
 
 def caches_at(path: Any) -> list[Cache]:
@@ -110,7 +126,7 @@ def refutation(folder: Path) -> str:
 
 def examine(folder: Path) -> Cache | None:
     """None if the folder is not ours."""
-    named = _NAME.fullmatch(folder.name)
+    named = FOLDER_NAME.fullmatch(folder.name)
     if named and folder.name.endswith(UNFINISHED):
         if not os.path.exists(folder / LOCK) and not _is_marked(folder):
             return None

@@ -3,10 +3,14 @@
 import argparse
 import time
 import warnings
+from dataclasses import replace
+from typing import Any
 
 from ..errors import CacheError, CacheWarning
 from ..store.manifest import BACKENDS, COMPRESSIONS
+from ..store.urls import Url
 from . import source
+from .cluster import executor_at
 from .shared import DEFAULT_ROOT, Commands, add_command, at_least, show, users_code
 
 
@@ -23,7 +27,10 @@ def register(commands: Commands) -> None:
     parser.add_argument("source", metavar="SOURCE", help=source.HELP)
     parser.add_argument("--transform", metavar="module:name", help=source.TRANSFORM_HELP)
     parser.add_argument("--backend", choices=BACKENDS, help="default: lmdb, unless there is a zarr cache")
-    parser.add_argument("--path", metavar="P", help=f"the root for the cache's folder ({DEFAULT_ROOT})")
+    parser.add_argument(
+        "--path", metavar="P", help=f"the root for the cache's folder, or a URL ({DEFAULT_ROOT})"
+    )
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="build a zarr cache on this Dask cluster")
     parser.add_argument(
         "--num-workers", type=at_least(0), metavar="N", help="processes (default: all cores; 0: this one)"
     )
@@ -37,11 +44,12 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..caches.root import resolve_root
+    from ..caches.root import resolve_place
     from ..dataset import CachedDataset
 
-    root = resolve_root(arguments.path)
-    with users_code(), warnings.catch_warnings():
+    root: Any = resolve_place(arguments.path)
+    root = replace(root, fetching=False) if isinstance(root, Url) else root
+    with users_code(), warnings.catch_warnings(), executor_at(arguments.scheduler) as executor:
         dataset, transform, hidden = source.load_with_transform(arguments.source, arguments.transform)
         warnings.filterwarnings("error", ".* runs uncached", CacheWarning)
         start = time.perf_counter()
@@ -54,12 +62,15 @@ def run(arguments: argparse.Namespace) -> int:
                 compression=arguments.compression,
                 on_error=arguments.on_error,
                 num_workers=arguments.num_workers,
+                executor=executor,
             )
         except CacheWarning as warning:
             raise CacheError(f"Nothing was built. {warning}") from None
         except CacheError as error:
             raise CacheError(str(error).replace('on_error="skip"', "--on-error skip")) from None
     seconds, explanation = time.perf_counter() - start, cached.explain()
+    if isinstance(root, Url) and explanation.path is not None:
+        explanation = replace(explanation, path=root / explanation.path.name)  # type: ignore[arg-type]
     result = {**explanation.as_dict(), "built": not cached._found, "seconds": seconds, "hidden": hidden}
     verdict = "Up to date: nothing was built." if cached._found else f"Built in {seconds:.1f} s."
     show(arguments, result, f"{explanation}\n{verdict}")

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from ..caches.root import caches_at
+from ..store.urls import is_url
 from . import source
 from .shared import Commands, add_command, show, users_code
 
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..explanation import explain_opened
 
     with users_code():
-        if os.path.isdir(arguments.source) and caches_at(arguments.source):
+        if is_url(arguments.source) or (os.path.isdir(arguments.source) and caches_at(arguments.source)):
             transform = arguments.transform and source.load_transform(arguments.transform)
             pipeline = open_pipeline(locate(arguments.source), transform)
             explanation = explain_opened(pipeline.plan, pipeline.store)

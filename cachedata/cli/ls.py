@@ -4,7 +4,8 @@ import argparse
 from datetime import datetime
 from typing import Any
 
-from ..caches.root import Cache, caches_at, resolve_root
+from ..caches.remote import RemoteCache, caches_anywhere
+from ..caches.root import Cache, resolve_place
 from ..machine import format_bytes
 from .shared import Commands, add_command, add_place, place_of, show
 
@@ -23,7 +24,7 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    entries = [describe(cache) for cache in caches_at(place_of(arguments))]
+    entries = [describe(cache) for cache in caches_anywhere(place_of(arguments))]
     rows = [("Name", "State", "Backend", "Samples", "Size", "Built", "Dataset", "Cached steps")]
     rows += [
         (
@@ -40,13 +41,13 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if entries else []
-    size, root = format_bytes(sum(entry["nbytes"] for entry in entries)), resolve_root(place_of(arguments))
+    size, root = format_bytes(sum(entry["nbytes"] for entry in entries)), resolve_place(place_of(arguments))
     total = f"{len(entries)} cache{'s' * (len(entries) != 1)}, {size}, in {root}"
     show(arguments, entries, "\n".join([*table, total]))
     return 0
 
 
-def describe(cache: Cache) -> dict[str, Any]:
+def describe(cache: Cache | RemoteCache) -> dict[str, Any]:
     manifest = cache.manifest
     return {
         "name": cache.folder.name,

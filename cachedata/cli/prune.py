@@ -5,7 +5,8 @@ import time
 from contextlib import nullcontext
 
 from ..caches.lock import Busy, holding
-from ..caches.root import Cache, caches_at, remove
+from ..caches.remote import RemoteCache, caches_anywhere, remove_remote
+from ..caches.root import Cache, remove
 from ..errors import CacheError
 from ..machine import format_bytes
 from .shared import Commands, add_command, add_place, at_least, place_of, show
@@ -35,13 +36,11 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     removed, kept, lines = [], [], []
     verb = "Would remove" if arguments.dry_run else "Removed"
-    for cache in caches_at(place_of(arguments)):
+    for cache in caches_anywhere(place_of(arguments)):
         entry = {"path": str(cache.folder), "state": cache.state, "nbytes": (nbytes := cache.nbytes)}
         if _is_chosen(cache, arguments) and (arguments.dry_run or _remove(cache)):
             removed.append((entry, nbytes))
-            others = ", but for files that are not cachedata's" * (
-                not arguments.dry_run and cache.folder.exists()
-            )
+            others = ", but for files that are not cachedata's" * (not arguments.dry_run and _has_more(cache))
             lines.append(f"{verb} {cache.folder} ({cache.state}, {format_bytes(nbytes)}){others}")
         else:
             kept.append(entry)
@@ -57,16 +56,23 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _is_chosen(cache: Cache, arguments: argparse.Namespace) -> bool:
-    if cache.state in _SPARED or cache.folder.is_symlink():
+def _has_more(cache: Cache | RemoteCache) -> bool:
+    return cache.folder.exists() if isinstance(cache, Cache) else bool(cache.folder.objects())
+
+
+def _is_chosen(cache: Cache | RemoteCache, arguments: argparse.Namespace) -> bool:
+    if cache.state in _SPARED or (isinstance(cache, Cache) and cache.folder.is_symlink()):
         return False
     days = (time.time() - cache.manifest.created) / 86400 if cache.manifest else 0
     old = arguments.older_than is not None and days > arguments.older_than
     return cache.state in _USELESS or arguments.all or old
 
 
-def _remove(cache: Cache) -> bool:
+def _remove(cache: Cache | RemoteCache) -> bool:
     """False if a build has taken it up since it was listed."""
+    if isinstance(cache, RemoteCache):
+        remove_remote(cache)
+        return True
     try:
         with holding(cache.folder) if cache.state == "unfinished" else nullcontext():
             remove(cache.folder, cache.manifest)

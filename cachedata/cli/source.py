@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+
 from ..errors import CacheError
 
 HELP = "file.py:name or module:name (a dataset, or a function that returns one), or an image folder"
@@ -92,6 +94,7 @@ def _import_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.resolve().parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # A cluster's workers could not import it.
     return module
 
 

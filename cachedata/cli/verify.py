@@ -1,10 +1,13 @@
 """`cachedata verify`: compares caches with their checksums."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-from ..caches.root import Cache, caches_at, refute, resolve_root
+from ..caches.remote import RemoteCache, caches_anywhere
+from ..caches.root import Cache, refute, resolve_place
 from ..errors import CacheError, Damaged
+from ..store.urls import Url
 from .shared import Commands, add_command, add_place, place_of, show
 
 _SHOWN = 20
@@ -24,17 +27,18 @@ def register(commands: Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     place = place_of(arguments)
-    caches = caches_at(place)
+    caches = caches_anywhere(place)
     finished = [cache for cache in caches if cache.state not in ("building", "unfinished")]
     if not finished:
-        raise (caches and caches[0].error) or CacheError(f"There is no cache in {resolve_root(place)}.")
+        raise (caches and caches[0].error) or CacheError(f"There is no cache in {resolve_place(place)}.")
     results = [_verify(cache) for cache in finished]
     show(arguments, results, "\n".join(map(_as_text, results)))
     return 0 if all(result["ok"] for result in results) else 1
 
 
-def _verify(cache: Cache) -> dict[str, Any]:
+def _verify(cache: Cache | RemoteCache) -> dict[str, Any]:
     from ..build.progress import progress_bar
+    from ..caches.fetching import damaged_objects
     from ..caches.verify import damaged_files, damaged_samples
     from ..fingerprint.sources import source_change
 
@@ -42,7 +46,14 @@ def _verify(cache: Cache) -> dict[str, Any]:
     files: list[str] = []
     samples: list[int] = []
     change = None
-    if manifest and not error:
+    if manifest and not error and isinstance(folder, Url):
+        try:
+            with progress_bar(manifest.nbytes, shown=True, verb="verifying", in_bytes=True) as bar:
+                if files := damaged_objects(folder, manifest, bar.update):
+                    raise Damaged(f"checksums differ for {', '.join(files[:_SHOWN])}", folder)
+        except CacheError as problem:
+            error = problem
+    elif manifest and not error and isinstance(folder, Path):
         try:
             files = damaged_files(folder, manifest)
             with progress_bar(manifest.length, shown=True, verb="verifying") as bar:

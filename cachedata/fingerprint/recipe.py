@@ -67,6 +67,9 @@ class Fingerprint:
         """The labels of a cache's parts that are not so now."""
         return [label for label, part in parts.items() if self._parts.get(label) != part]
 
+    def current(self, labels: list[str]) -> dict[str, str]:
+        return {label: self._parts[label] for label in labels if label in self._parts}
+
     def leave_out_scratch(self) -> None:
         """Call after some reads. What they changed is a counter, a memo or a handle, and not a setting.
 

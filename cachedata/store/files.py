@@ -59,14 +59,13 @@ class NewFile:
             self.checksum = zlib.crc32(data, self.checksum)
 
     def commit(self) -> None:
+        self._flush()
+        put_in_place(self._folder, self._temporary, self.name)
+
+    def _flush(self) -> None:
         self._file.flush()
         os.fsync(self._file.fileno())
         self._file.close()
-        path = self._folder / self.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._temporary.replace(path)
-        for parent in Path(self.name).parents:
-            sync_folder(self._folder / parent)
 
     def close(self) -> None:
         """Discards the file, unless it was committed."""
@@ -74,6 +73,28 @@ class NewFile:
         self._temporary.unlink(missing_ok=True)
         with suppress(OSError):  # During a build, the lock is in it.
             self._temporary.parent.rmdir()
+
+
+class HeldFile(NewFile):
+    """Keeps its temporary name, for someone else to call `put_in_place`."""
+
+    #: That name, once it is committed.
+    held: str | None = None
+
+    def commit(self) -> None:
+        self._flush()
+        self.held = self._temporary.name
+
+    def close(self) -> None:
+        if self.held is None:
+            super().close()
+
+
+def put_in_place(folder: Path, temporary: Path, name: str) -> None:
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    temporary.replace(folder / name)
+    for parent in Path(name).parents:
+        sync_folder(folder / parent)
 
 
 def write_file(folder: Path, name: str, *parts: bytes | memoryview) -> Listing:

@@ -6,8 +6,10 @@ chunk in memory and never call fsync.
 
 import json
 import struct
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,6 +27,24 @@ INDEX_FILE = "index/c.0.0"
 
 class Misfit(Exception):
     """A record lacks one of the fields, or has it in another size. The argument lists those that it has."""
+
+
+class Sink(Protocol):
+    """What a shard needs of a NewFile."""
+
+    name: str
+    size: int
+    checksum: int | None
+
+    def write(self, data: bytes | memoryview) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+#: Takes a file's name, and whether it needs a checksum of its own.
+Opener = Callable[[str, bool], Sink]
 
 
 def zstd() -> Any:
@@ -46,8 +66,20 @@ def field_file(field: Field, shard: int) -> str:
 class ZarrWriter:
     """With compression, records are packed in pieces of `piece` bytes, and fields sample by sample."""
 
-    def __init__(self, folder: Path, shard_size: int, fields: list[Field], piece: int | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        shard_size: int,
+        fields: list[Field],
+        piece: int | None,
+        opener: Opener | None = None,
+    ) -> None:
+        """With an `opener`, the shards go to that, and only the rest to the folder."""
         self.folder, self.shard_size, self.fields, self.piece = folder, shard_size, fields, piece
+        self.opener = opener or partial(NewFile, folder)
+
+    def files_of(self, shard: int) -> list[str]:
+        return [records_file(shard), *(field_file(field, shard) for field in self.fields)]
 
     def create(self) -> None:
         """Shards need nothing in place."""
@@ -104,9 +136,9 @@ def _array(shape: tuple[int, ...], dtype: str, rows: int, packed_rows: int | Non
 class _Chunk:
     """One file of an array: plain bytes, or compressed pieces and then the table of their places."""
 
-    def __init__(self, folder: Path, name: str, piece: int | None, checked: bool = False) -> None:
+    def __init__(self, opener: Opener, name: str, piece: int | None, checked: bool = False) -> None:
         """`checked` gives the file a checksum of its own."""
-        self.file = NewFile(folder, name, checked)
+        self.file = opener(name, checked)
         self._piece = piece
         self._codec: Any = zstd() if piece else None
         self._pending = bytearray()
@@ -138,9 +170,9 @@ class _Shard:
         self._writer = writer
         self._fields = sorted(writer.fields, key=lambda field: field.word)
         self._sizes = [field.nbytes for field in self._fields]
-        self._records = _Chunk(writer.folder, records_file(number), writer.piece)
+        self._records = _Chunk(writer.opener, records_file(number), writer.piece)
         self._chunks = [
-            _Chunk(writer.folder, field_file(field, number), writer.piece and field.nbytes, not field.moved)
+            _Chunk(writer.opener, field_file(field, number), writer.piece and field.nbytes, not field.moved)
             for field in self._fields
         ]
         self._written = Written([], [], {})

@@ -1,0 +1,167 @@
+"""Hands a build's shards to an executor, and again if a worker is lost."""
+
+import os
+import pickle
+import secrets
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any
+
+from .. import portable
+from ..errors import CacheError
+from ..fingerprint.recipe import Fingerprint
+from ..fingerprint.sources import first_change
+from ..split.plan import Plan
+from ..split.planner import Planner
+from ..store.urls import Conflict
+from .errand import SAME_EVERYWHERE, Delivery, Errand, at_home, load, write_shard
+from .isolation import Crashed, dismiss, isolated, unpacked
+from .options import Options
+from .outlets import Outlet
+from .reading import Reading
+from .shards import zarr_writer
+
+_ATTEMPTS = 3
+#: A larger errand goes only to workers that turn out to lack it.
+_SMALL_BYTES = 256 << 10
+#: The workers that an executor is taken to have, if it does not tell.
+_UNKNOWN = 32
+_RESUMES = "The finished shards are kept, and the next build resumes from them."
+
+
+def workers_of(executor: Executor, asked: int | None) -> int:
+    """How many tasks it can run at once, now."""
+    with suppress(Exception):
+        return asked or getattr(executor, "_max_workers", 0) or _dask_threads(executor)
+    return _UNKNOWN
+
+
+def _dask_threads(executor: Any) -> int:
+    return sum(executor._client.nthreads().values()) or _UNKNOWN
+
+
+class Dispatch:
+    def __init__(
+        self,
+        planner: Planner,
+        fingerprint: Fingerprint,
+        plan: Plan,
+        options: Options,
+        job: dict[str, Any],
+        outlet: Outlet,
+    ) -> None:
+        assert options.executor is not None
+        self._executor, self._options, self._job, self._outlet = options.executor, options, job, outlet
+        self._key = secrets.token_hex(8)
+        self._failures: Counter[int] = Counter()
+        self._errand = b""
+        if not isinstance(options.executor, ThreadPoolExecutor):
+            dataset = _packed(planner.sites.dataset)
+            parts = self._parts_on_arrival(dataset, fingerprint.parts(plan, planner.wary))
+            errand = Errand.of(dataset, parts, fingerprint.cuts(plan), planner, plan, options, job, outlet)
+            self._errand = pickle.dumps(errand)
+        reading = Reading(planner, plan, 1, options.skip)
+        self._delivery = Delivery.of(planner, reading, job, fingerprint.is_folder, outlet)
+        planner.sites.release()
+
+    def run(
+        self, numbers: Iterable[int], keep: Callable[[int, dict[str, Any]], int]
+    ) -> Generator[int, None, None]:
+        """Calls `keep` with each shard's number and note, once its files are in place."""
+        todo = deque((number, len(self._errand) <= _SMALL_BYTES) for number in numbers)
+        running: dict[Future[bytes | None], int] = {}
+        at_home[os.getpid(), self._key] = self._delivery
+        try:
+            while todo or running:
+                most = 2 * workers_of(self._executor, self._options.num_workers)
+                while todo and len(running) < most:
+                    number, whole = todo.popleft()
+                    running[self._submit(number, whole)] = number
+                for future in sorted(
+                    wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__
+                ):
+                    number = running.pop(future)
+                    if (note := self._note(number, future)) is None:
+                        todo.appendleft((number, True))
+                    else:
+                        yield keep(number, note)
+        finally:
+            del at_home[os.getpid(), self._key]
+            for future in running:
+                future.cancel()
+            dismiss(self._key)
+
+    def _parts_on_arrival(self, dataset: bytes, parts: dict[str, str]) -> dict[str, str]:
+        """The recipe of a copy that has been through pickle, which may drop handles and the like.
+
+        Not in this process, where loading a class that went by value would change the original.
+        """
+
+        def copied(labels: list[str]) -> dict[str, str]:
+            return Fingerprint(Planner(load(dataset)).sites).current(labels)
+
+        try:
+            return unpacked(isolated(self._key, lambda: copied, list(parts)))
+        finally:
+            dismiss(self._key)
+
+    def _submit(self, number: int, whole: bool) -> Future[bytes | None]:
+        errand = (self._errand or None) if whole else None
+        try:
+            return self._executor.submit(write_shard, self._key, number, errand, secrets.token_hex(8))
+        except Exception as error:
+            raise _stopped(error) from error
+
+    def _note(self, number: int, future: Future[bytes | None]) -> dict[str, Any] | None:
+        """None if the shard is to be tried again."""
+        try:
+            answer = future.result()
+        except BrokenExecutor as error:
+            raise _stopped(error) from error
+        except Exception as error:  # The task itself returns its errors, so this is the executor's.
+            return self._again(number, error)
+        if answer is None:
+            return (
+                None if self._errand else self._again(number, CacheError("it ran outside this interpreter"))
+            )
+        try:
+            note, receipt = unpacked(answer)
+        except Crashed as error:
+            return self._again(number, error)
+        except Conflict as error:
+            self._outlet.clear(zarr_writer(self._job).files_of(number))
+            return self._again(number, error)
+        if change := first_change(note["sources"]):
+            raise CacheError(
+                f"A worker read other source files than this process sees: here, {change}.\n{SAME_EVERYWHERE}"
+            )
+        self._outlet.accept(receipt)
+        return note
+
+    def _again(self, number: int, error: Exception) -> Any:
+        self._failures[number] += 1
+        if self._failures[number] == _ATTEMPTS:
+            first = number * self._job["shard_size"]
+            raise CacheError(
+                f"The shard that starts at sample {first} failed {_ATTEMPTS} times: "
+                f"{type(error).__name__}: {error}\n"
+                f"Check the workers, and that they have cachedata. {_RESUMES}"
+            ) from error
+
+
+def _packed(dataset: Any) -> bytes:
+    try:
+        return portable.dumps_for_cluster(dataset)
+    except Exception as error:
+        raise CacheError(
+            f"The dataset cannot be sent to the executor's workers: {type(error).__name__}: {error}\n"
+            "Open files and connections on first use, or leave executor out."
+        ) from error
+
+
+def _stopped(error: Exception) -> CacheError:
+    return CacheError(
+        f"The executor takes no more tasks: {type(error).__name__}: {error}\nPass a new one. {_RESUMES}"
+    )
