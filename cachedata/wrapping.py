@@ -37,6 +37,7 @@ from .split.pixels import measured_in_pixels, sized_already
 from .split.plan import Unsplittable
 from .split.planner import Planner
 from .store.layout import Store
+from .store.urls import Url
 
 _BATCH_PROBES = 8
 
@@ -155,7 +156,7 @@ class Wrapping:
             self._original = original, {**known, **news}
 
 
-def _on_disk(planner: Planner, options: Options, root: Path) -> Built:
+def _on_disk(planner: Planner, options: Options, root: Path | Url) -> Built:
     try:
         return find_or_build(planner, options, root)
     except NothingFits:

@@ -1,7 +1,7 @@
 """Keeps the headers that have been looked up side by side.
 
 In the store each lies on a page of its own, which makes the look-up a third of the Python time of a batch of
-small images. Headers from disk are also checked only once this way.
+small images.
 """
 
 import math
