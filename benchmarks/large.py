@@ -84,7 +84,7 @@ def costs(dataset, store, scratch):
         cache, build = timed(cached, dataset, store, root)
         before, opening = private_memory(), 0
         if store != "memory":
-            opened, opening = timed(CachedDataset.open, root, dataset.transform)
+            _opened, opening = timed(CachedDataset.open, root, dataset.transform)
         held = private_memory() - before
         loader = DataLoader(cache, 256, shuffle=True, device="cpu")
         epoch(loader)

@@ -183,7 +183,7 @@ def test_on_a_gpu_a_partial_cache_is_streamed(monkeypatch):
 
     expected = fetched(cache(dataset), resident=False)
     assert_same(fetched(cache(dataset, max_bytes=150_000)), expected)
-    with pytest.warns(CacheWarning, match="partial cache cannot be kept on the GPU"):
+    with pytest.warns(CacheWarning, match="partial or compressed cache cannot be kept on the GPU"):
         assert_same(fetched(cache(dataset, max_bytes=150_000), resident=True), expected)
 
 

@@ -116,5 +116,5 @@ def _smaller(planner: Planner, plan: Plan) -> tuple[int, float] | None:
             return None
         before, after = np.sum(sizes or [(1, 1)], axis=0)
         if after <= 0.9 * before:
-            return side, after / before
+            return side, float(after / before)
     return None

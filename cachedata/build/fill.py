@@ -84,7 +84,7 @@ def fill(planner: Planner, options: Options, plan: Plan, workers: int) -> Built:
                 nbytes += filled.nbytes + INDEX_BYTES * int((filled.form_ids >= 0).sum())
                 if nbytes > budget.limit:  # The estimate was too low.
                     budget.require(nbytes * count / done, count)
-                bar.total = max(bar.total, done)
+                bar.total = max(expected, done)
                 bar.update(len(filled.span))
         bar.total, stored = done, form_ids >= 0
         store = writer.publish(forms, starts[stored], form_ids[stored])

@@ -62,7 +62,7 @@ def resolve_root(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise CacheError(f"path is {path!r}. Pass a folder, as a string or a Path.")
     if is_url(path):
-        raise CacheError(f"The local root cannot be {Url.of(path)}. Set CACHEDATA_DIR to a folder.")
+        raise CacheError(f"The local root cannot be {Url.of(str(path))}. Set CACHEDATA_DIR to a folder.")
     root = Path(os.path.abspath(os.path.expanduser(path)))
     if os.path.exists(root) and not root.is_dir():
         raise CacheError(f"{root} is a file. Pass a folder, in which each cache gets a subfolder.")

@@ -34,7 +34,7 @@ class Residence:
         self._device, self._wish = device, wish
         self._copy: _Copy | None = None
         if wish and store is not None and self._buffer is None:
-            _warn("A compressed or partial cache cannot be kept on the GPU")
+            _warn("A partial or compressed cache cannot be kept on the GPU")
 
     @property
     def data(self) -> torch.Tensor | None:
