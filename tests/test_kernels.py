@@ -37,7 +37,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from cachedata import CacheError, stochastic
 from cachedata.augment.draws import Draws
-from cachedata.kernels import fused
+from cachedata.kernels import fused, loops_gather
 from cachedata.kernels.primitives import Images
 from cachedata.kernels.runner import Runner
 
@@ -198,6 +198,20 @@ def test_outputs_too_large_for_the_cpu_caches(kernels, monkeypatch, streams, sid
     check([v1.RandomResizedCrop(side), v1.RandomHorizontalFlip(), *finish], items, 1.01 / 255 / 0.224)
 
 
+@pytest.mark.parametrize("kind", ["pil", "chw"])
+@pytest.mark.parametrize("size", [(32, 32), (9, 16), (20, 48)])
+def test_padded_moves_that_bypass_the_cpu_caches(kernels, monkeypatch, kind, size):
+    monkeypatch.setattr(fused, "STREAMS", True)
+    monkeypatch.setattr(fused, "_STREAMED", 0)
+    monkeypatch.setattr(loops_gather, "gather", None)  # So that only the loop for padding can do these.
+    items = [as_kind(pixels(30 + n, 40 - 8 * n, 3, n), kind) for n in range(4)]
+    flips, finish = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip(0.7)], tail(v2, kind, 3)
+    for padding in (16, 70):  # With the second, some crops miss the image.
+        crop = v2.RandomCrop(size, padding, fill=(1, 90, 200))
+        check([crop, *flips, *finish], items)
+        check([*flips, crop, *finish], items)
+
+
 @pytest.mark.parametrize("width", [4, 256])
 @pytest.mark.parametrize(
     "steps",
@@ -313,7 +327,7 @@ def test_transparency_survives_a_pad_as_in_torchvision(step):
 def test_the_variable_picks_the_kernel_set(monkeypatch, name):
     monkeypatch.setenv("CACHEDATA_KERNELS", name)
     dataset = Listed(pictures(), v1.ToTensor())
-    with patch("cachedata.kernels.loops.gather", side_effect=ZeroDivisionError):
+    with patch("cachedata.kernels.loops_gather.gather", side_effect=ZeroDivisionError):
         batches = iter(loader(cache(dataset), 12))
         if name == "torch":
             assert_same(next(batches), default_collate(list(map(dataset.__getitem__, range(12)))))

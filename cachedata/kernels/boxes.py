@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from . import loops
+from . import loops_gather
 from .primitives import Border, Filter, Images, Window
 
 #: Whole images copy faster than rows do, so a cut has to save at least this share of the bytes.
@@ -42,7 +42,7 @@ def cut_out(
         lambda count, _: allocate(count * dtype.itemsize).view(dtype),
     )
     copy = partial(
-        loops.copy_boxes,
+        loops_gather.copy_boxes,
         source.data.view(torch.uint8).numpy(),
         np.array((source.offsets * dtype.itemsize, *source.sizes, *corners, *extent)),
         source.planes,

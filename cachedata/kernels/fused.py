@@ -7,7 +7,16 @@ import numpy as np
 import torch
 from llvmlite.binding import get_host_cpu_name
 
-from . import finishes, loops, loops_colour, loops_patch, loops_stencil, loops_warp, simd
+from . import (
+    finishes,
+    loops_colour,
+    loops_gather,
+    loops_patch,
+    loops_resample,
+    loops_stencil,
+    loops_warp,
+    simd,
+)
 from .edits import Blur, Colour, Edit, Patch, Sharpen, Warp
 from .primitives import Border, Fill, Filter, Finish, Images, Window
 
@@ -27,23 +36,31 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
     finish = _finish(window.finish, dtype, source.channels)
     if finish is None:
         return None
-    target = _bits(out.data)
+    target, planar, fill = _bits(out.data), out.planar or out.channels == 1, window.fill
+    streams = STREAMS and finish[0] is not None and target.nbytes > _STREAMED
+    offsets, sizes = np.ascontiguousarray(source.offsets), np.ascontiguousarray(source.sizes)
+    reading = _bits(source.data), offsets, sizes, source.planes, (0,) * source.lanes, window.geometry
+    if (
+        streams
+        and planar
+        and window.border == Border.CONSTANT
+        and fill is not None
+        and (fill.dtype, fill.finish) == (dtype, window.finish)
+        and not (window.size[1] % simd.WIDTH).any()
+    ):
+        colour = _colour(fill._replace(finish=()))
+        return partial(loops_gather.gather_padded, *reading, colour, finish[0], target, out.offsets)
     return partial(
-        loops.resample if window.filter >= Filter.BILINEAR else loops.gather,
-        _bits(source.data),
-        np.ascontiguousarray(source.offsets),
-        np.ascontiguousarray(source.sizes),
-        source.planes,
-        (0,) * source.lanes,
-        window.geometry,
+        loops_resample.resample if window.filter >= Filter.BILINEAR else loops_gather.gather,
+        *reading,
         int(window.filter),
         int(window.border),
-        _colour(window.fill) if window.fill else np.empty(0, target.dtype),
+        _colour(fill) if fill else np.empty(0, target.dtype),
         *finish,
         target,
         out.offsets,
-        out.planar or out.channels == 1,
-        STREAMS and finish[0] is not None and window.border == Border.NONE and target.nbytes > _STREAMED,
+        planar,
+        streams and window.border == Border.NONE,
     )
 
 

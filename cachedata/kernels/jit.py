@@ -32,7 +32,7 @@ contracted = njit(fastmath={"contract"}, _nrt=False, **_INNER)
 #: For reductions, which vectorize only if they may be reordered.
 reordered = njit(fastmath={"reassoc", "nnan", "nsz"}, _nrt=False, **_INNER)
 
-_SHARED = "edits", "jit", "loops_colour", "primitives", "simd"
+_SHARED = "edits", "jit", "loops_colour", "loops_finish", "primitives", "simd"
 _CHECKSUM = zlib.crc32(b"".join(Path(__file__).with_stem(name).read_bytes() for name in _SHARED))
 
 

@@ -283,6 +283,24 @@ interleave_forwards, interleave_backwards = _finish_run(False, planar=False), _f
 
 
 @intrinsic
+def copy_block(typing: Any, out: Any, values: Any, block: Any) -> Any:
+    """Here a row's `count` is in elements, of which there are `2 * WIDTH` or more."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        out, values = _arrays(context, builder, signature, arguments, 2)
+        rows, count, start, stride, lead, to, pitch, _ = cgutils.unpack_tuple(builder, arguments[2])
+        with cgutils.for_range(builder, rows) as loop, _spans(builder, count, 2 * WIDTH) as x:
+            at, place = (
+                builder.add(builder.add(a, x), builder.mul(loop.index, b))
+                for a, b in ((start, stride), (to, pitch))
+            )
+            values.prefetch(builder.add(at, lead))
+            out.store(place, values.load(at, 2 * WIDTH))
+
+    return types.void(out, values, block), generate
+
+
+@intrinsic
 def fence(typing: Any) -> Any:
     """Makes streamed stores visible to other threads."""
 

@@ -11,7 +11,7 @@ from .epoch import Producer
 from .structure import Structure
 
 #: A small batch costs more in Python than in its kernels. These also bound what a kept batch holds on to.
-ON_CPU = Joining(nbytes=16 << 20, batches=16)
+ON_CPU = Joining(nbytes=32 << 20, batches=16)
 #: A tensor of fewer bytes for each batch is copied: labels are often kept.
 _COPIED = 32 << 10
 
