@@ -99,6 +99,16 @@ def test_requests_cover_all_that_a_sample_needs(tmp_path, kind, ragged, monkeypa
     assert_same([cached[index] for index in wanted], [dataset[index] for index in wanted])
 
 
+def test_small_samples_that_fit_are_asked_for_in_blocks_once(tmp_path, monkeypatch):
+    store, asked = lasting([bytes(3000)] * 400, tmp_path)._pipeline.store, []
+    vars(store)["_grain"], store._reader._files._asked = 128 << 10, None
+    monkeypatch.setattr(mapping._libc, "madvise", lambda start, size, _: asked.append(start))
+    for index in np.random.default_rng(0).permutation(400):
+        store.request(np.array([index]))
+    blocks = -(-len(store.buffer) // (128 << 10))
+    assert blocks - 1 <= len(set(asked)) <= len(asked) <= 2 * blocks
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_samples_are_requested_before_their_turn(tmp_path, requests, workers, monkeypatch):
     monkeypatch.setattr(lookahead, "_BYTES", 4096 * 12)

@@ -1,5 +1,6 @@
 """Nothing piles up over 500 epochs. The loop is that of benchmarks/soak.py, on a few tiny samples."""
 
+import mmap
 import os
 import subprocess
 import threading
@@ -53,7 +54,8 @@ def test_planted_leaks_are_seen(soak):
 
     def leak(epoch):
         if epoch > soak.SETTLED:
-            kept.append((b"x" * 4_000_000, [object() for _ in range(5000)]))
+            kept.append((pages := mmap.mmap(-1, 4_000_000), [object() for _ in range(5000)]))
+            pages.write(b"x" * len(pages))  # The heap might have had room for it.
         if epoch == soak.SETTLED + 1:
             threading.Thread(target=over.wait).start()
             stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))

@@ -41,6 +41,7 @@ class MappedFiles:
         spans = self.sizes + -self.sizes % mmap.PAGESIZE
         self.bases = spans.cumsum() - spans
         self._inodes: list[int] = []
+        self._asked: np.ndarray | None = None
         total = int(spans.sum()) + mmap.PAGESIZE
         try:
             address = _map(None, total, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
@@ -65,7 +66,17 @@ class MappedFiles:
                 raise self._cut_short(number)
 
     def request(self, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
-        """Starts to read these parts of `data`, widened to multiples of `grain`, and does not wait."""
+        """Starts to read these parts of `data`, widened to multiples of `grain`, and does not wait.
+
+        Blocks of more than a page are taken to stay in memory, so each is asked for only once.
+        """
+        if grain > mmap.PAGESIZE:
+            if self._asked is None:
+                self._asked = np.zeros(len(self.data) // grain + 1, bool)
+            ends = np.stack([starts, starts + np.maximum(lengths - 1, 0)]) // grain
+            if not (new := ~self._asked[ends].all(axis=0) | (lengths > grain)).any():
+                return
+            self._asked[ends], starts, lengths = True, starts[new], lengths[new]
         order = starts.argsort()
         low, high = starts[order], (starts + lengths)[order]
         low, high = low - low % grain, np.minimum(high + -high % grain, len(self.data))
