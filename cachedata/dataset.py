@@ -14,17 +14,17 @@ from typing import Any, Self, SupportsIndex
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from . import portable
+from .basis import Basis
 from .batch.direct import Direct
-from .build.basis import Basis
 from .build.options import Options
 from .build.placing import placed
-from .build.progress import say
-from .caches.opened import Stored, locate
 from .errors import CacheError, CacheWarning
 from .explanation import (
     FOR_LABELS,
     Explanation,
 )
+from .opened import Stored, locate
+from .progress import say
 from .skipping import aligned, is_per_sample
 from .split.copies import shallow_copy, transform_reading
 from .wrapping import Wrapping

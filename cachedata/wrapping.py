@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
+from .basis import Basis
 from .batch.pipeline import Pipeline
-from .build.basis import Basis
 from .build.builder import planning
 from .build.in_memory import build_in_memory
 from .build.lasting import find_or_build
@@ -18,8 +18,6 @@ from .build.late import partial_store
 from .build.limited import NothingFits
 from .build.options import Built, Options
 from .build.probing import spread
-from .build.progress import say
-from .caches.opened import Stored, open_pipeline
 from .errors import CacheError, CacheWarning
 from .explanation import (
     explain_cache,
@@ -29,6 +27,8 @@ from .explanation import (
     list_skipped,
 )
 from .loading import Loaded, loads_of
+from .opened import Stored, open_pipeline
+from .progress import say
 from .split.batches import check_batches, reads_batches
 from .split.bytecode import catches, running
 from .split.downscale import has_image

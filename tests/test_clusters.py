@@ -21,7 +21,7 @@ from test_executors import UNPROBED, Elsewhere, processes
 from torchvision.datasets import ImageFolder
 
 from cachedata import CachedDataset, CacheError
-from cachedata.build import remote_staging
+from cachedata.build.remote import staging
 from cachedata.caches import fetching, remote
 from cachedata.cli import main
 from cachedata.store import urls
@@ -193,16 +193,16 @@ def test_a_scheduler_that_is_not_one(command, folder, tmp_path, monkeypatch):
 
 
 def test_builders_that_publish_at_one_moment(server, url, machine, command, tmp_path, monkeypatch):
-    dataset, upload = logged(tmp_path), remote_staging.RemoteStaging._upload
+    dataset, upload = logged(tmp_path), staging.RemoteStaging._upload
 
     def overtaken(self, manifest):
-        monkeypatch.setattr(remote_staging.RemoteStaging, "_upload", upload)
+        monkeypatch.setattr(staging.RemoteStaging, "_upload", upload)
         machine("second")
         assert_same_samples(cache(dataset, path=url), dataset)
         machine("first")
         return upload(self, manifest)
 
-    monkeypatch.setattr(remote_staging.RemoteStaging, "_upload", overtaken)
+    monkeypatch.setattr(staging.RemoteStaging, "_upload", overtaken)
     assert_same_samples(cache(dataset, path=url), dataset)
     assert [entry["state"] for entry in command("ls", url)] == ["ready", "replaced"]
     assert len(command("prune", url)["removed"]) == 1

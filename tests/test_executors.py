@@ -20,7 +20,7 @@ from support import Custom, Listed, assert_same_samples, augmentation, cache, pi
 from torchvision.datasets import ImageFolder
 
 from cachedata import CacheError, CacheWarning, portable
-from cachedata.build import dispatch
+from cachedata.build.executors import dispatch
 
 SCALE = 1
 #: No probe of 24 samples reads this one, which is in the second of three shards.

@@ -11,6 +11,7 @@ import numpy as np
 from ..fingerprint.opens import Opens
 from ..fingerprint.sources import Stamp
 from ..naming import files_of
+from ..progress import progress_bar
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..split.sites import Sites
@@ -19,7 +20,6 @@ from ..store.memory import INDEX_BYTES, MemoryWriter
 from .allowance import Allowance
 from .budget import MemoryBudget, estimate
 from .options import Built, Options, Skipped
-from .progress import progress_bar
 from .reading import Reading, spans_for
 
 _WRITE_SIZE = 1 << 18

@@ -15,6 +15,7 @@ from ..errors import CacheError, CacheWarning
 from ..fingerprint.opens import Opens
 from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.walker import hash_of
+from ..progress import say
 from ..split.extended import unextended
 from ..split.plan import Unsplittable
 from ..split.planner import Planner
@@ -25,9 +26,8 @@ from .builder import build
 from .limited import LimitedStaging
 from .options import Built, Options
 from .probing import probe_these
-from .progress import say
-from .remote_search import RemoteSearch
-from .remote_staging import RemoteStaging
+from .remote.search import RemoteSearch
+from .remote.staging import RemoteStaging
 from .reuse import Search
 
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..errors import CacheError
 from ..naming import files_of
+from ..progress import progress_bar
 from ..split.plan import Plan
 from ..store.backend import ENTRY_BYTES
 from ..store.disk import DiskStore
 from .budget import estimate, stored_size
 from .options import Built, Skipped
-from .progress import progress_bar
 from .reading import Reading, spans_for
 from .staging import Staging
 

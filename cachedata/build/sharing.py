@@ -18,6 +18,7 @@ from .. import machine
 from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.sources import Stamp, stamp_of
 from ..fingerprint.walker import hash_of
+from ..progress import say
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store.memory import MemoryStore
@@ -26,7 +27,6 @@ from .fill import Stamps, fill
 from .meeting import Host, claim, meet, run_id
 from .options import Built, Options, Skipped
 from .probing import on_one_thread, probe, probe_these, recompute, stored_record
-from .progress import say
 from .reuse import MOST_READS, RECHECK_SECONDS
 
 #: Builds longer than this, in seconds, borrow the cores of the ranks that wait.

@@ -17,6 +17,7 @@ from ..caches.root import MARKER_TEXT, examine, remove, remove_work
 from ..fingerprint.recipe import Fingerprint
 from ..fingerprint.sources import first_change
 from ..fingerprint.walker import hash_of
+from ..progress import progress_bar, say
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store import files
@@ -30,11 +31,10 @@ from ..store.stored_forms import StoredForms
 from ..store.zarr_writer import Misfit
 from .budget import Budget, DiskBudget, estimate, stored_size
 from .builder import first_difference
-from .dispatch import Dispatch, workers_of
+from .executors.dispatch import Dispatch, workers_of
 from .options import Built, Options
 from .outlets import FolderOutlet, Outlet
 from .probing import on_one_thread, recompute, spread
-from .progress import progress_bar, say
 from .reading import Reading
 from .reuse import offered_classes
 from .sealing import seal

@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from functools import cache, partial
 from pathlib import Path
 
-from ..build.progress import progress_bar, say
 from ..errors import CacheError, Damaged
 from ..fingerprint.walker import hash_of
 from ..machine import format_bytes
+from ..progress import progress_bar, say
 from ..store import files
 from ..store.manifest import Manifest
 from ..store.urls import Absent, Unreachable, Url, at_once

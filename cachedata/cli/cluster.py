@@ -13,7 +13,7 @@ def executor_at(address: str | None) -> Iterator[Executor | None]:
     if address is None:
         yield None
         return
-    from ..build.progress import say
+    from ..progress import say
 
     try:
         from distributed import Client

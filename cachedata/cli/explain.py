@@ -25,8 +25,8 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..caches.opened import locate, open_pipeline
     from ..explanation import explain_opened
+    from ..opened import locate, open_pipeline
 
     with users_code():
         if is_url(arguments.source) or (os.path.isdir(arguments.source) and caches_at(arguments.source)):

@@ -6,8 +6,8 @@ from typing import Any
 from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import is_image_file
 
-from ..build.progress import say
 from ..errors import CacheError
+from ..progress import say
 
 _SHOWN = 5
 

@@ -37,10 +37,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verify(cache: Cache | RemoteCache) -> dict[str, Any]:
-    from ..build.progress import progress_bar
     from ..caches.fetching import damaged_objects
     from ..caches.verify import damaged_files, damaged_samples
     from ..fingerprint.sources import source_change
+    from ..progress import progress_bar
 
     folder, manifest, error = cache.folder, cache.manifest, cache.error
     files: list[str] = []

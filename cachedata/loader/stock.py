@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
-from ..build.progress import say
 from ..kernels.runner import Runner
+from ..progress import say
 from .trip import Trip
 
 

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from torchvision.datasets.vision import StandardTransform
 
-from ..fingerprint.state import State, differs
-from ..fingerprint.walker import Walker
-from ..loading import Loads
-from ..split.albumentations import Reseeded
-from ..split.extended import Extended
-from ..split.plan import Plan, replay_record
-from ..split.planner import Planner
-from ..split.sites import Sites
-from ..split.steps import is_container, steps_of
-from ..store.layout import Form
-from ..store.rewrite import Reformed
-from .options import Built, Options
-from .probing import on_one_thread, probe, probe_these, recompute, stored_record
+from .build.options import Built, Options
+from .build.probing import on_one_thread, probe, probe_these, recompute, stored_record
+from .fingerprint.state import State, differs
+from .fingerprint.walker import Walker
+from .loading import Loads
+from .split.albumentations import Reseeded
+from .split.extended import Extended
+from .split.plan import Plan, replay_record
+from .split.planner import Planner
+from .split.sites import Sites
+from .split.steps import is_container, steps_of
+from .store.layout import Form
+from .store.rewrite import Reformed
 
 
 class _Watched(NamedTuple):

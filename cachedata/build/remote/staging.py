@@ -5,8 +5,8 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-from ..caches.fetching import fetch
-from ..caches.remote import (
+from ...caches.fetching import fetch
+from ...caches.remote import (
     RemoteCache,
     content_of,
     examine_remote,
@@ -14,23 +14,23 @@ from ..caches.remote import (
     remote_caches_in,
     remove_remote,
 )
-from ..caches.root import MARKER_TEXT
-from ..errors import CacheError
-from ..fingerprint.walker import hash_of
-from ..split.plan import Plan
-from ..store import files
-from ..store.disk import DiskStore
-from ..store.fields import Field
-from ..store.manifest import LARGEST, Manifest
-from ..store.sampled import SampledStore, make_holes
-from ..store.urls import Listed, Url, at_once
-from .budget import Budget
-from .errand import Delivery
-from .limited import LimitedStaging
-from .options import Built
-from .outlets import Outlet, UrlOutlet
-from .reading import Reading
-from .shards import zarr_writer
+from ...caches.root import MARKER_TEXT
+from ...errors import CacheError
+from ...fingerprint.walker import hash_of
+from ...split.plan import Plan
+from ...store import files
+from ...store.disk import DiskStore
+from ...store.fields import Field
+from ...store.manifest import LARGEST, Manifest
+from ...store.sampled import SampledStore, make_holes
+from ...store.urls import Listed, Url, at_once
+from ..budget import Budget
+from ..executors.errand import Delivery
+from ..limited import LimitedStaging
+from ..options import Built
+from ..outlets import Outlet, UrlOutlet
+from ..reading import Reading
+from ..shards import zarr_writer
 
 
 class RemoteStaging(LimitedStaging):

@@ -9,19 +9,19 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future
 from contextlib import suppress
 from typing import Any
 
-from .. import portable
-from ..errors import CacheError
-from ..fingerprint.recipe import Fingerprint
-from ..fingerprint.sources import first_change
-from ..split.plan import Plan
-from ..split.planner import Planner
-from ..store.urls import Conflict
+from ... import portable
+from ...errors import CacheError
+from ...fingerprint.recipe import Fingerprint
+from ...fingerprint.sources import first_change
+from ...split.plan import Plan
+from ...split.planner import Planner
+from ...store.urls import Conflict
+from ..options import Options
+from ..outlets import Outlet
+from ..reading import Reading
+from ..shards import zarr_writer
 from .errand import SAME_EVERYWHERE, Delivery, Errand, at_home, load, write_shard
 from .isolation import Crashed, dismiss, isolated, unpacked
-from .options import Options
-from .outlets import Outlet
-from .reading import Reading
-from .shards import zarr_writer
 
 _ATTEMPTS = 3
 #: A larger errand goes only to workers that turn out to lack it.

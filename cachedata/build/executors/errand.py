@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 from PIL import ImageFile
 
-from .. import __version__
-from ..errors import CacheError
-from ..fingerprint.opens import Opens
-from ..fingerprint.recipe import Fingerprint
-from ..fingerprint.sources import first_change
-from ..split.plan import Plan, Unsplittable
-from ..split.planner import Planner
+from ... import __version__
+from ...errors import CacheError
+from ...fingerprint.opens import Opens
+from ...fingerprint.recipe import Fingerprint
+from ...fingerprint.sources import first_change
+from ...split.plan import Plan, Unsplittable
+from ...split.planner import Planner
+from ..options import Options
+from ..outlets import Outlet
+from ..probing import on_one_thread, probe_these
+from ..reading import Reading
+from ..shards import ShardJob, zarr_writer
 from .isolation import isolated
-from .options import Options
-from .outlets import Outlet
-from .probing import on_one_thread, probe_these
-from .reading import Reading
-from .shards import ShardJob, zarr_writer
 
 SAME_EVERYWHERE = "Give every worker the same files, code and library versions as this process."
 #: By errand: the jobs of the builds that this process drives, for workers that are its threads.

@@ -16,9 +16,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from .. import rng
-from ..errors import CacheError
-from ..processes import Failure, settle_fork
+from ... import rng
+from ...errors import CacheError
+from ...processes import Failure, settle_fork
 
 #: A child that has had no task for this many seconds is ended.
 _IDLE_SECONDS = 5.0

@@ -7,18 +7,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..caches.fetching import copies_from, copy_of, download, fetch, has_copy, say_offline
-from ..caches.remote import RemoteCache, is_marked, refute_remote, remote_caches_in
-from ..caches.root import Cache, one_cache, refutation, remove
-from ..errors import Damaged
-from ..store.disk import DiskStore
-from ..store.files import REFUTED, SOURCES, STAMPS
-from ..store.manifest import Manifest
-from ..store.sampled import SampledStore, make_holes
-from ..store.urls import Unreachable, Url
-from ..store.zarr_writer import INDEX_FILE
-from .options import Built
-from .reuse import Search
+from ...caches.fetching import copies_from, copy_of, download, fetch, has_copy, say_offline
+from ...caches.remote import RemoteCache, is_marked, refute_remote, remote_caches_in
+from ...caches.root import Cache, one_cache, refutation, remove
+from ...errors import Damaged
+from ...store.disk import DiskStore
+from ...store.files import REFUTED, SOURCES, STAMPS
+from ...store.manifest import Manifest
+from ...store.sampled import SampledStore, make_holes
+from ...store.urls import Unreachable, Url
+from ...store.zarr_writer import INDEX_FILE
+from ..options import Built
+from ..reuse import Search
 
 
 class RemoteSearch(Search):

@@ -6,20 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..batch.pipeline import Pipeline
-from ..build.builder import planning
-from ..build.probing import probe
-from ..errors import CacheError
-from ..split.extended import Extended
-from ..split.plan import Plan, Unsplittable
-from ..store.disk import DiskStore
-from ..store.files import REFUTED
-from ..store.manifest import Manifest
-from ..store.rewrite import redeferred
-from ..store.stored_forms import StoredForms
-from ..store.urls import Url, is_url
-from .fetching import fetch_only
-from .root import caches_at, refutation, resolve_root
+from .batch.pipeline import Pipeline
+from .build.builder import planning
+from .build.probing import probe
+from .caches.fetching import fetch_only
+from .caches.root import caches_at, refutation, resolve_root
+from .errors import CacheError
+from .split.extended import Extended
+from .split.plan import Plan, Unsplittable
+from .store.disk import DiskStore
+from .store.files import REFUTED
+from .store.manifest import Manifest
+from .store.rewrite import redeferred
+from .store.stored_forms import StoredForms
+from .store.urls import Url, is_url
 
 
 class Stored:

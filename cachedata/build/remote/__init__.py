@@ -1,0 +1,1 @@
+"""Finds or builds a cache at a URL."""
