@@ -208,10 +208,16 @@ def _reopen_files() -> None:
 
 
 def _portable(error: BaseException | None) -> BaseException | None:
+    if error is None:
+        return None
     try:
-        return pickle.loads(pickle.dumps(error))
+        copy = pickle.loads(pickle.dumps(error))
+        # Once Dask is imported, tblib pickles these too. The frames that it makes up for them lead to those
+        # of whoever unpickles, which would keep the workers' queues open.
+        copy.__traceback__ = copy.__cause__ = copy.__context__ = None
     except Exception:
         return None
+    return copy
 
 
 def _unchanged(result: Any) -> Any:

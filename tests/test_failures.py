@@ -1,5 +1,6 @@
 """Errors reach the training loop and name their sample; nothing is left running afterwards."""
 
+import copyreg
 import gc
 import os
 import pickle
@@ -10,8 +11,9 @@ import sys
 import textwrap
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import TracebackType
 
 import psutil
 import pytest
@@ -35,8 +37,12 @@ from cachedata import CacheError, stochastic
 
 
 def resources():
-    us = psutil.Process()
-    return set(threading.enumerate()), {child.pid for child in us.children()}, us.num_fds()
+    """A descriptor is known by its number and its file, since numbers are used again."""
+    descriptors = set()
+    for name in os.listdir("/dev/fd"):
+        with suppress(OSError):  # That of the listing itself.
+            descriptors.add((int(name), os.fstat(int(name)).st_ino))
+    return {*threading.enumerate(), *psutil.Process().children(), *descriptors}
 
 
 @contextmanager
@@ -46,7 +52,8 @@ def nothing_left():
     gc.disable()  # Cleaning up must not wait for the collector.
     try:
         yield
-        assert resources() == before
+        # Only what is new: the clients that other tests have used close their connections when they like.
+        assert resources() - before == set()
     finally:
         gc.enable()
 
@@ -80,6 +87,18 @@ def test_a_broken_file_stops_the_build(tmp_path, broken, workers):
     ):
         cache(data.Subset(dataset, range(48)), num_workers=workers)
     assert isinstance(caught.value.__cause__, OSError)
+
+
+def test_an_error_that_is_pickled_with_its_traceback_keeps_nothing_open(folder, monkeypatch):
+    """As all are, once Dask has been imported."""
+    support = pytest.importorskip("tblib.pickling_support")
+    monkeypatch.setitem(copyreg.dispatch_table, TracebackType, support.pickle_traceback)
+    for kind in (CacheError, ZeroDivisionError):
+        monkeypatch.setitem(copyreg.dispatch_table, kind, support.pickle_exception)
+    cached = failing(folder, lambda: 1 / 0)
+    with nothing_left(), pytest.raises(CacheError, match="failed in step") as caught:
+        list(loader(cached, 8, num_workers=1))
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
 def test_a_cached_step_that_fails_is_named(folder):
