@@ -3,6 +3,7 @@
 import os
 import pickle
 import secrets
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
@@ -28,18 +29,24 @@ _ATTEMPTS = 3
 _SMALL_BYTES = 256 << 10
 #: The workers that an executor is taken to have, if it does not tell.
 _UNKNOWN = 32
+#: The most seconds between looks at a Dask cluster, which may have grown, or gone.
+_PATIENCE = 1
 _RESUMES = "The finished shards are kept, and the next build resumes from them."
 
 
 def workers_of(executor: Executor, asked: int | None) -> int:
-    """How many tasks it can run at once, now."""
-    with suppress(Exception):
-        return asked or getattr(executor, "_max_workers", 0) or _dask_threads(executor)
-    return _UNKNOWN
+    """How many tasks it can run at once, now. `asked` counts only if it does not tell."""
+    told = getattr(executor, "_max_workers", 0)
+    if (client := _dask_client(executor)) and client.status == "running":
+        with suppress(Exception):  # It may stop at this moment.
+            told = sum(client.nthreads().values())
+    return told or asked or _UNKNOWN
 
 
-def _dask_threads(executor: Any) -> int:
-    return sum(executor._client.nthreads().values()) or _UNKNOWN
+def _dask_client(executor: Executor) -> Any:
+    return (
+        getattr(executor, "_client", None) if type(executor).__module__.startswith("distributed.") else None
+    )
 
 
 class Dispatch:
@@ -57,6 +64,8 @@ class Dispatch:
         self._key = secrets.token_hex(8)
         self._failures: Counter[int] = Counter()
         self._errand = b""
+        #: A large errand, as a future of Dask's.
+        self._shared: Any = None
         if not isinstance(options.executor, ThreadPoolExecutor):
             dataset = _packed(planner.sites.dataset)
             parts = self._parts_on_arrival(dataset, fingerprint.parts(plan, planner.wary))
@@ -79,9 +88,7 @@ class Dispatch:
                 while todo and len(running) < most:
                     number, whole = todo.popleft()
                     running[self._submit(number, whole)] = number
-                for future in sorted(
-                    wait(running, return_when=FIRST_COMPLETED).done, key=running.__getitem__
-                ):
+                for future in self._finished(running):
                     number = running.pop(future)
                     if (note := self._note(number, future)) is None:
                         todo.appendleft((number, True))
@@ -91,7 +98,15 @@ class Dispatch:
             del at_home[os.getpid(), self._key]
             for future in running:
                 future.cancel()
+            self._shared = None
             dismiss(self._key)
+
+    def _finished(self, running: Iterable[Future[bytes | None]]) -> list[Future[bytes | None]]:
+        """It does not wait long, since Dask leaves tasks pending for ever when it loses its scheduler."""
+        wait(running, _PATIENCE, FIRST_COMPLETED)
+        if (client := _dask_client(self._executor)) and client.status != "running":
+            raise _stopped(ConnectionError("the Dask client has lost its scheduler"))
+        return [future for future in running if future.done()]
 
     def _parts_on_arrival(self, dataset: bytes, parts: dict[str, str]) -> dict[str, str]:
         """The recipe of a copy that has been through pickle, which may drop handles and the like.
@@ -108,11 +123,21 @@ class Dispatch:
             dismiss(self._key)
 
     def _submit(self, number: int, whole: bool) -> Future[bytes | None]:
-        errand = (self._errand or None) if whole else None
         try:
+            errand = self._sendable() if whole else None
             return self._executor.submit(write_shard, self._key, number, errand, secrets.token_hex(8))
         except Exception as error:
             raise _stopped(error) from error
+
+    def _sendable(self) -> Any:
+        """Dask's scheduler would hold a copy of the errand for each task that has it as an argument."""
+        if len(self._errand) <= _SMALL_BYTES or not (client := _dask_client(self._executor)):
+            return self._errand or None
+        if self._shared is None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                self._shared = client.submit(bytes, self._errand, key=f"cachedata-{self._key}")
+        return self._shared
 
     def _note(self, number: int, future: Future[bytes | None]) -> dict[str, Any] | None:
         """None if the shard is to be tried again."""
