@@ -22,6 +22,9 @@ class Outlet(Protocol):
     def receipt(self) -> Any:
         """On the worker, for the files that it has committed since the last one."""
 
+    def withdraw(self, names: Iterable[str]) -> None:
+        """On the worker. Removes the files that it has just written, if the build was given up meanwhile."""
+
     def accept(self, receipt: Any) -> None:
         """On the driver, once for each shard."""
 
@@ -52,6 +55,9 @@ class FolderOutlet:
         written, self._files = self._files, []
         return {file.name: file.held for file in written if file.held}
 
+    def withdraw(self, names: Iterable[str]) -> None:
+        """They went with the folder."""
+
     def accept(self, receipt: dict[str, str]) -> None:
         for name, held in receipt.items():
             files.put_in_place(self._folder, self._folder / files.WORK / held, name)
@@ -78,6 +84,10 @@ class UrlOutlet:
 
     def receipt(self) -> None:
         """The objects are in place."""
+
+    def withdraw(self, names: Iterable[str]) -> None:
+        if not is_marked(self._folder):  # Without the marker, `prune` could not tell that they are ours.
+            self.clear(names)
 
     def accept(self, receipt: None) -> None:
         """The objects are in place."""

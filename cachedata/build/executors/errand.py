@@ -54,6 +54,7 @@ class Delivery:
             note = self.shards.write(number)
         finally:
             receipt = self.outlet.receipt()
+        self.outlet.withdraw(note["files"])
         return note, receipt
 
 
