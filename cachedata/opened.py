@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from . import rng
 from .batch.pipeline import Pipeline
 from .build.builder import planning
 from .build.probing import probe
-from .caches.fetching import fetch_only
-from .caches.root import caches_at, refutation, resolve_root
+from .caches.fetching import copies_from, fetch, say_offline
+from .caches.remote import RemoteCache, remote_caches_at
+from .caches.root import Cache, caches_at, refutation, resolve_root
 from .errors import CacheError
 from .split.extended import Extended
 from .split.plan import Plan, Unsplittable
@@ -19,7 +21,9 @@ from .store.files import REFUTED
 from .store.manifest import Manifest
 from .store.rewrite import redeferred
 from .store.stored_forms import StoredForms
-from .store.urls import Url, is_url
+from .store.urls import Unreachable, Url, is_url
+
+_AnyCache = TypeVar("_AnyCache", Cache, RemoteCache)
 
 
 class Stored:
@@ -45,35 +49,52 @@ class Stored:
 
 def locate(path: Any, whole: bool = True) -> Stored:
     """The cache at `path`: a cache's folder, or a root with just one. With `whole`, not a partial one."""
-    caches = caches_at(fetch_only(Url.of(path)) if is_url(path) else path)
+    if is_url(path):
+        with rng.borrowed():  # Network clients draw the pauses between their retries.
+            path = _local_copy(Url.of(path), whole)
+    cache = _the_one(caches_at(path), resolve_root(path), whole)
+    assert cache.manifest is not None
+    return Stored(cache.folder, cache.manifest)
+
+
+def _local_copy(url: Url, whole: bool) -> Path:
+    try:
+        caches = remote_caches_at(url)
+    except Unreachable:
+        if not (copies := [copy for copy in copies_from(url) if copy.state == "ready"]):
+            raise
+        say_offline(url)
+        return _the_one(copies, copies[0].folder.parent, whole).folder
+    return fetch(_the_one(caches, url, whole), shown=True)
+
+
+def _the_one(caches: list[_AnyCache], root: Path | Url, whole: bool) -> _AnyCache:
     finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or caches[:1]
     finished = [cache for cache in finished if cache.state not in ("replaced", "stale")] or finished
     finished = [cache for cache in finished if not (cache.manifest and cache.manifest.partial)] or finished
     if not finished:
-        raise CacheError(f"There is no cache in {resolve_root(path)}. `cachedata build` makes one.")
+        raise CacheError(f"There is no cache in {root}. `cachedata build` makes one.")
     if len(finished) > 1:
-        root = finished[0].folder.parent
         raise CacheError(
             f"{root} holds {len(finished)} caches. Name the folder of one, such as {finished[0].folder}. "
             f"`cachedata ls {root}` tells them apart."
         )
-    if finished[0].error:
-        raise finished[0].error
-    if finished[0].state == "stale":
-        folder = finished[0].folder
+    (cache,) = finished
+    folder, manifest = cache.folder, cache.manifest
+    if cache.error:
+        raise cache.error
+    if cache.state == "stale" and isinstance(folder, Path):
         raise CacheError(
             f"The cache {folder} is known to be wrong: {refutation(folder)}. Build it again or, to use it as "
             f"it is, remove {folder / REFUTED}."
         )
-    folder, manifest = finished[0].folder, finished[0].manifest
-    assert manifest is not None
-    if whole and manifest.partial:
+    if whole and manifest and manifest.partial:
         raise CacheError(
             f"The cache {folder} was built with max_bytes, and holds only the first {manifest.count:,} of "
             f"{manifest.total:,} samples. Wrap the dataset with CachedDataset(dataset, path=..., "
             f"max_bytes={manifest.partial['max_bytes']}), or build the cache without max_bytes."
         )
-    return Stored(folder, manifest)
+    return cache
 
 
 def open_pipeline(stored: Stored, transform: Callable[[Any], Any] | None) -> Pipeline:

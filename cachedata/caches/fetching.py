@@ -14,9 +14,9 @@ from ..machine import format_bytes
 from ..progress import progress_bar, say
 from ..store import files
 from ..store.manifest import Manifest
-from ..store.urls import Absent, Unreachable, Url, at_once
+from ..store.urls import Absent, Url, at_once
 from .lock import holding
-from .remote import RemoteCache, refute_remote, remote_caches_at
+from .remote import RemoteCache, refute_remote
 from .root import Cache, caches_in, examine, remove, remove_work, resolve_root
 from .verify import damaged_samples
 
@@ -43,26 +43,6 @@ def has_copy(folder: Url, manifest: Manifest) -> bool:
 
 def say_offline(url: Url) -> None:
     say(f"{url} cannot be reached, so the copy that was fetched from it is used")
-
-
-def fetch_only(url: Url) -> Path:
-    """The local copy of the cache at `url`: a cache's folder, or a root with just one."""
-    try:
-        caches = remote_caches_at(url)
-    except Unreachable:
-        if len(copies := [copy for copy in copies_from(url) if copy.state == "ready"]) != 1:
-            raise
-        say_offline(url)
-        return copies[0].folder
-    if not caches:
-        raise CacheError(f"There is no cache in {url}. `cachedata build` makes one.")
-    usable = [c for c in caches if c.state == "ready"] or [c for c in caches if not c.error] or caches[:1]
-    if len(usable) > 1:
-        raise CacheError(
-            f"{url} holds {len(usable)} caches. Name the folder of one, such as {usable[0].folder}. "
-            f"`cachedata ls {url}` tells them apart."
-        )
-    return fetch(usable[0], shown=True)
 
 
 def fetch(remote: RemoteCache, shown: bool) -> Path:

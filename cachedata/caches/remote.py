@@ -32,13 +32,14 @@ class RemoteCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.size for entry in self.own.values())
+        listed = sum(entry.size or 0 for entry in self.own.values())
+        return listed or (self.manifest.nbytes if self.manifest else 0)  # A web server lists no sizes.
 
 
 def remote_caches_in(root: Url) -> list[RemoteCache]:
     folders = [root / name for name in root.children() if FOLDER_NAME.fullmatch(name)]
     caches = [cache for cache in at_once(examine_remote, folders) if cache is not None]
-    mark_replaced(caches)
+    mark_replaced(caches, ("ready", "damaged"))  # A rebuild removes nothing here.
     # Builders that finish at one moment all publish. Everyone takes the same one of those twins.
     contents: set[str] = set()
     for cache in caches:

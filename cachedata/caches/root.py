@@ -29,6 +29,7 @@ from .lock import is_held
 MARKER_TEXT = b"This folder is a cache of the Python package cachedata. `cachedata ls` describes it.\n"
 FOLDER_NAME = re.compile(rf"[0-9a-f]{{16}}(-\d+|{re.escape(UNFINISHED)})?")
 _OWN_FOLDER = re.compile(r"work|index|(records|fields)(/[^/]+)?")
+_FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|file|memory):/")
 
 State = Literal["ready", "replaced", "stale", "building", "unfinished", "damaged", "newer", "unreadable"]
 
@@ -63,6 +64,11 @@ def resolve_root(path: Any) -> Path:
         raise CacheError(f"path is {path!r}. Pass a folder, as a string or a Path.")
     if is_url(path):
         raise CacheError(f"The local root cannot be {Url.of(str(path))}. Set CACHEDATA_DIR to a folder.")
+    if _FLATTENED_URL.match(str(path)) and not os.path.isdir(path):
+        raise CacheError(
+            f"path is a {str(path).partition(':')[0]}:// URL that has lost a slash, as it does in a Path. "
+            "Pass it as a string."
+        )
     root = Path(os.path.abspath(os.path.expanduser(path)))
     if os.path.exists(root) and not root.is_dir():
         raise CacheError(f"{root} is a file. Pass a folder, in which each cache gets a subfolder.")
@@ -88,10 +94,10 @@ def caches_in(root: Path) -> list[Cache]:
     return caches
 
 
-def mark_replaced(caches: Sequence[Any]) -> None:
+def mark_replaced(caches: Sequence[Any], states: Sequence[State] = ("ready",)) -> None:
     replaced = {build for c in caches if c.manifest and c.state == "ready" for build in c.manifest.replaces}
     for cache in caches:
-        if cache.state == "ready" and cache.manifest and cache.manifest.id in replaced:
+        if cache.state in states and cache.manifest and cache.manifest.id in replaced:
             cache.state = "replaced"
 
 

@@ -44,8 +44,10 @@ class Conflict(CacheError):
 
 
 class Listed(NamedTuple):
-    size: int
-    #: In Unix seconds. None if the store does not say.
+    """What the store does not say is None."""
+
+    size: int | None
+    #: In Unix seconds.
     written: float | None
 
 

@@ -1,5 +1,6 @@
 """Builds a cache at a URL. The local folder has the lock, the notes and the index, and no samples."""
 
+import shutil
 import zlib
 from collections.abc import Generator
 from pathlib import Path
@@ -17,6 +18,7 @@ from ...caches.remote import (
 from ...caches.root import MARKER_TEXT
 from ...errors import CacheError
 from ...fingerprint.walker import hash_of
+from ...machine import format_bytes
 from ...split.plan import Plan
 from ...store import files
 from ...store.disk import DiskStore
@@ -93,7 +95,15 @@ class RemoteStaging(LimitedStaging):
         return UrlOutlet(self._url)
 
     def _budget(self) -> Budget:
-        return super()._budget() if self._root.fetching else Budget(LARGEST, "a cache can be no larger")
+        if not self._root.fetching:
+            return Budget(LARGEST, "a cache can be no larger")
+        local = self._folder.parent
+        return Budget(
+            0.97 * (free := shutil.disk_usage(local).free),
+            f"{format_bytes(free)} is free in {local}, where it would be fetched to",
+            "set CACHEDATA_DIR to a folder on a larger disk",
+            "build it with `cachedata build`, which fetches nothing",
+        )
 
     def _has_files(self, listing: files.Listing) -> bool:
         return first_misfit(listing, self._left) is None
