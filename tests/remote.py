@@ -12,6 +12,9 @@ import pytest
 from disk import Logged
 from support import augmentation, pictures
 
+from cachedata.cli import main
+from cachedata.store import urls
+
 
 def logged(tmp_path, count=24, size=(12, 14)):
     return Logged(pictures(count, size), augmentation(), tmp_path / "reads")
@@ -75,3 +78,46 @@ def s3_server(folder):
                 yield Server(folder, system)
             finally:
                 process.kill()
+
+
+@contextmanager
+def dask_client(**options):
+    from distributed import Client, LocalCluster
+
+    options |= {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
+    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(memory_limit=0, protocol="tcp://", **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def machine(tmp_path, monkeypatch):
+    """Calling it moves to a machine with another local root."""
+
+    def move(name):
+        monkeypatch.setenv("CACHEDATA_DIR", str(tmp_path / name))
+        return tmp_path / name
+
+    monkeypatch.setattr(urls, "PAUSES", (0, 0))
+    move("first")
+    return move
+
+
+@pytest.fixture
+def plain(tmp_path):
+    """A URL that needs no server, and its folder."""
+    return f"file://{tmp_path}/store", tmp_path / "store"
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        assert main([*map(str, arguments), "--json"]) == code
+        out, err = capsys.readouterr()
+        return json.loads(out) if out else err
+
+    return run

@@ -1,30 +1,31 @@
 """Caches at URLs, against an S3 server process, and builds on a Dask cluster. Both are on loopback."""
 
-import functools
-import http.server
-import json
 import os
 import shutil
 import signal
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from pathlib import Path
 
+import cloudpickle
 import numpy as np
 import pytest
+import remote
 import torch
 import zarr
-from disk import exit_code, files_in, folder_of, forked, on_read, overwrite, write_files
-from remote import first_time, logged, s3_server
-from support import Custom, Listed, assert_same_samples, augmentation, cache, loader, pictures
+from disk import exit_code, files_in, folder_of, write_files
+from remote import dask_client, first_time, logged, s3_server
+from support import Listed, assert_same_samples, augmentation, cache, loader, pictures
 from test_executors import UNPROBED, Elsewhere, processes
+from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
 from cachedata import CachedDataset, CacheError
+from cachedata.build.executors import dispatch
 from cachedata.build.remote import staging
-from cachedata.caches import fetching, remote
-from cachedata.cli import main
-from cachedata.store import urls
+from cachedata.caches import remote as roots
+
+machine, plain, command = remote.machine, remote.plain, remote.command
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +37,7 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(server):
     """After the server, so that the workers inherit its address."""
-    from distributed import Client, LocalCluster
-
-    options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
-    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with (
-        LocalCluster(n_workers=2, threads_per_worker=2, memory_limit=0, **options) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with dask_client(n_workers=2, threads_per_worker=2) as client:
         yield client
 
 
@@ -52,36 +46,6 @@ def url(server, tmp_path):
     server.fail()
     server.take_log()
     return f"s3://bucket/{tmp_path.name}"
-
-
-@pytest.fixture(autouse=True)
-def machine(tmp_path, monkeypatch):
-    """Calling it moves to a machine with another local root."""
-
-    def move(name):
-        monkeypatch.setenv("CACHEDATA_DIR", str(tmp_path / name))
-        return tmp_path / name
-
-    monkeypatch.setattr(urls, "PAUSES", (0, 0))
-    move("first")
-    return move
-
-
-@pytest.fixture
-def plain(tmp_path):
-    """A URL that needs no server, and its folder."""
-    return f"file://{tmp_path}/store", tmp_path / "store"
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, code=0):
-        capsys.readouterr()
-        assert main([*map(str, arguments), "--json"]) == code
-        out, err = capsys.readouterr()
-        return json.loads(out) if out else err
-
-    return run
 
 
 def pixels_read(log):
@@ -167,6 +131,33 @@ def test_the_command_builds_on_dask_and_fetches_nothing(server, url, client, com
     assert [int(image[7, 7]) for image, _ in CachedDataset.open(result["path"])] == [n * n for n in range(64)]
 
 
+def test_downscaled_on_dask_into_s3_and_trained_on_elsewhere(url, client, command, machine, folder, tmp_path):
+    source = shutil.copytree(folder, tmp_path / "source")
+    command("build", source, "--path", url, "--scheduler", client.scheduler.address, "--short-side", 20)
+    for file in files_in(source):
+        os.utime(file, (1, 1))
+    machine("second")
+    cached = cache(ImageFolder(source, v1.RandomResizedCrop(12)), path=url, short_side=20)
+    assert cached._found
+    assert_same_samples(cached, ImageFolder(source, v1.Compose([v1.Resize(20), v1.RandomResizedCrop(12)])))
+
+
+def test_dasks_scheduler_gets_a_large_dataset_once(client, tmp_path):
+    from distributed import SchedulerPlugin
+
+    class Sizes(SchedulerPlugin):
+        def update_graph(self, scheduler, *, tasks, **_):
+            sizes.update({key: len(cloudpickle.dumps(scheduler.tasks[key].run_spec)) for key in tasks})
+
+    sizes, dataset = {}, Listed(pictures(48, (64, 64)), augmentation())
+    client.cluster.scheduler.add_plugin(Sizes(), name="sizes")
+    try:
+        assert_same_samples(cache(dataset, path=tmp_path, executor=client.get_executor()), dataset)
+    finally:
+        client.cluster.scheduler.remove_plugin("sizes")
+    assert sum(sizes.values()) // (48 * 64 * 64 * 3) == 1
+
+
 def test_dask_equals_a_local_build_though_a_worker_is_killed(client, folder, tmp_path):
     driver, flag, workers = os.getpid(), str(tmp_path / "flag"), set(client.run(os.getpid).values())
 
@@ -184,6 +175,20 @@ def test_dask_equals_a_local_build_though_a_worker_is_killed(client, folder, tmp
     assert_same_samples(cached, dataset)
     with pytest.raises(CacheError, match=r"client\.get_executor\(\)"):
         cache(dataset, path=tmp_path, executor=client)
+
+
+def test_a_lost_scheduler_ends_the_build(client, tmp_path, monkeypatch):
+    """A task that is submitted while Dask tries to reconnect stays pending."""
+    executor, waits = client.get_executor(), iter(range(3))
+
+    def submit(*_):
+        monkeypatch.setattr(client, "status", "connecting")
+        return Future()
+
+    monkeypatch.setattr(executor, "submit", submit)
+    monkeypatch.setattr(dispatch, "wait", lambda *_: next(waits))
+    with pytest.raises(CacheError, match="lost its scheduler"):
+        cache(range(24), path=tmp_path, executor=executor)
 
 
 def test_a_scheduler_that_is_not_one(command, folder, tmp_path, monkeypatch):
@@ -210,80 +215,6 @@ def test_builders_that_publish_at_one_moment(server, url, machine, command, tmp_
     assert_same_samples(CachedDataset.open(url, augmentation()), dataset)
 
 
-def test_a_builder_that_is_overtaken_takes_its_objects_away(plain, machine, tmp_path):
-    dataset, (url, store) = logged(tmp_path), plain
-
-    def overtake(index):
-        if index == UNPROBED and first_time(tmp_path / "flag"):
-            assert exit_code(lambda: (machine("second"), cache(dataset, path=url))) == 0
-
-    with on_read(overtake):
-        assert_same_samples(cache(dataset, path=url), dataset)
-    assert len({path.relative_to(store).parts[0] for path in files_in(store)}) == 1
-
-
-@pytest.mark.parametrize("compression", [None, "zstd"])
-def test_staleness_is_noticed_before_anything_is_fetched(plain, machine, command, tmp_path, compression):
-    dataset, options = write_files(tmp_path / "source", 24), {"path": plain[0], "compression": compression}
-    cache(dataset, **options)
-    (dataset.folder / f"{UNPROBED}.txt").write_text("77777")
-    local = machine("second")
-    assert_same_samples(cache(dataset, **options), dataset)
-    assert len(list(local.iterdir())) == 1
-    assert sorted(entry["state"] for entry in command("ls", plain[0])) == ["ready", "replaced"]
-
-
-@pytest.mark.parametrize("fetched", [True, False])
-def test_a_sample_that_differs_refutes_the_cache_for_all(plain, machine, monkeypatch, capsys, fetched):
-    dataset = Custom(lambda self, index: torch.full((9,), index + int(os.environ["SHIFT"])), list(range(24)))
-    monkeypatch.setenv("SHIFT", "0")
-    cache(dataset, path=plain[0])
-    monkeypatch.setenv("SHIFT", "1")
-    machine("first" if fetched else "second")
-    assert_same_samples(cache(dataset, path=plain[0]), dataset)
-    assert "differs from what is stored" in capsys.readouterr().err
-    (stale,) = plain[1].glob("*/stale.txt")
-    with pytest.raises(CacheError, match="known to be wrong"):
-        CachedDataset.open(f"file://{stale.parent}")
-    assert_same_samples(CachedDataset.open(plain[0]), dataset)
-
-
-def test_ranks_fetch_once_and_in_blocks(plain, machine, tmp_path, monkeypatch):
-    dataset, download = logged(tmp_path), fetching.download
-    cache(dataset, path=plain[0])
-    machine("second")
-
-    def once(url, manifest, folder, name):
-        assert first_time(tmp_path / name.replace("/", "_"))
-        return download(url, manifest, folder, name)
-
-    def rank():
-        assert_same_samples(CachedDataset.open(plain[0], augmentation()), dataset)
-
-    monkeypatch.setattr(fetching, "download", once)
-    monkeypatch.setattr(fetching, "_BLOCK_BYTES", 1000)
-    with forked(rank) as one, forked(rank) as other:
-        for process in (one, other):
-            process.join(60)
-            assert process.exitcode == 0
-
-
-def test_damage_in_the_copy_and_in_the_original(plain, machine, command, tmp_path):
-    dataset, (url, store) = logged(tmp_path), plain
-    overwrite(folder_of(cache(dataset, path=url)) / "fields/0/c.0.0.0.0", 5, b"damage")
-    cached = cache(dataset, path=url)
-    assert cached._found
-    assert_same_samples(cached, dataset)
-    assert command("verify", url)[0]["ok"]
-    overwrite(next(store.glob("*/fields/0/c.1.0.0.0")), 5, b"damage")
-    machine("second")
-    with pytest.raises(CacheError, match=r"c\.1\.0\.0\.0 is missing, or does not match its checksum"):
-        CachedDataset.open(url)
-    assert command("verify", url, code=1)[0]["damaged_files"] == ["fields/0/c.1.0.0.0"]
-    assert_same_samples(cache(dataset, path=url), dataset)
-    assert sorted(entry["state"] for entry in command("ls", url)) == ["ready", "stale"]
-
-
 def test_prune_spares_what_is_not_ours_or_being_built(server, url, command, tmp_path, monkeypatch):
     cache(range(3), path=url)
     ready = command("ls", url)[0]["path"]
@@ -293,39 +224,19 @@ def test_prune_spares_what_is_not_ours_or_being_built(server, url, command, tmp_
     with pytest.raises(CacheError, match=r"manifest\.json could not be written"):
         cache(range(4), path=url)
     assert [entry["state"] for entry in command("prune", url, "--all")["kept"]] == ["building"]
-    monkeypatch.setattr(remote, "QUIET_SECONDS", -5)
+    monkeypatch.setattr(roots, "QUIET_SECONDS", -5)
     assert [entry["state"] for entry in command("prune", url)["removed"]] == ["unfinished"]
     assert server.objects(url) == sorted(others)
     assert list(cache(range(4), path=url)) == [0, 1, 2, 3]
 
 
-def test_a_web_server_and_its_password(tmp_path, capsys):
-    class Quiet(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            pass
-
-    dataset = Listed(pictures(24), augmentation())
-    shutil.copytree(folder_of(cache(dataset, path=tmp_path / "built")), tmp_path / "www" / "digits")
-    handler = functools.partial(Quiet, directory=tmp_path / "www")
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
-        threading.Thread(target=web.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://user:s3cret@127.0.0.1:{web.server_port}"
-        try:
-            assert_same_samples(CachedDataset.open(f"{url}/digits", augmentation()), dataset)
-            with pytest.raises(CacheError, match=r"http://127\.0\.0\.1:\d+/root/") as caught:
-                cache(range(3), path=f"{url}/root")
-        finally:
-            web.shutdown()
-    assert "s3cret" not in str(caught.getrepr(style="native")).replace("user:s3cret@127.0.0.1:{", "")
-    assert "s3cret" not in capsys.readouterr().err
-    assert not any(b"s3cret" in file.read_bytes() or "s3cret" in str(file) for file in files_in(tmp_path))
-
-
-def test_wrong_urls(plain, url, monkeypatch):
+def test_wrong_urls(plain, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     cache(range(3), path=plain[0])
     for path, message in [
         ("s3://key:s3c/ret@bucket/root", r"URL s3://bucket/root cannot carry keys"),
         ("s3://bucket/root?token=s3cret", r"URL s3://bucket/root cannot carry keys"),
+        (Path("s3://bucket/root"), "lost a slash"),
         ("nonsense://root", "Protocol not known"),
         (f"file://{next(plain[1].iterdir())}", "is one cache's folder"),
     ]:
@@ -336,10 +247,3 @@ def test_wrong_urls(plain, url, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec.core", None)
     with pytest.raises(CacheError, match=r"cachedata\[s3\]"):
         cache(range(3), path=f"{url}/new")
-
-
-def test_a_store_that_only_this_process_sees(tmp_path):
-    dataset = logged(tmp_path)
-    with ThreadPoolExecutor(2) as pool:
-        cache(dataset, path=f"memory://{tmp_path.name}", executor=pool, num_workers=2)
-    assert_same_samples(CachedDataset.open(f"memory://{tmp_path.name}", augmentation()), dataset)
