@@ -1,11 +1,13 @@
 """The pages of the manual, and what their examples take for granted. To add an example, see test_docs.py."""
 
 import re
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
 import torch
 import zarr
+from remote import dask_client, s3_server
 from support import augmentation
 from torchvision import datasets, transforms
 
@@ -18,7 +20,12 @@ _FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 #: Blocks that are only compiled: {a piece of the block's text: why it cannot run}.
 LEFT_OUT = {}
 #: Strings in examples that stand for a place or a server: {the start of the string: a name in `Assumed`}.
-STAND_INS = {"images/train": "root", "caches/b62a74c13c265d87": "built"}
+STAND_INS = {
+    "images/train": "root",
+    "caches/b62a74c13c265d87": "built",
+    "s3://my-bucket": "bucket",
+    "tcp://scheduler:8786": "scheduler",
+}
 
 
 class Assumed:
@@ -58,6 +65,24 @@ class Assumed:
     @cached_property
     def built(self):
         return str(cachedata.CachedDataset(datasets.ImageFolder(self.root), path="built").explain().path)
+
+    @cached_property
+    def bucket(self):
+        self._enter(s3_server(self.fixture("tmp_path_factory").mktemp("s3")))
+        return "s3://bucket"
+
+    @cached_property
+    def scheduler(self):
+        """Its worker is in this process, which saves importing torch again."""
+        client = self._enter(dask_client(n_workers=1, threads_per_worker=2, processes=False))
+        # Each heartbeat draws from `random`, and a probe would take that for the dataset's doing.
+        client.run(lambda dask_worker: dask_worker.periodic_callbacks["heartbeat"].stop())
+        return client.scheduler.address
+
+    def _enter(self, server):
+        stack = ExitStack()
+        self.fixture("request").addfinalizer(stack.close)
+        return stack.enter_context(server)
 
 
 class _WithLoadImage(datasets.ImageFolder):
