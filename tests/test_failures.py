@@ -187,7 +187,9 @@ def test_a_failing_worker_init_fn():
 
 
 @pytest.mark.parametrize("die", [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: os._exit(0)])
-def test_a_dead_worker_is_an_error(folder, die):
+def test_a_dead_worker_is_an_error(folder, die, monkeypatch):
+    # Torch looks for a worker that has ended quietly only every five seconds.
+    monkeypatch.setattr(data.dataloader._MultiProcessingDataLoaderIter._try_get_data, "__defaults__", (0.1,))
     batches = loader(failing(folder, die), 1, sampler=[21, 0], num_workers=2)
     with nothing_left(), pytest.raises(CacheError, match=r"(?s)worker.*017\.jpg"):
         list(batches)
