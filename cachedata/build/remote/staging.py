@@ -1,12 +1,13 @@
 """Builds a cache at a URL. The local folder has the lock, the notes and the index, and no samples."""
 
+import shutil
 import zlib
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-from ..caches.fetching import fetch
-from ..caches.remote import (
+from ...caches.fetching import fetch
+from ...caches.remote import (
     RemoteCache,
     content_of,
     examine_remote,
@@ -14,23 +15,24 @@ from ..caches.remote import (
     remote_caches_in,
     remove_remote,
 )
-from ..caches.root import MARKER_TEXT
-from ..errors import CacheError
-from ..fingerprint.walker import hash_of
-from ..split.plan import Plan
-from ..store import files
-from ..store.disk import DiskStore
-from ..store.fields import Field
-from ..store.manifest import LARGEST, Manifest
-from ..store.sampled import SampledStore, make_holes
-from ..store.urls import Listed, Url, at_once
-from .budget import Budget
-from .errand import Delivery
-from .limited import LimitedStaging
-from .options import Built
-from .outlets import Outlet, UrlOutlet
-from .reading import Reading
-from .shards import zarr_writer
+from ...caches.root import MARKER_TEXT
+from ...errors import CacheError
+from ...fingerprint.walker import hash_of
+from ...machine import format_bytes
+from ...split.plan import Plan
+from ...store import files
+from ...store.disk import DiskStore
+from ...store.fields import Field
+from ...store.manifest import LARGEST, Manifest
+from ...store.sampled import SampledStore, make_holes
+from ...store.urls import Listed, Url, at_once
+from ..budget import Budget
+from ..executors.errand import Delivery
+from ..limited import LimitedStaging
+from ..options import Built
+from ..outlets import Outlet, UrlOutlet
+from ..reading import Reading
+from ..shards import zarr_writer
 
 
 class RemoteStaging(LimitedStaging):
@@ -93,7 +95,15 @@ class RemoteStaging(LimitedStaging):
         return UrlOutlet(self._url)
 
     def _budget(self) -> Budget:
-        return super()._budget() if self._root.fetching else Budget(LARGEST, "a cache can be no larger")
+        if not self._root.fetching:
+            return Budget(LARGEST, "a cache can be no larger")
+        local = self._folder.parent
+        return Budget(
+            0.97 * (free := shutil.disk_usage(local).free),
+            f"{format_bytes(free)} is free in {local}, where it would be fetched to",
+            "set CACHEDATA_DIR to a folder on a larger disk",
+            "build it with `cachedata build`, which fetches nothing",
+        )
 
     def _has_files(self, listing: files.Listing) -> bool:
         return first_misfit(listing, self._left) is None
