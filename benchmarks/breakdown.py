@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 import workloads
+from figures import spread
 
 from cachedata import CachedDataset, DataLoader
 from cachedata.bench.measure import samples_per_second
@@ -60,10 +61,6 @@ def _name(work):
     return name if name != "window" else "resample" if work.filter else "copy and finish"
 
 
-def spread(values, form):
-    return f"{statistics.median(values):{form}} ({min(values):{form}}–{max(values):{form}})"  # noqa: RUF001
-
-
 def row(name, loader, rounds, seconds):
     speed(loader, seconds, 2)
     runs = [
@@ -90,7 +87,7 @@ def row(name, loader, rounds, seconds):
 
 def main():
     parser = workloads.parser(__doc__)
-    parser.set_defaults(workloads=["small", "eval", "train", "heavy"])
+    parser.set_defaults(workloads=["small", "eval", "train", "heavy"], images=1000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5)
     options = parser.parse_args()

@@ -11,6 +11,7 @@ from torch.utils.data import Subset
 
 from cachedata import CachedDataset, DataLoader
 from cachedata.bench.measure import memory_in_use, peak_memory
+from cachedata.loader.unjoined import ON_CPU
 
 
 def first_batch(name, folder):
@@ -31,7 +32,9 @@ def memory(name, folder, workers):
     used = max(peak_memory(loader, torch.device("cpu"), 60) for _ in range(3)) - baseline
     # Two ahead (for each worker, if any start), the one being handed over, and the one that the loop holds.
     in_flight = 2 * (max(workers, 1) if "per sample" in str(cached.explain()) else 1) + 2
-    needed = cached.explain().nbytes + in_flight * loader.batch_size * sample.nbytes
+    batch = loader.batch_size * sample.nbytes
+    joined = max(1, min(ON_CPU.batches, ON_CPU.nbytes // batch))  # These count as one.
+    needed = cached.explain().nbytes + in_flight * joined * batch
     print(
         f"{name}, {workers} workers: {used / 1e6:.0f} MB, {used / needed:.2f} of cache plus batches",
         flush=True,

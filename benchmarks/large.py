@@ -14,7 +14,8 @@ from unittest.mock import patch
 import numpy as np
 import psutil
 import torch
-from lasting import in_new_process, spread
+from figures import spread
+from lasting import in_new_process
 from PIL import Image
 from torch.utils import data
 from torchvision import transforms
@@ -69,11 +70,11 @@ def counts(options, scratch):
             dataset = Repeated(images, count, transform)
             runs = [in_new_process(costs, dataset, store, scratch) for _ in range(options.rounds)]
             build, opening, epochs, held = np.array(runs).T
-            opens = f"open {spread(opening * 1e6 / count, '.2f')} us, " * (store != "memory")
+            each = {"build": build, "open": opening, "epoch": epochs}
+            parts = [f"{name} {spread(times * 1e6 / count, '.2f')} us" for name, times in each.items()]
             print(
-                f"{count:,} samples, {store}: built in {spread(build, '.1f')} s. For each: build "
-                f"{spread(build * 1e6 / count, '.1f')} us, {opens}epoch {spread(epochs * 1e6 / count, '.2f')} "
-                f"us, {statistics.median(held) / count:.0f} B of private memory",
+                f"{count:,} samples, {store}: built in {spread(build, '.1f')} s. For each: "
+                f"{', '.join(parts)}, {statistics.median(held) / count:.0f} B of private memory",
                 flush=True,
             )
 
@@ -162,7 +163,7 @@ def streaming(options, scratch):
         DataLoader(cached(Repeated(images, size, stochastic(transform)), "memory", None), size, device="cpu")
     )
     for store in options.stores or ("lmdb", "zarr"):
-        root = (options.keep or scratch) / f"{store}-{count}"
+        root = scratch / f"{store}-{count}"
         in_new_process(lambda *given: len(cached(*given)), Repeated(images, count), store, root)
         files = [path for path in sorted(root.rglob("*")) if path.is_file() and path.stat().st_size]
         nbytes = sum(path.stat().st_size for path in files)
@@ -171,11 +172,8 @@ def streaming(options, scratch):
             plain.append(sequential(files))
             for way, times in runs.items():
                 times.append(in_new_process(cold_and_warm, root, files, transform, size, way, options.fits))
-        if plain:
-            print(
-                f"{store}, {nbytes / 1e9:.1f} GB in sequence: {spread(nbytes / 1e6 / np.array(plain), ',.0f')} MB/s"
-            )
-        for way, times in runs.items() if plain else ():
+        print(f"{store}, {nbytes / 1e9:.1f} GB in sequence: {spread(nbytes / 1e6 / np.array(plain))} MB/s")
+        for way, times in runs.items():
             cold, warm = np.array(times).T
             print(
                 f"  {way}: {spread(plain / cold, '.0%')} of that, {spread(count / cold, ',.0f')} samples/s; "
@@ -199,7 +197,6 @@ def main():
     group.add_argument("--gigabytes", type=float, default=2)
     group.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS))
     group.add_argument("--fits", action="store_true", help="let the cache count on staying in memory")
-    group.add_argument("--keep", type=Path, help="a folder that keeps the caches for the next run")
     options = parser.parse_args()
     torch.set_num_threads(1)  # Each run is forked, and OpenMP's threads do not survive that.
     for name in options.parts:

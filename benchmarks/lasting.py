@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import workloads
+from figures import spread
 from PIL import Image
 from torch.utils import data
 from torchvision.datasets import ImageFolder
@@ -21,10 +22,6 @@ from cachedata.bench.measure import samples_per_second
 from cachedata.bench.workloads import train_transform
 
 STORES = {"lmdb": {"backend": "lmdb"}, "zarr": {"backend": "zarr"}, "zarr+zstd": {"compression": "zstd"}}
-
-
-def spread(values, style):
-    return f"{statistics.median(values):{style}} ({min(values):{style}} - {max(values):{style}})"
 
 
 def epochs(options, scratch):

@@ -5,6 +5,7 @@ import tempfile
 
 import torch
 import workloads
+from figures import spread
 from torch.utils import data
 
 import cachedata
@@ -36,10 +37,6 @@ def loaders(dataset, size):
         "cache, workers": data.DataLoader(cached, size, True, **workers),
         "our loader": cachedata.DataLoader(cached, size, True, device="cpu"),
     }
-
-
-def spread(values, form):
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def main():
