@@ -9,7 +9,9 @@ import pickle
 import random
 import shutil
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import gpus
 import numpy as np
@@ -116,7 +118,8 @@ def test_every_back_end_keeps_the_budget_and_computes_just_the_rest(tmp_path, ki
     batches = epochs(cached)
     assert collections.Counter(dataset.reads) == dict.fromkeys(range(24 - explanation.computed, 24), 2)
     assert_same(batches, epochs(cache(dataset)))
-    assert_same_samples(cached, dataset, [0, 23, -1])
+    assert_same_samples(cached, dataset, [0, 23])
+    assert cached[-1][1] == 23
 
 
 def test_exactly_the_first_samples_that_fit_are_cached_by_any_number_of_workers():
@@ -392,6 +395,15 @@ def test_the_refusal_offers_a_budget_that_works(monkeypatch):
             cache(dataset, max_bytes=budget)
 
     assert cache(dataset, max_bytes="81.0 kB").explain().computed == 23
+
+
+def test_a_budget_beyond_the_disk_is_refused_before_measuring(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=300_000))
+    dataset = Listed([bytes(1000)] * 2000)
+    with pytest.raises(CacheError, match=r"max_bytes allows 1\.0 MB, and only 300\.0 kB of disk"):
+        lasting(dataset, tmp_path, max_bytes="1MB")
+    assert len(set(dataset.reads)) < 100
+    assert lasting(dataset, tmp_path, max_bytes="100kB").explain().computed
 
 
 def test_sizes_as_people_type_them():

@@ -271,7 +271,7 @@ def test_the_commands_take_it(tmp_path, folder, capsys):
 
 def test_the_refusal_gives_the_size_that_it_would_bring(monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 2_000_000)
-    dataset = Listed([Image.new("RGB", (700, 500 + n)) for n in range(5)], train())
+    dataset = Listed([Image.new("RGB", (420 + 90 * n, 280 + 60 * n)) for n in range(5)], train())
     with pytest.raises(CacheError) as refusal:
         cache(dataset)
     size = machine.format_bytes(cache(dataset, short_side=256).explain().nbytes)

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -28,17 +28,18 @@ class Budget:
     def __init__(self, limit: float, free: str, *options: str) -> None:
         self.limit = int(limit)
         self._free, self._options = free, options
-        #: A `short_side` that would help, and the share of the bytes that it would leave. `estimate` sets it.
+        #: A `short_side` that would help, and the bytes for each sample under it. `estimate` sets it.
         self.smaller: Callable[[], tuple[int, float] | None] = lambda: None
 
-    def require(self, nbytes: float, count: int) -> None:
+    def require(self, nbytes: float, count: int, max_bytes: int | None = None) -> None:
         """`nbytes` is the expected size of all `count` samples."""
-        if nbytes > self.limit:
+        if nbytes > self.limit and (max_bytes is None or max_bytes > self.limit):
             scaled = [
                 f"pass short_side={side}, which stores the images downscaled, in about "
-                f"{format_bytes(nbytes * share)}{' (still too much)' * (nbytes * share > self.limit)}"
-                for side, share in filter(None, [self.smaller()])
+                f"{format_bytes(size * count)}{' (still too much)' * (size * count > self.limit)}"
+                for side, size in filter(None, [self.smaller()])
             ]
+            allowed = f"max_bytes allows {format_bytes(max_bytes)}, " if max_bytes else ""
             options = (
                 f'pass max_bytes="{format_bytes(0.9 * self.limit)}", which caches what fits and computes the '
                 "rest in each epoch, with the same results",
@@ -50,7 +51,7 @@ class Budget:
             )
             raise CacheError(
                 f"The cache would take about {format_bytes(nbytes)} ({count:,} samples of "
-                f"{format_bytes(nbytes / count)}), and only {self._free}. You can:\n  - "
+                f"{format_bytes(nbytes / count)}), {allowed}and only {self._free}. You can:\n  - "
                 + ";\n  - ".join(options)
             )
 
@@ -84,7 +85,7 @@ def estimate(
     count = len(planner.sites.dataset)
     sizes = [size_of(record.data) for record in planner.records.values()] or [0]
     if budget is not None:
-        budget.smaller = partial(_smaller, planner, plan)
+        budget.smaller = partial(smaller, planner, plan, extra, size_of)
     close_call = budget is None or budget.limit / 4 < np.mean(sizes) * count < budget.limit * 4
     if len(set(sizes)) > 1 and close_call:
         sizes += (size_of(record.data) for record in _scattered(planner, plan))
@@ -106,15 +107,14 @@ def _scattered(planner: Planner, plan: Plan) -> Generator[Record, None, None]:
                 yield capture.record(index)
 
 
-def _smaller(planner: Planner, plan: Plan) -> tuple[int, float] | None:
-    """The largest of the usual sides that saves a tenth or more."""
-    for side in () if sized_already(plan) else _SHORT_SIDES:
-        try:
-            with closing(_scattered(planner, plan)) as records:
-                sizes = [(len(r.data), len(downscaled(r, plan, side).data)) for r in records]
-        except Unscalable:
-            return None
-        before, after = np.sum(sizes or [(1, 1)], axis=0)
-        if after <= 0.9 * before:
-            return side, float(after / before)
+def smaller(
+    planner: Planner, plan: Plan, extra: int, size_of: Callable[[bytes], int]
+) -> tuple[int, float] | None:
+    """The largest of the usual sides that saves a tenth. Downscaled sizes vary little, so the probes do."""
+    records = planner.records.values()
+    before = sum(size_of(record.data) for record in records)
+    with suppress(Unscalable):
+        for side in () if sized_already(plan) else _SHORT_SIDES:
+            if (after := sum(size_of(downscaled(r, plan, side).data) for r in records)) < 0.9 * before:
+                return side, after / len(records) + extra
     return None

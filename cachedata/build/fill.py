@@ -55,7 +55,7 @@ def fill(planner: Planner, options: Options, plan: Plan, workers: int) -> Built:
     count, budget = len(planner.sites.dataset), MemoryBudget()
     expected = count
     if options.max_bytes is None or options.max_bytes > budget.limit:
-        budget.require(estimate(planner, plan, budget, INDEX_BYTES) * count, count)
+        budget.require(estimate(planner, plan, budget, INDEX_BYTES) * count, count, options.max_bytes)
     elif not options.skip:
         size = np.mean([len(record.data) for record in planner.records.values()] or [0]) + INDEX_BYTES
         expected = min(count, int(options.max_bytes / size))
@@ -83,7 +83,7 @@ def fill(planner: Planner, options: Options, plan: Plan, workers: int) -> Built:
                 done += len(filled.span)
                 nbytes += filled.nbytes + INDEX_BYTES * int((filled.form_ids >= 0).sum())
                 if nbytes > budget.limit:  # The estimate was too low.
-                    budget.require(nbytes * count / done, count)
+                    budget.require(nbytes * count / done, count, options.max_bytes)
                 bar.total = max(expected, done)
                 bar.update(len(filled.span))
         bar.total, stored = done, form_ids >= 0

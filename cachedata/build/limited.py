@@ -14,7 +14,7 @@ from ..naming import files_of
 from ..split.plan import Plan
 from ..store.backend import ENTRY_BYTES
 from ..store.disk import DiskStore
-from .budget import estimate, stored_size
+from .budget import estimate, smaller, stored_size
 from .options import Built, Skipped
 from .progress import progress_bar
 from .reading import Reading, spans_for
@@ -49,7 +49,12 @@ class LimitedStaging(Staging):
         planner, options, whole = self._planner, self._options, self._count
         size_of = stored_size(options.compression)
         room = limit - _OVERHEAD[self._backend] - len(json.dumps(self._recipe(plan)))
-        if _AMPLE * whole * estimate(planner, plan, None, ENTRY_BYTES, size_of) <= room:
+        size = estimate(planner, plan, None, ENTRY_BYTES, size_of)
+        if not self.has_shards:  # Before measuring, which may take hours. Shards have taken their space.
+            budget = self._budget()
+            budget.smaller = partial(smaller, planner, plan, ENTRY_BYTES, size_of)
+            budget.require(size * whole, whole, limit)
+        if _AMPLE * whole * size <= room:
             if self._nbytes(built := super().fill(plan, workers), plan) <= limit:
                 return built
             self.discard()
