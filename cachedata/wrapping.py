@@ -167,8 +167,8 @@ def _on_disk(planner: Planner, options: Options, root: Path | Url) -> Built:
 def _about_short_side(planner: Planner, built: Built, side: int) -> str | None:
     if step := sized_already(built.plan):
         return f"short_side={side} has no effect: the cached step {step} sets the size. Leave it out."
-    if planner.records and not any(map(has_image, planner.records.values())):
-        return f"short_side={side} has no effect: the samples hold no images. Leave it out."
+    if planner.records and not any(has_image(record, built.plan) for record in planner.records.values()):
+        return f"short_side={side} has no effect: no sample has an image of 1, 3 or 4 channels. Leave it out."
     if steps := measured_in_pixels(built.plan, side):
         return (
             f"{' and '.join(steps)} {'is' if len(steps) == 1 else 'are'} measured in pixels, and now "

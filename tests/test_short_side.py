@@ -41,8 +41,8 @@ def mixed(kind="pil"):
     return [as_kind(pixels(*size, 3, n), kind) for n, size in enumerate(SIZES)]
 
 
-def shrunk(image, side=20):
-    return v1.Resize(side)(image) if min(v2.functional.get_size(image)) > side else image
+def shrunk(image, side=20, module=v1):
+    return module.Resize(side)(image) if min(v2.functional.get_size(image)) > side else image
 
 
 def train():
@@ -68,7 +68,7 @@ def test_it_equals_a_dataset_of_resized_images(tmp_path, kind):
 def test_tensors_and_arrays_are_scaled(kind):
     cached = cache(Listed(mixed(kind)), short_side=20)
     for (image, _), original in zip(cached, mixed("hwc" if kind == "array" else kind), strict=True):
-        expected = shrunk(original)
+        expected = shrunk(original, module=v2)
         assert_same(image, expected.permute(1, 2, 0).numpy() if kind == "array" else expected)
 
 
@@ -122,6 +122,7 @@ def _palette(labels):
         _palette,
         lambda labels: Image.fromarray(labels).convert("RGB"),
         lambda labels: labels,
+        lambda labels: labels[None][:0],
         lambda labels: np.stack([labels] * 3, 2),
         lambda labels: torch.from_numpy(labels).long(),
         lambda labels: torch.from_numpy(labels)[None].float(),
@@ -131,6 +132,38 @@ def test_plain_masks_keep_their_values_and_their_place(make):
     labels = pixels(40, 60, 1)[:, :, 0] // 128 * 200
     expected = np.array(Image.fromarray(labels).resize((30, 20), Image.Resampling.NEAREST))
     assert_same(cache(beside(make(labels)), short_side=20)[1][1], make(expected))
+
+
+@pytest.mark.parametrize(
+    ("image", "make"),
+    [
+        (pixels(40, 60, 1)[:, :, 0], Image.fromarray),
+        (pixels(40, 60, 1)[:, :, 0], lambda labels: labels[:, :, None]),
+        (torch.from_numpy(pixels(40, 60, 13)).permute(2, 0, 1), lambda labels: labels),
+        (torch.from_numpy(pixels(40, 60, 3)).permute(2, 0, 1)[:, None].repeat(1, 5, 1, 1), torch.from_numpy),
+        (pictures(1, (40, 60))[0], Image.fromarray),
+    ],
+)
+def test_a_mask_is_not_taken_for_the_image(image, make):
+    labels = pixels(40, 60, 1, 1)[:, :, 0] // 128 * 200
+    expected = make(np.array(Image.fromarray(labels).resize((30, 20), Image.Resampling.NEAREST)))
+    for first, second in ((0, 1), (1, 0), ("x", "mask"), ("input", "gt_img")):
+        sample = {first: image, second: make(labels)}
+        stored = cache([sample if isinstance(first, str) else (sample[0], sample[1])], short_side=20)[0]
+        assert_same(stored[second], expected)
+        assert {20, 30} <= set(np.shape(stored[first]))
+
+
+def test_a_clip_is_scaled_frame_by_frame():
+    frames = pictures(5, (40, 60), "chw")
+    expected = torch.stack([v2.Resize(20)(frame) for frame in frames])
+    assert_same(cache([torch.stack(frames)], short_side=20)[0], expected)
+
+
+@pytest.mark.parametrize("value", [torch.rand(30, 30, 30), torch.ones(40, 40).long(), torch.rand(500)])
+def test_what_is_no_image_is_left_alone_with_a_warning(value):
+    with pytest.warns(CacheWarning, match="no sample has an image"):
+        assert_same(cache([(value, 1)], short_side=20)[0], (value, 1))
 
 
 def test_a_second_photograph_is_scaled_as_the_first():
@@ -154,7 +187,12 @@ def test_a_second_photograph_is_scaled_as_the_first():
         {"x": 17, "y": 5},
         torch.tensor([17, 5]),
         (3, 4, 20, 10),
+        {"left": 3, "top": 4},
+        {"bbox": "3 4 20 10"},
         np.ones((10, 15), np.uint8),
+        torch.ones(2, 10, 15, dtype=torch.bool),
+        np.full((2, 40, 60), 2.5, np.float32),
+        {"density": np.zeros((40, 60))},
         Image.new("RGB", (120, 80)),
         tv_tensors.Mask(torch.zeros(10, 15)),
         tv_tensors.BoundingBoxes([[1, 1, 2, 2]], format="XYXY", canvas_size=(9, 9)),
@@ -165,9 +203,12 @@ def test_what_might_not_line_up_is_refused(extra):
         cache(beside(extra), short_side=20, on_error="skip")
 
 
-def test_loose_corners_are_refused():
+@pytest.mark.parametrize(
+    "rest", [(3, 4, 20, 10), tuple(np.array([3, 4, 20, 10])), (7.5, 2.5), ([("cat", 3, 4, 20, 10)],)]
+)
+def test_loose_corners_are_refused(rest):
     with pytest.raises(CacheError, match="loose numbers"):
-        cache([(image, 3, 4, 20, 10) for image in mixed()], short_side=20)
+        cache([(image, *rest) for image in mixed()], short_side=20)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +217,7 @@ def test_loose_corners_are_refused():
         ("a cat", 812, 2.5, None),
         torch.tensor([0, 1, 1, 0]),
         {"y": 7, "orig_width": 60},
+        {"keypoints": np.full((12, 17, 3), 0.5), "embedding": np.ones((12, 16))},
         {"boxes": np.array([[0.1, 0.2, 0.5, 0.5]]), "image_id": 42, "input_ids": [101, 7592, 102]},
     ],
 )
@@ -287,5 +329,3 @@ def test_uses_that_make_no_sense():
             cache(range(3), short_side=wrong)
     with pytest.raises(CacheError, match="cannot be used with only="):
         cache(Listed(mixed()), only="load", short_side=20)
-    with pytest.warns(CacheWarning, match="hold no images"):
-        assert list(cache(range(3), short_side=20)) == [0, 1, 2]

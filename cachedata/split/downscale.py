@@ -1,6 +1,7 @@
 """`short_side=`: makes a record's pictures smaller, with their masks and boxes, or refuses to."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -19,10 +20,15 @@ from ..store.layout import Form, Hole, Record
 from .plan import Plan
 
 _POINTS = tv_tensors.BoundingBoxes, tv_tensors.KeyPoints
+_TARGETS = *_POINTS, tv_tensors.Mask
 _PHOTO_MODES = ("RGB", "RGBA", "L", "LA", "CMYK", "YCbCr", "F")
 _CHANNELS = (1, 3, 4)
-#: A second colour picture with no more colours than this is taken for a map of labels.
-_MOST_LABEL_COLOURS = 256
+_BLENDABLE = ("uint8", "float16", "float32", "float64")
+#: Among several pictures, a map of labels may have so many values: any of them, and the likely image.
+_LABEL_COLOURS, _LABEL_LEVELS = 256, 32
+_PIXELS_COUNTED = 1 << 14
+#: A table of boxes or points is no wider than this.
+_COLUMNS = 8
 #: So many loose numbers beside an image may be the corners of a box.
 _CORNERS = 4
 
@@ -35,13 +41,15 @@ _IMAGE = _words("image|img|pixel|view|frame")
 _MASK = _words("mask|label|seg|segmentation|instance|trimap|depth")
 _PLACE = _words(
     "b?box|bndbox|keypoint|kpt|landmark|point|joint|polygon|segmentation|coord|coordinate|cent(er|re)|roi"
-    "|x|[xy](min|max|\\d)|width|height"  # A lone y is a label.
+    "|x|c[xy]|[xy](min|max|\\d)|width|height|left|top|right|bottom|corner|rect"  # A lone y is a label.
 )
 _NO_PLACE = _words(
     "class|category|categorie|id|index|indice|token|attention|caption|attr|attribute|embedding|weight"
     "|iscrowd|difficult|area|orig|original"
 )
 _ORIGINAL = _words("orig|original")
+_PER_PIXEL = _words("flow|disp|disparity|disparitie|density")
+_NUMBERS = re.compile(r"[-\d\s.,;()\[\]]+")
 _Size = tuple[int, int]
 
 
@@ -71,12 +79,24 @@ class _Leaf(NamedTuple):
 def downscaled(record: Record, plan: Plan, short_side: int) -> Record:
     """The record itself if no image in it has a longer short side. Raises Unscalable."""
     holes: dict[int, Hole] = {}
-    alive: list[object] = []
+    values, leaves = _decoded(record, plan, holes)
+    if not (smaller := _Scaling(leaves, short_side).replacements()):
+        return record
+    encoder, calls = Encoder(holes), record.form.children[:-1]
+    *inputs, sample = (encoder.add(_replaced(value, smaller)) for value in values)
+    return encoder.finish([*(Form("call", c.meta, (i,)) for c, i in zip(calls, inputs, strict=True)), sample])
+
+
+def has_image(record: Record, plan: Plan) -> bool:
+    return any(_likeness(leaf)[0] for leaf in _decoded(record, plan, {})[1])
+
+
+def _decoded(record: Record, plan: Plan, holes: dict[int, Hole]) -> tuple[list[Any], list[_Leaf]]:
+    """Each call's input and the sample, and all that those hold. Fills `holes`, by their stand-ins' `id`."""
 
     def stand_in(hole: Hole) -> object:
-        alive.append(object())
-        holes[id(alive[-1])] = hole
-        return alive[-1]
+        holes[id(thing := object())] = hole
+        return thing
 
     decoder = Decoder.of_record(record, stand_in)
     *calls, sample = record.form.children
@@ -86,19 +106,7 @@ def downscaled(record: Record, plan: Plan, short_side: int) -> Record:
         for call, value in zip(calls, values, strict=False)
         for path, leaf in _leaves(value, (f"the input of {plan[call.meta].name}",))
     ]
-    leaves += [_Leaf(leaf, path, None) for path, leaf in _leaves(values[-1], ("sample",))]
-    if not (smaller := _Scaling(leaves, short_side).replacements()):
-        return record
-    encoder = Encoder(holes)
-    *inputs, sample = (encoder.add(_replaced(value, smaller)) for value in values)
-    return encoder.finish([*(Form("call", c.meta, (i,)) for c, i in zip(calls, inputs, strict=True)), sample])
-
-
-def has_image(record: Record) -> bool:
-    return any(
-        node.tag == "pil" or (node.tag in ("tensor", "array") and node.meta[1] > 1)
-        for node in record.form.walk()
-    )
+    return values, leaves + [_Leaf(leaf, path, None) for path, leaf in _leaves(values[-1], ("sample",))]
 
 
 class _Scaling:
@@ -121,21 +129,32 @@ class _Scaling:
         ]
         if all(min(own or size) <= self._short_side for own in sizes):
             return {}
-        smaller: dict[int, Any] = {}
-        numbers = []
+        pictures: dict[int, tuple[_Leaf, _Size, int]] = {}
+        others = []
         for leaf, own in zip(self._leaves, sizes, strict=True):
-            if id(leaf.value) in smaller:
-                continue
             if own and (axis := self._rows_axis(leaf, own)) is not None:
-                smaller[id(leaf.value)] = self._scaled(leaf, own, axis)
-            elif self._may_be_a_place(leaf):
+                pictures.setdefault(id(leaf.value), (leaf, own, axis))
+            else:
+                others.append(leaf)
+        self._check_unscaled([leaf for leaf in others if id(leaf.value) not in pictures])
+        unmarked = [leaf for leaf, *_ in pictures.values() if not isinstance(leaf.value, _TARGETS)]
+        return {key: self._scaled(*picture, unmarked) for key, picture in pictures.items()}
+
+    def _check_unscaled(self, leaves: list[_Leaf]) -> None:
+        loose: dict[tuple[Any, ...], list[np.ndarray]] = defaultdict(list)
+        for leaf in leaves:
+            array = _as_numbers(leaf.value)
+            if self._may_be_a_place(leaf, array):
                 raise self._refusal(f"{leaf.name} may hold places in the image, and would not scale with it")
-            elif type(leaf.value) in (int, float) and not leaf.is_named(_NO_PLACE) and len(leaf.path) == 2:
-                numbers += [leaf] * (type(leaf.path[1]) is int)
-        fractions = [leaf for leaf in numbers if type(leaf.value) is float and abs(leaf.value) > 1]
-        if len(numbers) >= _CORNERS or len(fractions) > 1:
-            raise self._refusal("its loose numbers may be places in the image, and would not scale with it")
-        return smaller
+            is_number = array is not None and array.size == 1 and array.dtype.kind != "b"
+            if is_number and type(leaf.path[-1]) is int and not leaf.is_named(_NO_PLACE):
+                loose[leaf.path[:-1]].append(array)  # type: ignore[arg-type]
+        for numbers in loose.values():
+            large = [number for number in numbers if abs(number) > 1]
+            if (large and len(numbers) >= _CORNERS) or sum(n.dtype.kind == "f" for n in large) > 1:
+                raise self._refusal(
+                    "its loose numbers may be places in the image, and would not scale with it"
+                )
 
     def _rows_axis(self, leaf: _Leaf, size: _Size) -> int | None:
         """Which axis runs down a picture of this size. None if it is no picture."""
@@ -150,7 +169,7 @@ class _Scaling:
         axes = (-3, -2) if isinstance(value, np.ndarray) else (-2, -3)
         return next((a for a in axes if value.ndim >= -a and tuple(value.shape[a:][:2]) == size), None)
 
-    def _scaled(self, leaf: _Leaf, size: _Size, axis: int) -> Any:
+    def _scaled(self, leaf: _Leaf, size: _Size, axis: int, unmarked: list[_Leaf]) -> Any:
         value, short, long = leaf.value, min(size), max(size)
         if short <= self._short_side:
             return value
@@ -158,7 +177,7 @@ class _Scaling:
         height, width = sides if size[0] <= size[1] else sides[::-1]
         if isinstance(value, tv_tensors.TVTensor):
             return F.resize(value, [height, width])
-        smooth = self._is_photo(leaf, axis)
+        smooth = self._is_photo(leaf, axis, unmarked)
         if isinstance(value, Image.Image):
             filter = Image.Resampling.BILINEAR if smooth else Image.Resampling.NEAREST
             return value.resize((width, height), filter)
@@ -169,37 +188,39 @@ class _Scaling:
         )
         return value[(..., rows[:, None], columns, *[slice(None)] * (axis == -3))]
 
-    def _is_photo(self, leaf: _Leaf, axis: int) -> bool:
-        """Whether its pixels may be blended. Those of a mask must keep their values."""
-        value, main = leaf.value, self._main
-        assert main is not None
-        if isinstance(value, Image.Image):
-            blendable, channels = value.mode in _PHOTO_MODES, len(value.getbands())
-        else:
-            blendable = str(value.dtype).removeprefix("torch.") in ("uint8", "float16", "float32", "float64")
-            channels = 1 if value.ndim == 2 else value.shape[-1 if axis == -3 else -3]
-        if not blendable or leaf is main or leaf.is_named(_MASK) or leaf.is_under(_MASK):
-            return blendable and leaf is main
-        if leaf.is_named(_IMAGE):
-            return True
-        if channels != 3:
-            return False
-        if isinstance(value, Image.Image):
-            return value.getcolors(_MOST_LABEL_COLOURS) is None
-        colours = np.moveaxis(np.asarray(value), -1 if axis == -3 else -3, -1).reshape(-1, 3)
-        return len(np.unique(colours @ np.array([1, 1 << 10, 1 << 20], np.float64))) > _MOST_LABEL_COLOURS
-
-    def _may_be_a_place(self, leaf: _Leaf) -> bool:
+    def _is_photo(self, leaf: _Leaf, axis: int, unmarked: list[_Leaf]) -> bool:
+        """Whether its pixels may be blended. In doubt not: that costs a photo little, and ruins a mask."""
         value = leaf.value
-        if isinstance(value, str):  # VOC's annotations are text.
-            return leaf.is_under(_PLACE) and value.replace(".", "").isdigit()
-        if isinstance(value, torch.Tensor):
-            value = value.double().numpy() if value.is_floating_point() else value.numpy()
-        elif not isinstance(value, int | float | list | tuple | np.ndarray | np.number):
+        if leaf.is_named(_MASK) or leaf.is_under(_MASK):
             return False
-        array = np.asarray(value)
+        if leaf.is_under(_PER_PIXEL):
+            raise self._refusal(f"the values of {leaf.name} depend on the size of a pixel")
+        is_pil = isinstance(value, Image.Image)
+        if not (value.mode in _PHOTO_MODES if is_pil else _dtype(value) in _BLENDABLE and all(value.shape)):
+            return False
+        if len(unmarked) == 1:
+            return True
+        array = np.atleast_3d(np.asarray(value))
+        array = array if is_pil or axis == -3 or value.ndim == 2 else np.moveaxis(array, -3, -1)
+        pixels = array.reshape(-1, array.shape[-1])
+        pixels = pixels[:: len(pixels) // _PIXELS_COUNTED | 1, :3].astype(np.float64)
+        colours = len(np.unique(pixels @ 1024.0 ** np.arange(pixels.shape[1])))
+        if leaf.is_named(_IMAGE) or leaf is next(each for each in unmarked if not each.is_named(_MASK)):
+            return colours > _LABEL_LEVELS
+        if array.shape[-1] < 3 and ((np.abs(pixels) > 1) & (pixels != pixels.round())).any():
+            raise self._refusal(f"the values of {leaf.name} may be in pixels, as those of optical flow are")
+        return array.shape[-1] == 3 and colours > _LABEL_COLOURS
+
+    def _may_be_a_place(self, leaf: _Leaf, array: np.ndarray | None) -> bool:
+        if isinstance(leaf.value, str):  # VOC's annotations are text.
+            return leaf.is_under(_PLACE) and bool(_NUMBERS.fullmatch(leaf.value))
+        if array is None:
+            return False
+        is_map = array.ndim > 1 and sorted(array.shape)[-2] > _COLUMNS
+        if is_map and not leaf.is_named(_NO_PLACE) and (leaf.is_named(_MASK) or not leaf.is_under(_PLACE)):
+            return True
         # Shares of the image's size, and one-hot labels, hold at any scale.
-        if array.dtype.kind not in "iuf" or not (np.abs(array) > 1).any():
+        if not (np.abs(array) > 1).any():
             return False
         if leaf.is_under(_PLACE) or array.size == 1:
             return leaf.is_under(_PLACE) and not leaf.is_named(_ORIGINAL)
@@ -218,8 +239,8 @@ class _Scaling:
 def _likeness(leaf: _Leaf) -> tuple[bool, ...]:
     """The signs that it is the sample's image, the strongest first."""
     value = leaf.value
-    size = None if isinstance(value, (*_POINTS, tv_tensors.Mask)) else _own_size(value)
-    if size is None:
+    size = None if isinstance(value, _TARGETS) else _own_size(value)
+    if size is None or (getattr(value, "ndim", 0) == 2 and _dtype(value) in ("bool", "int32", "int64")):
         return (False,)
     looks = value.mode in _PHOTO_MODES if isinstance(value, Image.Image) else value.ndim > 2
     return True, not leaf.is_named(_MASK), leaf.is_named(_IMAGE), looks
@@ -240,6 +261,18 @@ def _own_size(value: Any) -> _Size | None:
     if last and (isinstance(value, np.ndarray) or not first):
         return shape[-3], shape[-2]
     return (shape[-2], shape[-1]) if first else None
+
+
+def _dtype(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def _as_numbers(value: Any) -> np.ndarray | None:
+    if isinstance(value, torch.Tensor):
+        value = value.double().numpy() if value.is_floating_point() else value.numpy()
+    if not isinstance(value, int | float | list | tuple | np.ndarray | np.number):
+        return None
+    return array if (array := np.asarray(value)).dtype.kind in "biuf" else None
 
 
 def _resampled(value: Any, axis: int, size: list[int]) -> Any:

@@ -13,7 +13,7 @@ _RESIZES = {
 _CROPS = {"RandomCrop", "CenterCrop", "FiveCrop", "TenCrop", "Crop", "CropNonEmptyMaskIfExists"}
 _IN_PIXELS = _CROPS | {
     *("Pad", "PadIfNeeded", "CropAndPad", "RandomSizedCrop", "ElasticTransform"),
-    *("GaussianBlur", "Blur", "MedianBlur", "MotionBlur"),
+    *("GaussianBlur", "Blur", "MedianBlur", "MotionBlur", "TrivialAugmentWide"),
 }
 
 
