@@ -14,7 +14,7 @@ from .build.basis import Basis
 from .build.builder import planning
 from .build.in_memory import build_in_memory
 from .build.lasting import find_or_build
-from .build.late import partial_store
+from .build.late import partial_store, release_idle
 from .build.limited import NothingFits
 from .build.options import Built, Options
 from .build.probing import spread
@@ -62,8 +62,7 @@ class Wrapping:
         """With `rewired`, only transforms differ from the last time. `replaced` was assigned over."""
         _check_transform(transform)
         started = time.perf_counter()
-        if (before := vars(self).get("_pipeline")) and before.partial:
-            before.partial.maker.release()  # What it has open may not be open twice.
+        release_idle()
         source: Any = dataset if transform is None else Extended(dataset, transform)
         try:
             if type(dataset) is Stored:

@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import shutil
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +18,17 @@ import gpus
 import numpy as np
 import pytest
 import torch
-from disk import builds, every_store, files_in, folder_of, lasting, on_disk, read_manifest, write_manifest
+from disk import (
+    builds,
+    every_store,
+    files_in,
+    folder_of,
+    lasting,
+    needs,
+    on_disk,
+    read_manifest,
+    write_manifest,
+)
 from PIL import Image
 from support import (
     Custom,
@@ -44,6 +55,7 @@ from cachedata.build import builder
 from cachedata.build.probing import spread
 from cachedata.cli import main
 from cachedata.sizes import parse_bytes
+from cachedata.store.disk import DiskStore
 
 pytestmark = pytest.mark.filterwarnings("error::cachedata.CacheWarning")
 
@@ -176,6 +188,55 @@ def test_other_loaders_copies_and_resumed_epochs_agree():
     assert_same(list(second), expected[1:])
 
 
+def test_threads_get_their_own_samples():
+    def read(self, index):
+        result = self.transform(Image.new("L", (2, 2), index))
+        time.sleep(0.001)
+        return result, index
+
+    dataset = Custom(read, range(30), v1.ToTensor())
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(
+            list(pool.map(cache(dataset, max_bytes=0).__getitem__, range(30))),
+            [dataset[n] for n in range(30)],
+        )
+
+
+@needs("lmdb")
+def test_caches_take_turns_at_a_file_that_can_be_open_only_once(tmp_path):
+    import lmdb
+
+    with lmdb.open(str(tmp_path)) as base, base.begin(write=True) as writing:
+        for n in range(12):
+            writing.put(bytes([n]), bytes([n]))
+
+    class Lazy(Listed):
+        base = None
+
+        def __getitem__(self, index):
+            self.base = self.base or lmdb.open(str(tmp_path), readonly=True, lock=False)
+            with self.base.begin() as reading:
+                return reading.get(bytes([index]))[0]
+
+    dataset = Lazy(range(12))
+    first = cache(dataset, max_bytes=0)
+    assert first[11] == 11
+    second = cache(dataset, max_bytes=0, num_workers=1)
+    assert [first[3], second[4], first[5]] == [3, 4, 5]
+    assert next(iter(loader(second, 12))).tolist() == list(range(12))
+    del first
+    assert next(iter(loader(second, 12))).tolist() == list(range(12))
+
+
+def test_the_stored_part_of_a_batch_is_requested_before_the_rest_is_computed(tmp_path, monkeypatch):
+    dataset = Listed(ragged())
+    cached = lasting(dataset, tmp_path, max_bytes=200_000)
+    monkeypatch.setattr(DiskStore, "request", lambda _, places: dataset.reads.append(places.tolist()))
+    dataset.reads.clear()
+    cached.__getitems__([23, 0, 1])
+    assert list(dataset.reads)[:2] == [[0, 1], 23]
+
+
 def test_on_a_gpu_a_partial_cache_is_streamed(monkeypatch):
     gpu, dataset = gpus.Late(monkeypatch), Listed(ragged(), train())
 
@@ -232,6 +293,22 @@ def test_an_unreadable_sample_beyond_the_budget_fails_in_its_turn():
     cached = cache(Custom(lambda _, n: 1 // (n != UNSEEN), range(300)), max_bytes=100, num_workers=2)
     with pytest.raises(CacheError, match=f"sample {UNSEEN} failed to load: ZeroDivisionError"):
         list(loader(cached, 50))
+
+
+def test_a_sample_that_fails_only_in_a_worker_gets_the_same_draws():
+    def read(self, index):
+        if index == 23 and data.get_worker_info():
+            raise OSError("try again")
+        return self.transform(self.items[index])
+
+    dataset = Custom(read, ragged(), train())
+    assert_same(epochs(cache(dataset, max_bytes=0, num_workers=1), count=1), epochs(cache(dataset), count=1))
+
+
+def test_a_sample_that_cannot_be_stored_runs_as_written_with_a_warning():
+    cached = cache([range(3) if n == UNSEEN else n for n in range(300)], max_bytes=0)
+    with pytest.warns(CacheWarning, match=f"sample {UNSEEN} is beyond max_bytes.*range"):
+        assert cached[UNSEEN] == range(3)
 
 
 @pytest.mark.parametrize("kind", ["memory", "zarr"])

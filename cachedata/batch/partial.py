@@ -1,8 +1,8 @@
 """A cache that holds only the first samples. The others become the same records when a batch needs them."""
 
 import warnings
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 
 from ..errors import CacheWarning
 from ..kernels.buffers import BufferPool
+from ..store.disk import DiskStore
 from ..store.extents import Extents
 from ..store.layout import Form, Record, Rows, Store
 
@@ -35,9 +36,6 @@ class Maker(Protocol):
     def workers(self, count: int) -> int:
         """How many processes should make `count` records."""
 
-    def release(self) -> None:
-        """Closes what the dataset has opened."""
-
 
 class PartialStore:
     """`forms` grows as samples bring new ones, so their numbers differ between processes."""
@@ -52,7 +50,7 @@ class PartialStore:
         self.forms: list[Form] = []
         self._numbers: dict[Form, int] = {}
         self._extents: dict[int, Extents] = {}
-        self._buffers = BufferPool()
+        self._buffers, self._room = BufferPool(), 0
         self._warned = False
         for form in (*expected, *islice(stored.forms, _FIRST_FORMS)):
             self._number(form)
@@ -66,42 +64,54 @@ class PartialStore:
     def make(self, places: np.ndarray) -> Made:
         """The records of those that are not stored. This runs the user's code."""
         missing = np.unique(places[places >= self.count]).tolist()
+        if isinstance(self.stored, DiskStore) and 0 < (held := places < self.count).sum() < len(places):
+            self.stored.request(places[held])  # The disk works meanwhile.
         return self.maker.make(missing) if missing else Made({})
 
     def gather(self, places: np.ndarray, made: Made | None = None) -> "Gathered":
         """In one buffer, so that a batch is made exactly as it is from a whole cache."""
         records, surprise = self.make(places) if made is None else made
+        failed = [place for place, record in records.items() if record is None]
+        if failed and made is not None and not surprise:  # What fails in a worker may work here.
+            again, surprise = self.maker.make(failed)
+            records = {**records, **again}
         if surprise and not self._warned:
             self._warned = True
             warnings.warn(surprise, CacheWarning, stacklevel=2)
         places = np.unique(places)
-        records = {**self._read(places[places < self.count]), **records}
-        nbytes = sum(len(record.data) for record in records.values() if record)
-        data = self._buffers.take(nbytes + _SPARE, torch.uint8).numpy()
         starts, form_ids = np.zeros(len(places), np.int64), np.full(len(places), NO_RECORD)
-        view, at = data.data, 0
-        for row, record in enumerate(map(records.__getitem__, places.tolist())):
+        data, at = self._buffer(0), 0
+        # One by one: a whole batch of temporary records would be fresh pages each time.
+        for place, record in chain(self._read(places[places < self.count]), records.items()):
             if record:
+                if (end := at + len(record.data)) + _SPARE > len(data):
+                    old, data = data, self._buffer(end)
+                    data[:at] = old[:at]
+                row = places.searchsorted(place)
                 starts[row], form_ids[row] = at, self._number(record.form)
-                view[at : at + len(record.data)] = record.data
-                at += len(record.data)
-        return Gathered(self.forms, places, data, starts, form_ids)
+                data.data[at:end], at = record.data, end
+        return Gathered(self.forms, places, data[: at + _SPARE], starts, form_ids)
 
-    def _read(self, places: np.ndarray) -> dict[int, Record]:
-        records: dict[int, Record] = {}
+    def _buffer(self, nbytes: int) -> np.ndarray:
+        """All are of the largest size yet, rounded up, so that they can be reused."""
+        room = self._room = max(self._room, 1 << (nbytes + _SPARE).bit_length())
+        return self._buffers.take(room, torch.uint8).numpy()
+
+    def _read(self, places: np.ndarray) -> Iterator[tuple[int, Record]]:
         form_ids = self.stored.form_ids(places)
         for form_id in np.unique(form_ids).tolist():
             members = places[form_ids == form_id]
             rows = self.stored.rows(members)
             if form_id not in self._extents:
                 self._extents[form_id] = Extents(rows.form)
-            records.update(zip(members.tolist(), self._extents[form_id].records(rows), strict=True))
-        return records
+            yield from zip(members.tolist(), self._extents[form_id].records(rows), strict=True)
 
     def _number(self, form: Form) -> int:
-        if (number := self._numbers.setdefault(form, len(self.forms))) == len(self.forms):
+        if form not in self._numbers:
+            end = len(self.forms)
             self.forms.append(form)
-        return number
+            self._numbers[form] = self.forms.index(form, end)  # Another thread may have added one too.
+        return self._numbers[form]
 
 
 class Gathered:

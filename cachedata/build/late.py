@@ -1,7 +1,9 @@
 """Makes the records that a budget left out, in each epoch, and watches them as the build would have."""
 
 import os
-from typing import Any
+import threading
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from ..split.detect import Watch
 from ..split.downscale import Unscalable
 from ..split.planner import Planner
 from ..split.sites import Sites
+from ..store.encode import Unstorable
 from ..store.layout import Record
 from .builder import Pace, calls_of
 from .options import Built, Options
@@ -18,6 +21,31 @@ from .reading import Reading, Surprise
 
 #: Each has batches in flight, which no budget counts.
 _MOST_WORKERS = 16
+
+
+class _Process:
+    """What all makers in a process share."""
+
+    #: A capture has state, and borrows the global generators.
+    lock = threading.RLock()
+    #: Those that have a working copy of their dataset, and are not reading it.
+    idle: ClassVar["WeakSet[Late]"] = WeakSet()
+    forked = False
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.lock, cls.forked = threading.RLock(), True
+
+
+os.register_at_fork(after_in_child=_Process.after_fork)
+
+
+def release_idle() -> None:
+    """Closes what the working copies have opened: lmdb, for one, refuses to open a file twice."""
+    with _Process.lock:
+        _Process.forked = False
+        while _Process.idle:
+            _Process.idle.pop().release()
 
 
 def partial_store(planner: Planner, built: Built, options: Options) -> PartialStore:
@@ -39,7 +67,6 @@ class Late:
         self._gaps = np.array([entry.index - n for n, entry in enumerate(built.skipped)], np.int64)
         self._proved = {calls_of(record.form): True for record in planner.records.values()}
         self._reading: Reading | None = None
-        self._pid = os.getpid()
 
     def workers(self, count: int) -> int:
         workers = self._pace.workers(count, self._asked)
@@ -47,16 +74,29 @@ class Late:
 
     def release(self) -> None:
         self.sites.release()
-        self._reading, self._pid = None, os.getpid()
+        self._reading = None
+
+    __del__ = release  # The working copy is in a cycle, and would keep its files until a collection.
 
     def make(self, places: list[int]) -> Made:
-        if self._pid != os.getpid():  # A forked process opens the dataset's files for itself.
-            self.release()
+        with _Process.lock:
+            if _Process.forked:  # It opens the dataset's files for itself.
+                release_idle()
+            _Process.idle.discard(self)
+            try:
+                made = self._make(places)
+            finally:
+                _Process.idle.add(self)
+            if None in made.records.values():  # Those are about to be read from the dataset itself.
+                release_idle()
+            return made
+
+    def _make(self, places: list[int]) -> Made:
         indices = (places + np.searchsorted(self._gaps, places, "right")).tolist()
         try:
             return Made(dict(zip(places, self._records(indices), strict=True)))
         except Surprise:
-            pass
+            release_idle()  # Another cache of this dataset may be in the way.
         records: dict[int, Record | None] = {}
         warning = None
         for place, index in zip(places, indices, strict=True):
@@ -67,7 +107,8 @@ class Late:
                     raise surprise.__cause__ from None
                 records[place] = None
                 # One that fails will raise its own error, when it runs as written.
-                warning = warning if surprise.error else self._warning(index, surprise.cause)
+                if not surprise.error or isinstance(surprise.__cause__, Unstorable):
+                    warning = self._warning(index, surprise.cause)
         return Made(records, warning)
 
     def _records(self, indices: list[int]) -> list[Any]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch.utils.data import default_collate, get_worker_info
@@ -122,7 +123,8 @@ class FromWorkers:
         return content if finished else clock.timed(stage, self._finish, task, *content)
 
     def _finish(self, task: Task, made: Any, progress: Any) -> Any:
-        batch = Batch(self._job.pipeline, task, self._runner, made)
+        start = partial(Batch, self._job.pipeline, task, self._runner, made)
+        batch = start() if made is None else self._trip.clock.timed("dataset", start)
         if progress is not None:
             batch.take_over(progress)
         return batch.launch().collated(timed_collate(self._job.collate, self._trip.clock))
