@@ -14,7 +14,7 @@ from .batch.pipeline import Pipeline
 from .build.builder import planning
 from .build.in_memory import build_in_memory
 from .build.lasting import find_or_build
-from .build.late import partial_store
+from .build.late import partial_store, release_idle
 from .build.limited import NothingFits
 from .build.options import Built, Options
 from .build.probing import spread
@@ -62,8 +62,7 @@ class Wrapping:
         """With `rewired`, only transforms differ from the last time. `replaced` was assigned over."""
         _check_transform(transform)
         started = time.perf_counter()
-        if (before := vars(self).get("_pipeline")) and before.partial:
-            before.partial.maker.release()  # What it has open may not be open twice.
+        release_idle()
         source: Any = dataset if transform is None else Extended(dataset, transform)
         try:
             if type(dataset) is Stored:
@@ -167,8 +166,8 @@ def _on_disk(planner: Planner, options: Options, root: Path | Url) -> Built:
 def _about_short_side(planner: Planner, built: Built, side: int) -> str | None:
     if step := sized_already(built.plan):
         return f"short_side={side} has no effect: the cached step {step} sets the size. Leave it out."
-    if planner.records and not any(map(has_image, planner.records.values())):
-        return f"short_side={side} has no effect: the samples hold no images. Leave it out."
+    if planner.records and not any(has_image(record, built.plan) for record in planner.records.values()):
+        return f"short_side={side} has no effect: no sample has an image of 1, 3 or 4 channels. Leave it out."
     if steps := measured_in_pixels(built.plan, side):
         return (
             f"{' and '.join(steps)} {'is' if len(steps) == 1 else 'are'} measured in pixels, and now "

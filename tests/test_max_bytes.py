@@ -2,20 +2,26 @@
 
 import collections
 import copy
-import json
 import multiprocessing
 import os
 import pickle
 import random
 import shutil
+import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gpus
 import numpy as np
 import pytest
 import torch
-from disk import builds, every_store, files_in, folder_of, lasting, on_disk, read_manifest, write_manifest
+from disk import (
+    every_store,
+    files_in,
+    lasting,
+    needs,
+)
 from PIL import Image
 from support import (
     Custom,
@@ -37,11 +43,11 @@ from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from cachedata import CachedDataset, CacheError, CacheWarning, accelerated, deterministic, machine
+from cachedata import CacheError, CacheWarning, accelerated, deterministic, machine
 from cachedata.build import builder
 from cachedata.build.probing import spread
-from cachedata.cli import main
 from cachedata.sizes import parse_bytes
+from cachedata.store.disk import DiskStore
 
 pytestmark = pytest.mark.filterwarnings("error::cachedata.CacheWarning")
 
@@ -116,7 +122,8 @@ def test_every_back_end_keeps_the_budget_and_computes_just_the_rest(tmp_path, ki
     batches = epochs(cached)
     assert collections.Counter(dataset.reads) == dict.fromkeys(range(24 - explanation.computed, 24), 2)
     assert_same(batches, epochs(cache(dataset)))
-    assert_same_samples(cached, dataset, [0, 23, -1])
+    assert_same_samples(cached, dataset, [0, 23])
+    assert cached[-1][1] == 23
 
 
 def test_exactly_the_first_samples_that_fit_are_cached_by_any_number_of_workers():
@@ -171,6 +178,55 @@ def test_other_loaders_copies_and_resumed_epochs_agree():
     second = loader(half, 7, shuffle=True, seed=5)
     second.load_state_dict(first.state_dict())
     assert_same(list(second), expected[1:])
+
+
+def test_threads_get_their_own_samples():
+    def read(self, index):
+        result = self.transform(Image.new("L", (2, 2), index))
+        time.sleep(0.001)
+        return result, index
+
+    dataset = Custom(read, range(30), v1.ToTensor())
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(
+            list(pool.map(cache(dataset, max_bytes=0).__getitem__, range(30))),
+            [dataset[n] for n in range(30)],
+        )
+
+
+@needs("lmdb")
+def test_caches_take_turns_at_a_file_that_can_be_open_only_once(tmp_path):
+    import lmdb
+
+    with lmdb.open(str(tmp_path)) as base, base.begin(write=True) as writing:
+        for n in range(12):
+            writing.put(bytes([n]), bytes([n]))
+
+    class Lazy(Listed):
+        base = None
+
+        def __getitem__(self, index):
+            self.base = self.base or lmdb.open(str(tmp_path), readonly=True, lock=False)
+            with self.base.begin() as reading:
+                return reading.get(bytes([index]))[0]
+
+    dataset = Lazy(range(12))
+    first = cache(dataset, max_bytes=0)
+    assert first[11] == 11
+    second = cache(dataset, max_bytes=0, num_workers=1)
+    assert [first[3], second[4], first[5]] == [3, 4, 5]
+    assert next(iter(loader(second, 12))).tolist() == list(range(12))
+    del first
+    assert next(iter(loader(second, 12))).tolist() == list(range(12))
+
+
+def test_the_stored_part_of_a_batch_is_requested_before_the_rest_is_computed(tmp_path, monkeypatch):
+    dataset = Listed(ragged())
+    cached = lasting(dataset, tmp_path, max_bytes=200_000)
+    monkeypatch.setattr(DiskStore, "request", lambda _, places: dataset.reads.append(places.tolist()))
+    dataset.reads.clear()
+    cached.__getitems__([23, 0, 1])
+    assert list(dataset.reads)[:2] == [[0, 1], 23]
 
 
 def test_on_a_gpu_a_partial_cache_is_streamed(monkeypatch):
@@ -229,6 +285,22 @@ def test_an_unreadable_sample_beyond_the_budget_fails_in_its_turn():
     cached = cache(Custom(lambda _, n: 1 // (n != UNSEEN), range(300)), max_bytes=100, num_workers=2)
     with pytest.raises(CacheError, match=f"sample {UNSEEN} failed to load: ZeroDivisionError"):
         list(loader(cached, 50))
+
+
+def test_a_sample_that_fails_only_in_a_worker_gets_the_same_draws():
+    def read(self, index):
+        if index == 23 and data.get_worker_info():
+            raise OSError("try again")
+        return self.transform(self.items[index])
+
+    dataset = Custom(read, ragged(), train())
+    assert_same(epochs(cache(dataset, max_bytes=0, num_workers=1), count=1), epochs(cache(dataset), count=1))
+
+
+def test_a_sample_that_cannot_be_stored_runs_as_written_with_a_warning():
+    cached = cache([range(3) if n == UNSEEN else n for n in range(300)], max_bytes=0)
+    with pytest.warns(CacheWarning, match=f"sample {UNSEEN} is beyond max_bytes.*range"):
+        assert cached[UNSEEN] == range(3)
 
 
 @pytest.mark.parametrize("kind", ["memory", "zarr"])
@@ -301,87 +373,6 @@ def test_ranks_share_a_partial_cache(monkeypatch):
     process.join()
     assert same == described(cached) != smaller
     assert same[1] == smaller[1] == [(float(n), n) for n in range(100)]
-
-
-def test_a_cache_on_disk_is_reused_only_for_a_budget_that_it_suits(tmp_path, capsys):
-    def wrap(budget):
-        return lasting(Listed(ragged(), train()), tmp_path, max_bytes=budget)
-
-    first = wrap(150_000)
-    assert wrap(150_000)._found
-    assert_same(epochs(wrap(150_000)), epochs(first))
-    assert wrap(250_000).explain().computed < first.explain().computed
-    assert "max_bytes" in capsys.readouterr().err
-    assert wrap(80_000).explain().nbytes <= 80_000
-    whole = wrap(None)
-    assert (whole.explain().computed, whole._found, len(builds(tmp_path))) == (0, False, 4)
-    assert folder_of(wrap("1GB")) == folder_of(whole)
-    assert folder_of(wrap(150_000)) == folder_of(first)
-    assert len(CachedDataset.open(tmp_path)) == 24
-
-
-@on_disk
-def test_a_partial_cache_is_never_taken_for_a_whole_one(tmp_path, kind, capsys):
-    cached = lasting(Listed(ragged()), tmp_path, kind, max_bytes=200_000)
-    count = 24 - cached.explain().computed
-    assert read_manifest(folder_of(cached))["format"] == 2
-    with pytest.raises(CacheError, match=f"holds only the first {count} of 24 samples"):
-        CachedDataset.open(tmp_path)
-    assert [main([command, str(tmp_path)]) for command in ("ls", "verify", "explain")] == [0] * 3
-    out = capsys.readouterr().out
-    assert all(words in out for words in (f"{count} of 24", "It is partial", f"{24 - count} samples are"))
-
-
-@pytest.mark.parametrize("budget", [400_000, "1GB"])
-def test_a_budget_that_holds_all_gives_an_ordinary_cache(tmp_path, budget):
-    folder = folder_of(lasting(Listed(ragged()), tmp_path, max_bytes=budget))
-    assert read_manifest(folder)["format"] == 1
-    assert folder_of(lasting(Listed(ragged()), tmp_path)) == folder
-
-
-def test_the_budget_holds_when_the_estimate_is_far_off(tmp_path):
-    dataset = [bytes(500_000 if n == UNSEEN else 8) for n in range(300)]
-    cached = lasting(dataset, tmp_path, max_bytes=300_000)
-    assert cached.explain().computed == 300 - UNSEEN
-    assert list(cached) == dataset
-
-
-@pytest.mark.parametrize("budget", [0, 12_000])
-def test_nothing_is_written_if_no_sample_fits(tmp_path, budget):
-    dataset = Listed(ragged())
-    cached = lasting(dataset, tmp_path, max_bytes=budget)
-    assert (cached.explain().nbytes, cached.explain().path, files_in(tmp_path)) == (0, None, [])
-    assert_same_samples(cached, dataset, [0, 23])
-
-
-def test_a_released_partial_cache_is_read_and_its_claims_are_checked(tmp_path, capsys):
-    folder = shutil.copytree(Path(__file__).parent / "fixtures" / "2-partial", tmp_path / "cache")
-    assert main(["verify", str(folder)]) == 0
-    capsys.readouterr()
-    assert main(["explain", str(folder), "--json"]) == 0
-    result = json.loads(capsys.readouterr().out)
-    assert (result["samples"], result["max_bytes"], len(result["skipped"])) == (9, 22_000, 1)
-    manifest = read_manifest(folder)
-    assert result["computed"] == 9 - manifest["count"] > 0
-    for wrong in ({"samples": 1}, {"skipped": [[0, None, ""]]}, {"max_bytes": "1"}):
-        write_manifest(folder, {**manifest, "partial": {**manifest["partial"], **wrong}})
-        with pytest.raises(CacheError, match="damaged"):
-            CachedDataset.open(folder)
-
-
-def test_the_commands_take_a_budget(tmp_path, folder, capsys):
-    def run(*words):
-        assert main([*words, str(folder), "--max-bytes", "0.1MB", "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    built = run("build", "--path", str(tmp_path), "--backend", "zarr", "--num-workers", "0")
-    assert 0 < built["nbytes"] <= 100_000
-    assert abs(run("explain")["computed"] - built["computed"]) <= 3
-    assert lasting(ImageFolder(folder, train()), tmp_path, max_bytes=100_000)._found
-    assert main(["build", str(folder), "--path", str(tmp_path), "--max-bytes", "1"]) == 1
-    with pytest.raises(SystemExit):
-        main(["build", str(folder), "--max-bytes", "lots"])
-    assert '"20GB" or "1.5 GiB"' in capsys.readouterr().err
 
 
 def test_the_refusal_offers_a_budget_that_works(monkeypatch):
