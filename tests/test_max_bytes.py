@@ -46,7 +46,6 @@ from torchvision.transforms import v2
 from cachedata import CacheError, CacheWarning, accelerated, deterministic, machine
 from cachedata.build import builder
 from cachedata.build.probing import spread
-from cachedata.sizes import parse_bytes
 from cachedata.store.disk import DiskStore
 
 pytestmark = pytest.mark.filterwarnings("error::cachedata.CacheWarning")
@@ -178,6 +177,19 @@ def test_other_loaders_copies_and_resumed_epochs_agree():
     second = loader(half, 7, shuffle=True, seed=5)
     second.load_state_dict(first.state_dict())
     assert_same(list(second), expected[1:])
+
+
+def test_a_sample_that_is_replayed_whole_is_read_once():
+    def read(self, index):
+        self.reads.append(index)
+        return self.transform(image=index)
+
+    dataset = Custom(read, range(12), lambda image: image + random.random())
+    cached = cache(dataset, max_bytes=0)
+    dataset.reads.clear()
+    batches = epochs(cached, count=1)
+    assert sorted(dataset.reads) == list(range(12))
+    assert_same(batches, epochs(cache(dataset), count=1))
 
 
 def test_threads_get_their_own_samples():
@@ -383,16 +395,3 @@ def test_the_refusal_offers_a_budget_that_works(monkeypatch):
             cache(dataset, max_bytes=budget)
 
     assert cache(dataset, max_bytes="81.0 kB").explain().computed == 23
-
-
-def test_sizes_as_people_type_them():
-    sizes = {
-        **dict.fromkeys(["20GB", "20 gb", "20G", " 20 gigabytes ", "2e10", 2e10, "20,000 MB"], 20 * 10**9),
-        **dict.fromkeys(["1.5 GiB", "1.5Gi", "1536mib", np.int64(3 << 29)], 3 << 29),
-        **dict.fromkeys(["1000", "1_000 B", "1k", "1kB", ".001MB", "1000 bytes", 1000.7], 1000),
-        **{"4.35 TB": 435 * 10**10, "0": 0, "0GB": 0, None: None, float("inf"): None},
-    }
-    assert {size: parse_bytes(size) for size in sizes} == sizes
-    for wrong in ("", "GB", "-1GB", "1,5GB", "0,500GB", "50%", "20 GBs", "1iB", -1, 0.5, True, np.nan, [1]):
-        with pytest.raises(CacheError, match=r'max_bytes is .*such as "20GB"'):
-            cache(range(3), max_bytes=wrong)

@@ -140,6 +140,8 @@ def test_the_verdict_names_the_slow_stage(time, workers):
     assert "mostly on the sampler" in verdict(cache(plain()), sampler=map(time.taking(1), range(10)))
     with patch.object(Runner, "launch", time.taking(1, Runner.launch)):
         assert "mostly on the batched kernels" in verdict(cache(plain()))
+    budgeted = cache(Listed(pictures(10), v1.Compose([blur, augmentation()])), max_bytes=0)
+    assert "mostly on the samples beyond max_bytes" in verdict(budgeted)
     if not workers:
         assert "mostly on the dataset" in verdict(Listed(range(10), blur))
 

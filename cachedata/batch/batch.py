@@ -206,9 +206,9 @@ class Batch:
     def _single(self, place: int, index: Any, seed: int) -> Any:
         if place not in self._refused:
             rng.seed_globals(seed)
-            return self._pipeline.sample(index)
+            return self._pipeline.sample(index, self._store)
         try:
-            return self._pipeline.retried(index, seed)
+            return self._pipeline.retried(index, seed, self._store)
         except CacheError:
             if (failure := self._refused[place]) is None:
                 raise

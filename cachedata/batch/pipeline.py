@@ -96,11 +96,14 @@ class Pipeline:
             raise IndexError(f"index {wrong} is out of range for a dataset of {self.length} samples")
         return places % self.length if low < 0 else places
 
-    def sample(self, index: Any) -> Any:
-        """The sample as the source gives it, drawing from the global generators as the source would."""
-        return self._sample(index)[0]
+    def sample(self, index: Any, store: Store | None = None) -> Any:
+        """The sample as the source gives it, drawing from the global generators as the source would.
 
-    def retried(self, index: Any, seed: int) -> Any:
+        `store` is that of its batch, which has computed it already if it is beyond a budget.
+        """
+        return self._sample(index, store)[0]
+
+    def retried(self, index: Any, seed: int, store: Store | None) -> Any:
         """The source's answer to a sample that a live step has just refused in a batch.
 
         The source cannot repeat a batch's draws, and one new draw would turn a chance p of that answer into
@@ -108,15 +111,15 @@ class Pipeline:
         """
         for attempt in range(_MOST_REDRAWS):
             rng.seed_globals(combine(seed, attempt))
-            sample, refused = self._sample(index)
+            sample, refused = self._sample(index, store)
             if refused:
                 break
         return sample
 
-    def _sample(self, index: Any) -> tuple[Any, bool]:
+    def _sample(self, index: Any, store: Store | None) -> tuple[Any, bool]:
         """The sample, and whether a live step refused it."""
         places, chain = self.places([index]), _Noting()
-        rows = self._rows(places)
+        rows = self._rows(places, store)
         start = rng.get_globals() if rows is not None and self.may_retry else None
         try:
             if rows is None:
@@ -136,8 +139,8 @@ class Pipeline:
         except Exception as error:
             raise self.error(index, None, error) from error
 
-    def _rows(self, places: Any) -> Rows | None:
-        store = self.store_for(places)
+    def _rows(self, places: Any, store: Store | None) -> Rows | None:
+        store = self.store_for(places) if store is None or places is None else store
         if store is None or (self.partial and store.form_ids(places)[0] == NO_RECORD):
             return None
         return store.rows(places)

@@ -207,8 +207,7 @@ class DataLoader(data.DataLoader[Any]):
         if pipeline.reads_batches and not trip.samplers.batched:
             pipeline = pipeline.unbatched
         self.stats._describe(pipeline, self.num_workers)
-        python = "dataset" if pipeline.store is None else "steps"
-        origin, _, device = self._begin(trip, python if pipeline.runs_python else "kernels")
+        origin, _, device = self._begin(trip, _making(pipeline))
         samplers, clock, format = trip.samplers, trip.clock, self._format
         key = origin.key(samplers.rank)
         work = trip.remaining(tasks(samplers.order, samplers.batched, subsets, key))
@@ -318,6 +317,13 @@ def find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]
         subsets.append(dataset.indices)
         dataset = dataset.dataset
     return dataset if _is_plain(dataset, CachedDataset) else None, subsets
+
+
+def _making(pipeline: Pipeline) -> str:
+    """The stage that gets all waiting which is not timed on its own."""
+    if pipeline.store is not None and pipeline.runs_python:
+        return "steps"
+    return "dataset" if pipeline.store is None or pipeline.partial else "kernels"
 
 
 def _record_workers(pipeline: Pipeline, asked: int) -> int:

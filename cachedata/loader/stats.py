@@ -49,6 +49,8 @@ class EpochRecord:
 class Stats:
     """Reading it resets nothing and never waits for a device. It prints as a table and a verdict."""
 
+    _partial = False
+
     def __init__(self) -> None:
         #: What it took to build or find the cache. No epoch includes that.
         self.build_seconds = 0.0
@@ -110,6 +112,8 @@ class Stats:
             return f"Training is not waiting on data: loading takes {share:.0%} of its time."
         stage = max(STAGES, key=lambda stage: sum(record.stages[stage] for record in records))
         cause, advice = _CAUSES[stage]
+        if stage == "dataset" and self._partial:
+            cause, advice = "the samples beyond max_bytes", "Raise max_bytes, or see if short_side suits."
         if stage == "steps" and self._steps:
             cause += f" ({', '.join(self._steps)})"
         return (
@@ -124,6 +128,7 @@ class Stats:
         cuts = pipeline.plan.values() if pipeline else ()
         live = (pair for cut in cuts for pair in zip(cut.live, cut.obstacles[cut.at :], strict=True))
         self._steps, self._workers = [step.name for step, obstacle in live if obstacle], workers
+        self._partial = bool(pipeline and pipeline.partial)
 
     def _course_for(self, dataset: Any) -> Course:
         """A loader that is rebuilt from another goes on from its epoch."""
