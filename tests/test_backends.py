@@ -95,6 +95,13 @@ def test_a_field_that_varies_for_one_sample_is_no_array(tmp_path, workers):
     assert list(zarr.open(folder_of(cached), mode="r")["fields"].keys()) == ["1"]
 
 
+@pytest.mark.parametrize("kind", ["zarr", "zstd"])
+@pytest.mark.parametrize("make", [np.int64, np.array, torch.tensor, lambda n: [n]])
+def test_a_field_that_lies_elsewhere_in_records_of_one_size(tmp_path, kind, make):
+    items = [("question" * (n % 3), make(n), "response" * (2 - n % 3)) for n in range(12)]
+    assert_same_samples(lasting(items, tmp_path, kind), items)
+
+
 @needs("numcodecs")
 def test_compression_saves_room_and_is_a_cache_of_its_own(tmp_path):
     dataset = Listed([Image.new("RGB", (90 + n, 100), (n, 2, 3)) for n in range(30)], augmentation())

@@ -206,7 +206,7 @@ class _Shard:
 
     def _lie_alike(self, first: Record, words: np.ndarray) -> bool:
         self._check(first, header_of(first))
-        # The word before a shape is its offset.
+        # The word before a shape, even an empty one, is its offset.
         spans = (words[:, span.start - 1 : span.stop] for span, _ in self._shapes[first.form])
         return all((span == span[0]).all() for span in spans)
 
@@ -254,4 +254,4 @@ class _Shard:
 
 
 #: How many words after its offset give a node's shape, where its dimensions do not say.
-_SHAPED = {"pil": 2, "numbers": 1, "array": 0, "tensor": 0}
+_SHAPED = {"pil": 2, "numbers": 1, "scalar": 0, "array": 0, "tensor": 0}
