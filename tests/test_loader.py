@@ -94,9 +94,12 @@ def test_the_shuffle_is_the_stock_loaders(count, size, drop_last, own_generator)
     )
 
 
-def test_an_epoch_broken_off_leaves_the_generator_as_the_stock_loader_does():
+@pytest.mark.parametrize("draws", [None, 800])
+def test_an_epoch_broken_off_leaves_the_generator_as_the_stock_loader_does(draws):
     def starts(make, dataset):
-        batches = make(dataset, 2, True, generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        sampler = draws and data.RandomSampler(dataset, num_samples=draws, generator=generator)
+        batches = make(dataset, 2, not draws, sampler, generator=generator)
         return [[batch for _, batch in zip(range(35), batches, strict=False)] for _ in range(2)]
 
     assert_same(starts(loader, cache(range(80))), starts(data.DataLoader, range(80)))

@@ -18,10 +18,17 @@ def foresight(samplers: Samplers, lead: int) -> int:
     The loader runs `lead` batches ahead in any case, and takes many that are joined for one.
     """
     inner = samplers.torchs_own
-    if inner is None or (type(inner) is RandomSampler and inner.replacement and inner.generator):
+    if inner is None or _draws_as_it_goes(inner):
         return 0
     # Reaching its end makes a RandomSampler draw once more.
     return len(samplers.order) - (1 + lead) * (getattr(inner, "generator", None) is not None)
+
+
+def _draws_as_it_goes(sampler: Any) -> bool:
+    """From a generator that others may be using."""
+    if type(sampler) is not RandomSampler or sampler.generator is None:
+        return False
+    return sampler.replacement or sampler.num_samples > len(sampler.data_source)
 
 
 def tasks(
