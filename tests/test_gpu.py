@@ -177,6 +177,23 @@ def test_every_tensor_moves_and_the_rest_stays(gpu, names):
     check(gpu, cache(Custom(getitem, pictures(25), augmentation())), 3)
 
 
+class Movable(Pair):
+    def to(self, device):
+        return Movable(*(field.to(device) for field in self))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+@pytest.mark.parametrize("cls", [Movable, collections.namedtuple("Edge", "start to")])
+def test_a_named_tuple_with_a_to_of_its_own(gpu, cls, dtype):
+    dataset = Custom(lambda self, i: cls(self.transform(self.items[i]), i), pictures(), v1.ToTensor())
+    expected = [cls(images.to(dtype), labels) for images, labels in data.DataLoader(dataset, 2)]
+    cached = cache(dataset)
+    assert_same(list(loader(cached, 2, dtype=dtype)), expected)
+    batches = list(loader(cached, 2, dtype=dtype, device=gpu.device))
+    assert set(map(type, batches)) == {cls}
+    assert_same(fetch(gpu, map(list, batches)), list(map(list, expected)))
+
+
 def test_a_file_name_does_not_bring_the_kernels_back_to_the_host(gpu):
     dataset = Custom(lambda self, i: (f"{i}.jpg", self.transform(self.items[i])), pictures(), augmentation())
     cached = cache(dataset)

@@ -137,6 +137,14 @@ def test_inference_mode_and_autocast_change_nothing(kernels):
         assert_same(list(loader(cached, 2, seed=0)), expected)
 
 
+def test_batches_that_were_made_together_take_on_no_earlier_inference_mode():
+    batches = iter(loader(cache(Listed(pictures(40), augmentation())), 1))
+    with torch.inference_mode():
+        for _ in range(16):
+            next(batches)
+    assert [any(map(torch.is_inference, batch)) for batch in batches][2:] == [False] * 22
+
+
 def test_one_result_in_two_fields_gives_two_tensors():
     dataset = Custom(lambda self, i: (self.transform(self.items[i]),) * 2, pictures(), augmentation())
     inputs, targets = next(iter(loader(cache(dataset), 4)))

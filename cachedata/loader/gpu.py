@@ -63,7 +63,7 @@ class GpuParcel:
 
     def __init__(self, gpu: Gpu, setting: Setting, batch: Any, sizes: list[int]) -> None:
         self._gpu, self._setting, self._sizes, self.count = gpu, setting, sizes, len(sizes) or 1
-        self._batch = Structure(batch)
+        self._batch = Structure(batch, setting.runner.defers)
         self._images = setting.format.images(self._batch)
         self._work = self._planned(self._batch.leaves) if gpu.join or not sizes else None
         self.gathers = bool(self._work and self._work.jobs)

@@ -16,7 +16,7 @@ class HostParcel:
     count, gathers = 1, False
 
     def __init__(self, batch: Any, runner: Runner, format: Format, device: torch.device, pin: bool) -> None:
-        self._batch, self._device, self._pin = Structure(batch), device, pin
+        self._batch, self._device, self._pin = Structure(batch, runner.defers), device, pin
         self._jobs: list[Job] = []
         leaves, images = self._batch.leaves, format.images(self._batch)
         for place, leaf in enumerate(leaves):

@@ -15,9 +15,13 @@ _Builder = Callable[[Iterator[Any]], Any]
 
 
 class Structure:
-    """Leaves are tensors, recipes, and objects that can move or pin themselves. The rest stays as it is."""
+    """Leaves are tensors, recipes, and objects that can move or pin themselves. The rest stays as it is.
 
-    def __init__(self, batch: Any) -> None:
+    An `unfinished` batch may hold recipes or joined tensors, which a named tuple's own `to` must not meet.
+    """
+
+    def __init__(self, batch: Any, unfinished: bool = False) -> None:
+        self._unfinished = unfinished
         self.leaves: list[Any] = []
         #: For each leaf, the keys, field names and indices that lead to it.
         self.paths: list[tuple[Any, ...]] = []
@@ -35,7 +39,8 @@ class Structure:
             if cls is dict or not isinstance(value, MutableMapping):
                 return lambda leaves: {key: part(leaves) for key, part in zip(keys, parts, strict=True)}
             return _changer(value, keys, parts, cls.__setitem__)
-        if hasattr(value, "to"):  # It knows best: a PackedSequence keeps one of its tensors on the host.
+        # It knows best: a PackedSequence keeps one of its tensors on the host.
+        if callable(getattr(value, "to", None)) and not self._unfinished:
             return self._leaf(value, path)
         if (
             cls is tuple
