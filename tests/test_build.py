@@ -129,13 +129,16 @@ def test_workers_map_the_very_same_memory(context):
 def test_kernels_are_cached_on_disk_and_storage_libraries_stay_unimported():
     script = """
         import sys, support
-        from cachedata.kernels.loops import gather
-        next(iter(support.loader(support.cache(support.Listed(support.pictures(), support.augmentation())))))
+        from cachedata.kernels.loops_gather import gather
+        cached = support.cache(support.Listed(support.pictures(), support.augmentation()))
+        next(alive_at_exit := iter(support.loader(cached)))
         stats = gather.stats
         print(len(stats.cache_hits), len(stats.cache_misses), {"zarr", "lmdb"} & set(sys.modules))
     """
     next(iter(loader(cache(Listed(pictures(), augmentation())))))
-    assert run_python("-c", script).stdout == "1 0 set()\n"
+    result = run_python("-c", script)
+    assert result.stdout == "1 0 set()\n"
+    assert "Exception ignored" not in result.stderr
 
 
 @pytest.mark.parametrize(

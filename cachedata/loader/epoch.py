@@ -1,6 +1,7 @@
 """The iterator over one epoch."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -83,7 +84,9 @@ class Epoch:
         self._course.leave(self._trip)
         self._end()
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then threads and workers have ended, and modules may be empty.
+            self.close()
 
     def _end(self) -> None:
         producer, self._producer, self._start = self._producer, None, None
