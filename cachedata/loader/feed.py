@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, Protocol
 
 from .clock import Clock
@@ -61,16 +62,21 @@ class Feed:
     def _fill(self) -> None:
         self._current = None
         while True:
-            to_send = not self._sent or _count(self._sent) - _count([self._sent[0]]) < self._depth
-            gathering = bool(self._packed) and getattr(self._packed[0], "gathers", False)
-            # Those behind the one that is sent are gathered meanwhile.
-            spare = _count(self._packed) - (_count([self._packed[0]]) if to_send and self._packed else 0)
-            if self._may_pack() and (spare < self._depth if gathering else to_send and not self._packed):
+            # The first that has been sent is due now, so it is not ahead.
+            sending = not self._sent or _count(self._sent, skip=1) < self._depth
+            if self._may_pack() and self._needs_packed(sending):
                 self._pack_next()
-            elif to_send and self._packed:
+            elif sending and self._packed:
                 self._send_next()
             else:
                 return
+
+    def _needs_packed(self, sending: bool) -> bool:
+        if not self._packed:
+            return sending
+        # Sending a parcel waits for its gathering. Those behind it are gathered meanwhile.
+        gathers = getattr(self._packed[0], "gathers", False)
+        return gathers and _count(self._packed, skip=int(sending)) < self._depth
 
     def _may_pack(self) -> bool:
         # A producer that has failed must be paused before it goes on, which happens when its error is raised.
@@ -105,5 +111,6 @@ class Feed:
         self._current = None
 
 
-def _count(parcels: Iterable[Parcel | Exception]) -> int:
-    return sum(getattr(parcel, "count", 1) for parcel in parcels)
+def _count(parcels: Iterable[Parcel | Exception], skip: int) -> int:
+    """The batches in all but the first `skip` parcels."""
+    return sum(getattr(parcel, "count", 1) for parcel in islice(parcels, skip, None))
