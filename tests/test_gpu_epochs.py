@@ -2,8 +2,8 @@
 
 import gpus
 import pytest
+from gpu_cases import fetch, same_every_time
 from support import Listed, assert_same, augmentation, cache, loader, pictures
-from test_gpu import fetch, same_every_time
 
 
 @pytest.fixture
