@@ -106,7 +106,9 @@ class Workers:
         for feeder in self._feeders - {threading.current_thread()}:
             feeder.join(timeout=1)
 
-    __del__ = close
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then this module may be empty.
+            self.close()
 
     @contextlib.contextmanager
     def _noting_feeders(self) -> Iterator[None]:

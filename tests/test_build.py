@@ -132,6 +132,7 @@ def test_kernels_are_cached_on_disk_and_storage_libraries_stay_unimported():
         from cachedata.kernels.loops_gather import gather
         cached = support.cache(support.Listed(support.pictures(), support.augmentation()))
         next(alive_at_exit := iter(support.loader(cached)))
+        next(with_workers := iter(support.loader(cached, num_workers=1, collate_fn=list)))
         stats = gather.stats
         print(len(stats.cache_hits), len(stats.cache_misses), {"zarr", "lmdb"} & set(sys.modules))
     """
