@@ -64,8 +64,17 @@ def _local_copy(url: Url, whole: bool) -> Path:
         if not (copies := [copy for copy in copies_from(url) if copy.state == "ready"]):
             raise
         say_offline(url)
+        # The URL may have been pruned since, and then no copy says that it replaces another.
+        copies.sort(key=lambda copy: copy.manifest.created if copy.manifest else 0)
+        copies = list({_kind(copy): copy for copy in copies}.values())
         return _the_one(copies, copies[0].folder.parent, whole).folder
     return fetch(_the_one(caches, url, whole), shown=True)
+
+
+def _kind(cache: Cache) -> str:
+    """Equal for builds that differ only in their source files."""
+    manifest = cache.manifest
+    return repr(manifest and (manifest.recipe["parts"], manifest.recipe["cuts"], manifest.partial))
 
 
 def _the_one(caches: list[_AnyCache], root: Path | Url, whole: bool) -> _AnyCache:

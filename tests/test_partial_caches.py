@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from disk import (
     builds,
@@ -13,9 +14,11 @@ from disk import (
     lasting,
     on_disk,
     read_manifest,
+    write_files,
     write_manifest,
 )
 from support import (
+    Custom,
     Listed,
     assert_same,
     assert_same_samples,
@@ -24,6 +27,7 @@ from test_max_bytes import UNSEEN, epochs, ragged, train
 from torchvision.datasets import ImageFolder
 
 from cachedata import CachedDataset, CacheError
+from cachedata.build.staging import Staging
 from cachedata.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::cachedata.CacheWarning")
@@ -63,6 +67,50 @@ def test_a_budget_that_holds_all_gives_an_ordinary_cache(tmp_path, budget):
     folder = folder_of(lasting(Listed(ragged()), tmp_path, max_bytes=budget))
     assert read_manifest(folder)["format"] == 1
     assert folder_of(lasting(Listed(ragged()), tmp_path)) == folder
+
+
+@pytest.fixture
+def written(monkeypatch):
+    """The numbers of the shards, as they are finished."""
+    numbers, keep = [], Staging._keep_note
+    monkeypatch.setattr(Staging, "_keep_note", lambda *given: numbers.append(keep(*given)) or numbers[-1])
+    return numbers
+
+
+@pytest.mark.parametrize("budget", [600_000, 700_000])
+def test_zarrs_empty_rows_are_foreseen(tmp_path, written, budget):
+    dataset = Custom(lambda _, n: np.full(5000 // (n % 9 != 4), n, np.uint8), range(200))
+    cached = lasting(dataset, tmp_path, "zarr", max_bytes=budget, on_error="skip")
+    assert 0.9 * budget < cached.explain().nbytes <= budget
+    assert len(written) == len(set(written))
+
+
+def test_a_build_resumes_after_one_with_another_budget(tmp_path, written, monkeypatch):
+    dataset, keep = Listed([bytes(5000)] * 200), Staging._keep_note
+
+    def interrupt(*given):
+        if keep(*given) == 5:
+            raise KeyboardInterrupt
+        return written[-1]
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Staging, "_keep_note", interrupt)
+        lasting(dataset, tmp_path, "zarr", max_bytes=700_000)
+    lasting(dataset, tmp_path, "zarr", max_bytes=100_000)
+    written.clear()
+    assert_same_samples(lasting(dataset, tmp_path, "zarr", max_bytes=700_000), dataset, [0, 70, 130])
+    assert min(written) == 6
+
+
+def test_a_repair_beyond_the_budget_is_noticed(tmp_path):
+    dataset = write_files(tmp_path / "source", 150)
+    for index in range(100, 140):
+        (dataset.folder / f"{index}.txt").write_text("broken")
+    options = {"kind": "zarr", "max_bytes": 30_000, "on_error": "skip"}
+    first = lasting(dataset, tmp_path / "root", **options)
+    assert (len(first), 10 < first.explain().computed < 110) == (110, True)
+    (dataset.folder / "123.txt").write_text("5")
+    assert len(lasting(dataset, tmp_path / "root", **options)) == 111
 
 
 def test_the_budget_holds_when_the_estimate_is_far_off(tmp_path):

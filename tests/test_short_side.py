@@ -185,6 +185,8 @@ def test_a_second_photograph_is_scaled_as_the_first():
         {"boxes": torch.tensor([[3, 4, 20, 10]])},
         {"labels": np.array([[1, 3, 4, 20, 10]])},
         {"x": 17, "y": 5},
+        {"centerX": 17, "centerY": 5},
+        [{"row": 17, "col": 5}],
         torch.tensor([17, 5]),
         (3, 4, 20, 10),
         {"left": 3, "top": 4},
@@ -201,6 +203,16 @@ def test_a_second_photograph_is_scaled_as_the_first():
 def test_what_might_not_line_up_is_refused(extra):
     with pytest.raises(CacheError, match=r"short_side=20 cannot be used.*sample\[1\]"):
         cache(beside(extra), short_side=20, on_error="skip")
+
+
+def test_points_are_not_taken_for_a_grey_image():
+    with pytest.raises(CacheError, match=r"sample\[1\] may hold places"):
+        cache([(pixels(40, 60, 1)[:, :, 0], np.full((2, 17, 3), 9.5))] * 3, short_side=20)
+
+
+def test_a_table_with_named_columns_is_refused():
+    with pytest.raises(CacheError, match="may hold places"):
+        cache(beside(np.full(2, 9, [("xmin", "f4"), ("ymin", "f4")])), short_side=20)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import os
 import random
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import remote
@@ -48,6 +50,28 @@ def test_staleness_is_noticed_before_anything_is_fetched(plain, machine, command
     assert_same_samples(cache(dataset, **options), dataset)
     assert len(list(local.iterdir())) == 1
     assert sorted(entry["state"] for entry in command("ls", plain[0])) == ["ready", "replaced"]
+
+
+def test_a_source_that_is_put_back_is_what_open_gives(plain, machine, command, folder, tmp_path):
+    source = shutil.copytree(folder, tmp_path / "images")
+    file, other = (path for path, _ in ImageFolder(source).samples[:2])
+    shutil.copy(file, tmp_path / "kept")
+    for content in (tmp_path / "kept", other, tmp_path / "kept"):
+        shutil.copy(content, file)
+        assert command("build", str(source), "--path", plain[0], "--num-workers", "0")["built"]
+    assert_same_samples(CachedDataset.open(plain[0]), ImageFolder(source), [0, 1])
+
+
+def test_offline_the_latest_copy_is_opened(plain, machine, tmp_path, monkeypatch):
+    dataset = write_files(tmp_path / "source", 24)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: 1e9)
+        cache(dataset, path=plain[0])
+    shutil.rmtree(plain[1])
+    (dataset.folder / "3.txt").write_text("77777")
+    cache(dataset, path=plain[0])
+    monkeypatch.setattr(urls.Url, "_tried", mock.Mock(side_effect=urls.Unreachable("no network")))
+    assert_same_samples(CachedDataset.open(plain[0]), dataset)
 
 
 @pytest.mark.parametrize("fetched", [True, False])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +18,13 @@ from ..split.pixels import sized_already
 from ..split.plan import Plan
 from ..split.planner import Planner
 from ..store.layout import Record
-from ..store.zarr_writer import zstd
+from ..store.zarr_writer import LARGEST_PIECE, zstd
 from .probing import spread
 
 _SHORT_SIDES = (256, 128, 64, 32, 16)
 _ESTIMATED_FROM = 64
+#: A compressed piece's frame, and its entry in the table.
+_PIECE_BYTES = 32
 
 
 class Budget:
@@ -94,8 +97,13 @@ def estimate(
 
 def stored_size(compression: str | None) -> Callable[[bytes], int]:
     """About what a record takes on disk."""
-    codec = zstd() if compression else None
-    return (lambda data: min(len(codec.encode(data)), len(data))) if codec else len
+    codec: Any = zstd() if compression else None
+
+    def packed(data: bytes) -> int:
+        pieces = (data[start : start + LARGEST_PIECE] for start in range(0, len(data), LARGEST_PIECE))
+        return sum(min(len(codec.encode(piece)), len(piece)) + _PIECE_BYTES for piece in pieces)
+
+    return packed if codec else len
 
 
 def _scattered(planner: Planner, plan: Plan) -> Generator[Record, None, None]:

@@ -65,7 +65,9 @@ def _build_once(
     # The cut may yet move, but every process that wants this cache starts from the same one.
     recipe = fingerprint.parts(search.plan, planner.wary), fingerprint.cuts(search.plan)
     url = [str(options.root)] * isinstance(options.root, Url)
-    folder = root / (hash_of([recipe, options.backend or "lmdb", options.compression, *url]) + UNFINISHED)
+    budget = [options.max_bytes] * (options.max_bytes is not None)
+    name = hash_of([recipe, options.backend or "lmdb", options.compression, *url, *budget])
+    folder = root / (name + UNFINISHED)
     try:
         with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
             staging = (RemoteStaging if url else LimitedStaging)(folder, planner, fingerprint, options)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -10,20 +10,23 @@ from typing import Any
 import numpy as np
 
 from ..errors import CacheError
+from ..fingerprint.opens import Opens
 from ..naming import files_of
 from ..progress import progress_bar
 from ..split.plan import Plan
+from ..split.sites import Sites
 from ..store.backend import ENTRY_BYTES
 from ..store.disk import DiskStore
 from .budget import estimate, smaller, stored_size
 from .options import Built, Skipped
+from .probing import recompute
 from .reading import Reading, spans_for
 from .staging import Staging
 
 #: What a cache takes beside its samples and its recipe: pages or metadata, and the rest of the manifest.
 _OVERHEAD = {"lmdb": 48 << 10, "zarr": 6 << 10}
 #: A source file's line, beside its path.
-_SOURCE_BYTES = 72
+_SOURCE_BYTES = 76
 #: Padding grows with the cache.
 _PADDING = 1.005
 #: With a budget of this many times the estimate, all is built without measuring first.
@@ -37,8 +40,11 @@ class NothingFits(CacheError):
 class LimitedStaging(Staging):
     """Shards are written in any order and cannot be taken back, so the samples are measured first."""
 
+    #: The samples in a shard, once the measuring has settled that.
+    _rows: int | None = None
+
     def fill(self, plan: Plan, workers: int) -> Built:
-        self._count = len(self._planner.sites.dataset)
+        self._count, self._rows = len(self._planner.sites.dataset), None
         limit = self._options.max_bytes
         built = super().fill(plan, workers) if limit is None else self._fill_within(limit, plan, workers)
         assert isinstance(built.store, DiskStore)
@@ -54,17 +60,19 @@ class LimitedStaging(Staging):
             budget = self._budget()
             budget.smaller = partial(smaller, planner, plan, ENTRY_BYTES, size_of)
             budget.require(size * whole, whole, limit)
-        if _AMPLE * whole * size <= room:
+        most = self._job.get("count", whole)  # An interrupted build may have settled on fewer.
+        if most == whole and _AMPLE * whole * size <= room:
             if self._nbytes(built := super().fill(plan, workers), plan) <= limit:
                 return built
             self.discard()
         totals, skipped = self._measure(plan, workers, room, size_of)
-        most = whole
-        while count := min(most, int(np.searchsorted(totals, room, "right"))):
-            self._count = count
+        while count := self._fitting(totals[:most], room, size, workers):
             beyond = [entry for entry in skipped if entry.index >= count]
-            for file in (file for entry in beyond for file in files_of(planner.sites.dataset, entry.index)):
-                planner.sites.opens.note(file)  # So that its repair is noticed.
+            for entry in beyond:  # So that a repair is noticed.
+                for file in files_of(planner.sites.dataset, entry.index):
+                    planner.sites.opens.note(file)
+                with suppress(Exception):
+                    recompute(planner, plan, entry.index)
             built = super().fill(plan, workers)
             assert isinstance(built.store, DiskStore)
             if count < whole:
@@ -75,8 +83,32 @@ class LimitedStaging(Staging):
             if (over := self._nbytes(built, plan) - limit) <= 0:
                 return built
             self.discard()
-            room, most = int(totals[count - 1]) - over, count - 1
+            room, most = int(totals[count - 1]) + self._padding() - over, count - 1
         raise NothingFits
+
+    def _fitting(self, totals: np.ndarray, room: int, size: float, workers: int) -> int:
+        """Settles how many samples to store, and their shards."""
+        workers, files_each = self._writers(workers), 1 + len(self._common_fields)
+        for self._count in range(int(np.searchsorted(totals, room, "right")), 0, -1):
+            resumed = self._job.get("count") == self._count
+            self._rows = (
+                self._job["shard_size"] if resumed else super()._shard_size(size, workers, files_each)
+            )
+            if totals[self._count - 1] + self._padding() <= room:
+                return self._count
+        return 0
+
+    def _shard_size(self, sample_bytes: float, workers: int, files_each: int) -> int:
+        return self._rows or super()._shard_size(sample_bytes, workers, files_each)
+
+    def _padding(self) -> int:
+        """Zarr's last chunk is as large as the others."""
+        return -self._count % (self._rows or 1) * self._empty_row
+
+    @property
+    def _empty_row(self) -> int:
+        """What a sample takes that is not there."""
+        return 0 if self._options.compression else sum(field.nbytes for field in self._common_fields)
 
     def _recipe(self, plan: Plan) -> dict[str, Any]:
         recipe = super()._recipe(plan)
@@ -101,8 +133,11 @@ class LimitedStaging(Staging):
         skipped: list[Skipped] = []
         reading = Reading(planner, plan, workers, skip)
         spans = takewhile(lambda _: skip or total <= room, spans_for(planner, workers))
-        job = partial(_sizes, reading, planner.sites.dataset, size_of)
-        opens, planner.sites.opens = planner.sites.opens, None
+        numbers = sum(
+            field.nbytes for field in self._common_fields if not field.moved
+        )  # They are kept twice.
+        job = partial(_sizes, reading, planner.sites, size_of, self._empty_row, numbers)
+        opens = planner.sites.opens
         try:
             bar = progress_bar(count, self._options.progress, verb="measuring")
             with bar, closing(reading.run(job, spans)) as results:
@@ -117,12 +152,18 @@ class LimitedStaging(Staging):
 
 
 def _sizes(
-    reading: Reading, dataset: Any, size_of: Callable[[bytes], int], span: range
+    reading: Reading, sites: Sites, size_of: Callable[[bytes], int], empty: int, extra: int, span: range
 ) -> tuple[range, list[int], list[Skipped]]:
-    lines = sum(len(file) + _SOURCE_BYTES for file in set(files_of(dataset, span[0])))
+    """A skipped sample takes `empty`, and any other `extra` beside its record."""
+    sites.opens = opens = Opens(absolute=True)
+    for file in (file for index in span for file in files_of(sites.dataset, index)):
+        opens.note(file)
     sizes, skipped = [], []
     for record in reading.records(span):
         if isinstance(record, Skipped):
             skipped.append(record)
-        sizes.append(ENTRY_BYTES + lines + (0 if isinstance(record, Skipped) else size_of(record.data)))
-    return span, sizes, skipped
+            sizes.append(empty + len(json.dumps(record)))
+        else:
+            sizes.append(extra + size_of(record.data))
+    lines = sum(len(path) + _SOURCE_BYTES for path in opens.paths) // len(span)
+    return span, [size + ENTRY_BYTES + lines for size in sizes], skipped

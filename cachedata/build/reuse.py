@@ -35,7 +35,7 @@ _MOST_WITNESSES = 5
 _RETRIED = 3
 
 
-class _Stale(Exception):
+class Stale(Exception):
     """The message is the reason."""
 
 
@@ -63,7 +63,7 @@ class Search:
             if manifest.recipe["cuts"] == self._fingerprint.cuts(self.plan):
                 try:
                     return self._open(cache, manifest)
-                except _Stale as reason:
+                except Stale as reason:
                     self._rejected[manifest.id] = cache.folder.name, str(reason)
                 except Damaged as error:
                     self._rejected[manifest.id] = cache.folder.name, f"it is damaged: {error.cause}"
@@ -146,9 +146,9 @@ class Search:
         if cache.error:
             raise cache.error
         if cache.state == "stale":
-            raise _Stale(refutation(cache.folder))
+            raise Stale(refutation(cache.folder))
         if change := source_change(cache.folder, manifest):
-            raise _Stale(change)
+            raise Stale(change)
         classes = offered_classes(self._planner, self._fingerprint)
         forms = StoredForms(cache.folder, manifest, classes, self._adapter(manifest))
         store = DiskStore(cache.folder, manifest, forms)
@@ -171,7 +171,7 @@ class Search:
         nodes = manifest.forms["nodes"]
         samples = (children[-1:] for tag, _, children in nodes if tag == "record")
         if not first or any(n < len(nodes) and nodes[n][0] == "numbers" for last in samples for n in last):
-            raise _Stale("its samples are stored whole, and the transform needs their first element")
+            raise Stale("its samples are stored whole, and the transform needs their first element")
         return partial(with_call, first[0])
 
     def _recheck(self, store: DiskStore) -> None:
@@ -195,7 +195,7 @@ class Search:
                     continue
                 if not self._options.skip:
                     raise sample_error(planner.sites.dataset, index, None, error, skippable=True) from error
-                raise _Stale(f"{name_sample(planner.sites.dataset, index)} no longer loads") from None
+                raise Stale(f"{name_sample(planner.sites.dataset, index)} no longer loads") from None
             self._compare(store, index, record)
 
     def _compare(self, store: DiskStore, index: int, record: Record) -> None:
@@ -203,7 +203,7 @@ class Search:
             return  # It is beyond the budget.
         place = int(np.searchsorted(store.origins, index))
         if store.origins[place : place + 1].tolist() != [index]:
-            raise _Stale(f"{name_sample(self._planner.sites.dataset, index)} was skipped, and now loads")
+            raise Stale(f"{name_sample(self._planner.sites.dataset, index)} was skipped, and now loads")
         stored = stored_record(store, place)
         if stored != record:
             if zlib.crc32(stored.data) != store.checksums[place]:
@@ -212,11 +212,11 @@ class Search:
             if stored != on_one_thread(self._planner, self.plan, index):
                 raise self._refute(store, index)
 
-    def _refute(self, store: DiskStore, index: int) -> _Stale:
+    def _refute(self, store: DiskStore, index: int) -> Stale:
         """Leaves word, since the next opening would probably pick other samples."""
         reason = f"{name_sample(self._planner.sites.dataset, index)} differs from what is stored for it"
         refute(store.folder, reason)
-        return _Stale(reason)
+        return Stale(reason)
 
 
 def offered_classes(planner: Planner, fingerprint: Fingerprint) -> list[type]:

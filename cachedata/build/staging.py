@@ -28,7 +28,7 @@ from ..store.form_table import FormTable
 from ..store.lmdb_backend import LmdbWriter
 from ..store.manifest import FORMAT, Manifest
 from ..store.stored_forms import StoredForms
-from ..store.zarr_writer import Misfit
+from ..store.zarr_writer import LARGEST_PIECE, Misfit
 from .budget import Budget, DiskBudget, estimate, stored_size
 from .builder import first_difference
 from .executors.dispatch import Dispatch, workers_of
@@ -81,9 +81,7 @@ class Staging:
 
     def fill(self, plan: Plan, workers: int) -> Built:
         """Raises Surprise if the plan turns out not to hold."""
-        if self._options.executor is not None:
-            workers = workers_of(self._options.executor, self._options.num_workers)
-        recipe = hash_of(self._recipe(plan))
+        workers, recipe = self._writers(workers), hash_of(self._recipe(plan))
         if self._job.get("recipe") != recipe or not self._take_up(plan):
             self.discard()
         elif self._inherited and self._done:
@@ -91,7 +89,7 @@ class Staging:
         self._inherited = False
         size = self._check_space(plan)
         if not self._job:
-            fields = common_fields(list(self._planner.records.values())) if self._backend == "zarr" else []
+            fields = self._common_fields
             self._start(plan, recipe, self._shard_size(size, workers, 1 + len(fields)), fields)
         while True:
             try:
@@ -102,6 +100,14 @@ class Staging:
                 shard_size = self._job["shard_size"]
                 self.discard()
                 self._start(plan, recipe, shard_size, fields)
+
+    def _writers(self, workers: int) -> int:
+        executor = self._options.executor
+        return workers if executor is None else workers_of(executor, self._options.num_workers)
+
+    @property
+    def _common_fields(self) -> list[Field]:
+        return common_fields(list(self._planner.records.values())) if self._backend == "zarr" else []
 
     def _complete(self, built: Built, replaces: list[str]) -> tuple[Manifest, str]:
         """The whole manifest, and the cache's name."""
@@ -224,7 +230,7 @@ class Staging:
         if self._options.compression:
             moved = sum(field.nbytes for field in fields if field.moved)
             rest = float(np.mean([len(record.data) - moved for record in planner.records.values()] or [1]))
-            piece = min(max(1 << math.ceil(math.log2(max(rest, 1))), 1 << 12), 1 << 16)
+            piece = min(max(1 << math.ceil(math.log2(max(rest, 1))), 1 << 12), LARGEST_PIECE)
         for file in self._fingerprint.files(plan, planner.wary):
             planner.sites.opens.note(file)
         live = {(site, place) for site, cut in plan.items() for place in range(cut.at, len(cut.steps))}
@@ -235,6 +241,7 @@ class Staging:
             "backend": self._backend,
             "compression": self._options.compression,
             "hints": planner.hints(planner.probes),
+            "count": self._count,
             "shard_size": shard_size,
             "fields": fields,
             "piece": piece,

@@ -61,6 +61,10 @@ class Opens:
         elif path in self._owners:
             self._owners[path].add(self.owner)
 
+    @property
+    def paths(self) -> Collection[str]:
+        return self._stamps.keys()
+
     def entries(self, ignoring: Collection[Any] = ()) -> list[Entry]:
         """Less the files that only the owners in `ignoring` have opened."""
         entries = []

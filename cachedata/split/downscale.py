@@ -34,14 +34,15 @@ _CORNERS = 4
 
 
 def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])({pattern})(e?s)?(?![a-z])", re.IGNORECASE)
+    hump = "(?<=[a-z])(?=[A-Z])"
+    return re.compile(rf"((?<![A-Za-z])|{hump})(?i:({pattern})(e?s)?)((?![A-Za-z])|{hump})")
 
 
 _IMAGE = _words("image|img|pixel|view|frame")
 _MASK = _words("mask|label|seg|segmentation|instance|trimap|depth")
 _PLACE = _words(
     "b?box|bndbox|keypoint|kpt|landmark|point|joint|polygon|segmentation|coord|coordinate|cent(er|re)|roi"
-    "|x|c[xy]|[xy](min|max|\\d)|width|height|left|top|right|bottom|corner|rect"  # A lone y is a label.
+    "|x|c[xy]|[xy](min|max|\\d)|width|height|left|top|right|bottom|corner|rect|col"  # A lone y is a label.
 )
 _NO_PLACE = _words(
     "class|category|categorie|id|index|indice|token|attention|caption|attr|attribute|embedding|weight"
@@ -214,8 +215,8 @@ class _Scaling:
     def _may_be_a_place(self, leaf: _Leaf, array: np.ndarray | None) -> bool:
         if isinstance(leaf.value, str):  # VOC's annotations are text.
             return leaf.is_under(_PLACE) and bool(_NUMBERS.fullmatch(leaf.value))
-        if array is None:
-            return False
+        if array is None:  # A table with named columns may have any.
+            return bool(getattr(getattr(leaf.value, "dtype", None), "names", None))
         is_map = array.ndim > 1 and sorted(array.shape)[-2] > _COLUMNS
         if is_map and not leaf.is_named(_NO_PLACE) and (leaf.is_named(_MASK) or not leaf.is_under(_PLACE)):
             return True
@@ -243,7 +244,7 @@ def _likeness(leaf: _Leaf) -> tuple[bool, ...]:
     if size is None or (getattr(value, "ndim", 0) == 2 and _dtype(value) in ("bool", "int32", "int64")):
         return (False,)
     looks = value.mode in _PHOTO_MODES if isinstance(value, Image.Image) else value.ndim > 2
-    return True, not leaf.is_named(_MASK), leaf.is_named(_IMAGE), looks
+    return True, min(size) > _COLUMNS, not leaf.is_named(_MASK), leaf.is_named(_IMAGE), looks
 
 
 def _own_size(value: Any) -> _Size | None:

@@ -24,6 +24,7 @@ _ZSTD: dict[str, Any] = {"level": 1, "checksum": True}
 _GROUP = {"zarr_format": 3, "node_type": "group", "attributes": {}}
 INDEX_FILE = "index/c.0.0"
 _RUN = 1 << 18
+LARGEST_PIECE = 1 << 16
 
 
 class Misfit(Exception):

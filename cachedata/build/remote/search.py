@@ -18,7 +18,7 @@ from ...store.sampled import SampledStore, make_holes
 from ...store.urls import Unreachable, Url
 from ...store.zarr_writer import INDEX_FILE
 from ..options import Built
-from ..reuse import Search
+from ..reuse import Search, Stale
 
 
 class RemoteSearch(Search):
@@ -58,6 +58,9 @@ class RemoteSearch(Search):
         remote = self._remote[cache.folder.name]
         if remote.error:  # It is refused as a local one would be.
             return super()._open(replace(cache, error=None) if cache.state == "stale" else cache, manifest)
+        if remote.state == "replaced" and not remote.folder.fetching:
+            # The build is for others, whose `open` would take the later cache.
+            raise Stale("a later build has taken its place")
         url, copy = remote.folder, copy_of(remote.folder)
         if url.fetching and has_copy(url, manifest):
             try:
