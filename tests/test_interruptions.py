@@ -162,10 +162,14 @@ def test_all_is_flushed_before_it_is_published(root, kind, monkeypatch):
 def test_a_full_disk(tmp_path, root, kind, workers, capsys):
     dataset = Logged([bytes([n]) * (50_000 if n >= 120 else 9) for n in range(160)], None, tmp_path / "log")
 
+    def after_the_first_shards(index):
+        if index >= 120 and get_worker_info():
+            wait_until(lambda: all(any(root.glob(f"*/work/{shard}.json")) for shard in range(3)))
+
     def build():
         resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
         shutil.disk_usage = lambda path: SimpleNamespace(free=10**7)
-        with pytest.raises(CacheError, match="disk is full"):
+        with on_read(after_the_first_shards), pytest.raises(CacheError, match="disk is full"):
             lasting(dataset, root, kind, num_workers=workers)
 
     assert exit_code(build) == 0
