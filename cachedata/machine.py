@@ -9,6 +9,8 @@ from typing import Any
 
 import psutil
 
+#: How much of a disk's free space a cache may take.
+DISK_SHARE = 0.97
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_LIST = Path("/proc/self/cgroup")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import machine
 from ..errors import CacheError
-from ..machine import format_bytes
+from ..machine import DISK_SHARE, format_bytes
 from ..split.capture import Capture
 from ..split.downscale import Unscalable, downscaled
 from ..split.pixels import sized_already
@@ -74,7 +74,7 @@ class DiskBudget(Budget):
     def __init__(self, root: Path) -> None:
         free = shutil.disk_usage(root).free
         super().__init__(
-            0.97 * free,
+            DISK_SHARE * free,
             f"{format_bytes(free)} of disk space is free in {root}",
             "choose a path on a larger disk",
             f"make room: `cachedata ls {root}` shows the caches there, and `cachedata prune` removes them",

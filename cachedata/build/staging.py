@@ -180,8 +180,7 @@ class Staging:
 
     def _take_up(self, plan: Plan) -> bool:
         """Finds the finished shards. False if the source has changed since: any of them may then be stale."""
-        for leftover in (self._folder / files.WORK).glob("*_*_*.tmp"):
-            leftover.unlink(missing_ok=True)
+        files.remove_temporaries(self._folder)
         if not self._writer().is_intact() or first_change(self._job["sources"]):
             return False
         self._done = set()

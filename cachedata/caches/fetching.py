@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import CacheError, Damaged
 from ..fingerprint.walker import hash_of
-from ..machine import format_bytes
+from ..machine import DISK_SHARE, format_bytes
 from ..progress import progress_bar, say
 from ..store import files
 from ..store.manifest import Manifest
@@ -75,11 +75,10 @@ def fetch(remote: RemoteCache, shown: bool) -> Path:
 
 def _fill(url: Url, manifest: Manifest, folder: Path, shown: bool) -> None:
     """A file gets its name only when it has been checked, so those that have one are done."""
-    for leftover in (folder / files.WORK).glob("*_*_*.tmp"):
-        leftover.unlink()
+    files.remove_temporaries(folder)
     todo = [name for name, (size, _) in manifest.files.items() if _size_of(folder / name) != size]
     left, free = sum(manifest.files[name][0] for name in todo), shutil.disk_usage(folder).free
-    if left > 0.97 * free:
+    if left > DISK_SHARE * free:
         raise OSError(f"it needs {format_bytes(left)} more, and {format_bytes(free)} is free")
     with (
         progress_bar(manifest.nbytes, shown, manifest.nbytes - left, "fetching", in_bytes=True) as bar,

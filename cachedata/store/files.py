@@ -90,6 +90,12 @@ class HeldFile(NewFile):
             super().close()
 
 
+def remove_temporaries(folder: Path) -> None:
+    """Those of files that were never committed."""
+    for leftover in (folder / WORK).glob("*_*_*.tmp"):
+        leftover.unlink(missing_ok=True)
+
+
 def put_in_place(folder: Path, temporary: Path, name: str) -> None:
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     temporary.replace(folder / name)

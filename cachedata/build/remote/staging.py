@@ -18,7 +18,7 @@ from ...caches.remote import (
 from ...caches.root import MARKER_TEXT
 from ...errors import CacheError
 from ...fingerprint.walker import hash_of
-from ...machine import format_bytes
+from ...machine import DISK_SHARE, format_bytes
 from ...split.plan import Plan
 from ...store import files
 from ...store.disk import DiskStore
@@ -99,7 +99,7 @@ class RemoteStaging(LimitedStaging):
             return Budget(LARGEST, "a cache can be no larger")
         local = self._folder.parent
         return Budget(
-            0.97 * (free := shutil.disk_usage(local).free),
+            DISK_SHARE * (free := shutil.disk_usage(local).free),
             f"{format_bytes(free)} is free in {local}, where it would be fetched to",
             "set CACHEDATA_DIR to a folder on a larger disk",
             "build it with `cachedata build`, which fetches nothing",
