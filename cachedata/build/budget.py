@@ -1,7 +1,7 @@
 """Refuses a cache that will not fit, before it is built."""
 
 import shutil
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,6 @@ from ..split.downscale import Unscalable, downscaled
 from ..split.pixels import sized_already
 from ..split.plan import Plan
 from ..split.planner import Planner
-from ..store.layout import Record
 from ..store.zarr_writer import LARGEST_PIECE, zstd
 from .probing import spread
 
@@ -91,7 +90,11 @@ def estimate(
         budget.smaller = partial(smaller, planner, plan, extra, size_of)
     close_call = budget is None or budget.limit / 4 < np.mean(sizes) * count < budget.limit * 4
     if len(set(sizes)) > 1 and close_call:
-        sizes += (size_of(record.data) for record in _scattered(planner, plan))
+        capture = Capture(planner.sites, plan, planner.watch, careful=True)
+        with planner.watch.borrowed(0):
+            for index in spread(count, _ESTIMATED_FROM):  # A few probes are not enough.
+                with suppress(Exception):  # The build reports these.
+                    sizes.append(size_of(capture.record(index).data))
     return float(np.mean(sizes)) + extra
 
 
@@ -104,15 +107,6 @@ def stored_size(compression: str | None) -> Callable[[bytes], int]:
         return sum(min(len(codec.encode(piece)), len(piece)) + _PIECE_BYTES for piece in pieces)
 
     return packed if codec else len
-
-
-def _scattered(planner: Planner, plan: Plan) -> Generator[Record, None, None]:
-    """A few probes are not enough to tell a size."""
-    capture = Capture(planner.sites, plan, planner.watch, careful=True)
-    with planner.watch.borrowed(0):
-        for index in spread(len(planner.sites.dataset), _ESTIMATED_FROM):
-            with suppress(Exception):  # The build reports these.
-                yield capture.record(index)
 
 
 def smaller(

@@ -66,7 +66,9 @@ class LimitedStaging(Staging):
                 return built
             self.discard()
         totals, skipped = self._measure(plan, workers, room, size_of)
-        while count := self._fitting(totals[:most], room, size, workers):
+        while True:
+            count, self._rows, foreseen = self._fitting(totals[:most], room, size, workers)
+            self._count = count
             beyond = [entry for entry in skipped if entry.index >= count]
             for entry in beyond:  # So that a repair is noticed.
                 for file in files_of(planner.sites.dataset, entry.index):
@@ -83,27 +85,23 @@ class LimitedStaging(Staging):
             if (over := self._nbytes(built, plan) - limit) <= 0:
                 return built
             self.discard()
-            room, most = int(totals[count - 1]) + self._padding() - over, count - 1
+            room, most = foreseen - over, count - 1
+
+    def _fitting(self, totals: np.ndarray, room: int, size: float, workers: int) -> tuple[int, int, int]:
+        """How many samples to store, how many go in a shard, and the bytes that they take."""
+        workers, files_each, empty = self._writers(workers), 1 + len(self._common_fields), self._empty_row
+        for count in range(int(np.searchsorted(totals, room, "right")), 0, -1):
+            resumed = self._job.get("count") == count
+            rows = (
+                self._job["shard_size"] if resumed else super()._shard_size(count, size, workers, files_each)
+            )
+            # Zarr's last chunk is as large as the others.
+            if (nbytes := totals[count - 1] + -count % rows * empty) <= room:
+                return count, rows, int(nbytes)
         raise NothingFits
 
-    def _fitting(self, totals: np.ndarray, room: int, size: float, workers: int) -> int:
-        """Settles how many samples to store, and their shards."""
-        workers, files_each = self._writers(workers), 1 + len(self._common_fields)
-        for self._count in range(int(np.searchsorted(totals, room, "right")), 0, -1):
-            resumed = self._job.get("count") == self._count
-            self._rows = (
-                self._job["shard_size"] if resumed else super()._shard_size(size, workers, files_each)
-            )
-            if totals[self._count - 1] + self._padding() <= room:
-                return self._count
-        return 0
-
-    def _shard_size(self, sample_bytes: float, workers: int, files_each: int) -> int:
-        return self._rows or super()._shard_size(sample_bytes, workers, files_each)
-
-    def _padding(self) -> int:
-        """Zarr's last chunk is as large as the others."""
-        return -self._count % (self._rows or 1) * self._empty_row
+    def _shard_size(self, count: int, sample_bytes: float, workers: int, files_each: int) -> int:
+        return self._rows or super()._shard_size(count, sample_bytes, workers, files_each)
 
     @property
     def _empty_row(self) -> int:
@@ -133,9 +131,8 @@ class LimitedStaging(Staging):
         skipped: list[Skipped] = []
         reading = Reading(planner, plan, workers, skip)
         spans = takewhile(lambda _: skip or total <= room, spans_for(planner, workers))
-        numbers = sum(
-            field.nbytes for field in self._common_fields if not field.moved
-        )  # They are kept twice.
+        # A number is kept in its record and in its field.
+        numbers = sum(field.nbytes for field in self._common_fields if not field.moved)
         job = partial(_sizes, reading, planner.sites, size_of, self._empty_row, numbers)
         opens = planner.sites.opens
         try:

@@ -90,7 +90,7 @@ class Staging:
         size = self._check_space(plan)
         if not self._job:
             fields = self._common_fields
-            self._start(plan, recipe, self._shard_size(size, workers, 1 + len(fields)), fields)
+            self._start(plan, recipe, self._shard_size(self._count, size, workers, 1 + len(fields)), fields)
         while True:
             try:
                 self._write_shards(plan, workers)
@@ -214,15 +214,13 @@ class Staging:
         budget.require(size * left, left)
         return size
 
-    def _shard_size(self, sample_bytes: float, workers: int, files_each: int) -> int:
+    def _shard_size(self, count: int, sample_bytes: float, workers: int, files_each: int) -> int:
         seconds = self._planner.seconds_per_record
         # Enough to keep many workers busy to the end, unless the build is over at once anyway.
-        fewest = max(_FEWEST_SHARDS, min(4 * workers, int(10 * seconds * self._count)))
-        size = min(
-            self._count / fewest, _SHARD_BYTES / sample_bytes, _SHARD_SECONDS / seconds, _SHARD_SAMPLES.stop
-        )
-        shards = math.ceil(self._count / max(size, _SHARD_SAMPLES.start))
-        return max(1, math.ceil(self._count / max(1, min(shards, _MOST_FILES // files_each))))
+        fewest = max(_FEWEST_SHARDS, min(4 * workers, int(10 * seconds * count)))
+        size = min(count / fewest, _SHARD_BYTES / sample_bytes, _SHARD_SECONDS / seconds, _SHARD_SAMPLES.stop)
+        shards = math.ceil(count / max(size, _SHARD_SAMPLES.start))
+        return max(1, math.ceil(count / max(1, min(shards, _MOST_FILES // files_each))))
 
     def _start(self, plan: Plan, recipe: str, shard_size: int, fields: list[Field]) -> None:
         planner, piece = self._planner, None
@@ -251,6 +249,7 @@ class Staging:
         write_note(self._folder, files.JOB, self._job)
 
     def _write_shards(self, plan: Plan, workers: int) -> None:
+        # A job that an earlier release began has no count.
         todo, job = [n for n in self._shards() if n not in self._done], {**self._job, "count": self._count}
         if self._options.executor is None or not todo:
             written = self._write_here(plan, job, min(workers, len(todo)), todo)

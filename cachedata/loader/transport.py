@@ -44,9 +44,11 @@ class Shipped:
 
     def __reduce__(self) -> tuple[Any, ...]:
         made = self._made
-        if made is None or not any(record and record.data for record in made.records.values()):
-            return _same, (made,)
-        if not hasattr(os, "memfd_create"):
+        if (
+            made is None
+            or not hasattr(os, "memfd_create")
+            or not any(r and r.data for r in made.records.values())
+        ):
             return _same, (made,)
         forms: dict[Form, Form] = {}  # Equal forms are pickled once if they are one object.
         outline = {
