@@ -19,6 +19,7 @@ BATCH_SIZES = {
     "train": 64,
     "jitter": 64,
     "heavy": 64,
+    "timm": 64,
     "simclr": 64,
     "segmentation": 64,
 }
@@ -102,6 +103,11 @@ def segmentation_transforms():
 def dataset(name, folder):
     if name == "simclr":
         return ImageFolder(folder, TwoViews(simclr_view()))
+    if name == "timm":
+        from timm.data import create_transform
+
+        recipe = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic", "re_prob": 0.25}
+        return ImageFolder(folder, create_transform(224, is_training=True, **recipe))
     if name == "segmentation":
         return Segmentation(folder, segmentation_transforms())
     if name == "small":

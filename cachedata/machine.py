@@ -13,6 +13,14 @@ import psutil
 DISK_SHARE = 0.97
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_LIST = Path("/proc/self/cgroup")
+#: Of torchrun, Open MPI, MVAPICH, MPICH and Intel MPI, and SLURM. Each may be started by those after it.
+_LOCAL_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
 
 
 def cores() -> int:
@@ -41,6 +49,12 @@ def local_ranks() -> int:
 def rank() -> int:
     """This process's place among all the ranks of a run."""
     return _of_group("get_rank", "RANK") or 0
+
+
+def local_rank() -> int | None:
+    """This process's place among the ranks on this machine, if its launcher says."""
+    texts = (os.environ.get(variable, "") for variable in _LOCAL_RANKS)
+    return next((int(text) for text in texts if text.isdigit()), None)
 
 
 def may_have_neighbours() -> bool:

@@ -31,7 +31,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 def can_fork() -> bool:
-    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+    """Under another default device, any tensor that a dataset makes needs CUDA, which a fork cannot use."""
+    on_host = torch.get_default_device().type == "cpu"
+    return sys.platform == "linux" and on_host and not multiprocessing.current_process().daemon
 
 
 def end_with_parent(parent: int, worker: int) -> None:
@@ -82,7 +84,11 @@ class Workers:
     def start(self, tasks: Iterator[Any], seed: int) -> None:
         self._feed.tasks = tasks
         self._generator.manual_seed(seed)
-        with self._noting_feeders(), _no_advice():
+        # Torch draws the workers' seed on the default device. They inherit this one, and so stay off CUDA.
+        on_host = (
+            contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        )
+        with self._noting_feeders(), _no_advice(), on_host:
             self._results = iter(self._loader)
 
     def receive(self) -> tuple[int, Any]:

@@ -16,6 +16,7 @@ from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, _functi
 from cachedata.augment.draws import Draws
 
 BILINEAR, NEAREST = InterpolationMode.BILINEAR, InterpolationMode.NEAREST
+BICUBIC = InterpolationMode.BICUBIC
 
 
 class Case(NamedTuple):

@@ -1,104 +1,79 @@
-"""Stand-ins for a GPU: the CUDA kernel compiled as C++, streams that run late, and fake CUDA tensors."""
+"""Stand-ins for a GPU: the CUDA kernels compiled as C++, streams that run late, and fake CUDA tensors."""
 
-import ctypes
-import shutil
-import subprocess
-import tempfile
 import weakref
 from collections import deque
-from contextlib import contextmanager
-from functools import cache, partial
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from unittest.mock import patch
 
+import emulator
 import numpy as np
-import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import get_worker_info
 
-from cachedata.kernels import cuda, nvrtc, threads
+from cachedata.kernels import threads
 from cachedata.kernels.boxes import cut_out
 from cachedata.kernels.cargo import Cargo
-from cachedata.kernels.runner import torch_kernel
+from cachedata.kernels.cuda import kernel_set, nvrtc, selftest
 from cachedata.kernels.stages import stages
 from cachedata.loader import dataloader, link
 from cachedata.loader.structure import Structure
 
-AS_CPP = """
-#include <algorithm>
-#include <bit>
-#include <cmath>
-using std::max, std::min;
-#define __device__
-#define __global__
-#define __float_as_uint std::bit_cast<unsigned>
-#define to_float16(value) std::bit_cast<unsigned short>((_Float16)(value))
-static struct { unsigned x; } blockIdx, blockDim, threadIdx;
-extern "C" { int SETTINGS; }
-#include "windows.cu"
-extern "C" void launch(unsigned blocks, unsigned threads, Arguments *arguments) {
-    blockDim.x = threads;
-    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) window(*arguments);
-}
-""".replace("SETTINGS", ", ".join(cuda.Settings._fields).upper())
 POISON = 0x7F
 
 
-@cache
-def _library():
-    if not shutil.which("g++"):
-        pytest.skip("running the CUDA kernel without a GPU needs g++")
-    with tempfile.TemporaryDirectory() as folder:
-        flags = "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{Path(cuda.__file__).parent}", "-xc++"
-        subprocess.run(["g++", *flags, "-", "-o", f"{folder}/windows.so"], input=AS_CPP.encode(), check=True)
-        return ctypes.CDLL(f"{folder}/windows.so")
-
-
-def emulated(settings, blocks, fields):
-    """The settings are variables here, so that one compilation serves for all."""
-    for name, value in settings._asdict().items():
-        ctypes.c_int.in_dll(_library(), name.upper()).value = value
-    _library().launch(blocks, cuda.THREADS, (ctypes.c_int64 * len(fields))(*fields))
-
-
-def _launch(device, launcher, runner, images, windows):
-    images, first, copy = cut_out(images, windows[0], partial(torch.empty, dtype=torch.uint8))
+def run_passes(device, kernels, runner, images, passes):
+    images, first, copy = cut_out(images, passes[0], partial(torch.empty, dtype=torch.uint8))
     copy(0, len(images))
-    planned, out = stages(images, (first, *windows[1:]), runner._buffers.take)
-    data = images.data.to(device)
-    for stage in planned:
-        cargo = Cargo()
-        kernel = launcher and cuda.prepare(stage, cargo, launcher)
-        kernel = kernel or torch_kernel(stage, cargo, len(images))
-        cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8)).to(device)
-        target = data if stage.out is stage.source else torch.full_like(stage.out.data, 77, device=device)
+    planned, out = stages(images, (first, *passes[1:]), runner._buffers.take)
+    data, cargo = images.data.to(device), Cargo()
+    prepared = kernels.prepare(planned, cargo, len(images))
+    cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8)).to(device)
+    for kernel, made in prepared:
+        target = data if made is None else torch.full_like(made.data, 77, device=device)
         kernel(data, target)
         data = target
     out.data.copy_(data)
     return out, []
 
 
-def launch_emulated(runner, images, windows):
-    """In place of `Runner.launch`: the GPU's way through every window, ragged ones too."""
-    return _launch("cpu", lambda settings: partial(emulated, settings), runner, images, windows)
+@contextmanager
+def emulating(using=None):
+    """Gives a KernelSet whose device is the CPU, and whose fused kernels run in an emulator."""
+    launch = (using or emulator.shared()).launch
+    with (
+        patch.object(nvrtc, "launcher", lambda stream, program: partial(launch, program)),
+        patch.object(kernel_set, "on_stream", nullcontext),
+    ):
+        yield kernel_set.KernelSet(Stream(eager=True))
 
 
-def launch_on_gpu(runner, images, windows):
-    stream = link.side_stream(torch.device("cuda", 0))
-    with torch.cuda.stream(stream):
-        return _launch(
-            "cuda:0", partial(nvrtc.launcher, stream) if runner._fused else None, runner, images, windows
-        )
+_SELF_TESTED = set()
+
+
+def launch_emulated(runner, images, passes):
+    """In place of `Runner.launch`: the GPU's way through every pass, for ragged images too."""
+    with emulating() as kernels:
+        kernels._tested = _SELF_TESTED
+        return run_passes("cpu", kernels, runner, images, passes)
+
+
+def launch_on_gpu(runner, images, passes):
+    kernels = link.kernel_set(Real.device)
+    with kernel_set.on_stream(link.side_stream(Real.device)):
+        result = run_passes(Real.device, kernels, runner, images, passes)
+    assert kernels.failure is None
+    return result
 
 
 class Stream:
     """Does its work at once if it is `eager`, and otherwise only when something waits for it."""
 
-    def __init__(self, eager=False):
-        self.queue, self.eager = deque(), eager
+    def __init__(self, eager=False, device="cpu"):
+        self.queue, self.eager, self.device = deque(), eager, device
 
     def put(self, work):
         work() if self.eager else self.queue.append(work)
@@ -138,16 +113,25 @@ class Decomposing(TorchDispatchMode):
 
 
 class Double(Decomposing):
-    """What both stand-ins share. `uploads` has the bytes of each copy to the device."""
+    """What both stand-ins share. `uploads` has the bytes of each copy to the device.
+
+    The kernels' self-test is left out, since it needs the results at once.
+    """
 
     free_memory = 1 << 40
 
     def __init__(self, monkeypatch, eager):
         super().__init__()
-        self.side, self.consumer = Stream(eager), Stream()
+        self.side, self.consumer = Stream(eager, self.device), Stream()
+        self.selected = []
         self.uploads, self.pageable, self.pinned = [], [], {}
         monkeypatch.setattr(link, "serves", lambda device: device == self.device)
         monkeypatch.setattr(link, "side_stream", lambda device: self.side)
+        kernels = kernel_set.KernelSet(self.side)
+        monkeypatch.setattr(link, "kernel_set", lambda device: kernels)
+        monkeypatch.setattr(selftest, "agrees", lambda stage, run: True)
+        monkeypatch.setattr(nvrtc, "launcher", lambda stream, program: partial(self.launch, program))
+        monkeypatch.setattr(torch.cuda, "device", self.select)
         monkeypatch.setattr(link, "joined_bytes", lambda device: 1 << 25)
         monkeypatch.setattr(link, "pinned", self.pin)
         monkeypatch.setattr(dataloader, "check_device", lambda device: None)
@@ -155,7 +139,15 @@ class Double(Decomposing):
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.consumer)
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (self.free_memory, 1 << 40))
 
-    def pin(self, nbytes):
+    @contextmanager
+    def select(self, device):
+        self.selected.append(device)
+        try:
+            yield
+        finally:
+            self.selected.pop()
+
+    def pin(self, nbytes, device):
         assert get_worker_info() is None, "a worker uses the GPU"
         tensor = torch.full((nbytes,), POISON, dtype=torch.uint8)
         self.pinned[tensor.untyped_storage().data_ptr()] = tensor
@@ -187,15 +179,24 @@ class Late(Double):
         )
         monkeypatch.setattr(threads.Crew, "submit", lambda crew, work: threads.Job(work, crew._queue))
         monkeypatch.setattr(
-            nvrtc, "launcher", lambda _, s: lambda *a: self.side.put(partial(emulated, s, *a))
-        )
-        monkeypatch.setattr(
             torch.Tensor, "record_stream", lambda t, _: self.recorded.add(t.untyped_storage().data_ptr())
         )
 
     def on_side_stream(self, stream):
         assert (stream, get_worker_info()) == (self.side, None)
+        assert self.selected[-1:] == [self.device], "leaving the stream would make a context on another GPU"
         return self
+
+    def launch(self, program, blocks, tensors, numbers):
+        assert all(map(self.holds, tensors))
+        with _disable_current_modes():
+            addresses = list(map(self.address, tensors))
+
+        def run():
+            with _disable_current_modes():
+                emulator.shared().launch(program, blocks, addresses, numbers)
+
+        self.side.put(run)
 
     def clone(self, tensor, clone):
         """Outside the side stream's block, a copy of the device's memory runs on the consumer's stream."""
@@ -294,8 +295,8 @@ SUPPORTED = {
         "_to_copy arange clone copy empty gather index index_put where": NUMBERS | {torch.bool},
         "abs add addcmul clamp div eq floor_divide lt minimum mul ne": NUMBERS | {torch.bool},
         "remainder rsub sub sum": NUMBERS,
-        "amax amin ge gt le new_zeros ones_like roll": NUMBERS | {torch.bool},
-        "cos floor log nan_to_num reciprocal round sin sqrt": FLOATS,
+        "amax aminmax any ge gt le new_zeros": NUMBERS | {torch.bool},
+        "addcdiv avg_pool2d cos floor log nan_to_num reciprocal round sin sqrt": FLOATS,
         "bitwise_and bitwise_xor bitwise_or __rshift cumsum scatter_add": {torch.int64, torch.bool},
         "logical_or": {torch.bool},
         "_embedding_bag_forward_only": FLOATS | {torch.int64},
@@ -313,13 +314,17 @@ class Fake(Double):
         super().__init__(monkeypatch, eager=True)
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self.operations = []
-        monkeypatch.setattr(nvrtc, "launcher", lambda stream, settings: None)
+        monkeypatch.setenv("CACHEDATA_KERNELS", "torch")
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
 
     @contextmanager
     def on_side_stream(self, stream):
         with self.fakes, self:
             yield
+
+    def launch(self, program, blocks, tensors, numbers):
+        assert all(tensor.is_cuda for tensor in tensors)
+        self.operations.append(program.name)
 
     def handle(self, op, args, kwargs):
         name = op.overloadpacket.__name__.rstrip("_")

@@ -6,13 +6,14 @@ from collections import defaultdict
 from enum import Enum
 from pathlib import Path
 
+import gpus
 import numpy as np
 import pytest
 import torch
-from catalogue import BILINEAR, CASES, Case, numbers_for, photo
+from catalogue import BICUBIC, BILINEAR, CASES, Case, numbers_for, photo
 from PIL import Image
 from scipy import stats
-from support import FEW_KINDS, Listed, as_kind, cache, loader
+from support import FEW_KINDS, Listed, as_kind, cache, loader, pixels
 from torch.utils.data import BatchSampler, SequentialSampler
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -30,8 +31,17 @@ from cachedata.kernels.runner import Runner
 pytestmark = pytest.mark.usefixtures("one_thread")
 
 UNLIKELY = 1e-5
-#: Bounds checks change nothing in the torch set.
-KERNELS = ("numba",) if FEW_KINDS else ("numba", "torch")
+#: The value of CACHEDATA_KERNELS for each set, and what stands for `Runner.launch`.
+SETS = {
+    "numba": ("numba", Runner.launch),
+    "torch": ("torch", Runner.launch),
+    "emulated": ("numba", gpus.launch_emulated),
+    "fused on a GPU": ("numba", gpus.launch_on_gpu),
+    "torch on a GPU": ("torch", gpus.launch_on_gpu),
+}
+#: Bounds checks change nothing in the other sets.
+ON_CPU = ("numba",) if FEW_KINDS else ("numba", "torch", "emulated")
+ON_GPU = "fused on a GPU", "torch on a GPU"
 RAGGED = [(24, 31), (37, 20), (26, 26), (45, 52)]
 EVERY = [
     pytest.param(case, module, id=f"{'v2' if module is v2 else 'v1'}.{case.name}-{number}")
@@ -43,14 +53,20 @@ EVERY = [
 @pytest.fixture
 def launch(monkeypatch):
     def run(step, items, keys, kernels="numba"):
-        monkeypatch.setenv("CACHEDATA_KERNELS", kernels)
+        variable, launch = SETS[kernels]
+        monkeypatch.setenv("CACHEDATA_KERNELS", variable)
         kind, runner = common_kind(items), Runner(BufferPool())
         action, images = bind(step, kind), pack(items, kind, runner)
         batch = Lowering(kind, images.sizes, images.planar)
         action(batch, Draws(keys, 0))
-        return unpack(runner.launch(images, batch.passes())[0], batch.kind, ())
+        return unpack(launch(runner, images, batch.passes())[0], batch.kind, ())
 
     return run
+
+
+@pytest.fixture(params=[ON_CPU, pytest.param(ON_GPU, marks=pytest.mark.cuda)], ids=["cpu", "gpu"])
+def sets(request):
+    return request.param
 
 
 def make_items(kind, channels, sizes):
@@ -65,13 +81,13 @@ def levels_of(image):
     return image.numpy() * (255.0 if image.is_floating_point() else 1.0)
 
 
-def check_pixels(launch, case, step, reference, items):
+def check_pixels(launch, case, step, reference, items, sets=ON_CPU):
     """Returns whether a rule took these items."""
     numbers = numbers_for(step)
     try:
         with numbers.ours():
             keys = np.arange(len(items), dtype=np.uint64)
-            results = [launch(step, items, keys, kernels) for kernels in KERNELS]
+            results = [launch(step, items, keys, kernels) for kernels in sets]
     except NoRule:
         return False
     with numbers.theirs(reference) as run:
@@ -110,14 +126,14 @@ def test_the_manual_says_how_every_transform_runs():
 
 
 @pytest.mark.parametrize(("case", "module"), EVERY)
-def test_pixels(launch, case, module):
+def test_pixels(launch, sets, case, module):
     taken = set()
     for kind in ("pil", "chw") if FEW_KINDS else ("pil", "chw", "float", "typed"):
         step = case.make(module, 1 if kind == "float" else 255)
         for channels in (3,) if kind == "typed" or FEW_KINDS else (1, 3, 4):
             count = 3 if channels != 3 or kind == "typed" else 16 if "Augment" in case.name else 3
             sizes = RAGGED * count if channels == 3 else RAGGED[:1] * 2 * count
-            if check_pixels(launch, case, step, step, make_items(kind, channels, sizes)):
+            if check_pixels(launch, case, step, step, make_items(kind, channels, sizes), sets):
                 taken.add((kind, channels))
             elif module is v2 and kind != "typed":
                 assert is_excused(step, make_items(kind, channels, RAGGED)), (
@@ -140,24 +156,41 @@ def is_excused(step, items):
     "name", ["ColorJitter", "TrivialAugmentWide", "RandomAffine", "GaussianBlur", "RandomErasing"]
 )
 @pytest.mark.parametrize("kind", ["pil", "chw"])
-def test_pixels_at_real_sizes(launch, name, kind):
+def test_pixels_at_real_sizes(launch, sets, name, kind):
     case = next(case for case in CASES if case.name == name)
     items = make_items(kind, 3, [(375, 500), (224, 224), (5, 2100)] * (8 if "Augment" in name else 1))
-    assert check_pixels(launch, case, case.make(v2), case.make(v2), items)
+    assert check_pixels(launch, case, case.make(v2), case.make(v2), items, sets)
 
 
 @pytest.mark.parametrize(
     "name", ["ColorJitter", "TrivialAugmentWide", "RandomAdjustSharpness", "RandomRotation"]
 )
 @pytest.mark.parametrize("module", [v1, v2])
-def test_pixels_of_tiny_and_flat_images(launch, name, module):
+def test_pixels_of_tiny_and_flat_images(launch, sets, name, module):
     case = next(case for case in CASES if case.name == name)
     arrays = [photo(*size, 3, 0) for size in [(1, 1), (2, 5), (3, 3)]] + [np.full((20, 20, 3), 77, np.uint8)]
     for kind in ("pil", "chw"):
         items = [as_kind(array, kind) for array in arrays * 14]
-        assert check_pixels(
-            launch, case._replace(strays=case.strays * 50), case.make(module), case.make(module), items
-        )
+        lenient = case._replace(strays=case.strays * 50)
+        assert check_pixels(launch, lenient, case.make(module), case.make(module), items, sets)
+
+
+@pytest.mark.parametrize("module", [v1, v2])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("RandomRotation", {"degrees": 170, "expand": True}),
+        ("RandomAffine", {"degrees": 30, "translate": (0.1, 0.3), "scale": (0.7, 1.5), "shear": 20}),
+        ("RandomPerspective", {"p": 0.8}),
+        ("TrivialAugmentWide", {}),
+    ],
+)
+def test_bicubic_warps_of_pil_images(launch, sets, module, name, arguments):
+    case = Case(name, {"interpolation": BICUBIC, "fill": 77, **arguments}, 1, 0.001)
+    for channels in (1, 3):
+        # With many values of 0 and 255, between which a cubic overshoots.
+        items = [as_kind(pixels(*size, channels), "pil") for size in RAGGED * 4]
+        assert check_pixels(launch, case, case.make(module), case.make(module), items, sets)
 
 
 def features(images):
@@ -252,13 +285,12 @@ def test_noise_follows_torchvision(launch, kernels, step, value):
     assert stats.ks_2samp(ours[ours != value], theirs[theirs != value], method="asymp").pvalue > UNLIKELY
 
 
-def test_noise_is_normal_independent_and_the_same_in_both_sets(launch):
+def test_noise_is_normal_independent_and_the_same_in_every_set(launch, sets):
     items, keys = [torch.zeros(3, 199, 203)] * 8, sample_keys(7, 0, np.arange(8))
     step = v2.GaussianNoise(0, 1, clip=False)
-    noise, other = (
-        torch.stack(launch(step, items, keys, kernels)).double() for kernels in ("numba", "torch")
-    )
-    torch.testing.assert_close(noise, other, rtol=0, atol=2e-5)
+    noise, *others = (torch.stack(launch(step, items, keys, name)).double() for name in ("numba", *sets))
+    for other in others:
+        torch.testing.assert_close(noise, other, rtol=0, atol=2e-5)
     assert stats.kstest(noise.flatten(), "norm").pvalue > UNLIKELY
     assert 35 < (noise.abs() > 4).sum() < 90  # 61 are expected.
     for power in (noise, noise**2 - 1):

@@ -1,14 +1,12 @@
 """Resuming and timing on the GPU path, which works several batches ahead."""
 
+import gpu_cases
 import gpus
 import pytest
 from gpu_cases import fetch, same_every_time
 from support import Listed, assert_same, augmentation, cache, loader, pictures
 
-
-@pytest.fixture
-def gpu(monkeypatch):
-    return gpus.Late(monkeypatch)
+gpu, late = gpu_cases.gpu, gpu_cases.late
 
 
 @pytest.mark.parametrize("order", [{"batch_size": 4, "shuffle": True}, same_every_time(20, 4)])
@@ -22,8 +20,8 @@ def test_a_state_counts_what_was_handed_over_and_not_what_is_on_its_way(gpu, ord
     assert [(record.samples, record.completed) for record in batches.stats.epochs] == [(20, True)]
 
 
-def test_waiting_for_the_callers_own_stream_is_not_waiting_for_data(gpu, monkeypatch):
-    waits = []
+def test_waiting_for_the_callers_own_stream_is_not_waiting_for_data(late, monkeypatch):
+    gpu, waits = late, []
     monkeypatch.setattr("cachedata.loader.clock.perf_counter", lambda: len(waits))
     monkeypatch.setattr(gpus.Event, "synchronize", lambda event: waits.append(event.finish()))
     batches = loader(cache(Listed(pictures(40), augmentation())), device=gpu.device, **same_every_time(40, 4))

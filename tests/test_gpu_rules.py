@@ -1,24 +1,21 @@
 """Every rule, on fake CUDA tensors and on real ones. A new rule comes here with its case in the catalogue."""
 
-import warnings
 from contextlib import suppress
 
 import gpus
 import pytest
 import torch
 from catalogue import CASES, Case, photo
-from support import Custom, Listed, as_kind, assert_same, cache, loader, pictures, pixels, tail
+from support import Custom, Listed, as_kind, assert_same, cache, loader, pictures, pixels
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
-from cachedata import CacheError, CacheWarning, stochastic
+from cachedata import CacheError, stochastic
 from cachedata.augment.containers import CONTAINERS
 from cachedata.augment.kinds import kind_of
 from cachedata.augment.rule import NoRule
 from cachedata.augment.rules import bind
-from cachedata.kernels import cuda, nvrtc
-from cachedata.kernels.primitives import Border, Filter
 
 pytestmark = pytest.mark.usefixtures("one_probe")
 
@@ -76,7 +73,7 @@ def test_a_rule_on_fake_tensors(fake, case):
         (images, labels), expected = (first_batch(cached, device) for device in (fake.device, "cpu"))
         assert (images.device, labels.device) == (fake.device, fake.device)
         assert (images.shape, images.dtype) == (expected[0].shape, expected[0].dtype)
-        assert "index" in fake.operations[before:], "the pixels were made on the host"
+        assert {*fake.operations[before:]} - {"_to_copy", "clone"}, "the pixels were made on the host"
 
 
 @pytest.mark.cuda
@@ -124,58 +121,6 @@ def test_fake_tensors_catch_mistakes(fake, mistake, error):
 
 
 HOST = torch.zeros(4, dtype=torch.int64)
-
-
-def operations(fake, items, steps, batch_size, resident):
-    batches = loader(
-        cache(Listed(items, v1.Compose([*steps, *tail(v1, "pil", 3)]))),
-        batch_size,
-        device=fake.device,
-        resident=resident,
-        sampler=range(batch_size),
-    )
-    list(batches)
-    fake.operations.clear()
-    list(batches)
-    return list(fake.operations)
-
-
-@pytest.mark.parametrize("resident", [True, False])
-def test_operations_on_small(fake, resident):
-    steps = [v1.RandomCrop(32, padding=4), v1.RandomHorizontalFlip()]
-    few, many = (operations(fake, pictures(256, (32, 32)), steps, size, resident) for size in (2, 256))
-    assert few == many
-    assert len(many) <= (12 if resident else 13)
-
-
-def test_operations_on_ragged_images_do_not_grow_with_the_batch(fake):
-    items = [as_kind(pixels(60 + n % 31, 90 - n % 23, 3), "pil") for n in range(256)]
-    steps = [v1.RandomResizedCrop(32), v1.RandomHorizontalFlip()]
-    few, many = (len(operations(fake, items, steps, size, True)) for size in (4, 256))
-    assert many <= few + 3  # Rows that end near the buffer's end are read another way.
-
-
-KERNELS = [
-    cuda.Settings(True, 3, False, Filter.BILINEAR, Border.NONE, True, 4, False),
-    cuda.Settings(False, 1, True, Filter.NONE, Border.REFLECT, False, 2, False),
-]
-
-
-@pytest.mark.parametrize("capability", [(7, 5), (9, 0), (12, 0)])
-@pytest.mark.parametrize("settings", KERNELS)
-def test_the_kernel_compiles(capability, settings):
-    pytest.importorskip("cuda.bindings")
-    assert nvrtc.compiled(capability, settings).startswith(b"\x7fELF")
-
-
-def test_without_the_bindings_torch_ops_take_over(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(nvrtc, "import_module", lambda name: __import__("not_installed"))
-    stream = gpus.Stream()
-    with pytest.warns(CacheWarning, match="slower torch ops"):
-        assert nvrtc.launcher(stream, KERNELS[0]) is None
-    with warnings.catch_warnings(action="error"):
-        assert nvrtc.launcher(stream, KERNELS[0]) is None
 
 
 def test_a_gpu_that_is_not_there(monkeypatch):

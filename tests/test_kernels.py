@@ -281,7 +281,7 @@ def hooked():
         (v1.Pad(2), [picture.convert("CMYK") for picture in pictures(4)], "input"),
         (v1.Pad((-1, 2), padding_mode="edge"), pictures(4), "negative"),
         (v2.Pad(2, fill={Image.Image: 9}), pictures(4), "fill"),
-        (v1.RandomRotation((20, 20), BICUBIC), pictures(4), "bicubic"),
+        (v1.RandomRotation((20, 20), BICUBIC), pictures(4, channels=4), "alpha"),
         (v1.RandomAffine(0, scale=(1.5, 1.5)), pictures(4), "fixed scale"),
         (v2.RandomInvert(1), [item.half() for item in pictures(4, kind="float")], "float32"),
         (v1.RandomApply([v1.Pad(1), BiggerCrop(6)], 1), pictures(4), "holds BiggerCrop: it is a subclass"),

@@ -295,21 +295,9 @@ def test_tensors_move_to_the_device_and_strings_stay(wrap):
 
 
 def test_auto_is_the_current_gpu_if_there_is_one(monkeypatch):
-    from cachedata.loader.device import pick_device
 
     expected = "cuda" if torch.cuda.is_available() else "cpu"
     assert next(iter(cachedata.DataLoader(cache(fixed()))))[0].device.type == expected
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    with patch.multiple(
-        torch.cuda, is_available=lambda: True, device_count=lambda: 2, current_device=lambda: 1
-    ):
-        assert pick_device("auto") == torch.device("cuda:1")
-        with (
-            patch.object(torch.cuda, "current_device", lambda: 0),
-            pytest.raises(CacheError, match="set_device"),
-        ):
-            pick_device("auto")
 
 
 @pytest.mark.parametrize(

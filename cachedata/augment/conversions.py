@@ -32,13 +32,13 @@ def _tensor_type(kind: Kind) -> Literal["tensor", "image"]:
     return "image" if kind.type == "image" else "tensor"
 
 
-def _to_tensor(step: Any, kind: Kind) -> Action:
+def to_tensor(step: Any, kind: Kind) -> Action:
     if kind.is_tensor:
         raise NoRule("its input is already a tensor")
     return _converter("tensor", torch.get_default_dtype() if kind.dtype == torch.uint8 else kind.dtype, "v1")
 
 
-def _pil_to_tensor(step: Any, kind: Kind) -> Action:
+def pil_to_tensor(step: Any, kind: Kind) -> Action:
     if kind.type != "pil":
         raise NoRule("its input is not a PIL image")
     return _converter("tensor", kind.dtype)
@@ -127,8 +127,8 @@ def _is_number(value: Any) -> bool:
 
 _CONVERTS: dict[str, Any] = {"free": True, "keeps_kind": never}
 RULES = [
-    Rule((v1.ToTensor, v2.ToTensor), _to_tensor, **_CONVERTS),
-    Rule((v1.PILToTensor, v2.PILToTensor), _pil_to_tensor, **_CONVERTS),
+    Rule((v1.ToTensor, v2.ToTensor), to_tensor, **_CONVERTS),
+    Rule((v1.PILToTensor, v2.PILToTensor), pil_to_tensor, **_CONVERTS),
     Rule((v2.ToImage,), _to_image, **_CONVERTS),
     Rule((v1.ToPILImage, v2.ToPILImage), _to_pil_image, keeps_kind=never),
     Rule((v2.ToPureTensor,), _to_pure_tensor, targets=True, **_CONVERTS),

@@ -44,6 +44,11 @@ class Draws(NamedTuple):
         """Rounded to float32, as torch's are."""
         return (low + (high - low) * self.uniform(1)[0]).astype(np.float32).astype(np.float64)
 
+    def normal(self) -> np.ndarray:
+        """By Box and Muller's method."""
+        radial, turn = self.uniform(2)
+        return np.sqrt(-2 * np.log1p(-radial)) * np.cos(2 * np.pi * turn)
+
     def below(self, count: Any) -> np.ndarray:
         return (self.uniform(1)[0] * count).astype(np.int64)
 

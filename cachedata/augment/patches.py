@@ -23,26 +23,30 @@ def _erasing(step: Any, kind: Kind) -> Action:
     backend(step, kind)
     if kind.type == "pil" and not is_v2(step):
         raise NoRule("v1 erases tensors only")
-    (least, most), ratios = number_range(step.scale, 0), number_range(step.ratio, 1e-30)
-    low, high = step._log_ratio.tolist() if is_v2(step) else map(math.log, ratios)
+    scale, ratios = number_range(step.scale, 0), number_range(step.ratio, 1e-30)
+    log_ratios = step._log_ratio.tolist() if is_v2(step) else [*map(math.log, ratios)]
     noisy = step.value is None or isinstance(step.value, str)
     values = per_channel(0 if noisy else step.value, kind, "value", lambda value: isinstance(value, Real))
     means = tuple(map(float, values))
 
     def erase(batch: Lowering, draws: Draws) -> None:
-        numbers, sizes = draws.uniform(2 + 2 * _ATTEMPTS), batch.size
-        area = sizes[0] * sizes[1] * (least + (most - least) * numbers[2::2])
-        aspect = np.exp(low + (high - low) * numbers[3::2])
-        attempts = np.rint(np.sqrt((area * aspect, area / aspect)))
-        fits: Any = (attempts < sizes[:, None]).all(axis=0)
-        box, found = attempts[:, fits.argmax(axis=0), np.arange(sizes.shape[1])], fits.any(axis=0)
-        corner = np.floor(numbers[:2] * (sizes - box + 1))
-        batch.edit(
-            Patch(found, np.vstack((corner, box, draws.of("noise").noise_keys())).T, means, float(noisy))
-        )
+        found, numbers = draw_erasures(batch.size, scale, log_ratios, draws)
+        batch.edit(Patch(found, numbers, means, float(noisy)))
         batch.forget_info(found)
 
     return sometimes(step.p, erase)
+
+
+def draw_erasures(sizes: np.ndarray, scale: Any, log_ratios: Any, draws: Draws) -> tuple[Any, np.ndarray]:
+    """Which samples found a box that fits, and the numbers of their `Patch`."""
+    (least, most), (low, high), numbers = scale, log_ratios, draws.uniform(2 + 2 * _ATTEMPTS)
+    area = sizes[0] * sizes[1] * (least + (most - least) * numbers[2::2])
+    aspect = np.exp(low + (high - low) * numbers[3::2])
+    attempts = np.rint(np.sqrt((area * aspect, area / aspect)))
+    fits: Any = (attempts < sizes[:, None]).all(axis=0)
+    box = attempts[:, fits.argmax(axis=0), np.arange(sizes.shape[1])]
+    corner = np.floor(numbers[:2] * (sizes - box + 1))
+    return fits.any(axis=0), np.vstack((corner, box, draws.of("noise").noise_keys())).T
 
 
 def _noise(step: Any, kind: Kind) -> Action:

@@ -61,7 +61,7 @@ class _Operations:
             raise NoRule("its magnitudes are not the usual ones")
         self._space = partial(_space, step.__class__, bins)
         self._paint, self._sharpen = painter(step, kind, set(_COLOURS.values())), sharpener(step, kind)
-        self._warper = Warper(step, kind)
+        self._warper = Warper.of(step, kind)
         self._threshold_scale = 255 if is_v2(step) and kind.dtype == torch.uint8 else 1
         names, self._signed, self._magnitudes = self._space(1)
         self.names = np.array(names)

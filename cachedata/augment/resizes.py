@@ -23,7 +23,7 @@ _ATTEMPTS = 10
 
 
 def _resize(step: Any, kind: Kind) -> Action:
-    resample, longest = _resampler(step, kind), step.max_size
+    resample, longest = resampler(step, kind), step.max_size
     size = [step.size] if isinstance(step.size, int) else step.size
     if size is not None and len(size) == 2 and longest is None:
         exact = size_column(size)
@@ -46,14 +46,14 @@ def _by_sides(batch: Lowering, shortest: Any, longest: int | None) -> np.ndarray
 
 
 def _random_resize(step: Any, kind: Kind) -> Action:
-    resample, least, most = _resampler(step, kind), step.min_size, step.max_size
+    resample, least, most = resampler(step, kind), step.min_size, step.max_size
     if not 0 < least < most:
         raise NoRule("its sizes are not a range of positive numbers")
     return lambda batch, draws: resample(batch, _by_sides(batch, least + draws.below(most - least), None))
 
 
 def _shortest_size(step: Any, kind: Kind) -> Action:
-    resample, choices = _resampler(step, kind), np.array(step.min_size)
+    resample, choices = resampler(step, kind), np.array(step.min_size)
 
     def resize(batch: Lowering, draws: Draws) -> None:
         ratio = choices[draws.below(len(choices))] / batch.size.min(axis=0)
@@ -65,7 +65,7 @@ def _shortest_size(step: Any, kind: Kind) -> Action:
 
 
 def _scale_jitter(step: Any, kind: Kind) -> Action:
-    resample, (low, high) = _resampler(step, kind), step.scale_range
+    resample, (low, high) = resampler(step, kind), step.scale_range
     target = np.array(step.target_size[::-1])[:, None]
 
     def resize(batch: Lowering, draws: Draws) -> None:
@@ -77,7 +77,7 @@ def _scale_jitter(step: Any, kind: Kind) -> Action:
 
 
 def _random_resized_crop(step: Any, kind: Kind) -> Action:
-    resample, size = _resampler(step, kind), size_column(step.size)
+    resample, size = resampler(step, kind), size_column(step.size)
     if min(step.scale) < 0 or min(step.ratio) <= 0 or any(r[0] > r[1] for r in (step.scale, step.ratio)):
         raise NoRule("its scale or ratio is not a range of positive numbers")
 
@@ -112,7 +112,7 @@ def draw_boxes(
     return np.where(found, corner, (sizes - central) // 2), np.where(found, box, central)
 
 
-def _resampler(step: Any, kind: Kind) -> Callable[[Lowering, np.ndarray], None]:
+def resampler(step: Any, kind: Kind) -> Callable[[Lowering, np.ndarray], None]:
     require_image(kind)
     filter = _filter(step, kind)
     # These round and clamp between their two passes, which shows where bicubic overshoots.

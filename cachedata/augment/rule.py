@@ -17,7 +17,7 @@ class NoRule(Exception):
 
 
 class Rule(NamedTuple):
-    #: The exact classes that it covers. A subclass may compute something else.
+    #: The exact classes that it covers: a subclass may compute something else. An adapter has their names.
     classes: tuple[type, ...]
     #: Reads a step's settings, and either raises NoRule or returns what to do to a batch of that kind.
     bind: Callable[[Any, Kind], Action]

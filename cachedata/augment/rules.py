@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from . import colours, conversions, crops, patches, policies, resizes, stencils, warps
+from .adapters import adapter_rule
 from .containers import CONTAINERS, children
 from .kinds import Bundle, Kind
 from .rule import Action, NoRule, Rule, is_v2, never, nothing
@@ -17,7 +18,7 @@ def _container(step: Any, kind: Kind) -> Action:
     for child in children(step):
         try:
             actions.append(bind(child, kind))
-            if not RULES[type(child)].keeps_kind(child, kind) and not kind.is_target:
+            if not _required_rule(child).keeps_kind(child, kind) and not kind.is_target:
                 raise NoRule("it converts or normalizes, which all samples of a batch must do alike")
         except NoRule as reason:
             raise NoRule(f"it holds {type(child).__name__}: {reason}") from None
@@ -38,15 +39,20 @@ def is_customized(step: Any) -> bool:
     return bool(hooked) or any(map(callable, vars(step).values()))
 
 
-def _own_rule(step: Any) -> Rule | None:
-    rule = RULES.get(type(step))
-    return None if rule is None or is_customized(step) else rule
+def _required_rule(step: Any) -> Rule:
+    rule = RULES.get(type(step)) or adapter_rule(type(step))
+    if rule is None or is_customized(step):
+        known = rule or isinstance(step, tuple(RULES))
+        raise NoRule("it is a subclass, or has hooks" if known else "it has no batched rule")
+    return rule
 
 
 def rule_for(step: Any) -> Rule | None:
-    """None if the step, or one inside it, runs any code but torchvision's."""
-    rule = _own_rule(step)
-    return None if rule and type(step) in CONTAINERS and not all(map(rule_for, children(step))) else rule
+    """None if the step, or one inside it, runs any code but torchvision's. An adapter may still batch it."""
+    rule = RULES.get(type(step))
+    if rule is None or is_customized(step):
+        return None
+    return None if type(step) in CONTAINERS and not all(map(rule_for, children(step))) else rule
 
 
 def draws_by_size(step: Any) -> bool:
@@ -69,15 +75,12 @@ def bind(step: Any, kind: Kind | Bundle | None) -> Any:
 
     Raises NoRule unless a rule covers that exactly.
     """
-    rule = _own_rule(step)
-    if rule is None:
-        known = isinstance(step, tuple(RULES))
-        raise NoRule("it is a subclass, or has hooks" if known else "it has no batched rule")
+    rule = _required_rule(step)
     if isinstance(kind, Bundle):
         if kind.members[0].type == "tensor" and not kind.image_leads:
             raise NoRule("its image is a plain tensor, and not the first")
         if not _is_all_v2(step):
-            raise NoRule("a v1 step is given more than an image")
+            raise NoRule("a step that is not v2's is given more than an image")
         return [bind(step, member) for member in kind.members]
     if kind is None or kind.channels == 0:
         raise NoRule("the kernels do not take its input")
@@ -88,4 +91,5 @@ def bind(step: Any, kind: Kind | Bundle | None) -> Any:
 
 def _is_all_v2(step: Any) -> bool:
     inner = children(step) if type(step) in CONTAINERS else ()
-    return (is_v2(step) or type(step) not in RULES) and all(map(_is_all_v2, inner))
+    takes_one_image = not is_v2(step) and (type(step) in RULES or adapter_rule(type(step)))
+    return not takes_one_image and all(map(_is_all_v2, inner))

@@ -10,7 +10,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
-from ..kernels.edits import Backend, Grid, Warp
+from ..kernels.edits import Backend, Grid, Interpolation, Warp
 from ..kernels.primitives import Border
 from . import matrices
 from .draws import Draws
@@ -27,14 +27,20 @@ _FIXED_ONE, _FIXED_MOST = 65536, 32768
 class Warper:
     """Makes and applies matrices in the coordinates of the back end that a step would have used."""
 
-    def __init__(self, step: Any, kind: Kind) -> None:
-        self.backend, name = backend(step, kind), interpolation(step)
-        self._kind, self._bilinear = kind, name == "bilinear" and not kind.is_target
-        self._fill = fill_values(step, kind, int if kind.type == "pil" else round)
-        if name not in ("nearest", "bilinear") and not kind.is_target:
+    def __init__(self, kind: Kind, arithmetic: Backend, name: str, fill: tuple[float, ...] | None) -> None:
+        """`name` is that of the interpolation."""
+        name = "nearest" if kind.is_target else name
+        if name not in ("nearest", "bilinear") and (name, arithmetic) != ("bicubic", Backend.PIL):
             raise NoRule(f"{name} warps have no batched rule")
-        if self._bilinear and kind.type == "pil" and kind.channels in (2, 4):
+        if name != "nearest" and kind.type == "pil" and kind.channels in (2, 4):
             raise NoRule("PIL weights the colours by alpha")
+        self.backend, self._kind, self._fill = arithmetic, kind, fill
+        self._interpolation, self._nearest = Interpolation[name.upper()], name == "nearest"
+
+    @classmethod
+    def of(cls, step: Any, kind: Kind) -> "Warper":
+        arithmetic, name = backend(step, kind), interpolation(step)
+        return cls(kind, arithmetic, name, fill_values(step, kind, int if kind.type == "pil" else round))
 
     def affine(self, batch: Lowering, centre: Any, *parameters: Any) -> np.ndarray:
         """A tensor's matrix counts from the image's centre, and PIL's from its corner."""
@@ -51,11 +57,11 @@ class Warper:
         sides, out = batch.size[::-1], (batch.size if size is None else size)[::-1]
         if self.backend == Backend.PIL:
             matrix = matrices.shifted(matrices.shifted(matrix, (sides - out) / 2), (0.5, 0.5))
-            if not self._bilinear:
+            if self._nearest:
                 reach = (abs(matrix[:2, :2]) * out).sum(axis=1) + abs(matrix[:2, 2])
                 fixed = ((matrix[0, 1] != 0) | (matrix[1, 0] != 0)) & (reach < _FIXED_MOST).all(axis=0)
                 matrix = np.where(fixed, np.floor(matrix * _FIXED_ONE + 0.5) / _FIXED_ONE, matrix)
-        elif self._bilinear:
+        elif not self._nearest:
             matrix = matrices.shifted(matrix, (1 - out) / 2)
             matrix[:2, 2] += sides / 2
         else:
@@ -63,7 +69,7 @@ class Warper:
         self._apply(batch, matrix, size)
 
     def apply_perspective(self, batch: Lowering, matrix: np.ndarray) -> None:
-        if self.backend == Backend.PIL or self._bilinear:
+        if self.backend == Backend.PIL or not self._nearest:
             self._apply(batch, matrices.shifted(matrix, (0.5, 0.5)), None)
         else:
             self._apply(batch, _on_grid(matrix, batch.size[::-1]), None, Grid.PERSPECTIVE)
@@ -79,7 +85,7 @@ class Warper:
             batch.pad(0 * size, np.maximum(size - batch.size, 0), Border.CONSTANT, (0,) * self._kind.channels)
             batch.borders = borders
         fused = grid != Grid.NONE and _products_fuse()
-        batch.edit(Warp(batch.among(), numbers.T, self._bilinear, grid, self.backend, self._fill, fused))
+        batch.edit(Warp(batch.among(), numbers.T, self._interpolation, grid, self.backend, self._fill, fused))
         if size is not None:
             batch.crop(0 * size, size)
 
@@ -106,7 +112,7 @@ def _centre(step: Any) -> Any:
 
 
 def _rotation(step: Any, kind: Kind) -> Action:
-    warper, degrees, centre = Warper(step, kind), number_range(step.degrees), _centre(step)
+    warper, degrees, centre = Warper.of(step, kind), number_range(step.degrees), _centre(step)
 
     def rotate(batch: Lowering, draws: Draws) -> None:
         angle = draws.between(*degrees)
@@ -123,7 +129,7 @@ def _rotation(step: Any, kind: Kind) -> Action:
 
 
 def _affine(step: Any, kind: Kind) -> Action:
-    warper, degrees, centre = Warper(step, kind), number_range(step.degrees), _centre(step)
+    warper, degrees, centre = Warper.of(step, kind), number_range(step.degrees), _centre(step)
     scales = (1.0, 1.0) if step.scale is None else number_range(step.scale, 1e-30)
     ends = [*(step.shear or ()), 0, 0, 0, 0]
     shears = number_range(ends[:2]), number_range(ends[2:4])
@@ -144,7 +150,7 @@ def _affine(step: Any, kind: Kind) -> Action:
 
 
 def _perspective(step: Any, kind: Kind) -> Action:
-    warper, (distortion, _) = Warper(step, kind), number_range([step.distortion_scale] * 2, 0, 1)
+    warper, (distortion, _) = Warper.of(step, kind), number_range([step.distortion_scale] * 2, 0, 1)
 
     def distort(batch: Lowering, draws: Draws) -> None:
         sides = batch.size[::-1]

@@ -42,10 +42,12 @@ class Op(IntEnum):
     POSTERIZE = 5
     #: Inverts what is at or above the amount.
     SOLARIZE = 6
+    #: Adds the amount, a whole number up to 128, to bytes below 128.
+    SOLARIZE_ADD = 7
     # From here on, they measure the whole image first.
-    CONTRAST = 7
-    AUTOCONTRAST = 8
-    EQUALIZE = 9
+    CONTRAST = 8
+    AUTOCONTRAST = 9
+    EQUALIZE = 10
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,13 @@ GREY_WEIGHTS = np.array(
 TO_BYTES = 255.999
 
 
+class Interpolation(IntEnum):
+    NEAREST = 0
+    BILINEAR = 1
+    #: With Backend.PIL only.
+    BICUBIC = 2
+
+
 class Grid(IntEnum):
     NONE = 0
     #: From pixels counted from the result's centre, to places from -1 to 1.
@@ -91,7 +100,7 @@ class Warp(Edit):
     between nearest neighbours, and a shear has whole rows of those.
     """
 
-    bilinear: bool
+    interpolation: Interpolation
     grid: Grid
     #: PIL truncates and has a hard border. The others round, and fade to black and then into the fill.
     backend: Backend

@@ -9,6 +9,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from . import (
     finishes,
+    loops_bicubic,
     loops_colour,
     loops_gather,
     loops_patch,
@@ -17,7 +18,7 @@ from . import (
     loops_warp,
     simd,
 )
-from .edits import Blur, Colour, Edit, Patch, Sharpen, Warp
+from .edits import Blur, Colour, Edit, Interpolation, Patch, Sharpen, Warp
 from .primitives import Border, Fill, Filter, Finish, Images, Window
 
 # The loops only move dtypes that numba lacks (float16, bfloat16), so any type of the same size will do.
@@ -80,9 +81,11 @@ def prepare_edit(images: Images, edit: Edit) -> Callable[[int, int], None]:
         return partial(loops_patch.patch, *shared, means, float(edit.sigma), edit.adds, edit.clips)
     assert isinstance(edit, Warp)
     fill = np.array(edit.fill or (0,) * images.channels).astype(data.dtype)
+    if edit.interpolation == Interpolation.BICUBIC:
+        return partial(loops_bicubic.warp, *shared, fill)
     words = np.empty(0, np.uint32 if data.dtype == np.uint8 else data.dtype)
     settings = (
-        edit.bilinear,
+        edit.interpolation == Interpolation.BILINEAR,
         int(edit.grid),
         edit.fused,
         int(edit.backend),

@@ -68,6 +68,10 @@ def _apply(
             for i in range(len(tile)):
                 inverse = uint8(tile[i]) ^ uint8(255) if holds_bytes(tile) else float32(1) - tile[i]
                 tile[i] = inverse if tile[i] >= threshold else tile[i]
+        elif op == Op.SOLARIZE_ADD:
+            added = stored(amount, tile)
+            for i in range(len(tile)):
+                tile[i] = tile[i] + added if tile[i] < 128 else tile[i]
         elif op == Op.AUTOCONTRAST:
             _stretch(tile, terms[c, 0], terms[c, 1], backend)
         elif op == Op.EQUALIZE:

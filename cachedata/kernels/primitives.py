@@ -215,6 +215,17 @@ class Window(NamedTuple):
         return self._replace(dtype=source, fill=fill, finish=self.finish[:-1])
 
 
+def pil_neighbours(window: Window) -> np.ndarray:
+    """[2, batch, place]: the pixel of the box that `Filter.NEAREST_PIL` takes for each scaled one.
+
+    PIL adds the ratio up, and its rounding errors decide ties. A device would add in another order.
+    """
+    extent, scaled = window.geometry[1:3, :, :, None]
+    ratios = np.repeat(extent / scaled, scaled.max(), axis=2)
+    ratios[:, :, 0] /= 2
+    return ratios.cumsum(axis=2).astype(np.int64)
+
+
 class Planes(NamedTuple):
     """Makes channel `c` of sample `b` a copy of channel `picks[b, c]`. It follows a planar pass."""
 

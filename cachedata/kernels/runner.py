@@ -52,7 +52,7 @@ class Runner:
         """The output of the passes, applied in turn. It is ready when all the jobs have been waited for."""
         held, out = stages(images, passes, self._buffers.take)
         loops = [self._fused_kernel(stage) if self._fused else None for stage in held]
-        kernels = [loop or partial(_run_torch_ops, stage) for loop, stage in zip(loops, held, strict=True)]
+        kernels = [loop or partial(run_torch_ops, stage) for loop, stage in zip(loops, held, strict=True)]
         count, parts = len(images), sum(stage.out.data.numel() for stage in held) // _SMALLEST_PART
         together = max(1, _TOGETHER * count // max(1, out.data.numel())) if len(held) > 1 else count
         if not all(loops):  # Torch has threads of its own.
@@ -103,8 +103,8 @@ def _run(
             kernel(start * stage.each, end * stage.each)
 
 
-def _run_torch_ops(stage: Stage, first: int, last: int) -> None:
-    """The range is always the whole batch."""
+def run_torch_ops(stage: Stage, *span: int) -> None:
+    """On the CPU. A `span` is always the whole batch."""
     cargo = Cargo()
     kernel = torch_kernel(stage, cargo)
     cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8, device="cpu"))

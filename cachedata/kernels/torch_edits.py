@@ -1,17 +1,19 @@
 """The edits in torch ops, on any device. The chosen samples are read as one batch, and written back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import avg_pool2d
 
 from . import torch_ops
 from .cargo import Cargo, Kernel
-from .edits import NOISE_ROUNDS, Backend, Blur, Colour, Edit, Grid, Patch, Sharpen, Warp
+from .edits import NOISE_ROUNDS, Backend, Blur, Colour, Edit, Patch, Sharpen, Warp
 from .primitives import Images, Window
-from .torch_colour import blend, colourer
+from .torch_colour import blend_, colourer
+from .torch_warp import warper
 
 Tensor = torch.Tensor
 #: From NCHW to NCHW. Smaller images come padded with their last row and column, and that part of the result
@@ -22,6 +24,8 @@ _Editor = Callable[[Tensor], Tensor]
 def prepare(images: Images, edit: Edit, cargo: Cargo, most: int | None = None) -> Kernel:
     """As `torch_ops.prepare`. The kernel's source and target are the same memory."""
     window, chosen = Window.copy_of(images.sizes, images.data.dtype), np.flatnonzero(edit.chosen)
+    if isinstance(edit, Colour) and images.shape:
+        return _colour_in_place(images, edit, torch_ops.groups(window, most), cargo)
     groups = []
     for group in torch_ops.groups(window.part(chosen), most):
         members = chosen[group]
@@ -36,6 +40,19 @@ def prepare(images: Images, edit: Edit, cargo: Cargo, most: int | None = None) -
         for read, change, repad, write in groups:
             batch = change(read(data))
             write(target, repad(batch) if repad else batch, None)
+
+    return run
+
+
+def _colour_in_place(images: Images, edit: Colour, groups: Iterable[np.ndarray], cargo: Cargo) -> Kernel:
+    """Each slot picks its own samples, so images of one size need not be read out first."""
+    spans = [slice(int(members[0]), int(members[-1]) + 1) for members in groups]
+    changes = [colourer(edit.part(span), images.sizes[:, span], images.data.dtype, cargo) for span in spans]
+
+    @torch.inference_mode()
+    def run(data: Tensor, target: Tensor) -> None:
+        for span, change in zip(spans, changes, strict=True):
+            change(images.stacked(data)[span])
 
     return run
 
@@ -66,59 +83,13 @@ def _each(numbers: np.ndarray, dtype: Any, cargo: Cargo) -> int:
     return cargo.add(numbers.T.astype(dtype)[..., None, None, None])
 
 
-def _places(batch: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    y, x = (torch.arange(side, dtype=dtype, device=batch.device) for side in batch.shape[2:])
-    return y[:, None], x
-
-
-def _warper(edit: Warp, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) -> _Editor:
-    exact = torch.float32 if edit.grid else torch.float64
-    numbers = _each(edit.numbers, np.float32 if edit.grid else np.float64, cargo)
-    fill = cargo.add(torch.tensor(edit.fill or (0,), device="cpu").to(dtype).view(-1, 1, 1))
-
-    def run(batch: Tensor) -> Tensor:
-        *m, height, width, out_height, out_width = cargo[numbers]
-        y, x = _places(batch, exact)
-
-        def fetch(row: Tensor, column: Tensor) -> Tensor:
-            row, column = (
-                p.nan_to_num(0).clamp(min=0).minimum(s - 1) for p, s in ((row, height), (column, width))
-            )
-            places = row.long() * batch.shape[3] + column.long()
-            return batch.flatten(2).gather(2, places.expand_as(batch).flatten(2)).view_as(batch)
-
-        def within(row: Tensor, column: Tensor) -> Tensor:
-            return (row >= 0) & (row < height) & (column >= 0) & (column < width)
-
-        if edit.grid:
-            centred = edit.grid == Grid.AFFINE
-            y, x = (y - (out_height - 1) / 2, x - (out_width - 1) / 2) if centred else (y + 0.5, x + 0.5)
-            column, row, depth = (
-                ((x * m[k]).addcmul(y, m[k + 1]) if edit.fused else x * m[k] + y * m[k + 1]) + m[k + 2]
-                for k in (0, 3, 6)
-            )
-            column, row = (
-                (0 * side - 0.5).addcmul((place if centred else place / depth - 1) + 1, side / 2).round()
-                for place, side in ((column, width), (row, height))
-            )
-        else:
-            column, row, depth = (m[k] * x + (m[k + 1] * y + m[k + 2]) for k in (0, 3, 6))
-            column, row = column / depth, row / depth
-        if not edit.bilinear:
-            return torch.where(within(row, column), fetch(row, column), cargo[fill])
-        hard, top, left = edit.backend == Backend.PIL, (row - 0.5).floor(), (column - 0.5).floor()
-        below, right = ((p - 0.5 - first).nan_to_num(0).float() for p, first in ((row, top), (column, left)))
-        total: Any = 0
-        shown: Any = within(row, column) if hard else 0
-        for r, down in ((top, 1 - below), (top + 1, below)):
-            for c, across in ((left, 1 - right), (left + 1, right)):
-                weight = down * across if hard else down * across * within(r, c)
-                total, shown = total + weight * fetch(r, c), shown if hard else shown + weight
-        if hard or edit.fill is not None:
-            total = (total - cargo[fill]) * shown + cargo[fill]
-        return (total + (1e-3 if hard else 0.5)).to(dtype) if dtype == torch.uint8 else total
-
-    return run
+def _boxes(corners: np.ndarray, ends: np.ndarray, sizes: np.ndarray, cargo: Cargo) -> Callable[[], Tensor]:
+    """Makes a mask that is True in each image's box. The arguments are [2, batch]."""
+    rows, columns = (
+        cargo.add((np.arange(sides.max()) >= first[:, None]) & (np.arange(sides.max()) < end[:, None]))
+        for first, end, sides in zip(corners, ends, sizes, strict=True)
+    )
+    return lambda: cargo[rows][:, None, :, None] & cargo[columns][:, None, None, :]
 
 
 def _blurrer(edit: Blur, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) -> _Editor:
@@ -144,40 +115,42 @@ def _blurrer(edit: Blur, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) ->
 
 
 def _sharpener(edit: Sharpen, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) -> _Editor:
-    numbers = _each(np.column_stack((edit.numbers, 1 - edit.numbers, *(sizes - 1))), np.float32, cargo)
+    numbers = _each(np.column_stack((edit.numbers, 1 - edit.numbers)), np.float32, cargo)
+    inner = _boxes(np.ones_like(sizes), sizes - 1, sizes, cargo)
 
     def run(batch: Tensor) -> Tensor:
-        share, rest, last_row, last_column = cargo[numbers]
-        pixels, (y, x) = batch[:, : edit.colours].float(), _places(batch, torch.float32)
-        columns = pixels.roll(1, 2) + pixels + pixels.roll(-1, 2)
-        smooth = (columns.roll(1, 3) + columns + columns.roll(-1, 3) + 4 * pixels) * (1 / 13)
-        inner = (y > 0) & (y < last_row) & (x > 0) & (x < last_column)
-        smooth = torch.where(inner, smooth.round() if dtype == torch.uint8 else smooth, pixels)
+        (share, rest), colours = cargo[numbers], batch[:, : edit.colours]
+        pixels = colours.float()
+        smooth = avg_pool2d(pixels, 3, 1, 1, divisor_override=13).add_(pixels, alpha=4 / 13)
+        smooth = torch.where(inner(), smooth.round_() if dtype == torch.uint8 else smooth, pixels)
         if edit.backend == Backend.V2:
-            result = pixels.addcmul(rest, smooth - pixels)
+            pixels.addcmul_(rest, smooth - pixels)
         else:
-            result = blend(pixels, smooth, share, rest, edit.backend)
-        batch[:, : edit.colours].copy_(result.clamp(0, 255 if dtype == torch.uint8 else 1))
+            blend_(pixels, smooth, share, rest, edit.backend)
+        colours.copy_(pixels.clamp_(0, 255 if dtype == torch.uint8 else 1))
         return batch
 
     return run
 
 
 def _patcher(edit: Patch, sizes: np.ndarray, dtype: torch.dtype, cargo: Cargo) -> _Editor:
-    numbers = _each(np.column_stack((edit.numbers, *sizes)), np.int64, cargo)
+    corners, extents = edit.numbers.T[:2], edit.numbers.T[2:4]
+    inside = _boxes(corners, corners + extents, sizes, cargo)
+    numbers = _each(np.column_stack((edit.numbers[:, 4:], *sizes)), np.int64, cargo)
     means = cargo.add(np.array(edit.means, np.float32).reshape(-1, 1, 1))
+    counting = cargo.add(np.arange(max(sizes.max(), len(edit.means))))
 
     def run(batch: Tensor) -> Tensor:
-        top, left, height, width, key, other_key, rows, columns = cargo[numbers]
-        value, (y, x) = cargo[means], _places(batch, torch.int64)
+        value = cargo[means]
         if edit.sigma:
-            planes = torch.arange(batch.shape[1], device=batch.device).view(-1, 1, 1)
-            value = value + _deviates((planes * rows + y) * columns + x, key, other_key) * edit.sigma
+            key, other_key, rows, columns = cargo[numbers]
+            c, y, x = (cargo[counting][:side] for side in batch.shape[1:])
+            places = x.addcmul(y[:, None].addcmul(c[:, None, None], rows), columns)
+            value = value + _deviates(places, key, other_key) * edit.sigma
         value = value.long() if dtype == torch.uint8 else value
         value = batch + value if edit.adds else value
         value = value.clamp(0, 255 if dtype == torch.uint8 else 1) if edit.clips else value
-        inside = ((y >= top) & (y < top + height)) & ((x >= left) & (x < left + width))
-        return torch.where(inside, value.to(dtype), batch)
+        return torch.where(inside(), value.to(dtype), batch)
 
     return run
 
@@ -195,7 +168,7 @@ def _deviates(places: Tensor, key: Tensor, other_key: Tensor) -> Tensor:
 
 _EDITORS: dict[type, Callable[[Any, np.ndarray, torch.dtype, Cargo], _Editor]] = {
     Colour: colourer,
-    Warp: _warper,
+    Warp: warper,
     Blur: _blurrer,
     Sharpen: _sharpener,
     Patch: _patcher,

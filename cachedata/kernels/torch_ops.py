@@ -4,6 +4,7 @@ Shapes are worked out on the host, and all numbers travel in the cargo. So a ker
 device nor copies to it, and its operations do not depend on the batch size.
 """
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from . import finishes
 from .cargo import Cargo, Kernel
-from .primitives import Border, Filter, Images, Normalize, Window
+from .primitives import Border, Filter, Images, Normalize, Window, pil_neighbours
 from .torch_resample import resampler
 
 #: On the CPU, temporaries must be small enough for malloc to reuse them, or page faults take over.
@@ -30,9 +31,8 @@ def prepare(source: Images, window: Window, out: Images, cargo: Cargo, most: int
     """
     finish = _finisher(window, source, cargo)
     fill = None if window.fill is None else cargo.add(finishes.colour(window.fill).view(-1, 1, 1))
-    reader = resampler if window.filter >= Filter.BILINEAR else gatherer
     parts = [
-        (reader(source.part(members), window.part(members), cargo), writer(out, members, cargo))
+        (_reader(source.part(members), window.part(members), cargo), writer(out, members, cargo))
         for members in groups(window, most)
     ]
 
@@ -84,6 +84,21 @@ def gatherer(source: Images, window: Window, cargo: Cargo) -> _Reader:
     return read
 
 
+def _reader(source: Images, window: Window, cargo: Cargo) -> _Reader:
+    """Whole images of one size that lie one after another are read where they are."""
+    if window.filter >= Filter.BILINEAR:
+        return resampler(source, window, cargo)
+    if (
+        source.shape
+        and window.fill is None
+        and np.array_equal(window.geometry, Window.copy_of(source.sizes, window.dtype).geometry)
+        and (np.diff(source.offsets) == math.prod(source.shape[1:])).all()
+    ):
+        span = slice(int(source.offsets[0]), source.end)
+        return lambda data: (source.stacked(data[span]), None)
+    return gatherer(source, window, cargo)
+
+
 def _crossed(axes: torch.Tensor, height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
     """[2, batch, place] as rows and columns that broadcast to NCHW."""
     rows, columns = axes
@@ -94,11 +109,8 @@ def _locator(window: Window, cargo: Cargo) -> Callable[[torch.Tensor], torch.Ten
     """From places in the scaled, padded box to places in the box."""
     extent, scaled = window.geometry[1:3, :, :, None]
     if window.filter == Filter.NEAREST_PIL:
-        # PIL adds the ratio up, and its rounding errors decide ties. A device would add in another order.
-        ratios = np.repeat(extent / scaled, scaled.max(), axis=2)
-        ratios[:, :, 0] /= 2
-        nearest = cargo.add(ratios.cumsum(axis=2).astype(np.int64))
-        return lambda places: cargo[nearest].gather(2, places.clamp(0, ratios.shape[2] - 1))
+        nearest, last = cargo.add(pil_neighbours(window)), int(scaled.max()) - 1
+        return lambda places: cargo[nearest].gather(2, places.clamp(0, last))
     if window.filter != Filter.NONE:
         ratio = cargo.add(torch.from_numpy(extent.astype(np.float32) / scaled.astype(np.float32)))
         centre = 0.5 if window.filter == Filter.NEAREST_EXACT else 0

@@ -45,7 +45,8 @@ def resampler(
         batch = (
             blend(tall, first_columns, 1, width, across).view(count, width, -1, height).permute(0, 2, 3, 1)
         )
-        batch = batch.clamp_(0, 255).add_(0.5) if dtype == torch.uint8 else batch
+        if dtype == torch.uint8:
+            batch = (batch.clamp_(0, 255) if window.filter == Filter.BICUBIC else batch).add_(0.5)
         return batch.to(dtype, memory_format=torch.contiguous_format), None
 
     return resample
@@ -88,24 +89,30 @@ def _taps(
     unit = 2 * np.maximum(extent, scaled)
     reach = np.where(extent == scaled, scaled, unit * (2 if window.filter == Filter.BICUBIC else 1))
     most = np.minimum(-(-reach // scaled), extent).max(axis=1).tolist()
-    first_centre, apart = (2 * origin + 1) * extent + scaled, 2 * step * extent
+    first_centre, pixel = (2 * origin + 1) * extent + scaled, 2 * scaled
+    # For the first output: what gives its first tap, what gives its last, and its distance from pixel 0.
+    firsts = cargo.add((first_centre - np.array((reach, pixel - reach, pixel)))[..., None, None])
     numbers = cargo.add(
-        np.array((first_centre, apart, size - 1, reach, 2 * scaled, extent - 1))[..., None, None]
+        np.array((2 * step * extent, size - 1, pixel, 0 * pixel, extent - 1))[..., None, None]
     )
     units = cargo.add(torch.from_numpy(unit[..., None, None]).to(dtype))
     outputs, taps = cargo.add(np.arange(size.max())[:, None]), cargo.add(np.arange(max(most)))
+    ragged = (size != size.max()).any()
 
     def make() -> tuple[torch.Tensor, torch.Tensor]:
-        first_centre, apart, last_output, reach, pixel, last = cargo[numbers]
-        centres = first_centre.addcmul(apart, cargo[outputs].minimum(last_output))
-        wanted = ((centres - reach) // pixel).clamp_(min=0) + cargo[taps]
-        pixels = wanted.minimum(((centres + reach) // pixel - 1).minimum(last))
-        x = (pixel - centres).addcmul(wanted, pixel).abs_() / cargo[units]
+        apart, last_output, pixel, zero, last = cargo[numbers]
+        marks = cargo[firsts].addcmul(
+            apart, cargo[outputs].minimum(last_output) if ragged else cargo[outputs]
+        )
+        low, high = (marks[:2] // pixel).clamp_(zero, last)
+        wanted = low + cargo[taps]
+        distances = marks[2].addcmul(wanted, pixel, value=-1).abs_()
         if window.filter == Filter.BILINEAR:
-            weights = 1 - x
+            weights = cargo[units] - distances
         else:
+            x = distances / cargo[units]
             weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
-        weights *= wanted == pixels
-        return pixels, weights / weights.sum(dim=3, keepdim=True)
+        weights *= wanted <= high
+        return wanted.minimum(high), weights / weights.sum(dim=3, keepdim=True)
 
     return make, most

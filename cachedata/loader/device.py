@@ -1,6 +1,6 @@
 """Picks the device, and moves finished batches to it with plain copies."""
 
-import os
+import multiprocessing
 from typing import Any
 
 import torch
@@ -34,14 +34,23 @@ def pick_device(device: Device) -> torch.device:
         return torch.device("cuda", torch.cuda.current_device()) if chosen == torch.device("cuda") else chosen
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    current = torch.cuda.current_device()
-    rank = os.environ.get("LOCAL_RANK", "0")
-    if current == 0 and rank != "0" and machine.local_ranks() > 1 and torch.cuda.device_count() > 1:
-        raise CacheError(
-            f"Local rank {rank} would load onto GPU 0, as would every other rank on this machine. "
-            "Call torch.cuda.set_device(local_rank) before iterating, or pass device= to the loader."
-        )
-    return torch.device("cuda", current)
+    return torch.device("cuda", torch.cuda.current_device() or _own_gpu())
+
+
+def _own_gpu() -> int:
+    """GPU 0 is current too for a rank that only ever names its GPU, as in `model.to(rank)`.
+
+    So a rank gets the GPU that it is using, and the one of its own number if that leaves a choice.
+    """
+    spawned, count = multiprocessing.parent_process() is not None, torch.cuda.device_count()
+    rank = machine.local_rank()
+    # The children of `mp.spawn` inherit the local rank of their parent.
+    if rank is None or (spawned and not rank):
+        rank = machine.rank()
+    if count == 1 or not (rank or spawned):
+        return 0
+    used = [torch.cuda.memory_allocated(gpu) for gpu in range(count)]
+    return rank % count if used[rank % count] or not any(used) else used.index(max(used))
 
 
 def _parsed(device: torch.device | str | int) -> torch.device:

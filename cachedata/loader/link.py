@@ -4,6 +4,8 @@ from functools import cache
 
 import torch
 
+from ..kernels.cuda.kernel_set import KernelSet
+
 
 def serves(device: torch.device) -> bool:
     return device.type == "cuda"
@@ -16,14 +18,23 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @cache
+def kernel_set(device: torch.device) -> KernelSet:
+    return KernelSet(side_stream(device))
+
+
+@cache
 def joined_bytes(device: torch.device) -> int:
-    """Batches are made several at a time, up to this size, since their cost is all in Python and launches."""
-    return torch.cuda.get_device_properties(device).total_memory // 256
+    """Batches are made several at a time, up to this size, since their cost is all in Python and launches.
+
+    It is a power of two because torch rounds pinned memory up to one.
+    """
+    return 1 << (torch.cuda.get_device_properties(device).total_memory // 256).bit_length() - 1
 
 
-def pinned(nbytes: int) -> torch.Tensor:
-    """Fill it once. Torch's allocator then holds it back until its upload has ended."""
-    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+def pinned(nbytes: int, device: torch.device) -> torch.Tensor:
+    """For an upload to `device`. Fill it once: torch's allocator then holds it back until that has ended."""
+    with torch.cuda.device(device):  # Pinning makes a context on the current GPU, if there is none yet.
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -55,12 +55,14 @@ def _batches(sampler: Any) -> Iterator[Any]:
 def _shuffled(batches: Any) -> Iterator[np.ndarray]:
     """What `shuffle=True` yields, draw for draw, without a Python object for each index."""
     count, size, generator = len(batches.sampler), batches.batch_size, batches.sampler.generator
-    order = torch.randperm(
-        count, generator=generator or torch.Generator().manual_seed(rng.draw_seed())
-    ).numpy()
+    order = _permutation(count, generator or torch.Generator().manual_seed(rng.draw_seed())).cpu().numpy()
     whole = count - count % size
     yield from order[:whole].reshape(-1, size)
     if generator is not None:  # RandomSampler ends by drawing a permutation, of which it uses nothing.
-        torch.randperm(count, generator=generator)
+        _permutation(count, generator)
     if whole < count and not batches.drop_last:
         yield order[whole:]
+
+
+def _permutation(count: int, generator: torch.Generator) -> torch.Tensor:
+    return torch.randperm(count, generator=generator, device=generator.device)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import CacheWarning
+from ..kernels.cuda.kernel_set import on_stream
 from ..kernels.primitives import Images
 from ..machine import format_bytes
 from ..store.layout import Store
@@ -67,7 +68,7 @@ class Residence:
         pixels = torch.from_numpy(buffer)
         try:
             # Not through pinned memory: that would stay allocated, and nothing ever writes to a store.
-            with torch.cuda.stream(link.side_stream(self._device)), torch.inference_mode(False):
+            with on_stream(link.side_stream(self._device)), torch.inference_mode(False):
                 copy = _copies[key] = _Copy(buffer, link.upload(pixels, self._device))
         except torch.OutOfMemoryError:
             _warn(f"The cache ({format_bytes(buffer.nbytes)}) does not fit on {self._device}")

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torchvision.tv_tensors import TVTensor
 
-from ..kernels import cuda, nvrtc
 from ..kernels.boxes import cut_out
-from ..kernels.cargo import Cargo, Kernel, as_bytes
-from ..kernels.edits import Edit
+from ..kernels.cargo import Cargo, as_bytes
+from ..kernels.cuda.kernel_set import on_stream
 from ..kernels.primitives import Recipe, Window
-from ..kernels.runner import Runner, torch_kernel, wants_fused
-from ..kernels.stages import Stage, stages
+from ..kernels.runner import Runner
+from ..kernels.stages import stages
 from ..kernels.threads import Job
 from . import link
 from .formats import Format
@@ -24,8 +23,6 @@ from .residence import Residence
 _SMALL = 1 << 20
 #: Bytes for each gathering thread. More parts cost the training loop more turns at the GIL.
 _PART = 8 << 20
-#: Torch ops have large temporaries, so they take this many bytes of a parcel at a time, or one batch.
-_TORCH_BYTES = 32 << 20
 
 _Maker = Callable[[], Any]
 
@@ -52,11 +49,11 @@ class Work:
     def run(self) -> list[Any]:
         """Queues it all on the side stream. Returns each leaf, or None for one that has to move itself."""
         device, cargo = self._setting.device, self._cargo
-        numbers = cargo.pack(link.pinned(cargo.nbytes)) if cargo.nbytes else None
+        numbers = cargo.pack(link.pinned(cargo.nbytes, device)) if cargo.nbytes else None
         for job in self.jobs:
             job.wait()
         # A batch made ahead must not take on the mode that the caller happens to be in now.
-        with torch.cuda.stream(link.side_stream(device)), torch.inference_mode(False):
+        with on_stream(link.side_stream(device)), torch.inference_mode(False):
             if numbers is not None:
                 cargo.data = link.upload(numbers, device)
             return [make() for make in self._makers]
@@ -82,7 +79,7 @@ class Work:
         # Dimensions in the order in which they lie, so that a channels-last tensor stays one.
         order = tensor.dim_order()
         dense, back = tensor.permute(order).contiguous(), sorted(range(tensor.ndim), key=order.__getitem__)
-        staged = link.pinned(tensor.nbytes)
+        staged = link.pinned(tensor.nbytes, device)
         self._gather(partial(_copy_range, as_bytes(dense).numpy(), staged.numpy()), len(staged), len(staged))
         return partial(link.upload, staged.view(dense.dtype).view(dense.shape).permute(back), device)
 
@@ -93,12 +90,10 @@ class Work:
         if resident := residence.holds(source):
             self.reads_resident = True
         else:
-            source, first, copy = cut_out(source, first, link.pinned)
+            source, first, copy = cut_out(source, first, partial(link.pinned, device=device))
             self._gather(copy, len(source), source.data.nbytes)
         pixels, (planned, last) = source.data, stages(source, (first, *rest), _no_memory)
-        kernels = [
-            (self._kernel(stage), None if isinstance(stage.work, Edit) else stage.out) for stage in planned
-        ]
+        kernels = link.kernel_set(device).prepare(planned, self._cargo, self._batch_size)
 
         def make() -> torch.Tensor:
             # Looked up now, so that work which is waiting does not keep an evicted cache alive.
@@ -110,17 +105,6 @@ class Work:
             return recipe.stacked(last, data)
 
         return make
-
-    def _kernel(self, stage: Stage) -> Kernel:
-        source, _, out, each = stage
-        load = partial(nvrtc.launcher, link.side_stream(self._setting.device))
-        if wants_fused() and (kernel := cuda.prepare(stage, self._cargo, load)):
-            return kernel
-        as_floats = (
-            4 * source.channels * max(1, *(int(some.sizes[0] @ some.sizes[1]) for some in (source, out)))
-        )
-        at_once = max(self._batch_size, _TORCH_BYTES * len(source) // (as_floats * each))
-        return torch_kernel(stage, self._cargo, at_once)
 
     def _gather(self, copy: Callable[[int, int], None], count: int, nbytes: int) -> None:
         self.jobs += self._setting.runner.share(copy, count, round(nbytes / _PART))

@@ -49,19 +49,21 @@ class Watch:
 
     def snapshot(self) -> bytes:
         """Equal snapshots mean that nothing was drawn in between."""
-        return pickle.dumps(
-            (rng.get_globals(), self.entropy, [_get_state(generator) for generator in self._private])
-        )
+        private = [_get_state(generator) for generator in self._private]
+        return pickle.dumps((rng.get_globals(), _gpu_offsets(), self.entropy, private))
 
     @contextmanager
     def borrowed(self, seed: int) -> Iterator[None]:
         """Seeds the global generators, and afterwards puts every generator back."""
         entropy, states = self.entropy, [(generator, _get_state(generator)) for generator in self._private]
+        offsets = _gpu_offsets()
         try:
             with rng.borrowed(seed):
                 yield
         finally:
             self.entropy = entropy
+            for gpu in {*offsets, *_gpu_offsets()}:
+                torch.cuda.default_generators[gpu].set_offset(offsets.get(gpu, 0))
             for generator, state in states:
                 _set_state(generator, state)
 
@@ -73,6 +75,12 @@ class Watch:
                 generator.state = type(generator)(own).state
             else:
                 (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(own)
+
+
+def _gpu_offsets() -> dict[int, int]:
+    """How far each GPU's default generator has drawn. To start CUDA is not to draw, so zeros are left out."""
+    generators: Any = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return {gpu: offset for gpu, generator in enumerate(generators) if (offset := generator.get_offset())}
 
 
 def _get_state(generator: Any) -> Any:

@@ -277,7 +277,7 @@ def _as_numbers(value: Any) -> np.ndarray | None:
 
 
 def _resampled(value: Any, axis: int, size: list[int]) -> Any:
-    tensor = torch.as_tensor(value)
+    tensor = torch.as_tensor(value, device="cpu")
     planes = tensor[None] if tensor.ndim == 2 else tensor.movedim(-1, -3) if axis == -3 else tensor
     planes = F.resize(planes, size)
     result = planes[0] if tensor.ndim == 2 else planes.movedim(-3, -1) if axis == -3 else planes

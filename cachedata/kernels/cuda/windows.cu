@@ -1,27 +1,29 @@
 // A whole window in one CUDA kernel: a thread makes a few pixels of one output column, and finishes them.
 //
-// The names in capitals that are not defined here are the fields of `Settings` in cuda.py. The kernel is
-// compiled for each combination that is used, which takes most branches out of its loops.
-// It includes no header, so NVRTC needs no toolkit. Threads share nothing, so tests can run it as plain C++.
+// windows.py defines the names in capitals that are not defined here. The kernel is compiled for each
+// combination that is used, which takes most branches out of its loops. Threads share nothing.
 
 typedef long long Long;
 
-enum { NO_FILTER = 0, BICUBIC = 5 };                              // primitives.Filter
-enum { NO_BORDER = 0, CONSTANT = 1, REFLECT = 3, SYMMETRIC = 4 };  // primitives.Border
-enum { MOST_CHANNELS = 4 };
+enum { NO_FILTER, NEAREST_PIL, NEAREST_FLOOR, NEAREST_EXACT, BILINEAR, BICUBIC };  // primitives.Filter
+enum { NO_BORDER, CONSTANT, EDGE, REFLECT, SYMMETRIC };                            // primitives.Border
+enum { TABLE, FORMULA, CAST };                                                     // windows.Finishing
+enum { CHANNELS_AT_ONCE = 4 };
 
-struct Arguments {  // In the order in which cuda.py passes them.
+struct Arguments {  // In the order in which windows.py passes them.
+    const char *cargo;
     const void *source;
     void *out;
-    const Long *geometry, *offsets, *sizes, *out_offsets;
-    const void *finish;  // For a uint8 source, [channels, 256] outputs. For float32, [channels, 4] terms.
-    const void *fill;
-    Long count, blocks_per_image;
+    // Byte offsets into the cargo. `finish` is [channels, 256] outputs or [channels, 4] terms.
+    // `nearest` is [2, count, longest] source pixels.
+    Long geometry, offsets, sizes, out_offsets, finish, fill, nearest;
+    Long longest, count, blocks_per_image;
 };
 
-// Places within one image are ints: cuda.py leaves larger images to the torch ops.
+// Places within one image are ints: windows.py leaves larger images to the torch ops.
 struct Axis {
     int start, extent, scaled, origin, step, size;
+    const Long *nearest;
 };
 
 // Distances are whole numbers, in units of 1 / (2 * scaled) source pixels, as in torch_resample.py.
@@ -43,19 +45,26 @@ __device__ unsigned short to_bfloat16(float value) {
     return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+__device__ const Long *numbers_at(const Arguments &a, Long offset) { return (const Long *)(a.cargo + offset); }
+
 __device__ Axis axis_of(const Arguments &a, int axis, Long image) {
-    const Long *numbers = a.geometry + axis * a.count + image;
-    Long apart = 2 * a.count;
+    const Long line = axis * a.count + image, apart = 2 * a.count, *numbers = numbers_at(a, a.geometry) + line;
     return {(int)numbers[0],         (int)numbers[apart],     (int)numbers[2 * apart],
-            (int)numbers[3 * apart], (int)numbers[4 * apart], (int)numbers[5 * apart]};
+            (int)numbers[3 * apart], (int)numbers[4 * apart], (int)numbers[5 * apart],
+            numbers_at(a, a.nearest) + line * a.longest};
 }
 
 // An output's source pixel within the box, or -1 for the fill.
 __device__ int locate(Axis axis, int output) {
     int place = axis.origin + axis.step * output;
+    if (FILTER == NEAREST_PIL) return min((int)axis.nearest[place], axis.extent - 1);
+    if (FILTER != NO_FILTER) {
+        const float centre = FILTER == NEAREST_EXACT ? 0.5f : 0;
+        return min((int)((place + centre) * ((float)axis.extent / axis.scaled)), axis.extent - 1);
+    }
     if (BORDER == NO_BORDER || (place >= 0 && place < axis.extent)) return place;
     if (BORDER == CONSTANT) return -1;
-    if (BORDER != REFLECT && BORDER != SYMMETRIC) return place < 0 ? 0 : axis.extent - 1;
+    if (BORDER == EDGE) return place < 0 ? 0 : axis.extent - 1;
     int repeats_edge = BORDER == SYMMETRIC, period = max(2 * (axis.extent - 1 + repeats_edge), 1);
     place = (place % period + period) % period;
     return min(place, period - repeats_edge - place);
@@ -78,7 +87,8 @@ __device__ float weight_at(int distance, float per_unit) {
 
 #define EACH_TAP(taps, place, away) \
     _Pragma("unroll 1") for (int place = taps.low, away = taps.distance; place < taps.high; place++, away += taps.pixel)
-#define EACH_CHANNEL _Pragma("unroll") for (int c = 0; c < MOST_CHANNELS; c++) if (c < CHANNELS)
+#define EACH_CHANNEL \
+    _Pragma("unroll") for (int k = 0, c = first; k < CHANNELS_AT_ONCE; k++, c++) if (c < CHANNELS)
 
 __device__ void put(void *out, int place, const void *values, int index) {
     if (OUT_BYTES == 4) ((unsigned *)out)[place] = ((const unsigned *)values)[index];
@@ -87,8 +97,20 @@ __device__ void put(void *out, int place, const void *values, int index) {
     else ((Long *)out)[place] = ((const Long *)values)[index];
 }
 
-__device__ void finish(void *out, int place, const void *table, int channel, float value) {
-    if (FROM_BYTES) return put(out, place, table, 256 * channel + (int)(fminf(fmaxf(value, 0), 255) + 0.5f));
+template <typename Value>
+__device__ void finish(void *out, int place, const void *table, int channel, Value given) {
+    if (FINISHING == CAST) {
+        if (OUT_BYTES == 1) ((unsigned char *)out)[place] = (Long)given;
+        else if (OUT_BYTES == 2) ((short *)out)[place] = (Long)given;
+        else if (OUT_BYTES == 4) ((int *)out)[place] = (Long)given;
+        else ((Long *)out)[place] = given;
+        return;
+    }
+    float value = given;
+    if (FINISHING == TABLE) {
+        const int level = FILTER < BILINEAR ? (int)given : (int)(fminf(fmaxf(value, 0), 255) + 0.5f);
+        return put(out, place, table, 256 * channel + level);
+    }
     const float *terms = (const float *)table + 4 * channel;
     value = (value - terms[2]) / terms[3];
     if (OUT_BYTES == 4) ((float *)out)[place] = value;
@@ -96,27 +118,30 @@ __device__ void finish(void *out, int place, const void *table, int channel, flo
 }
 
 template <typename Source>
-__device__ void window_of(const Arguments &a) {
+__device__ void window_of(const Arguments &a, int first) {
     const unsigned blocks = a.blocks_per_image, image = blockIdx.x / blocks;
     const Axis rows = axis_of(a, 0, image), columns = axis_of(a, 1, image);
-    const int lanes = SOURCE_PLANAR ? 1 : CHANNELS, stride = a.sizes[a.count + image] * lanes;
-    const int plane = SOURCE_PLANAR ? a.sizes[image] * stride : 1;
+    const Long *sizes = numbers_at(a, a.sizes);
+    const void *table = a.cargo + a.finish;
+    const int lanes = SOURCE_PLANAR ? 1 : CHANNELS, stride = sizes[a.count + image] * lanes;
+    const int plane = SOURCE_PLANAR ? sizes[image] * stride : 1;
     const int out_lanes = OUT_PLANAR ? 1 : CHANNELS, out_plane = OUT_PLANAR ? rows.size * columns.size : 1;
-    const Source *box = (const Source *)a.source + a.offsets[image] + rows.start * stride + columns.start * lanes;
-    void *out = (char *)a.out + a.out_offsets[image] * OUT_BYTES;
+    const Source *box = (const Source *)a.source + numbers_at(a, a.offsets)[image];
+    box += rows.start * stride + columns.start * lanes;
+    void *out = (char *)a.out + numbers_at(a, a.out_offsets)[image] * OUT_BYTES;
     const unsigned strips = (rows.size + ROWS - 1) / ROWS * columns.size;
 
     for (unsigned i = blockIdx.x % blocks * blockDim.x + threadIdx.x; i < strips; i += blocks * blockDim.x) {
         const int top = i / columns.size * ROWS, bottom = min(top + ROWS, rows.size), x = i % columns.size;
-        if (FILTER == NO_FILTER) {
+        if (FILTER < BILINEAR) {
             const int column = locate(columns, x);
             for (int y = top; y < bottom; y++) {
                 const int row = locate(rows, y), to = (y * columns.size + x) * out_lanes;
                 if (row < 0 || column < 0) {
-                    EACH_CHANNEL put(out, to + c * out_plane, a.fill, c);
+                    EACH_CHANNEL put(out, to + c * out_plane, a.cargo + a.fill, c);
                 } else {
                     const Source *pixel = box + (row * stride + column * lanes);
-                    EACH_CHANNEL finish(out, to + c * out_plane, a.finish, c, pixel[c * plane]);
+                    EACH_CHANNEL finish(out, to + c * out_plane, table, c, pixel[c * plane]);
                 }
             }
             continue;
@@ -126,27 +151,33 @@ __device__ void window_of(const Arguments &a) {
         EACH_TAP(across, column, aside) across_total += weight_at(aside, across.per_unit);
         for (int y = top; y < bottom; y++) {
             const Taps down = taps_of(rows, y);
-            float sums[MOST_CHANNELS] = {0, 0, 0, 0}, down_total = 0;
+            float sums[CHANNELS_AT_ONCE] = {0, 0, 0, 0}, down_total = 0;
             EACH_TAP(down, row, below) {
                 // A row at a time, so that long sums do not lose their small terms.
-                float line[MOST_CHANNELS] = {0, 0, 0, 0};
+                float line[CHANNELS_AT_ONCE] = {0, 0, 0, 0};
                 const Source *pixel = box + (row * stride + across.low * lanes);
                 EACH_TAP(across, column, aside) {
                     const float weight = weight_at(aside, across.per_unit);
-                    EACH_CHANNEL line[c] += weight * pixel[c * plane];
+                    EACH_CHANNEL line[k] += weight * pixel[c * plane];
                     pixel += lanes;
                 }
                 const float weight = weight_at(below, down.per_unit);
-                EACH_CHANNEL sums[c] += weight * line[c];
+                EACH_CHANNEL sums[k] += weight * line[k];
                 down_total += weight;
             }
             const float scale = 1 / (down_total * across_total);
             const int to = (y * columns.size + x) * out_lanes;
-            EACH_CHANNEL finish(out, to + c * out_plane, a.finish, c, sums[c] * scale);
+            EACH_CHANNEL finish(out, to + c * out_plane, table, c, sums[k] * scale);
         }
     }
 }
 
-extern "C" __global__ void window(const Arguments a) {
-    FROM_BYTES ? window_of<unsigned char>(a) : window_of<float>(a);
+extern "C" __global__ void windows(const Arguments a) {
+    _Pragma("unroll 1") for (int first = 0; first < CHANNELS; first += CHANNELS_AT_ONCE) {
+        if (FINISHING == FORMULA) window_of<float>(a, first);
+        else if (SOURCE_BYTES == 1) window_of<unsigned char>(a, first);
+        else if (SOURCE_BYTES == 2) window_of<short>(a, first);
+        else if (SOURCE_BYTES == 4) window_of<int>(a, first);
+        else window_of<Long>(a, first);
+    }
 }

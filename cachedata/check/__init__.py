@@ -1,0 +1,1 @@
+"""What `cachedata check` tries, and its report."""

@@ -1,0 +1,1 @@
+"""The fused CUDA kernels: their sources, their arguments, compiling, and the self-test at first use."""

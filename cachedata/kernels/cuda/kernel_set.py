@@ -1,0 +1,135 @@
+"""Picks a GPU's kernels: the fused ones where they can do a stage and have passed their self-test."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any, cast
+
+import torch
+
+from ...errors import CacheWarning
+from ..cargo import Cargo, Kernel
+from ..edits import Edit, Patch
+from ..primitives import Images
+from ..runner import torch_kernel, wants_fused
+from ..stages import Stage
+from . import edits, nvrtc, selftest, windows
+from .launch import Launcher, Program
+
+#: Torch ops have large temporaries, so they take this many bytes of joined batches at a time, or one batch.
+_TORCH_BYTES = 32 << 20
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Leaving `torch.cuda.stream` alone would select the caller's device, and so make a context on it."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
+
+
+class KernelSet:
+    """The kernels of one stream. Once a fused one has failed, torch ops do everything."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._launchers: dict[Program, Launcher] = {}
+        self._tested: set[tuple[Any, ...]] = set()
+        #: Why the fused kernels are not used.
+        self.failure: str | None = None if torch.version.hip is None else "They are not made for ROCm."
+
+    def prepare(
+        self, stages: Sequence[Stage], cargo: Cargo, batch_size: int
+    ) -> list[tuple[Kernel, Images | None]]:
+        """Each kernel, with the images that it needs memory for. With None it works in place."""
+        kernels: list[tuple[Kernel, Images | None]] = []
+        for in_place, group in groupby(stages, lambda stage: isinstance(stage.work, Edit)):
+            for together in [list(group)] if in_place else [[stage] for stage in group]:
+                out = None if in_place else together[0].out
+                if launch := self._launcher(together):
+                    kernels.append((_fused_kernel(together, cargo, launch), out))
+                else:
+                    kernels += [(torch_kernel(s, cargo, _at_once(s, batch_size)), out) for s in together]
+        return kernels
+
+    def _launcher(self, stages: list[Stage]) -> Launcher | None:
+        if self.failure or not wants_fused():
+            return None
+        first = stages[0]
+        program = edits.program(first.source) if isinstance(first.work, Edit) else windows.program(first)
+        if program is None:
+            return None
+        try:
+            if program not in self._launchers:
+                self._launchers[program] = nvrtc.launcher(self._stream, program)
+            launch = self._launchers[program]
+            for stage in stages:
+                if (variant := (program, *_branches(stage))) not in self._tested:
+                    if not selftest.agrees(stage, self._runner(launch)):
+                        name = type(stage.work).__name__.lower()
+                        self._give_up(
+                            f"The {name} kernel gives other pixels than torch does.", "Please report this"
+                        )
+                        return None
+                    self._tested.add(variant)
+        except torch.OutOfMemoryError:  # That is no fault of the kernel's, which is tested at its next use.
+            return None
+        except (ImportError, OSError) as error:
+            self._give_up(str(error), "Install cuda-bindings and NVRTC for torch's CUDA version")
+            return None
+        except RuntimeError as error:
+            self._give_up(str(error), "Run `cachedata check`, and report what it prints")
+            return None
+        return launch
+
+    def _runner(self, launch: Launcher) -> Callable[[Stage], torch.Tensor]:
+        def run(stage: Stage) -> torch.Tensor:
+            cargo, device = Cargo(), self._stream.device
+            kernel = _fused_kernel([stage], cargo, launch)
+            numbers = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8, device="cpu"))
+            with on_stream(self._stream):
+                cargo.data, data, target = (
+                    host.to(device, non_blocking=True, copy=True)
+                    for host in (numbers, stage.source.data, stage.out.data)
+                )
+                kernel(data, target)
+                result = (data if stage.out is stage.source else target).to("cpu", non_blocking=True)
+                self._stream.record_event().synchronize()
+            return result
+
+        return run
+
+    def _give_up(self, cause: str, fix: str) -> None:
+        self.failure = cause
+        warnings.warn(
+            f"The fused CUDA kernels cannot be used on {self._stream.device}, so batches are made with "
+            f"slower torch ops. {cause}\n{fix}, or set CACHEDATA_KERNELS=torch to accept this.",
+            CacheWarning,
+            stacklevel=2,
+        )
+
+
+def _fused_kernel(stages: list[Stage], cargo: Cargo, launch: Launcher) -> Kernel:
+    if isinstance(stages[0].work, Edit):
+        return edits.prepare(stages[0].source, [cast(Edit, stage.work) for stage in stages], cargo, launch)
+    return windows.prepare(stages[0], cargo, launch)
+
+
+def _branches(stage: Stage) -> tuple[Any, ...]:
+    """What picks a stage's way through its program. A window's is fixed when it is compiled."""
+    work = stage.work
+    if not isinstance(work, Edit):
+        return ()
+    return (
+        type(work),
+        stage.source.channels,
+        *edits.settings(work),
+        isinstance(work, Patch) and work.sigma > 0,
+    )
+
+
+def _at_once(stage: Stage, batch_size: int) -> int:
+    source, _, out, each = stage
+    pixels = max(1, *(int(images.sizes[0] @ images.sizes[1]) for images in (source, out)))
+    as_floats = torch.float32.itemsize * source.channels * pixels
+    return max(batch_size, _TORCH_BYTES * len(source) // (as_floats * each))

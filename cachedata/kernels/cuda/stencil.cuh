@@ -1,0 +1,54 @@
+// `Blur` and `Sharpen`.
+
+// How many of the weights beside the centre count. The rest move a byte by 0.1, and a float by 1e-6, at the most.
+template <typename T>
+__device__ int reach_of(const float *weights, int radius) {
+    while (radius && weights[radius] < (IS_BYTE<T> ? 3e-5f : 3e-8f)) radius--;
+    return radius;
+}
+
+// Around `centre`, which is at `place` on a mirrored line of `length` values that lie `apart`.
+template <typename T>
+__device__ float convolve(const T *centre, int place, int length, int apart, const float *weights, int reach) {
+    float total = weights[0] * *centre;
+    _Pragma("unroll 2") for (int k = 1; k <= reach; k++) {
+        const int before = abs(place - k) - place, after = min(k, 2 * (length - 1 - place) - k);
+        total = fmaf(weights[k], (float)centre[before * apart] + centre[after * apart], total);
+    }
+    return total;
+}
+
+// The settings are the two radii, and the number of weights for each axis. The weights are float32.
+template <typename T>
+__device__ void blur(Image<T> image, const Edit &edit, const float *down) {
+    const float *across = down + edit.settings[2];
+    const int rows = reach_of<T>(down, edit.settings[0]), columns = reach_of<T>(across, edit.settings[1]);
+    float *tall = (float *)image.scratch;
+    EACH_PLACE(i, image.channels * image.area)
+        tall[i] = convolve(image.pixels + i, i / image.width % image.height, image.height, image.width, down, rows);
+    __syncthreads();
+    EACH_PLACE(i, image.channels * image.area) {
+        const float value = convolve(tall + i, i % image.width, image.width, 1, across, columns);
+        image.pixels[i] = stored<T>(IS_BYTE<T> ? value + 0.5f : value);
+    }
+}
+
+// The settings are the back end and the number of colours.
+template <typename T>
+__device__ void sharpen(Image<T> image, const Edit &edit, double factor) {
+    const int backend = edit.settings[0], colours = edit.settings[1], width = image.width;
+    const float share = factor, rest = 1 - factor;
+    const T *source = copy_to_scratch(image);
+    EACH_PLACE(i, colours * image.area) {
+        const int y = i / width % image.height, x = i % width;
+        const float value = source[i];
+        float smooth = value;
+        if (y > 0 && y < image.height - 1 && x > 0 && x < width - 1) {
+            const auto column = [&](int at) { return (float)source[at - width] + source[at] + source[at + width]; };
+            smooth = (column(i - 1) + column(i) + column(i + 1) + 4 * value) * (1 / 13.f);
+            if (IS_BYTE<T>) smooth = rintf(smooth);
+        }
+        image.pixels[i] = stored<T>(backend == V2 ? clamp(fmaf(rest, smooth - value, value), 0, WHITE<T>)
+                                                  : blend<T>(value, smooth, share, rest, backend));
+    }
+}

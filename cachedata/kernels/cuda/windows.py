@@ -1,0 +1,84 @@
+"""Fits a window to the kernel in windows.cu."""
+
+from enum import IntEnum
+
+import torch
+
+from .. import finishes
+from ..cargo import Cargo, Kernel
+from ..primitives import Convert, Filter, Images, Window, pil_neighbours
+from ..stages import Stage
+from .launch import MOST_ELEMENTS, Launcher, Program
+
+_THREADS = 128
+#: How many pixels of a column a thread makes. They share the column's taps.
+_ROWS = 8
+#: The kernel multiplies a source's side by an output's, in 32 bits.
+_LONGEST_SIDE = 20_000
+_INTEGERS = torch.uint8, torch.int16, torch.int32, torch.int64
+
+
+class Finishing(IntEnum):
+    #: A byte looks its output up.
+    TABLE = 0
+    #: A float32 is normalized, and perhaps rounded to 16 bits.
+    FORMULA = 1
+    #: An integer changes its width. Any other dtype moves as the integer of its width.
+    CAST = 2
+
+
+def program(stage: Stage) -> Program | None:
+    """None for a window that the kernel cannot do."""
+    source, window, out, _ = stage
+    assert isinstance(window, Window)
+    longest = int(max(source.sizes.max(), window.geometry[2::3].max()))
+    if longest > _LONGEST_SIDE or longest**2 * source.channels > MOST_ELEMENTS:
+        return None
+    if (finish := _finish(window, source)) is None:
+        return None
+    macros = {
+        "SOURCE_BYTES": source.data.dtype.itemsize,
+        "SOURCE_PLANAR": source.planar,
+        "CHANNELS": source.channels,
+        "FILTER": window.filter,
+        "BORDER": window.border,
+        "FINISHING": finish[0],
+        "OUT_BYTES": window.dtype.itemsize,
+        "OUT_PLANAR": out.planar,
+        "TO_BFLOAT16": window.dtype == torch.bfloat16,
+        "ROWS": _ROWS,
+    }
+    return Program("windows", _THREADS, tuple(macros.items()), contracts=True)
+
+
+def prepare(stage: Stage, cargo: Cargo, launch: Launcher) -> Kernel:
+    """As `torch_ops.prepare`, for a stage that has a `program`."""
+    source, window, out, _ = stage
+    assert isinstance(window, Window)
+    _, finish = _finish(window, source) or (None, None)
+    fill = finishes.colour(window.fill) if window.fill else None
+    nearest = pil_neighbours(window) if window.filter == Filter.NEAREST_PIL else None
+    arrays = window.geometry, source.offsets, source.sizes, out.offsets, finish, fill, nearest
+    numbers = [0 if array is None else cargo.add(array) for array in arrays]
+    # Blocks follow the mean size, and loop over a larger image: one outlier must not multiply them.
+    count = len(source)
+    blocks = max(1, -(-out.end // (count * out.channels * _THREADS * _ROWS)))
+    numbers += 0 if nearest is None else nearest.shape[2], count, blocks
+    return lambda data, target: launch(count * blocks, (cargo.data, data, target), numbers)
+
+
+def _finish(window: Window, source: Images) -> tuple[Finishing, torch.Tensor | None] | None:
+    dtype = source.data.dtype
+    if dtype in (torch.uint8, torch.bool):
+        return Finishing.TABLE, finishes.table(window.finish, source.channels)
+    if dtype == torch.float32:
+        # The kernel rounds to 16 bits by itself.
+        wide = window.dtype.is_floating_point and window.before_narrowing(dtype)
+        terms = finishes.formula((wide or window).finish, dtype, source.channels)
+        return None if terms is None else (Finishing.FORMULA, terms)
+    casts = (
+        dtype in _INTEGERS and window.dtype in _INTEGERS and window.finish == (Convert(window.dtype, "none"),)
+    )
+    if window.filter < Filter.BILINEAR and (casts or not window.finish):
+        return Finishing.CAST, None
+    return None
