@@ -1,4 +1,4 @@
-"""Runs the CUDA tests, then measures loading and training on a GPU. It downloads nothing."""
+"""Checks a GPU, runs the CUDA tests, then measures loading and training. It downloads nothing."""
 
 import json
 import os
@@ -72,23 +72,25 @@ def work_of(loader):
     }
 
 
-def loading(name, dataset, cached, rounds):
+def loading(name, dataset, cached, options):
     """Yields a row for each loader, and the loader, whose work is counted once all timing is over."""
     batch_size = workloads.BATCH_SIZES[name]
-    loaders = {("stock", "fused"): stock_loader(dataset, batch_size)}
+    loaders = {("stock", None): stock_loader(dataset, batch_size)}
     for kernels in KERNELS:
         loaders |= {(way, kernels): our_loader(cached, batch_size, resident=on) for way, on in WAYS.items()}
-    if "per sample" in str(cached.explain()):  # Then no kernel on the GPU reads the cache.
-        loaders = {key: loaders[key] for key in (("stock", "fused"), ("streamed", "fused"))}
+    if options.dali:
+        from contenders import dali_gpu
+
+        loaders |= {(way, None): loader for way, loader in dali_gpu.loaders(name, dataset, DEVICE)}
     rates = {key: [] for key in loaders}
-    for _ in range(1 + rounds):
+    for _ in range(1 + options.rounds):
         for (way, kernels), loader in loaders.items():
-            with patch.dict("os.environ", CACHEDATA_KERNELS=KERNELS[kernels]):
-                rates[way, kernels].append(samples_per_second(loader, DEVICE, 0.5, 10))
-    stock = statistics.median(rates["stock", "fused"][1:])
+            with patch.dict("os.environ", CACHEDATA_KERNELS=KERNELS.get(kernels, "")):
+                rates[way, kernels].append(samples_per_second(loader, DEVICE, 0.3, 2))
+    stock = statistics.median(rates["stock", None][1:])
     for (way, kernels), (_, *warm) in rates.items():
         row = {"workload": name, "loader": way, **summary(warm), "ratio": statistics.median(warm) / stock}
-        yield (row, None) if way == "stock" else ({**row, "kernels": kernels}, loaders[way, kernels])
+        yield (row, None) if kernels is None else ({**row, "kernels": kernels}, loaders[way, kernels])
 
 
 def training(name, cached, batch_size, seconds):
@@ -136,30 +138,20 @@ def report(row):
 
 def main():
     parser = workloads.parser(__doc__)
-    parser.set_defaults(workloads=["small", "eval", "train", "heavy"], images=8192)
+    parser.set_defaults(workloads=["small", "eval", "train", "heavy", "timm", "simclr"], images=8192)
     parser.add_argument("--models", nargs="*", default=["resnet18", "resnet50"], help="trained on train")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dali", action="store_true", help="measure DALI's GPU pipelines too")
     parser.add_argument("--no-tests", action="store_true")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch sees no GPU. Run speed.py to measure the CPU.")
     if not options.no_tests:
-        tests = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-m",
-            "cuda",
-            "-n",
-            str(min(8, machine.cores())),
-            "--no-header",
-            "--disable-warnings",
-        ]
-        if subprocess.run(
-            tests, cwd=Path(__file__).parent.parent, env={**os.environ, "OMP_NUM_THREADS": "1"}
-        ).returncode:
-            raise SystemExit("The CUDA tests failed, so nothing was measured.")
+        tests = ["pytest", "-q", "-m", "cuda", "-n", str(min(8, machine.cores())), "--disable-warnings"]
+        for command in (["cachedata", "check"], tests):
+            place, variables = Path(__file__).parent.parent, {**os.environ, "OMP_NUM_THREADS": "1"}
+            if subprocess.run([sys.executable, "-m", *command], cwd=place, env=variables).returncode:
+                raise SystemExit(f"{command[0]} failed, so nothing was measured.")
     warnings.filterwarnings("ignore", module="torch.profiler")
     bus = copy_rate()
     card = torch.cuda.get_device_name(DEVICE)
@@ -170,7 +162,7 @@ def main():
         for name in options.workloads:
             dataset = workloads.dataset(name, folder)
             cached = CachedDataset(dataset, progress=False)
-            for row, loader in loading(name, dataset, cached, options.rounds):
+            for row, loader in loading(name, dataset, cached, options):
                 report(row)
                 rows += [(row, loader)] * (loader is not None)
             for model in options.models if name == "train" else ():

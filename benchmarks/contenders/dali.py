@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 from nvidia.dali import fn, pipeline_def, types
+from nvidia.dali.auto_aug.rand_augment import rand_augment
 from nvidia.dali.auto_aug.trivial_augment import trivial_augment_wide
 
 from .common import CORES, MEAN, STD, Setting
@@ -49,15 +50,28 @@ class Epochs:
 
 def _graph(source, name, side, layout):
     images = fn.external_source(source, batch=True, no_copy=True, layout="HWC", dtype=types.UINT8)
+    return augmented(images, name, side, layout)
+
+
+def augmented(images, name, side, layout, cropped=False):
+    """On the device that the images are on. `cropped` says that the decoder has drawn the box."""
+    interpolation = types.INTERP_CUBIC if name == "timm" else types.INTERP_LINEAR
     window = {} if name == "eval" else {"mirror": fn.random.coin_flip()}
     if name == "small":
         place = partial(fn.random.uniform, values=[step / 8 for step in range(9)])
         window.update(crop=(side, side), crop_pos_x=place(), crop_pos_y=place())
+    elif cropped:
+        images = fn.resize(images, size=(side, side), interp_type=interpolation, antialias=True)
     elif name != "eval":
-        images = fn.random_resized_crop(images, size=side, random_area=(0.08, 1.0), antialias=True)
+        images = fn.random_resized_crop(
+            images, size=side, random_area=(0.08, 1.0), interp_type=interpolation, antialias=True
+        )
     if name == "heavy":
         images = trivial_augment_wide(images, fill_value=0, interp_type=types.INTERP_NN)
-        if fn.random.coin_flip(probability=0.1, dtype=types.BOOL):
+    if name == "timm":  # timm skips half of its two operations. DALI has no bicubic warp.
+        images = rand_augment(images, n=1, m=27, shape=(side, side), interp_type=types.INTERP_LINEAR)
+    if name in ("heavy", "timm"):  # noqa: SIM102, since DALI traces the inner one
+        if fn.random.coin_flip(probability=0.1 if name == "heavy" else 0.25, dtype=types.BOOL):
             size = fn.random.uniform(range=(0.14, 0.57), shape=2)
             corner = fn.random.uniform(range=(0, 1), shape=2) * (1 - size)
             images = fn.erase(images, anchor=corner, shape=size, normalized=True, fill_value=MEAN.tolist())

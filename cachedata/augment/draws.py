@@ -66,7 +66,9 @@ class Draws(NamedTuple):
 
     def _bits(self, count: int) -> np.ndarray:
         bits = self.keys + (np.arange(count, dtype=np.uint64) * _COUNTER + np.uint64(self.stream))[:, None]
+        shifted = np.empty_like(bits)
         for shift, factor in _ROUNDS:
-            bits ^= bits >> shift
+            bits ^= np.right_shift(bits, shift, out=shifted)
             bits *= factor
-        return bits ^ (bits >> np.uint64(31))
+        bits ^= np.right_shift(bits, np.uint64(31), out=shifted)
+        return bits

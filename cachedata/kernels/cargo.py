@@ -22,7 +22,7 @@ class Cargo:
         self._items: dict[int, np.ndarray | torch.Tensor] = {}
 
     def add(self, item: np.ndarray | torch.Tensor) -> int:
-        """Takes an array, or a contiguous CPU tensor. The ticket is its offset in bytes."""
+        """Takes an array, or a CPU tensor. The ticket is its offset in bytes."""
         ticket = self.nbytes
         self._items[ticket] = item
         self.nbytes += item.nbytes // _ALIGN * _ALIGN + _ALIGN
@@ -31,7 +31,7 @@ class Cargo:
     def pack(self, buffer: torch.Tensor) -> torch.Tensor:
         flat = buffer.numpy()
         for ticket, item in self._items.items():
-            array = item if isinstance(item, np.ndarray) else as_bytes(item).numpy()
+            array = item if isinstance(item, np.ndarray) else as_bytes(item.contiguous()).numpy()
             np.ndarray(array.shape, array.dtype, flat, ticket)[...] = array
         return buffer
 

@@ -39,8 +39,8 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
         return None
     target, planar, fill = _bits(out.data), out.planar or out.channels == 1, window.fill
     streams = STREAMS and finish[0] is not None and target.nbytes > _STREAMED
-    offsets, sizes = np.ascontiguousarray(source.offsets), np.ascontiguousarray(source.sizes)
-    reading = _bits(source.data), offsets, sizes, source.planes, (0,) * source.lanes, window.geometry
+    offsets, sizes, geometry = map(np.ascontiguousarray, (source.offsets, source.sizes, window.geometry))
+    reading = _bits(source.data), offsets, sizes, source.planes, (0,) * source.lanes, geometry
     if (
         streams
         and planar

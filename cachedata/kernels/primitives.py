@@ -195,7 +195,7 @@ class Window(NamedTuple):
         return self.geometry[5]
 
     def part(self, samples: slice | np.ndarray) -> "Window":
-        return Window(self.geometry[:, :, samples].copy(), *self[1:])
+        return Window(self.geometry[:, :, samples], *self[1:])
 
     def then(self, operation: Convert | Normalize) -> "Window":
         """This window with one more operation in its finish."""

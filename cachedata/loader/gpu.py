@@ -47,8 +47,10 @@ class Gpu:
         self._marks: deque[tuple[int, torch.cuda.Event]] = deque()
 
     def pack(self, batch: Any, runner: Runner, format: Format, fresh: bool = False) -> "GpuParcel":
-        setting = Setting(self.device, self.residence, runner, format, fresh)
-        return GpuParcel(self, setting, *(batch if isinstance(batch, Joined) else (batch, [])))
+        batch, sizes = batch if isinstance(batch, Joined) else (batch, [])
+        step = self.clock.seconds[LOOP] / max(1, self.clock.batches)
+        setting = Setting(self.device, self.residence, runner, format, fresh, step * max(1, len(sizes)))
+        return GpuParcel(self, setting, batch, sizes)
 
     def keep_pace(self, consumer: torch.cuda.Stream, batches: int) -> None:
         while self._marks and self._marks[0][0] <= self._handed - _LEAD:

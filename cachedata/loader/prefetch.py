@@ -13,7 +13,7 @@ from .lookahead import Lookahead
 #: The most samples to draw for at once.
 _BUNDLE = 4096
 #: The same when the kernels are left to a GPU, which runs dry if the host stops for long.
-_DEFERRED_BUNDLE = 32_768
+_DEFERRED_BUNDLE = 16_384
 
 
 class Prefetcher:

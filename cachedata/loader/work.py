@@ -1,5 +1,6 @@
 """What a GPU does for one parcel: the gathering into pinned memory, the uploads and the last kernels."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,8 +22,10 @@ from .residence import Residence
 
 #: A field of up to this many bytes travels with the parameters.
 _SMALL = 1 << 20
-#: Bytes for each gathering thread. More parts cost the training loop more turns at the GIL.
+#: The fewest bytes for a gathering thread.
 _PART = 8 << 20
+#: Bytes a second that one thread gathers, at the least.
+_GATHER_RATE = 1.5e9
 
 _Maker = Callable[[], Any]
 
@@ -34,6 +37,8 @@ class Setting(NamedTuple):
     format: Format
     #: Whether a tensor that is pinned already is known to have no other user.
     fresh: bool
+    #: How long the caller is likely to be busy before the gathering is waited for.
+    spare_seconds: float
 
 
 class Work:
@@ -107,7 +112,9 @@ class Work:
         return make
 
     def _gather(self, copy: Callable[[int, int], None], count: int, nbytes: int) -> None:
-        self.jobs += self._setting.runner.share(copy, count, round(nbytes / _PART))
+        """On no more threads than will finish in time: each costs the training loop turns at the GIL."""
+        part = max(_PART, _GATHER_RATE * self._setting.spare_seconds)
+        self.jobs += self._setting.runner.share(copy, count, math.ceil(nbytes / part))
 
 
 def _is_plain(leaf: Any) -> bool:
