@@ -12,7 +12,7 @@ import workloads
 from figures import spread
 
 from cachedata import CachedDataset, DataLoader
-from cachedata.bench.measure import samples_per_second
+from cachedata.cli.bench.measure import samples_per_second
 from cachedata.kernels import runner
 
 

@@ -10,8 +10,8 @@ import workloads
 from torch.utils.data import Subset
 
 from cachedata import CachedDataset, DataLoader
-from cachedata.bench.measure import memory_in_use, peak_memory
-from cachedata.loader.unjoined import ON_CPU
+from cachedata.cli.bench.measure import memory_in_use, peak_memory
+from cachedata.loader.batch_splitter import ON_CPU
 
 
 def first_batch(name, folder):

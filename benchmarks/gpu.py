@@ -16,9 +16,10 @@ import workloads
 from torch.utils import data
 from torchvision import models
 
-from cachedata import CachedDataset, DataLoader, machine
-from cachedata.bench.measure import samples_per_second
-from cachedata.loader import link
+from cachedata import CachedDataset, DataLoader
+from cachedata.cli.bench.measure import samples_per_second
+from cachedata.loader import streams
+from cachedata.runtime import machine
 
 START = time.perf_counter()
 DEVICE = torch.device("cuda", 0)
@@ -56,10 +57,10 @@ def copy_rate():
 
 def work_of(loader):
     """For each batch of an epoch: kernels and copies, the GPU's time in kernels, and the bytes uploaded."""
-    uploaded, upload = [], link.upload
+    uploaded, upload = [], streams.upload
     with (
         patch.object(
-            link, "upload", lambda tensor, to: (uploaded.append(tensor.nbytes), upload(tensor, to))[1]
+            streams, "upload", lambda tensor, to: (uploaded.append(tensor.nbytes), upload(tensor, to))[1]
         ),
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
     ):

@@ -20,9 +20,10 @@ from PIL import Image
 from torch.utils import data
 from torchvision import transforms
 
-from cachedata import CachedDataset, DataLoader, machine, stochastic
-from cachedata.bench.workloads import clouds, train_transform, with_tail
-from cachedata.store.read_ahead import ReadAhead
+from cachedata import CachedDataset, DataLoader, stochastic
+from cachedata.cli.bench.workloads import clouds, train_transform, with_tail
+from cachedata.runtime import machine
+from cachedata.storage.read_ahead import ReadAhead
 
 STORES = {
     "memory": {},

@@ -17,9 +17,10 @@ from PIL import Image
 from torch.utils import data
 from torchvision.datasets import ImageFolder
 
-from cachedata import CachedDataset, DataLoader, machine
-from cachedata.bench.measure import samples_per_second
-from cachedata.bench.workloads import train_transform
+from cachedata import CachedDataset, DataLoader
+from cachedata.cli.bench.measure import samples_per_second
+from cachedata.cli.bench.workloads import train_transform
+from cachedata.runtime import machine
 
 STORES = {"lmdb": {"backend": "lmdb"}, "zarr": {"backend": "zarr"}, "zarr+zstd": {"compression": "zstd"}}
 

@@ -9,8 +9,8 @@ from figures import spread
 from torch.utils import data
 
 import cachedata
-from cachedata import machine
-from cachedata.bench.measure import samples_per_second
+from cachedata.cli.bench.measure import samples_per_second
+from cachedata.runtime import machine
 
 
 class AsDicts(data.Dataset):

@@ -14,7 +14,7 @@ import workloads
 from torchvision import transforms
 
 from cachedata import CachedDataset, DataLoader
-from cachedata.bench.workloads import with_tail
+from cachedata.cli.bench.workloads import with_tail
 
 #: By this epoch the kernels are loaded and the pools are full.
 SETTLED = 50

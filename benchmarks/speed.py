@@ -5,8 +5,8 @@ import tempfile
 
 import workloads
 
-from cachedata.bench.compare import compare
-from cachedata.bench.report import as_text
+from cachedata.cli.bench.compare import compare
+from cachedata.cli.bench.report import as_text
 
 
 def main():

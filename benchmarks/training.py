@@ -18,7 +18,7 @@ from torch.utils import data
 from torchvision import transforms
 
 import cachedata
-from cachedata import machine
+from cachedata.runtime import machine
 
 BATCH_SIZE = 128
 TAIL = [transforms.ToTensor(), transforms.Normalize([0.286], [0.353])]

@@ -14,8 +14,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 import cachedata
-from cachedata import machine
-from cachedata.bench.workloads import clouds
+from cachedata.cli.bench.workloads import clouds
+from cachedata.runtime import machine
 
 
 def steps(module, side):

@@ -11,7 +11,7 @@ from torchvision import transforms, tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from cachedata.bench.workloads import clouds, train_transform, with_tail, write_jpegs
+from cachedata.cli.bench.workloads import clouds, train_transform, with_tail, write_jpegs
 
 BATCH_SIZES = {
     "small": 256,

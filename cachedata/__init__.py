@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from .errors import CacheError, CacheWarning
 
 if TYPE_CHECKING:
-    from .dataset import CachedDataset
+    from .dataset.cached_dataset import CachedDataset
     from .decorator.accelerated import accelerated
+    from .introspect.marks import deterministic, stochastic
     from .loader.dataloader import DataLoader
-    from .split.marks import deterministic, stochastic
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,11 +24,11 @@ __all__ = [
 
 # Imported on first use, so that the command line can answer without loading torch.
 _HOMES = {
-    "CachedDataset": ".dataset",
+    "CachedDataset": ".dataset.cached_dataset",
     "DataLoader": ".loader.dataloader",
     "accelerated": ".decorator.accelerated",
-    "deterministic": ".split.marks",
-    "stochastic": ".split.marks",
+    "deterministic": ".introspect.marks",
+    "stochastic": ".introspect.marks",
 }
 
 

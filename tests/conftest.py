@@ -7,16 +7,16 @@ from pathlib import Path
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Interpreters that the tests start import this tree, whichever one is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    str((Path(__file__).parent / folder).resolve()) for folder in ("..", ".", "startup")
+    str((Path(__file__).parent / folder).resolve()) for folder in ("..", "support/startup")
 )
 
 import pytest
-import startup.sitecustomize  # noqa: F401
 import torch
 from hypothesis import HealthCheck, settings
-from support import write_image_folder
 
-from cachedata.build import probing
+import tests.support.startup.sitecustomize  # noqa: F401
+from cachedata.builder import probing
+from tests.support.common import write_image_folder
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -24,7 +24,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # A fork server's children get everything by pickle, as spawned ones do, and need not import torch again.
-multiprocessing.set_forkserver_preload(["support"])
+multiprocessing.set_forkserver_preload(["tests.support.common"])
 
 
 def pytest_configure(config):

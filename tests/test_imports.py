@@ -1,23 +1,57 @@
-"""The package's folders and files import each other in one direction."""
+"""The import linter: a folder of the package imports only from the layers that are listed for it."""
 
 import ast
-from collections import defaultdict
-from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 import cachedata
 
+ROOT = Path(cachedata.__file__).parent
+#: What each folder may import, besides `errors` and whatever those may import.
+LAYERS = {
+    "runtime": [],
+    "introspect": ["runtime"],
+    "records": ["runtime"],
+    "kernels": ["runtime"],
+    "transforms": ["kernels", "introspect"],
+    "storage": ["records"],
+    "tracing": ["transforms", "records"],
+    "batching": ["tracing", "storage"],
+    "builder": ["batching"],
+    "dataset": ["builder"],
+    "loader": ["dataset"],
+    "decorator": ["loader"],
+    "cli": ["decorator"],
+}
 
-def test_no_imports_run_in_a_circle():
-    root, needs = Path(cachedata.__file__).parent, defaultdict(set)
-    for file in root.rglob("*.py"):
-        parts = file.relative_to(root.parent).with_suffix("").parts
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                for name in [node.module] if node.module else [alias.name for alias in node.names]:
-                    other = resolve_name("." * node.level + name, ".".join(parts[:-1])).split(".")
-                    if other[1] != parts[1]:
-                        needs[parts[1]].add(other[1])
-    assert "store" in needs["build"]
-    TopologicalSorter(needs).prepare()
+
+def allowed(layer):
+    return {layer, "errors", "__version__"}.union(*map(allowed, LAYERS[layer]))
+
+
+def imports(file):
+    """The names directly under `cachedata` that a file imports, inside functions too."""
+    package = ".".join(file.relative_to(ROOT.parent).parts[:-1])
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
+            prefix = resolve_name(module, package) + "." if module else ""
+            for top, *rest in ((prefix + alias.name).split(".") for alias in node.names):
+                if top == "cachedata":
+                    yield rest[0] if rest else top
+
+
+def test_all_code_is_in_a_layer():
+    folders = {file.relative_to(ROOT).parts[0] for file in ROOT.rglob("*.py")}
+    assert folders == {*LAYERS, "__init__.py", "__main__.py", "errors.py"}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_go_one_way(layer):
+    found = {
+        (file.relative_to(ROOT), name) for file in (ROOT / layer).rglob("*.py") for name in imports(file)
+    }
+    assert layer in {name for _, name in found}
+    assert [f"{file} imports {name}" for file, name in sorted(found) if name not in allowed(layer)] == []

@@ -11,8 +11,8 @@ import workloads
 from torch.nn.functional import interpolate
 from torchvision.transforms import v2
 
-from cachedata import machine
-from cachedata.bench.workloads import with_tail
+from cachedata.cli.bench.workloads import with_tail
+from cachedata.runtime import machine
 
 CORES = machine.cores()
 _CROP = v2.RandomResizedCrop(224)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import CacheError
-from . import bench, build, check, explain, ls, preview, prune, verify
+from .commands import COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"cachedata {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (build, explain, preview, ls, verify, prune, bench, check):
+    for command in COMMANDS:
         command.register(commands)
     arguments = parser.parse_args(argv)
     try:

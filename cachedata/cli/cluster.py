@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 
 from ..errors import CacheError
-from ..store.urls import without_secrets
+from ..storage.urls import without_secrets
 
 
 @contextmanager
@@ -13,7 +13,7 @@ def executor_at(address: str | None) -> Iterator[Executor | None]:
     if address is None:
         yield None
         return
-    from ..progress import say
+    from ..runtime.progress import say
 
     try:
         from distributed import Client

@@ -7,7 +7,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import is_image_file
 
 from ..errors import CacheError
-from ..progress import say
+from ..runtime.progress import say
 
 _SHOWN = 5
 

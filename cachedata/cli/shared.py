@@ -8,7 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, TypeAlias
 
 from ..errors import CacheError
-from ..sizes import parse_bytes
+from ..runtime.sizes import parse_bytes
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 

@@ -44,7 +44,7 @@ def load_source(source: str, folder_transform: Callable[[Any], Any] | None) -> t
 
 def load_with_transform(source: str, transform: str | None) -> tuple[Any, Any, list[str]]:
     """As `load_source`, with what CachedDataset is to get as `transform=` in between."""
-    from ..dataset import CachedDataset
+    from ..dataset.cached_dataset import CachedDataset
 
     added = load_transform(transform) if transform is not None else None
     dataset, hidden = load_source(source, None)

@@ -11,13 +11,13 @@ from typing import Any, ParamSpec, TypeVar, overload
 from torch import nn
 from torch.utils import data
 
-from ..augment.draws import combine
-from ..dataset import CachedDataset
+from ..dataset.cached_dataset import CachedDataset
 from ..errors import CacheError, CacheWarning
 from ..loader.dataloader import DataLoader, find_cache
 from ..loader.device import Device, check_device
 from ..loader.formats import check_format
-from ..loader.stock import length_of
+from ..loader.torch_iterator import length_of
+from ..transforms.batch_rng import combine
 from .arguments import Place, Swap, walk
 from .caches import Caches, Kept, drop_orphans
 from .loaders import like

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ..dataset import CachedDataset
-from ..fingerprint.sources import stamp_of
-from ..fingerprint.walker import hash_of
-from ..naming import files_of
+from ..dataset.cached_dataset import CachedDataset
+from ..introspect.naming import files_of
+from ..runtime.hashing import hash_of
+from ..storage.sources import stamp_of
 
 _PARKED = "_cachedata_parked"
 

@@ -22,9 +22,9 @@ def like(stock: data.DataLoader[Any], dataset: Any, before: DataLoader | None, *
     ):
         return before
     loader = DataLoader(dataset, **settings, **options, stats=before.stats)
-    loader._course = before._course
+    loader._loader_state = before._loader_state
     if before.dataset is not dataset:
-        loader._course.dataset = dataset
+        loader._loader_state.dataset = dataset
         loader.stats.build_seconds += getattr(dataset, "_build_seconds", 0)
     return loader
 

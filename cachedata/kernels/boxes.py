@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from . import loops_gather
+from .cpu import gather as loops_gather
 from .primitives import Border, Filter, Images, Window
 
 #: Whole images copy faster than rows do, so a cut has to save at least this share of the bytes.

@@ -14,7 +14,7 @@ import torch
 from torchvision.transforms import functional as v1
 from torchvision.transforms.v2 import functional as v2
 
-from .edits import Edit
+from .inplace_ops import InPlaceOp
 
 
 @dataclass
@@ -236,10 +236,10 @@ class Planes(NamedTuple):
 
 
 #: The first pass is always a window, so that no edit writes to the store.
-Pass = Window | Planes | Edit
+Pass = Window | Planes | InPlaceOp
 
 
-class Recipe(NamedTuple):
+class PendingImages(NamedTuple):
     """A batch of images of one size, whose kernels have not run: where they run is not decided yet."""
 
     source: Images
@@ -247,9 +247,9 @@ class Recipe(NamedTuple):
     #: For masks, whose planes are images of their own: the dimensions before height and width.
     leading: tuple[int, ...] | None = None
 
-    def part(self, samples: slice) -> "Recipe":
+    def part(self, samples: slice) -> "PendingImages":
         assert self.leading is None
-        return Recipe(self.source.part(samples), [work.part(samples) for work in self.passes])
+        return PendingImages(self.source.part(samples), [work.part(samples) for work in self.passes])
 
     @property
     def last_window(self) -> Window:

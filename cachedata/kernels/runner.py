@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 from ..errors import CacheError
-from . import fused, torch_edits, torch_ops
 from .buffers import BufferPool
-from .cargo import Cargo, Kernel
-from .edits import Edit
+from .cpu import kernel_set as fused
+from .inplace_ops import InPlaceOp
+from .param_buffer import Kernel, ParamBuffer
 from .primitives import Images, Pass
+from .reference import inplace_ops as torch_edits
+from .reference import kernel_set as torch_ops
 from .stages import Stage, stages
-from .threads import Crew, Job
+from .threads import Job, ThreadPool
 
 #: Output elements below which handing work to one more thread costs more than it saves.
 _SMALLEST_PART = 500_000
@@ -43,7 +45,7 @@ class Runner:
         self._buffers = buffers
         self._cores = cores
         # One core is the caller's: for training, or for helping when it has to wait.
-        self._crew = Crew(max(1, cores - 1)) if cores else None
+        self._thread_pool = ThreadPool(max(1, cores - 1)) if cores else None
 
     def allocate(self, sizes: np.ndarray, channels: int, dtype: torch.dtype, planar: bool) -> Images:
         return Images.packed(sizes, channels, planar, dtype, self._buffers.take)
@@ -61,7 +63,7 @@ class Runner:
 
     def _fused_kernel(self, stage: Stage) -> Callable[[int, int], None] | None:
         source, window, out, _ = stage
-        if isinstance(window, Edit):
+        if isinstance(window, InPlaceOp):
             return fused.prepare_edit(source, window)
         kernel, wide = fused.prepare(source, window, out), window.before_narrowing(source.data.dtype)
         if kernel is not None or wide is None:
@@ -73,24 +75,24 @@ class Runner:
 
     def share(self, work: Callable[[int, int], None], count: int, parts: int) -> list[Job]:
         """Starts `work(first, last)` on up to `parts` ranges that together make up `range(count)`."""
-        if self._crew is None:
+        if self._thread_pool is None:
             work(0, count)
             return []
         parts = max(1, min(parts, 2 * self._cores, count))
         edges = [count * part // parts for part in range(parts + 1)]
-        return [self._crew.submit(partial(work, *span)) for span in pairwise(edges)]
+        return [self._thread_pool.submit(partial(work, *span)) for span in pairwise(edges)]
 
     def stop(self) -> None:
         """Ends the threads. Unfinished work is done by whoever waits for it."""
-        if self._crew is not None:
-            self._crew.stop()
+        if self._thread_pool is not None:
+            self._thread_pool.stop()
 
 
-def torch_kernel(stage: Stage, cargo: Cargo, most: int | None = None) -> Kernel:
+def torch_kernel(stage: Stage, params: ParamBuffer, most: int | None = None) -> Kernel:
     source, work, out, each = stage
-    if isinstance(work, Edit):
-        return torch_edits.prepare(source, work, cargo, most)
-    return torch_ops.prepare(source, work, out, cargo, most and most * each)
+    if isinstance(work, InPlaceOp):
+        return torch_edits.prepare(source, work, params, most)
+    return torch_ops.prepare(source, work, out, params, most and most * each)
 
 
 def _run(
@@ -105,9 +107,9 @@ def _run(
 
 def run_torch_ops(stage: Stage, *span: int) -> None:
     """On the CPU. A `span` is always the whole batch."""
-    cargo = Cargo()
-    kernel = torch_kernel(stage, cargo)
-    cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8, device="cpu"))
+    params = ParamBuffer()
+    kernel = torch_kernel(stage, params)
+    params.data = params.pack(torch.empty(params.nbytes, dtype=torch.uint8, device="cpu"))
     kernel(stage.source.data, stage.out.data)
 
 

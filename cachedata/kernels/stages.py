@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .edits import Edit
+from .inplace_ops import InPlaceOp
 from .primitives import Images, Pass, Planes, Window
 
 
@@ -14,7 +14,7 @@ class Stage(NamedTuple):
     """What a kernel is prepared from. An edit's `out` is its `source`."""
 
     source: Images
-    work: Window | Edit
+    work: Window | InPlaceOp
     out: Images
     #: How many of these images make one sample.
     each: int = 1

@@ -55,7 +55,7 @@ class Job:
             raise self._error
 
 
-class Crew:
+class ThreadPool:
     """Threads start when there is work, and end at `stop`, when this object dies, or at exit."""
 
     def __init__(self, size: int) -> None:

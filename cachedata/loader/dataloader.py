@@ -11,30 +11,30 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from .. import machine
-from ..batch.pipeline import Pipeline
-from ..dataset import CachedDataset
+from ..batching.pipeline import Pipeline
+from ..dataset.cached_dataset import CachedDataset
 from ..errors import CacheError, CacheWarning
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
-from ..processes import Workers
-from . import link
+from ..runtime import machine
+from ..runtime.processes import Workers
+from . import streams
+from .batch_splitter import ON_CPU, BatchSplitter
 from .clock import Clock, TimedRunner, timed_collate
-from .course import check_state
 from .device import Device, check_device, pick_device
-from .epoch import Epoch, Producer
-from .feed import Feed
+from .device_prefetcher import DevicePrefetcher
+from .epoch_state import EpochSeed, EpochState
 from .formats import Format, check_format, transform_results
 from .gpu import Gpu
-from .host import HostParcel
+from .host import HostPendingBatch
+from .iterator import DataLoaderIter, Producer
 from .lookahead import Lookahead
 from .order import foresight, tasks
 from .prefetch import Prefetcher
 from .samplers import Samplers
+from .state import check_state
 from .stats import Stats
-from .stock import Stock, Tap, length_of, read_past
-from .trip import Origin, Trip
-from .unjoined import ON_CPU, Unjoined
+from .torch_iterator import IndexTracker, TorchIterator, length_of, read_past
 from .workers import FromWorkers, Job
 
 _BATCHES_AHEAD = 2
@@ -118,9 +118,9 @@ class DataLoader(data.DataLoader[Any]):
         self.memory_format = memory_format
         self.resident = resident
         self.stats = stats or Stats()
-        self._course = self.stats._course_for(dataset)
+        self._loader_state = self.stats._loader_state_for(dataset)
         self._gpu: tuple[Any, Gpu] | None = None
-        self._tap = Tap()
+        self._tap = IndexTracker()
         self._buffers = BufferPool()
         self._idle: tuple[Pipeline | None, list[Workers]] = None, []
         #: Set by `accelerated`: the device is looked up there when an epoch starts.
@@ -129,12 +129,12 @@ class DataLoader(data.DataLoader[Any]):
             cached = find_cache(dataset)[0]
             self.stats.build_seconds = 0.0 if cached is None else cached._build_seconds
         # Lightning does not pass `stats` to a subclass, or to a loader from a hook. It does repeat these.
-        carried = [((name, getattr(self, name)), setattr) for name in ("stats", "_course")]
+        carried = [((name, getattr(self, name)), setattr) for name in ("stats", "_loader_state")]
         vars(self)["__pl_attrs_record"] = carried + vars(self).get("__pl_attrs_record", [])
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next epoch, and tells the sampler if it has a `set_epoch`. Epochs count from 0."""
-        self._course.set_epoch(epoch, Samplers(self))
+        self._loader_state.set_epoch(epoch, Samplers(self))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, in a few kilobytes of plain values. After a last batch, at the next epoch."""
@@ -145,7 +145,7 @@ class DataLoader(data.DataLoader[Any]):
                 "checkpoint may miss a batch or repeat epoch 0. Give the sampler or dataset a __len__."
             )
             warnings.warn(message, CacheWarning, stacklevel=2)
-        return {**self._course.state(samplers, self.seed, cached), "sizes": self._sizes()}
+        return {**self._loader_state.state(samplers, self.seed, cached), "sizes": self._sizes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iterator yield the batches that remained, without making those before them.
@@ -166,24 +166,31 @@ class DataLoader(data.DataLoader[Any]):
                 "With in_order=False and no CachedDataset, a resumed epoch may repeat or miss a few batches."
             )
             warnings.warn(f"{message} Wrap the dataset, or pass in_order=True.", CacheWarning, stacklevel=2)
-        self._course.load(state, Samplers(self))
+        self._loader_state.load(state, Samplers(self))
 
     def __iter__(self) -> Any:
         cached, subsets = find_cache(self.dataset)
-        trip = self._course.open(Samplers(self), self.seed, cached is not None)
+        epoch_state = self._loader_state.open(Samplers(self), self.seed, cached is not None)
         if cached is not None:
-            return Epoch(partial(self._start, trip, cached, subsets), self.__len__, self._course, trip)
+            return DataLoaderIter(
+                partial(self._start, epoch_state, cached, subsets),
+                self.__len__,
+                self._loader_state,
+                epoch_state,
+            )
         batches = None
-        if trip.seed is None and not self._course.resuming:
+        if epoch_state.seed is None and not self._loader_state.resuming:
             # The stock loader draws and starts its workers now.
-            with self._course.note_start(trip):
-                batches = self._stock_iterator(trip)
-        return Epoch(partial(self._start_stock, trip, batches), self.__len__, self._course, trip)
+            with self._loader_state.note_start(epoch_state):
+                batches = self._stock_iterator(epoch_state)
+        return DataLoaderIter(
+            partial(self._start_stock, epoch_state, batches), self.__len__, self._loader_state, epoch_state
+        )
 
     @property
     def _index_sampler(self) -> Any:
         """Torch's iterators take their indices from here."""
-        return super()._index_sampler if self._tap.trip is None else self._tap
+        return super()._index_sampler if self._tap.epoch_state is None else self._tap
 
     @property
     def _format(self) -> Format:
@@ -193,24 +200,28 @@ class DataLoader(data.DataLoader[Any]):
         samples = None if isinstance(self.dataset, data.IterableDataset) else length_of(self.dataset)
         return {"number of samples": samples, "batch size": self.batch_size and int(self.batch_size)}
 
-    def _begin(self, trip: Trip, making: str) -> tuple[Origin, bool, torch.device]:
+    def _begin(self, epoch_state: EpochState, making: str) -> tuple[EpochSeed, bool, torch.device]:
         device = pick_device(self.device if self._device_now is None else self._device_now())
-        trip.clock.start(making)
-        origin, resumed = self._course.begin(trip)
-        self.stats._add(trip.clock, origin.epoch, resumed=bool(trip.done or trip.beyond))
-        return origin, resumed, device
+        epoch_state.clock.start(making)
+        epoch_seed, resumed = self._loader_state.begin(epoch_state)
+        self.stats._add(
+            epoch_state.clock, epoch_seed.epoch, resumed=bool(epoch_state.done or epoch_state.beyond)
+        )
+        return epoch_seed, resumed, device
 
-    def _start(self, trip: Trip, cached: CachedDataset, subsets: list[Sequence[int]]) -> Producer:
+    def _start(
+        self, epoch_state: EpochState, cached: CachedDataset, subsets: list[Sequence[int]]
+    ) -> Producer:
         before, asked = cached._pipeline, time.perf_counter()
         if (pipeline := cached._for_epoch()) is not before:
             self.stats.build_seconds += time.perf_counter() - asked
-        if pipeline.reads_batches and not trip.samplers.batched:
+        if pipeline.reads_batches and not epoch_state.samplers.batched:
             pipeline = pipeline.unbatched
         self.stats._describe(pipeline, self.num_workers)
-        origin, _, device = self._begin(trip, _making(pipeline))
-        samplers, clock, format = trip.samplers, trip.clock, self._format
-        key = origin.key(samplers.rank)
-        work = trip.remaining(tasks(samplers.order, samplers.batched, subsets, key))
+        epoch_seed, _, device = self._begin(epoch_state, _making(pipeline))
+        samplers, clock, format = epoch_state.samplers, epoch_state.clock, self._format
+        key = epoch_seed.key(samplers.rank)
+        work = epoch_state.remaining(tasks(samplers.order, samplers.batched, subsets, key))
         collate: Any = self.collate_fn if samplers.batched else partial(_convert_one, self.collate_fn)
         own_collate = self.collate_fn not in (data.default_collate, data.default_convert)
         stacks, gpu = collate is data.default_collate, self._gpu_for(pipeline, device, clock)
@@ -227,64 +238,66 @@ class DataLoader(data.DataLoader[Any]):
             job = Job(self.dataset, pipeline, collate, init, only_records=not python_workers)
             idle = self._idle[1] if self.persistent_workers else None
             work = Lookahead(pipeline, work, 0)  # Tasks wait in the workers' queues, which is early enough.
-            producer = FromWorkers(job, work, runner, key, self._worker_options(workers), idle, trip)
+            producer = FromWorkers(job, work, runner, key, self._worker_options(workers), idle, epoch_state)
             depth = depth if stacks or python_workers else 0
         else:
             join = None if not stacks else gpu.join if gpu else None if runner.defers else ON_CPU
             # Only batches that follow each other can be drawn for in one go.
-            early = 0 if trip.beyond else foresight(samplers, 2 * depth) - trip.done
+            early = 0 if epoch_state.beyond else foresight(samplers, 2 * depth) - epoch_state.done
             producer = Prefetcher(pipeline, work, timed_collate(collate, clock), runner, depth, early, join)
-            producer = Unjoined(producer) if join is ON_CPU else producer
+            producer = BatchSplitter(producer) if join is ON_CPU else producer
             # The user's code may refill what it has returned, so nothing is held across a call to it.
             depth = depth if stacks else 0
         if format.changes_anything and not own_collate:
             format = format._replace(results=transform_results(pipeline))
         if gpu:
-            return Feed(producer, partial(gpu.pack, runner=runner, format=format), depth, clock, "device")
+            return DevicePrefetcher(
+                producer, partial(gpu.pack, runner=runner, format=format), depth, clock, "device"
+            )
         pin = self.pin_memory and torch.cuda.is_available()
         if pin or device.type != "cpu" or format.changes_anything:
-            pack = partial(HostParcel, runner=runner, format=format, device=device, pin=pin)
+            pack = partial(HostPendingBatch, runner=runner, format=format, device=device, pin=pin)
             stage = "device" if pin or device.type != "cpu" else "kernels"
-            return Feed(producer, pack, depth if runner.defers else 0, clock, stage)
+            return DevicePrefetcher(producer, pack, depth if runner.defers else 0, clock, stage)
         return producer
 
-    def _start_stock(self, trip: Trip, batches: Any) -> Producer:
+    def _start_stock(self, epoch_state: EpochState, batches: Any) -> Producer:
         self.stats._describe(None, self.num_workers)
         # A state that was loaded since `iter()` has taken the place of the start that was noted there.
-        batches = None if trip.start is None else batches
-        _, resumed, device = self._begin(trip, "dataset")
+        batches = None if epoch_state.start is None else batches
+        _, resumed, device = self._begin(epoch_state, "dataset")
         iterable = isinstance(self.dataset, data.IterableDataset)
         if batches is None:
-            with trip.order_stream if resumed else trip.data_stream:
-                batches = self._stock_iterator(trip)
-                if iterable and trip.done:
-                    read_past(batches, trip.done)
-            if trip.joins_data_stream:
-                trip.order_stream = trip.data_stream
-        trip.length = length_of(self)
-        runner, clock = Runner(self._buffers, machine.cores()), trip.clock
-        producer = Stock(batches, trip.data_stream, runner)
+            with epoch_state.order_stream if resumed else epoch_state.data_stream:
+                batches = self._stock_iterator(epoch_state)
+                if iterable and epoch_state.done:
+                    read_past(batches, epoch_state.done)
+            if epoch_state.joins_data_stream:
+                epoch_state.order_stream = epoch_state.data_stream
+        epoch_state.length = length_of(self)
+        runner, clock = Runner(self._buffers, machine.cores()), epoch_state.clock
+        producer = TorchIterator(batches, epoch_state.data_stream, runner)
         # Never ahead: that would change the order in which the dataset and the trainer draw random numbers.
         if gpu := self._gpu_for(None, device, clock):
             fresh = self.pin_memory and self.num_workers > 0
             pack: Any = partial(gpu.pack, runner=runner, format=self._format, fresh=fresh)
         elif device.type != "cpu" or self._format.changes_anything:
             pin = self.pin_memory and device.type == "cpu" and torch.cuda.is_available()
-            pack = partial(HostParcel, runner=runner, format=self._format, device=device, pin=pin)
+            pack = partial(HostPendingBatch, runner=runner, format=self._format, device=device, pin=pin)
         else:
             return producer
-        return Feed(producer, pack, 0, clock, "device")
+        return DevicePrefetcher(producer, pack, 0, clock, "device")
 
-    def _stock_iterator(self, trip: Trip) -> Any:
-        self._tap.trip = None if isinstance(self.dataset, data.IterableDataset) else trip
+    def _stock_iterator(self, epoch_state: EpochState) -> Any:
+        self._tap.epoch_state = None if isinstance(self.dataset, data.IterableDataset) else epoch_state
         try:
             return super().__iter__()
         finally:
-            self._tap.trip = None
+            self._tap.epoch_state = None
 
     def _gpu_for(self, pipeline: Pipeline | None, device: torch.device, clock: Clock) -> Gpu | None:
         key = pipeline, device, self.resident
-        if not link.serves(device):
+        if not streams.serves(device):
             self._gpu = None
             return None
         if self._gpu is None or self._gpu[0] != key:
@@ -307,7 +320,7 @@ class DataLoader(data.DataLoader[Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.stats._follow(self._course)
+        self.stats._follow(self._loader_state)
 
 
 def find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]:

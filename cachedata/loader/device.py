@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import machine
 from ..errors import CacheError
+from ..runtime import machine
 from .structure import Structure
 
 Device = torch.device | str | int | None

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torchvision import tv_tensors
 
-from ..batch.pipeline import Pipeline
+from ..batching.pipeline import Pipeline
 from ..errors import CacheError, CacheWarning
-from ..kernels.primitives import Convert, Recipe, Window
-from ..store.layout import Form
+from ..kernels.primitives import Convert, PendingImages, Window
+from ..records.layout import Schema
 from .structure import Structure
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
-_FORMS_SEARCHED = 64
+_SCHEMAS_SEARCHED = 64
 _IMAGES = re.compile("image|img|pixel", re.IGNORECASE)
 _NOT_IMAGES = re.compile("(?<![a-z])(label|target|mask|b?box|keypoint)(e?s)?(?![a-z])", re.IGNORECASE)
 
@@ -75,7 +75,7 @@ class Format(NamedTuple):
         transformed = any(path[:length] in self.results for length in range(len(path) + 1))
         return transformed, _names(path, _IMAGES), len(leaf.shape) > 3 or _is_listed(path), path in ((), (0,))
 
-    def of_recipe(self, recipe: Recipe) -> Recipe:
+    def of_recipe(self, recipe: PendingImages) -> PendingImages:
         *passes, last = recipe.passes
         planar = self.memory_format is not torch.channels_last
         if not isinstance(last, Window):
@@ -101,8 +101,8 @@ def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
     """
     results: dict[Path, Any] = {}
     # Detection data can have a form for each sample, and they differ in their targets alone.
-    for form in islice(pipeline.store.forms if pipeline.store else (), _FORMS_SEARCHED):
-        *calls, sample = form.children
+    for schema in islice(pipeline.store.schemas if pipeline.store else (), _SCHEMAS_SEARCHED):
+        *calls, sample = schema.children
         for path, node in _leaves(sample, ()):
             if node.tag != "hole":
                 continue
@@ -116,14 +116,14 @@ def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
     return results
 
 
-def _leaves(form: Form, path: Path) -> Iterator[tuple[Path, Form]]:
-    tag, meta, children, _ = form
+def _leaves(schema: Schema, path: Path) -> Iterator[tuple[Path, Schema]]:
+    tag, meta, children, _ = schema
     if tag in ("mapping", "sequence"):
         keys = meta[1] if tag == "mapping" else getattr(meta, "_fields", range(len(children)))
         for key, child in zip(keys, children, strict=True):
             yield from _leaves(child, (*path, key))
     else:
-        yield path, form
+        yield path, schema
 
 
 def _is_listed(path: Path) -> bool:
@@ -136,9 +136,12 @@ def _names(path: Path, words: re.Pattern[str]) -> bool:
 
 
 def _may_be_images(leaf: Any, path: Path) -> bool:
-    if type(leaf) not in (Recipe, torch.Tensor, tv_tensors.Image, tv_tensors.Video) or len(leaf.shape) < 3:
+    if (
+        type(leaf) not in (PendingImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video)
+        or len(leaf.shape) < 3
+    ):
         return False
-    if isinstance(leaf, Recipe) and leaf.leading:
+    if isinstance(leaf, PendingImages) and leaf.leading:
         return False
     return (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8) and not _names(path, _NOT_IMAGES)
 

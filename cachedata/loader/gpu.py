@@ -1,7 +1,7 @@
 """Hands over batches that a GPU finishes on its side stream.
 
 Four waits order that:
-- an upload is queued only after the threads that fill its pinned memory have finished (in `Work.run`);
+- `DeviceTransfer.run` queues an upload only after the threads that fill its pinned memory have finished;
 - the caller's stream waits for the parcel's event;
 - `record_stream` keeps a batch's memory from the side stream until the caller's stream has done with it;
 - the host waits when it is several batches ahead of the caller's stream, which bounds the memory in flight.
@@ -15,17 +15,17 @@ from typing import Any
 
 import torch
 
-from ..batch.batch import Joined, Joining
-from ..kernels.primitives import Recipe
+from ..batching.batch import Joined, Joining
+from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
-from ..store.layout import Store
-from . import link
+from ..records.layout import Store
+from . import streams
 from .clock import LOOP, Clock
 from .device import move
+from .device_cache import DeviceCache
+from .device_transfer import DeviceTransfer, Setting
 from .formats import Format
-from .residence import Residence
 from .structure import Structure
-from .work import Setting, Work
 
 #: How many batches the host may hand over that the caller's stream has not reached.
 _LEAD = 4
@@ -38,19 +38,19 @@ class Gpu:
 
     def __init__(self, device: torch.device, store: Store | None, resident: bool | None) -> None:
         self.device = device
-        self.residence = Residence(store, device, resident)
+        self.device_cache = DeviceCache(store, device, resident)
         #: Running out of memory ends the joining.
-        self.join = Joining(nbytes, _JOINED_BATCHES) if (nbytes := link.joined_bytes(device)) else None
+        self.join = Joining(nbytes, _JOINED_BATCHES) if (nbytes := streams.joined_bytes(device)) else None
         #: That of the epoch under way.
         self.clock = Clock()
         self._handed = 0
         self._marks: deque[tuple[int, torch.cuda.Event]] = deque()
 
-    def pack(self, batch: Any, runner: Runner, format: Format, fresh: bool = False) -> "GpuParcel":
+    def pack(self, batch: Any, runner: Runner, format: Format, fresh: bool = False) -> "GpuPendingBatch":
         batch, sizes = batch if isinstance(batch, Joined) else (batch, [])
         step = self.clock.seconds[LOOP] / max(1, self.clock.batches)
-        setting = Setting(self.device, self.residence, runner, format, fresh, step * max(1, len(sizes)))
-        return GpuParcel(self, setting, batch, sizes)
+        setting = Setting(self.device, self.device_cache, runner, format, fresh, step * max(1, len(sizes)))
+        return GpuPendingBatch(self, setting, batch, sizes)
 
     def keep_pace(self, consumer: torch.cuda.Stream, batches: int) -> None:
         while self._marks and self._marks[0][0] <= self._handed - _LEAD:
@@ -60,7 +60,7 @@ class Gpu:
         self._handed += batches
 
 
-class GpuParcel:
+class GpuPendingBatch:
     """If there is no room to make it ahead, each of its batches is made alone, when it is due."""
 
     def __init__(self, gpu: Gpu, setting: Setting, batch: Any, sizes: list[int]) -> None:
@@ -91,24 +91,26 @@ class GpuParcel:
             [self._moved(n) if leaf is None else leaf for n, leaf in enumerate(leaves)]
         )
 
-    def _planned(self, leaves: list[Any]) -> Work:
-        return Work(self._setting, leaves, self._images, max(self._sizes, default=sys.maxsize))
+    def _planned(self, leaves: list[Any]) -> DeviceTransfer:
+        return DeviceTransfer(self._setting, leaves, self._images, max(self._sizes, default=sys.maxsize))
 
-    def _made(self, work: Work) -> list[Any]:
-        residence = self._gpu.residence
+    def _made(self, work: DeviceTransfer) -> list[Any]:
+        device_cache = self._gpu.device_cache
         if not work.reads_resident:
             return work.run()
-        if residence.data is not None:
+        if device_cache.data is not None:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return work.run()
-            residence.evict()
+            device_cache.evict()
         return self._planned(work.leaves).run()
 
     def _leaves_of(self, number: int) -> list[Any]:
         if not self._sizes:
             return self._batch.leaves
         part = slice(*[0, *accumulate(self._sizes)][number : number + 2])
-        return [leaf.part(part) if isinstance(leaf, Recipe) else leaf[part] for leaf in self._batch.leaves]
+        return [
+            leaf.part(part) if isinstance(leaf, PendingImages) else leaf[part] for leaf in self._batch.leaves
+        ]
 
     def _moved(self, place: int) -> Any:
         """On the caller's stream, for a leaf that may hold tensors that `record_stream` cannot reach."""
@@ -121,7 +123,7 @@ class _Sent:
 
     def __init__(self, gpu: Gpu, leaves: list[Any], sizes: list[int]) -> None:
         self._gpu, self._leaves = gpu, leaves
-        self._ready = link.side_stream(gpu.device).record_event()
+        self._ready = streams.side_stream(gpu.device).record_event()
         self._parts = (
             list(zip(*(leaf.split_with_sizes(sizes) for leaf in leaves), strict=True)) if sizes else []
         )

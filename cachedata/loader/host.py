@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.primitives import Recipe
+from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
 from ..kernels.threads import Job
 from .device import move
@@ -12,7 +12,7 @@ from .formats import Format
 from .structure import Structure
 
 
-class HostParcel:
+class HostPendingBatch:
     count, gathers = 1, False
 
     def __init__(self, batch: Any, runner: Runner, format: Format, device: torch.device, pin: bool) -> None:
@@ -20,7 +20,7 @@ class HostParcel:
         self._jobs: list[Job] = []
         leaves, images = self._batch.leaves, format.images(self._batch)
         for place, leaf in enumerate(leaves):
-            if isinstance(leaf, Recipe):
+            if isinstance(leaf, PendingImages):
                 recipe = format.of_recipe(leaf) if place in images else leaf
                 out, jobs = runner.launch(recipe.source, recipe.passes)
                 leaves[place] = recipe.stacked(out, out.data)

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..batch.batch import Task
-from ..batch.pipeline import Pipeline
-from ..store.disk import DiskStore
-from ..store.read_ahead import ReadAhead
+from ..batching.batch import Task
+from ..batching.pipeline import Pipeline
+from ..storage.disk import DiskStore
+from ..storage.read_ahead import ReadAhead
 
 #: How far reading runs ahead of the loader, but for one batch that is larger. Small samples count as a page.
 _BYTES, _PAGE = 64 << 20, 4096

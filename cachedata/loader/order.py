@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
-from .. import rng
-from ..batch.batch import Task
+from ..batching.batch import Task
+from ..runtime import rng
 from .samplers import Samplers
 
 

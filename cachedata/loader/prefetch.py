@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..batch.batch import Batch, Joining, Task
-from ..batch.pipeline import Pipeline
+from ..batching.batch import Batch, Joining, Task
+from ..batching.pipeline import Pipeline
 from ..kernels.runner import Runner
 from .lookahead import Lookahead
 

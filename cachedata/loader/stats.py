@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
-from ..batch.pipeline import Pipeline
+from ..batching.pipeline import Pipeline
 from .clock import LOOP, STAGES, Clock
-from .course import Course
+from .state import LoaderState
 
 #: Of an epoch. Below this, a faster loader would hardly show.
 _WAITING = 0.1
@@ -58,7 +58,7 @@ class Stats:
         self._steps: list[str] = []
         self._workers = 0
         # Weak, so that keeping the figures does not keep the cache.
-        self._course: Callable[[], Course | None] | None = None
+        self._loader_state: Callable[[], LoaderState | None] | None = None
 
     @property
     def epochs(self) -> list[EpochRecord]:
@@ -126,22 +126,22 @@ class Stats:
 
     def _describe(self, pipeline: Pipeline | None, workers: int) -> None:
         cuts = pipeline.plan.values() if pipeline else ()
-        live = (pair for cut in cuts for pair in zip(cut.live, cut.obstacles[cut.at :], strict=True))
+        live = (pair for cut in cuts for pair in zip(cut.live, cut.fallback_reasons[cut.at :], strict=True))
         self._steps, self._workers = [step.name for step, obstacle in live if obstacle], workers
         self._partial = bool(pipeline and pipeline.partial)
 
-    def _course_for(self, dataset: Any) -> Course:
+    def _loader_state_for(self, dataset: Any) -> LoaderState:
         """A loader that is rebuilt from another goes on from its epoch."""
-        course = self._course and self._course()
-        if course is None:
-            self._follow(course := Course(dataset))
-        return course if course.dataset is dataset else Course(dataset)
+        loader_state = self._loader_state and self._loader_state()
+        if loader_state is None:
+            self._follow(loader_state := LoaderState(dataset))
+        return loader_state if loader_state.dataset is dataset else LoaderState(dataset)
 
-    def _follow(self, course: Course) -> None:
-        self._course = weakref.ref(course)
+    def _follow(self, loader_state: LoaderState) -> None:
+        self._loader_state = weakref.ref(loader_state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_course": None}
+        return {**vars(self), "_loader_state": None}
 
 
 def _record(clock: Clock, epoch: int, resumed: bool) -> EpochRecord:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.primitives import Recipe
+from ..kernels.primitives import PendingImages
 
 _Builder = Callable[[Iterator[Any]], Any]
 
@@ -32,7 +32,7 @@ class Structure:
 
     def _take(self, value: Any, path: tuple[Any, ...]) -> _Builder:
         cls = type(value)
-        if isinstance(value, torch.Tensor | Recipe):
+        if isinstance(value, torch.Tensor | PendingImages):
             return self._leaf(value, path)
         if isinstance(value, Mapping):
             keys, parts = list(value), self._each(value.items(), path)

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ..batch.partial import Made
-from ..store.layout import Form, Record
+from ..batching.partial import Made
+from ..records.layout import Record, Schema
 
 SHARED_MEMORY = "/dev/shm"
 #: With this many bytes free, torch's way is kept: it spares a collated batch one copy.
@@ -50,26 +50,26 @@ class Shipped:
             or not any(r and r.data for r in made.records.values())
         ):
             return _same, (made,)
-        forms: dict[Form, Form] = {}  # Equal forms are pickled once if they are one object.
+        schemas: dict[Schema, Schema] = {}  # Equal forms are pickled once if they are one object.
         outline = {
-            place: record and (forms.setdefault(record.form, record.form), len(record.data))
+            place: record and (schemas.setdefault(record.schema, record.schema), len(record.data))
             for place, record in made.records.items()
         }
         with open(os.memfd_create("cachedata-records"), "wb") as file:
             file.writelines(record.data for record in made.records.values() if record)
-            return _arrived, (DupFd(file.fileno()), outline, made.surprise)
+            return _arrived, (DupFd(file.fileno()), outline, made.violation)
 
 
 def _same(made: Made | None) -> Made | None:
     return made
 
 
-def _arrived(descriptor: Any, outline: dict[int, Any], surprise: str | None) -> Made:
+def _arrived(descriptor: Any, outline: dict[int, Any], violation: str | None) -> Made:
     data: Any = torch.empty(0, dtype=torch.uint8, device="cpu").set_(_received(descriptor)).numpy().data
     records: dict[int, Record | None] = dict.fromkeys(outline)
-    for place, (form, length) in ((place, entry) for place, entry in outline.items() if entry):
-        records[place], data = Record(form, data[:length]), data[length:]
-    return Made(records, surprise)
+    for place, (schema, length) in ((place, entry) for place, entry in outline.items() if entry):
+        records[place], data = Record(schema, data[:length]), data[length:]
+    return Made(records, violation)
 
 
 def _received(descriptor: Any) -> torch.UntypedStorage:

@@ -8,17 +8,17 @@ from typing import Any
 
 from torch.utils.data import default_collate, get_worker_info
 
-from ..batch.batch import Batch, Task
-from ..batch.pipeline import Pipeline
+from ..batching.batch import Batch, Task
+from ..batching.pipeline import Pipeline
 from ..errors import CacheError
+from ..introspect.naming import name_samples
+from ..introspect.randomness import RNGMonitor
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
-from ..naming import name_samples
-from ..processes import Failure, Workers, WorkersLost
-from ..split.detect import Watch
+from ..runtime.processes import Failure, Workers, WorkersLost
 from .clock import Clock, timed_collate
+from .epoch_state import EpochState
 from .transport import Shipped, avoid_small_shared_memory
-from .trip import Trip
 
 
 @dataclass
@@ -42,7 +42,9 @@ class Job:
         steps = [step.function for cut in self.pipeline.plan.values() for step in cut.live]
         # A sample beyond a budget may have to run as written. A frozen step must draw as it did in the build.
         as_written = self.pipeline.partial and not any(cut.frozen for cut in self.pipeline.plan.values())
-        Watch([self.pipeline.source] if as_written or not self.pipeline.store else steps).reseed(info.seed)
+        RNGMonitor([self.pipeline.source] if as_written or not self.pipeline.store else steps).reseed(
+            info.seed
+        )
         if self.user_init is not None:
             self.user_init(worker)
 
@@ -74,11 +76,11 @@ class FromWorkers:
         seed: int,
         options: dict[str, Any],
         idle: list[Workers] | None,
-        trip: Trip,
+        epoch_state: EpochState,
     ) -> None:
-        self._trip = trip
+        self._epoch_state = epoch_state
         if not options["in_order"]:
-            trip.in_any_order()
+            epoch_state.in_any_order()
         self._job, self._runner, self._seed, self._options, self._idle = job, runner, seed, options, idle
         self._feed = _Feed(tasks)
         self._workers: Workers | None = None
@@ -88,7 +90,7 @@ class FromWorkers:
         return self._feed.ended and not self._feed.sent and self._feed.error is None
 
     def next(self) -> Any:
-        feed, clock = self._feed, self._trip.clock
+        feed, clock = self._feed, self._epoch_state.clock
         try:
             if self._workers is None:
                 self._workers = (
@@ -112,7 +114,7 @@ class FromWorkers:
                 f"Pass num_workers=0{both} to run the steps in this process and see what goes wrong."
             ) from error
         task = feed.sent.pop(number)
-        self._trip.arrived(task)
+        self._epoch_state.arrived(task)
         if isinstance(result, Failure):
             raise result.rebuilt()
         finished, content, share = result
@@ -124,10 +126,10 @@ class FromWorkers:
 
     def _finish(self, task: Task, made: Any, progress: Any) -> Any:
         start = partial(Batch, self._job.pipeline, task, self._runner, made)
-        batch = start() if made is None else self._trip.clock.timed("dataset", start)
+        batch = start() if made is None else self._epoch_state.clock.timed("dataset", start)
         if progress is not None:
             batch.take_over(progress)
-        return batch.launch().collated(timed_collate(self._job.collate, self._trip.clock))
+        return batch.launch().collated(timed_collate(self._job.collate, self._epoch_state.clock))
 
     def pause(self) -> None:
         """Ends the workers. New ones take up their tasks if `next` is called again."""

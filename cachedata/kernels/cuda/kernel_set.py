@@ -9,12 +9,12 @@ from typing import Any, cast
 import torch
 
 from ...errors import CacheWarning
-from ..cargo import Cargo, Kernel
-from ..edits import Edit, Patch
+from ..inplace_ops import InPlaceOp, Patch
+from ..param_buffer import Kernel, ParamBuffer
 from ..primitives import Images
 from ..runner import torch_kernel, wants_fused
 from ..stages import Stage
-from . import edits, nvrtc, selftest, windows
+from . import inplace_ops, nvrtc, selftest, windows
 from .launch import Launcher, Program
 
 #: Torch ops have large temporaries, so they take this many bytes of joined batches at a time, or one batch.
@@ -39,24 +39,26 @@ class KernelSet:
         self.failure: str | None = None if torch.version.hip is None else "They are not made for ROCm."
 
     def prepare(
-        self, stages: Sequence[Stage], cargo: Cargo, batch_size: int
+        self, stages: Sequence[Stage], params: ParamBuffer, batch_size: int
     ) -> list[tuple[Kernel, Images | None]]:
         """Each kernel, with the images that it needs memory for. With None it works in place."""
         kernels: list[tuple[Kernel, Images | None]] = []
-        for in_place, group in groupby(stages, lambda stage: isinstance(stage.work, Edit)):
+        for in_place, group in groupby(stages, lambda stage: isinstance(stage.work, InPlaceOp)):
             for together in [list(group)] if in_place else [[stage] for stage in group]:
                 out = None if in_place else together[0].out
                 if launch := self._launcher(together):
-                    kernels.append((_fused_kernel(together, cargo, launch), out))
+                    kernels.append((_fused_kernel(together, params, launch), out))
                 else:
-                    kernels += [(torch_kernel(s, cargo, _at_once(s, batch_size)), out) for s in together]
+                    kernels += [(torch_kernel(s, params, _at_once(s, batch_size)), out) for s in together]
         return kernels
 
     def _launcher(self, stages: list[Stage]) -> Launcher | None:
         if self.failure or not wants_fused():
             return None
         first = stages[0]
-        program = edits.program(first.source) if isinstance(first.work, Edit) else windows.program(first)
+        program = (
+            inplace_ops.program(first.source) if isinstance(first.work, InPlaceOp) else windows.program(first)
+        )
         if program is None:
             return None
         try:
@@ -84,11 +86,11 @@ class KernelSet:
 
     def _runner(self, launch: Launcher) -> Callable[[Stage], torch.Tensor]:
         def run(stage: Stage) -> torch.Tensor:
-            cargo, device = Cargo(), self._stream.device
-            kernel = _fused_kernel([stage], cargo, launch)
-            numbers = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8, device="cpu"))
+            params, device = ParamBuffer(), self._stream.device
+            kernel = _fused_kernel([stage], params, launch)
+            numbers = params.pack(torch.empty(params.nbytes, dtype=torch.uint8, device="cpu"))
             with on_stream(self._stream):
-                cargo.data, data, target = (
+                params.data, data, target = (
                     host.to(device, non_blocking=True, copy=True)
                     for host in (numbers, stage.source.data, stage.out.data)
                 )
@@ -109,21 +111,23 @@ class KernelSet:
         )
 
 
-def _fused_kernel(stages: list[Stage], cargo: Cargo, launch: Launcher) -> Kernel:
-    if isinstance(stages[0].work, Edit):
-        return edits.prepare(stages[0].source, [cast(Edit, stage.work) for stage in stages], cargo, launch)
-    return windows.prepare(stages[0], cargo, launch)
+def _fused_kernel(stages: list[Stage], params: ParamBuffer, launch: Launcher) -> Kernel:
+    if isinstance(stages[0].work, InPlaceOp):
+        return inplace_ops.prepare(
+            stages[0].source, [cast(InPlaceOp, stage.work) for stage in stages], params, launch
+        )
+    return windows.prepare(stages[0], params, launch)
 
 
 def _branches(stage: Stage) -> tuple[Any, ...]:
     """What picks a stage's way through its program. A window's is fixed when it is compiled."""
     work = stage.work
-    if not isinstance(work, Edit):
+    if not isinstance(work, InPlaceOp):
         return ()
     return (
         type(work),
         stage.source.channels,
-        *edits.settings(work),
+        *inplace_ops.settings(work),
         isinstance(work, Patch) and work.sigma > 0,
     )
 

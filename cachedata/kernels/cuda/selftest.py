@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .. import finishes
-from ..edits import Blur, Colour, Edit, Grid, Op, Patch, Sharpen, Warp
+from ..inplace_ops import Blur, Colour, Grid, InPlaceOp, Op, Patch, Sharpen, Warp
 from ..primitives import Border, Filter, Images, Window
 from ..runner import run_torch_ops
 from ..stages import Stage, stages
@@ -76,7 +76,9 @@ def _geometry(window: Window) -> np.ndarray:
     return np.array((start, extent, scaled, np.where(step > 0, first, first + size - 1), step, size))
 
 
-def _sample_edit(edit: Edit, dtype: torch.dtype, generator: np.random.Generator) -> tuple[np.ndarray, Edit]:
+def _sample_edit(
+    edit: InPlaceOp, dtype: torch.dtype, generator: np.random.Generator
+) -> tuple[np.ndarray, InPlaceOp]:
     sizes, count = _SIZES, _SIZES.shape[1]
     if isinstance(edit, Colour):
         threshold, added = (99, 41) if dtype == torch.uint8 else (0.4, 0)

@@ -5,7 +5,7 @@ from enum import IntEnum
 import torch
 
 from .. import finishes
-from ..cargo import Cargo, Kernel
+from ..param_buffer import Kernel, ParamBuffer
 from ..primitives import Convert, Filter, Images, Window, pil_neighbours
 from ..stages import Stage
 from .launch import MOST_ELEMENTS, Launcher, Program
@@ -51,7 +51,7 @@ def program(stage: Stage) -> Program | None:
     return Program("windows", _THREADS, tuple(macros.items()), contracts=True)
 
 
-def prepare(stage: Stage, cargo: Cargo, launch: Launcher) -> Kernel:
+def prepare(stage: Stage, params: ParamBuffer, launch: Launcher) -> Kernel:
     """As `torch_ops.prepare`, for a stage that has a `program`."""
     source, window, out, _ = stage
     assert isinstance(window, Window)
@@ -59,12 +59,12 @@ def prepare(stage: Stage, cargo: Cargo, launch: Launcher) -> Kernel:
     fill = finishes.colour(window.fill) if window.fill else None
     nearest = pil_neighbours(window) if window.filter == Filter.NEAREST_PIL else None
     arrays = window.geometry, source.offsets, source.sizes, out.offsets, finish, fill, nearest
-    numbers = [0 if array is None else cargo.add(array) for array in arrays]
+    numbers = [0 if array is None else params.add(array) for array in arrays]
     # Blocks follow the mean size, and loop over a larger image: one outlier must not multiply them.
     count = len(source)
     blocks = max(1, -(-out.end // (count * out.channels * _THREADS * _ROWS)))
     numbers += 0 if nearest is None else nearest.shape[2], count, blocks
-    return lambda data, target: launch(count * blocks, (cargo.data, data, target), numbers)
+    return lambda data, target: launch(count * blocks, (params.data, data, target), numbers)
 
 
 def _finish(window: Window, source: Images) -> tuple[Finishing, torch.Tensor | None] | None:

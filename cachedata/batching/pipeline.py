@@ -1,0 +1,170 @@
+"""A dataset after its split: the plan, the store, and single samples from them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from ..errors import CacheError, Damaged
+from ..introspect.code_checks import READING, asks_for_none, catches, running
+from ..introspect.naming import name_samples, sample_error
+from ..records.decode import Decoder
+from ..records.layout import RecordBatch, Store
+from ..runtime import rng
+from ..tracing.batches import reads_batches
+from ..tracing.plan import Plan, replay
+from ..transforms.batch_rng import combine
+from ..transforms.steps import Arguments, Chain, Step
+from .layout import Layout, layout_of
+from .partial import NO_RECORD, Made, PartialStore
+
+_MOST_REDRAWS = 100
+
+
+class Pipeline:
+    """With no store, the dataset could not be split, and every sample comes from the source."""
+
+    def __init__(self, source: Any, plan: Plan, store: Store | None) -> None:
+        self.source = source
+        self.plan = plan
+        self.store = store
+        self.partial = store if isinstance(store, PartialStore) else None
+        self.length = len(source)
+        #: Whether batches come from the source's own `__getitems__`.
+        self.reads_batches = store is None and reads_batches(source)
+        self._layouts: dict[int, Layout] = {}
+
+    @cached_property
+    def unbatched(self) -> "Pipeline":
+        """For a loader with no batch size, which never asks `__getitems__`."""
+        single = Pipeline(self.source, self.plan, self.store)
+        single.reads_batches = False
+        return single
+
+    @cached_property
+    def may_retry(self) -> bool:
+        """Whether the source may have an answer of its own to a live step that raises or gives None."""
+        if not any(cut.live for cut in self.plan.values()):
+            return False
+        steps = [step.function for cut in self.plan.values() for step in cut.steps]
+        codes = running([self.source], READING, steps)
+        return catches(codes) or asks_for_none(codes)
+
+    def layout(self, schema_id: int) -> Layout:
+        assert self.store is not None
+        if schema_id not in self._layouts:
+            self._layouts[schema_id] = layout_of(self.store.schemas[schema_id], self.plan)
+        return self._layouts[schema_id]
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether an epoch runs any of the user's code, other than for the samples beyond a budget."""
+        return self.store is None or any(any(cut.fallback_reasons[cut.at :]) for cut in self.plan.values())
+
+    def make(self, indices: Any) -> Made | None:
+        """The records that a partial cache lacks for a batch."""
+        if self.partial is None or (places := self.places(indices)) is None:
+            return None
+        return self.partial.make(places)
+
+    def store_for(self, places: np.ndarray | None, made: Made | None = None) -> Store | None:
+        """One that has these samples. Only a partial cache's can have some with the form NO_RECORD."""
+        if places is None:
+            return None
+        return self.partial.gather(places, made) if self.partial else self.store
+
+    @property
+    def ends_in_kernels(self) -> bool:
+        return self.store is not None and not any(
+            cut.live and cut.fallback_reasons[-1] for cut in self.plan.values()
+        )
+
+    def places(self, indices: Any) -> np.ndarray | None:
+        """Indices as int64 from 0. None if they are not whole numbers, which only the source understands."""
+        try:
+            places = np.array(indices)
+        except ValueError:
+            return None
+        if places.ndim != 1 or places.dtype.kind not in "iu":
+            return None
+        places = places.astype(np.int64, copy=False)
+        low, high = places.min(), places.max()
+        if low < -self.length or high >= self.length:
+            wrong = high if high >= self.length else low
+            raise IndexError(f"index {wrong} is out of range for a dataset of {self.length} samples")
+        return places % self.length if low < 0 else places
+
+    def sample(self, index: Any, store: Store | None = None) -> Any:
+        """The sample as the source gives it, drawing from the global generators as the source would.
+
+        `store` is that of its batch, which has computed it already if it is beyond a budget.
+        """
+        return self._sample(index, store)[0]
+
+    def retried(self, index: Any, seed: int, store: Store | None) -> Any:
+        """The source's answer to a sample that a live step has just refused in a batch.
+
+        The source cannot repeat a batch's draws, and one new draw would turn a chance p of that answer into
+        p squared. So this draws until the step refuses again.
+        """
+        for attempt in range(_MOST_REDRAWS):
+            rng.seed_globals(combine(seed, attempt))
+            sample, refused = self._sample(index, store)
+            if refused:
+                break
+        return sample
+
+    def _sample(self, index: Any, store: Store | None) -> tuple[Any, bool]:
+        """The sample, and whether a live step refused it."""
+        places, chain = self.places([index]), _Noting()
+        rows = self._rows(places, store)
+        start = rng.get_globals() if rows is not None and self.may_retry else None
+        try:
+            if rows is None:
+                return self.source[index], False
+            sample = replay(rows.schema, partial(Decoder.of_row, rows, 0), self.plan, chain)
+        except Exception as error:
+            if places is None or isinstance(error, Damaged):
+                raise
+            if start is not None:
+                with suppress(Exception):
+                    return self._from_source(index, start), True
+            raise self.error(index, chain.blame(error), error) from error
+        if start is None or not chain.gave_none:
+            return sample, False
+        try:
+            return self._from_source(index, start), True
+        except Exception as error:
+            raise self.error(index, None, error) from error
+
+    def _rows(self, places: Any, store: Store | None) -> RecordBatch | None:
+        store = self.store_for(places) if store is None or places is None else store
+        if store is None or (self.partial and store.schema_ids(places)[0] == NO_RECORD):
+            return None
+        return store.rows(places)
+
+    def _from_source(self, index: Any, start: tuple[Any, ...]) -> Any:
+        rng.set_globals(start)
+        return self.source[index]
+
+    def batch(self, indices: Sequence[Any]) -> Any:
+        """What the source's `__getitems__` gives, which need not be a list."""
+        try:
+            return self.source.__getitems__(indices)
+        except Exception as error:
+            error.add_note(f"While reading {name_samples(self.source, indices)}.")
+            raise
+
+    def error(self, index: Any, step: str | None, cause: BaseException) -> CacheError:
+        return sample_error(self.source, int(index), step, cause)
+
+
+class _Noting(Chain):
+    gave_none = False
+
+    def run(self, steps: Sequence[Step], arguments: Arguments) -> Any:
+        result = super().run(steps, arguments)
+        self.gave_none |= result is None
+        return result

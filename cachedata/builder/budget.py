@@ -1,0 +1,122 @@
+"""Refuses a cache that will not fit, before it is built."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import CacheError
+from ..runtime import machine
+from ..runtime.machine import DISK_SHARE, format_bytes
+from ..storage.backends.zarr_writer import LARGEST_PIECE, zstd
+from ..tracing.capture import Capture
+from ..tracing.downscale import Unscalable, downscaled
+from ..tracing.pixels import sized_already
+from ..tracing.plan import Plan
+from ..tracing.planner import Planner
+from .probing import spread
+
+_SHORT_SIDES = (256, 128, 64, 32, 16)
+_ESTIMATED_FROM = 64
+#: A compressed piece's frame, and its entry in the table.
+_PIECE_BYTES = 32
+
+
+class Budget:
+    def __init__(self, limit: float, free: str, *options: str) -> None:
+        self.limit = int(limit)
+        self._free, self._options = free, options
+        #: A `short_side` that would help, and the bytes for each sample under it. `estimate` sets it.
+        self.smaller: Callable[[], tuple[int, float] | None] = lambda: None
+
+    def require(self, nbytes: float, count: int, max_bytes: int | None = None) -> None:
+        """`nbytes` is the expected size of all `count` samples."""
+        if nbytes > self.limit and (max_bytes is None or max_bytes > self.limit):
+            scaled = [
+                f"pass short_side={side}, which stores the images downscaled, in about "
+                f"{format_bytes(size * count)}{' (still too much)' * (size * count > self.limit)}"
+                for side, size in filter(None, [self.smaller()])
+            ]
+            allowed = f"max_bytes allows {format_bytes(max_bytes)}, " if max_bytes else ""
+            options = (
+                f'pass max_bytes="{format_bytes(0.9 * self.limit)}", which caches what fits and computes the '
+                "rest in each epoch, with the same results",
+                *scaled,
+                "put a Resize before the first random step, so that smaller images are stored",
+                f"cache a Subset of up to about {int(count * self.limit / nbytes):,} samples",
+                *self._options,
+                "or pass the dataset to the loader without CachedDataset.",
+            )
+            raise CacheError(
+                f"The cache would take about {format_bytes(nbytes)} ({count:,} samples of "
+                f"{format_bytes(nbytes / count)}), {allowed}and only {self._free}. You can:\n  - "
+                + ";\n  - ".join(options)
+            )
+
+
+class MemoryBudget(Budget):
+    def __init__(self) -> None:
+        free = machine.free_memory()
+        super().__init__(
+            0.9 * free,  # The rest is left for the model, the workers and the batches in flight.
+            f"{format_bytes(free)} of memory is free, cgroup limits included",
+            "keep the cache on disk, with path=",
+            "give this process more memory",
+        )
+
+
+class DiskBudget(Budget):
+    def __init__(self, root: Path) -> None:
+        free = shutil.disk_usage(root).free
+        super().__init__(
+            DISK_SHARE * free,
+            f"{format_bytes(free)} of disk space is free in {root}",
+            "choose a path on a larger disk",
+            f"make room: `cachedata ls {root}` shows the caches there, and `cachedata prune` removes them",
+        )
+
+
+def estimate(
+    planner: Planner, plan: Plan, budget: Budget | None, extra: int, size_of: Callable[[bytes], int] = len
+) -> float:
+    """The bytes for each sample, which takes `extra` beside its record."""
+    count = len(planner.sites.dataset)
+    sizes = [size_of(record.data) for record in planner.records.values()] or [0]
+    if budget is not None:
+        budget.smaller = partial(smaller, planner, plan, extra, size_of)
+    close_call = budget is None or budget.limit / 4 < np.mean(sizes) * count < budget.limit * 4
+    if len(set(sizes)) > 1 and close_call:
+        capture = Capture(planner.sites, plan, planner.monitor, careful=True)
+        with planner.monitor.fork_rng(0):
+            for index in spread(count, _ESTIMATED_FROM):  # A few probes are not enough.
+                with suppress(Exception):  # The build reports these.
+                    sizes.append(size_of(capture.record(index).data))
+    return float(np.mean(sizes)) + extra
+
+
+def stored_size(compression: str | None) -> Callable[[bytes], int]:
+    """About what a record takes on disk."""
+    codec: Any = zstd() if compression else None
+
+    def packed(data: bytes) -> int:
+        pieces = (data[start : start + LARGEST_PIECE] for start in range(0, len(data), LARGEST_PIECE))
+        return sum(min(len(codec.encode(piece)), len(piece)) + _PIECE_BYTES for piece in pieces)
+
+    return packed if codec else len
+
+
+def smaller(
+    planner: Planner, plan: Plan, extra: int, size_of: Callable[[bytes], int]
+) -> tuple[int, float] | None:
+    """The largest of the usual sides that saves a tenth. Downscaled sizes vary little, so the probes do."""
+    records = planner.records.values()
+    before = sum(size_of(record.data) for record in records)
+    with suppress(Unscalable):
+        for side in () if sized_already(plan) else _SHORT_SIDES:
+            if (after := sum(size_of(downscaled(r, plan, side).data) for r in records)) < 0.9 * before:
+                return side, after / len(records) + extra
+    return None

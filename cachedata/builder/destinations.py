@@ -1,0 +1,118 @@
+"""Where a worker that may be late, or may be the second to do its task, puts a shard without doing harm."""
+
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..errors import CacheError
+from ..storage import files
+from ..storage.backends.zarr_writer import Sink
+from ..storage.remote import is_marked
+from ..storage.urls import Url
+from .shards import read_note
+
+
+class ShardDestination(Protocol):
+    def check(self) -> None:
+        """On the worker. Raises CacheError unless it sees this very build there."""
+
+    def new_file(self, name: str, checked: bool) -> Sink: ...
+
+    def receipt(self) -> Any:
+        """On the worker, for the files that it has committed since the last one."""
+
+    def withdraw(self, names: Iterable[str]) -> None:
+        """On the worker. Removes the files that it has just written, if the build was given up meanwhile."""
+
+    def accept(self, receipt: Any) -> None:
+        """On the driver, once for each shard."""
+
+    def clear(self, names: Iterable[str]) -> None:
+        """On the driver, for the files of a shard that has not been accepted."""
+
+
+class FolderDestination:
+    """Files keep their temporary names, and the driver, who has the lock, renames those that it accepts."""
+
+    def __init__(self, folder: Path, job_id: str) -> None:
+        self._folder, self._job_id = folder, job_id
+        self._files: list[files.HeldFile] = []
+
+    def check(self) -> None:
+        job = read_note(self._folder, files.JOB)
+        if job is None or job["id"] != self._job_id:
+            raise CacheError(
+                f"A worker does not see the build in {self._folder}. Pass a path that all machines have "
+                "mounted in the same place, or a URL."
+            )
+
+    def new_file(self, name: str, checked: bool) -> Sink:
+        self._files.append(files.HeldFile(self._folder, name, checked))
+        return self._files[-1]
+
+    def receipt(self) -> dict[str, str]:
+        written, self._files = self._files, []
+        return {file.name: file.held for file in written if file.held}
+
+    def withdraw(self, names: Iterable[str]) -> None:
+        """They went with the folder."""
+
+    def accept(self, receipt: dict[str, str]) -> None:
+        for name, held in receipt.items():
+            files.put_in_place(self._folder, self._folder / files.WORK / held, name)
+
+    def clear(self, names: Iterable[str]) -> None:
+        """No worker writes under those names."""
+
+
+class UrlDestination:
+    """The folder belongs to one attempt of one builder, and an object in it is never written over."""
+
+    def __init__(self, folder: Url) -> None:
+        self._folder = folder
+
+    def check(self) -> None:
+        if not is_marked(self._folder):
+            raise CacheError(
+                f"A worker does not see the build in {self._folder}. Give all workers the same endpoint and "
+                "credentials as this process."
+            )
+
+    def new_file(self, name: str, checked: bool) -> Sink:
+        return _Upload(self._folder, name)
+
+    def receipt(self) -> None:
+        """The objects are in place."""
+
+    def withdraw(self, names: Iterable[str]) -> None:
+        if not is_marked(self._folder):  # Without the marker, `prune` could not tell that they are ours.
+            self.clear(names)
+
+    def accept(self, receipt: None) -> None:
+        """The objects are in place."""
+
+    def clear(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self._folder / name).delete()
+
+
+class _Upload:
+    """Waits in memory, so a worker needs no disk. It always has a checksum, for those who fetch it."""
+
+    def __init__(self, folder: Url, name: str) -> None:
+        self.name, self.size, self._url = name, 0, folder / name
+        self.checksum: int | None = 0
+        self._data = bytearray()
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._data += data
+        self.size = len(self._data)
+
+    def commit(self) -> None:
+        data, self._data = bytes(self._data), bytearray()
+        self.checksum = zlib.crc32(data)
+        self._url.create(data)
+
+    def close(self) -> None:
+        self._data = bytearray()

@@ -1,0 +1,288 @@
+"""Fills an unfinished folder shard by shard, taking up what an earlier build left there, and publishes it."""
+
+import math
+import os
+import time
+import zlib
+from collections.abc import Generator
+from contextlib import closing, suppress
+from itertools import count as numbers
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import __version__
+from ..runtime.hashing import hash_of
+from ..runtime.progress import progress_bar, say
+from ..storage import files
+from ..storage.backends.lmdb_backend import LmdbWriter
+from ..storage.backends.protocol import CHECKSUM, ENTRY_BYTES, Writer
+from ..storage.backends.zarr_fields import Field, common_fields
+from ..storage.backends.zarr_writer import LARGEST_PIECE, Misfit
+from ..storage.disk import DiskStore
+from ..storage.manifest import FORMAT, Manifest
+from ..storage.root import MARKER_TEXT, examine, remove, remove_work
+from ..storage.schema_table import SchemaTable
+from ..storage.sources import first_change
+from ..storage.stored_schemas import StoredSchemas
+from ..tracing.plan import Plan
+from ..tracing.planner import Planner
+from .budget import Budget, DiskBudget, estimate, stored_size
+from .build import first_difference
+from .destinations import FolderDestination, ShardDestination
+from .executors.dispatch import Dispatch, workers_of
+from .fingerprint.recipe import Fingerprint
+from .options import BuildResult, Options
+from .probing import on_one_thread, recompute, spread
+from .record_reader import RecordReader
+from .reuse import offered_classes
+from .sealing import seal
+from .shards import ShardJob, note_name, read_note, span_of, write_note, zarr_writer
+
+#: A shard is what an interruption can cost. It is the smallest that any of these asks for.
+_FEWEST_SHARDS = 8
+_SHARD_BYTES = 256 << 20
+_SHARD_SECONDS = 10
+_SHARD_SAMPLES = range(8, 1 << 16)
+#: Each is a memory map, and a process may have some 65,000.
+_MOST_FILES = 8192
+
+
+class DiskBuild:
+    """The caller holds the folder's lock."""
+
+    def __init__(self, folder: Path, planner: Planner, fingerprint: Fingerprint, options: Options) -> None:
+        self._folder, self._planner, self._fingerprint, self._options = folder, planner, fingerprint, options
+        self._backend = options.backend or "lmdb"
+        self._count = len(planner.sites.dataset)
+        job = read_note(folder, files.JOB)
+        self._job: dict[str, Any] = job if job and job.get("release") == [FORMAT, __version__] else {}
+        self._done: set[int] = set()
+        self._inherited = bool(self._job)
+        #: The hash of the source files, once all shards are there.
+        self._sources = ""
+
+    @property
+    def hints(self) -> dict[str, Any] | None:
+        """What the interrupted build had learned."""
+        return self._job.get("hints")
+
+    @property
+    def has_shards(self) -> bool:
+        return any(path.stem.isdigit() for path in (self._folder / files.WORK).glob("*.json"))
+
+    def abandon(self) -> None:
+        remove(self._folder)
+
+    def discard(self) -> None:
+        remove(self._folder, keeping=(files.LOCK,))
+        self._job, self._done = {}, set()
+
+    def fill(self, plan: Plan, workers: int) -> BuildResult:
+        """Raises Surprise if the plan turns out not to hold."""
+        workers, recipe = self._writers(workers), hash_of(self._recipe(plan))
+        if self._job.get("recipe") != recipe or not self._take_up(plan):
+            self.discard()
+        elif self._inherited and self._done:
+            say(f"resuming an interrupted build: {self._finished():,} of {self._count:,} samples are done")
+        self._inherited = False
+        size = self._check_space(plan)
+        if not self._job:
+            fields = self._common_fields
+            self._start(plan, recipe, self._shard_size(self._count, size, workers, 1 + len(fields)), fields)
+        while True:
+            try:
+                self._write_shards(plan, workers)
+                return self._seal(plan)
+            except Misfit as misfit:  # A field's size varies after all, so it cannot be an ordinary array.
+                fields = [field for field in self._fields() if field in misfit.args[0]]
+                shard_size = self._job["shard_size"]
+                self.discard()
+                self._start(plan, recipe, shard_size, fields)
+
+    def _writers(self, workers: int) -> int:
+        executor = self._options.executor
+        return workers if executor is None else workers_of(executor, self._options.num_workers)
+
+    @property
+    def _common_fields(self) -> list[Field]:
+        return common_fields(list(self._planner.records.values())) if self._backend == "zarr" else []
+
+    def _complete(self, built: BuildResult, replaces: list[str]) -> tuple[Manifest, str]:
+        """The whole manifest, and the cache's name."""
+        assert isinstance(built.store, DiskStore)
+        manifest, planner = built.store.manifest, self._planner
+        frozen = any(cut.frozen for cut in built.plan.values())
+        repeatable = not frozen or first_difference(planner, built) is None
+        recipe = self._recipe(built.plan)
+        manifest.recipe = {**recipe, "repeatable": repeatable}
+        manifest.hints = planner.hints(planner.witnesses())
+        manifest.replaces = replaces
+        skipped = [entry.index for entry in built.skipped]
+        return manifest, hash_of(
+            [FORMAT, recipe, self._backend, manifest.compression, self._sources, skipped]
+        )
+
+    def publish(self, built: BuildResult, replaces: list[str]) -> BuildResult:
+        manifest, name = self._complete(built, replaces)
+        manifest.write(self._folder)
+        for number in numbers(1):
+            target = self._folder.with_name(name if number == 1 else f"{name}-{number}")
+            old = None if target.is_symlink() else examine(target)
+            # It was found, and would not do.
+            if old and old.state in ("ready", "stale", "damaged"):
+                with suppress(OSError):
+                    remove(target, old.manifest)
+            if not os.path.lexists(target):
+                break
+        self._folder.rename(target)
+        files.sync_folder(target.parent)
+        remove_work(target)
+        return built._replace(store=DiskStore(target, manifest, self._schemas(target, manifest)))
+
+    def _recipe(self, plan: Plan) -> dict[str, Any]:
+        return {
+            "parts": self._fingerprint.parts(plan, self._planner.wary),
+            "cuts": self._fingerprint.cuts(plan),
+        }
+
+    def _fields(self) -> list[Field]:
+        return [Field.from_json(entry) for entry in self._job["fields"]]
+
+    def _writer(self) -> Writer:
+        if self._backend == "lmdb":
+            return LmdbWriter(self._folder)
+        return zarr_writer(self._job, self._folder)
+
+    def _destination(self) -> ShardDestination:
+        return FolderDestination(self._folder, self._job["id"])
+
+    def _budget(self) -> Budget:
+        return DiskBudget(self._folder.parent)
+
+    def _has_files(self, listing: files.Listing) -> bool:
+        paths = ((self._folder / name, size) for name, (size, _) in listing.items())
+        return all(path.is_file() and path.stat().st_size == size for path, size in paths)
+
+    def _shards(self) -> range:
+        return range(-(-self._count // self._job["shard_size"]))
+
+    def _span(self, number: int) -> range:
+        return span_of(number, self._job["shard_size"], self._count)
+
+    def _finished(self) -> int:
+        return sum(len(self._span(number)) for number in self._done)
+
+    def _note(self, number: int) -> dict[str, Any] | None:
+        note = read_note(self._folder, note_name(number))
+        return note if note and note["job"] == self._job["id"] else None
+
+    def _take_up(self, plan: Plan) -> bool:
+        """Finds the finished shards. False if the source has changed since: any of them may then be stale."""
+        files.remove_temporaries(self._folder)
+        if not self._writer().is_intact() or first_change(self._job["sources"]):
+            return False
+        self._done = set()
+        firsts: list[tuple[int, int]] = []
+        for number in self._shards():
+            if (note := self._note(number)) is None or (note["skipped"] and not self._options.skip):
+                continue
+            if first_change(note["sources"]):
+                return False
+            if self._has_files(note["files"]):
+                self._done.add(number)
+                stored = sorted(set(self._span(number)) - {entry[0] for entry in note["skipped"]})
+                firsts += zip(stored[:1], note["index"][CHECKSUM], strict=False)
+        if any(cut.frozen for cut in plan.values()):
+            return True
+        return all(self._still_gives(plan, *firsts[place]) for place in spread(len(firsts), 8))
+
+    def _still_gives(self, plan: Plan, index: int, checksum: int) -> bool:
+        for make in (recompute, on_one_thread):
+            with suppress(Exception):
+                if (record := make(self._planner, plan, index)) and zlib.crc32(record.data) == checksum:
+                    return True
+        return False
+
+    def _check_space(self, plan: Plan) -> float:
+        """Returns the bytes for each sample."""
+        budget, left = self._budget(), self._count - self._finished()
+        for record in self._planner.records.values():
+            SchemaTable().add(record.schema)  # Refuses now what it would refuse later.
+        size = estimate(self._planner, plan, budget, ENTRY_BYTES, stored_size(self._options.compression))
+        budget.require(size * left, left)
+        return size
+
+    def _shard_size(self, count: int, sample_bytes: float, workers: int, files_each: int) -> int:
+        seconds = self._planner.seconds_per_record
+        # Enough to keep many workers busy to the end, unless the build is over at once anyway.
+        fewest = max(_FEWEST_SHARDS, min(4 * workers, int(10 * seconds * count)))
+        size = min(count / fewest, _SHARD_BYTES / sample_bytes, _SHARD_SECONDS / seconds, _SHARD_SAMPLES.stop)
+        shards = math.ceil(count / max(size, _SHARD_SAMPLES.start))
+        return max(1, math.ceil(count / max(1, min(shards, _MOST_FILES // files_each))))
+
+    def _start(self, plan: Plan, recipe: str, shard_size: int, fields: list[Field]) -> None:
+        planner, piece = self._planner, None
+        if self._options.compression:
+            moved = sum(field.nbytes for field in fields if field.moved)
+            rest = float(np.mean([len(record.data) - moved for record in planner.records.values()] or [1]))
+            piece = min(max(1 << math.ceil(math.log2(max(rest, 1))), 1 << 12), LARGEST_PIECE)
+        for file in self._fingerprint.files(plan, planner.wary):
+            planner.sites.opens.note(file)
+        live = {(site, place) for site, cut in plan.items() for place in range(cut.at, len(cut.steps))}
+        self._job = {
+            "release": [FORMAT, __version__],
+            "id": f"{time.time_ns():x}-{os.getpid():x}",
+            "recipe": recipe,
+            "backend": self._backend,
+            "compression": self._options.compression,
+            "hints": planner.hints(planner.probes),
+            "count": self._count,
+            "shard_size": shard_size,
+            "fields": fields,
+            "piece": piece,
+            "sources": planner.sites.opens.entries(ignoring=live),
+        }
+        files.write_file(self._folder, files.MARKER, MARKER_TEXT)
+        self._writer().create()
+        write_note(self._folder, files.JOB, self._job)
+
+    def _write_shards(self, plan: Plan, workers: int) -> None:
+        # A job that an earlier release began has no count.
+        todo, job = [n for n in self._shards() if n not in self._done], {**self._job, "count": self._count}
+        if self._options.executor is None or not todo:
+            written = self._write_here(plan, job, min(workers, len(todo)), todo)
+        else:
+            dispatch = Dispatch(
+                self._planner, self._fingerprint, plan, self._options, job, self._destination()
+            )
+            written = dispatch.run(todo, self._keep_note)
+        with progress_bar(self._count, self._options.progress, self._finished()) as bar, closing(written):
+            for number in written:
+                bar.update(len(self._span(number)))
+
+    def _write_here(
+        self, plan: Plan, job: dict[str, Any], workers: int, todo: list[int]
+    ) -> Generator[int, None, None]:
+        reading = RecordReader(self._planner, plan, workers, self._options.skip)
+        shards = ShardJob.of(self._planner, reading, job, self._fingerprint.is_folder, self._writer())
+        return reading.run(lambda number: self._keep_note(number, shards.write(number)), todo)
+
+    def _keep_note(self, number: int, note: dict[str, Any]) -> int:
+        write_note(self._folder, note_name(number), note)
+        return number
+
+    def _seal(self, plan: Plan) -> BuildResult:
+        """A store that can be audited. Only the manifest is left to write."""
+        dataset, notes = self._planner.sites.dataset, map(self._note, self._shards())
+        manifest, self._sources = seal(
+            self._folder, self._job, notes, self._writer(), dataset, plan, self._count
+        )
+        return BuildResult(plan, self._unpublished(manifest), manifest.skipped)
+
+    def _unpublished(self, manifest: Manifest) -> DiskStore:
+        return DiskStore(self._folder, manifest, self._schemas(self._folder, manifest))
+
+    def _schemas(self, folder: Path, manifest: Manifest) -> StoredSchemas:
+        return StoredSchemas(folder, manifest, offered_classes(self._planner, self._fingerprint))

@@ -1,0 +1,199 @@
+"""Hands a build's shards to an executor, and again if a worker is lost."""
+
+import os
+import pickle
+import secrets
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any
+
+from ...errors import CacheError
+from ...runtime import pickling
+from ...storage.sources import first_change
+from ...storage.urls import Conflict
+from ...tracing.plan import Plan
+from ...tracing.planner import Planner
+from ..destinations import ShardDestination
+from ..fingerprint.recipe import Fingerprint
+from ..options import Options
+from ..record_reader import RecordReader
+from ..shards import zarr_writer
+from .isolation import Crashed, dismiss, isolated, unpacked
+from .shard_task import SAME_EVERYWHERE, Delivery, ShardTask, at_home, load, write_shard
+
+_ATTEMPTS = 3
+#: A larger errand goes only to workers that turn out to lack it.
+_SMALL_BYTES = 256 << 10
+#: The workers that an executor is taken to have, if it does not tell.
+_UNKNOWN = 32
+#: The most seconds between looks at a Dask cluster, which may have grown, or gone.
+_PATIENCE = 1
+_RESUMES = "The finished shards are kept, and the next build resumes from them."
+
+
+def workers_of(executor: Executor, asked: int | None) -> int:
+    """How many tasks it can run at once, now. `asked` counts only if it does not tell."""
+    told = getattr(executor, "_max_workers", 0)
+    if (client := _dask_client(executor)) and client.status == "running":
+        with suppress(Exception):  # It may stop at this moment.
+            told = sum(client.nthreads().values())
+    return told or asked or _UNKNOWN
+
+
+def _dask_client(executor: Executor) -> Any:
+    return (
+        getattr(executor, "_client", None) if type(executor).__module__.startswith("distributed.") else None
+    )
+
+
+class Dispatch:
+    def __init__(
+        self,
+        planner: Planner,
+        fingerprint: Fingerprint,
+        plan: Plan,
+        options: Options,
+        job: dict[str, Any],
+        destination: ShardDestination,
+    ) -> None:
+        assert options.executor is not None
+        self._executor, self._options, self._job, self._destination = (
+            options.executor,
+            options,
+            job,
+            destination,
+        )
+        self._key = secrets.token_hex(8)
+        self._failures: Counter[int] = Counter()
+        self._errand = b""
+        #: A large errand, as a future of Dask's.
+        self._shared: Any = None
+        if not isinstance(options.executor, ThreadPoolExecutor):
+            dataset = _packed(planner.sites.dataset)
+            parts = self._parts_on_arrival(dataset, fingerprint.parts(plan, planner.wary))
+            errand = ShardTask.of(
+                dataset, parts, fingerprint.cuts(plan), planner, plan, options, job, destination
+            )
+            self._errand = pickle.dumps(errand)
+        reading = RecordReader(planner, plan, 1, options.skip)
+        self._delivery = Delivery.of(planner, reading, job, fingerprint.is_folder, destination)
+        planner.sites.release()
+
+    def run(
+        self, numbers: Iterable[int], keep: Callable[[int, dict[str, Any]], int]
+    ) -> Generator[int, None, None]:
+        """Calls `keep` with each shard's number and note, once its files are in place."""
+        todo = deque((number, len(self._errand) <= _SMALL_BYTES) for number in numbers)
+        running: dict[Future[bytes | None], int] = {}
+        at_home[os.getpid(), self._key] = self._delivery
+        try:
+            while todo or running:
+                most = 2 * workers_of(self._executor, self._options.num_workers)
+                while todo and len(running) < most:
+                    number, whole = todo.popleft()
+                    running[self._submit(number, whole)] = number
+                for future in self._finished(running):
+                    number = running.pop(future)
+                    if (note := self._note(number, future)) is None:
+                        todo.appendleft((number, True))
+                    else:
+                        yield keep(number, note)
+        finally:
+            del at_home[os.getpid(), self._key]
+            for future in running:
+                future.cancel()
+            self._shared = None
+            dismiss(self._key)
+
+    def _finished(self, running: Iterable[Future[bytes | None]]) -> list[Future[bytes | None]]:
+        """It does not wait long, since Dask leaves tasks pending for ever when it loses its scheduler."""
+        wait(running, _PATIENCE, FIRST_COMPLETED)
+        if (client := _dask_client(self._executor)) and client.status != "running":
+            raise _stopped(ConnectionError("the Dask client has lost its scheduler"))
+        return [future for future in running if future.done()]
+
+    def _parts_on_arrival(self, dataset: bytes, parts: dict[str, str]) -> dict[str, str]:
+        """The recipe of a copy that has been through pickle, which may drop handles and the like.
+
+        Not in this process, where loading a class that went by value would change the original.
+        """
+
+        def copied(labels: list[str]) -> dict[str, str]:
+            return Fingerprint(Planner(load(dataset)).sites).current(labels)
+
+        try:
+            return unpacked(isolated(self._key, lambda: copied, list(parts)))
+        finally:
+            dismiss(self._key)
+
+    def _submit(self, number: int, whole: bool) -> Future[bytes | None]:
+        try:
+            errand = self._sendable() if whole else None
+            return self._executor.submit(write_shard, self._key, number, errand, secrets.token_hex(8))
+        except Exception as error:
+            raise _stopped(error) from error
+
+    def _sendable(self) -> Any:
+        """Dask's scheduler would hold a copy of the errand for each task that has it as an argument."""
+        if len(self._errand) <= _SMALL_BYTES or not (client := _dask_client(self._executor)):
+            return self._errand or None
+        if self._shared is None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                self._shared = client.submit(bytes, self._errand, key=f"cachedata-{self._key}")
+        return self._shared
+
+    def _note(self, number: int, future: Future[bytes | None]) -> dict[str, Any] | None:
+        """None if the shard is to be tried again."""
+        try:
+            answer = future.result()
+        except BrokenExecutor as error:
+            raise _stopped(error) from error
+        except Exception as error:  # The task itself returns its errors, so this is the executor's.
+            return self._again(number, error)
+        if answer is None:
+            return (
+                None if self._errand else self._again(number, CacheError("it ran outside this interpreter"))
+            )
+        try:
+            note, receipt = unpacked(answer)
+        except Crashed as error:
+            return self._again(number, error)
+        except Conflict as error:
+            self._destination.clear(zarr_writer(self._job).files_of(number))
+            return self._again(number, error)
+        if change := first_change(note["sources"]):
+            raise CacheError(
+                f"A worker read other source files than this process sees: here, {change}.\n{SAME_EVERYWHERE}"
+            )
+        self._destination.accept(receipt)
+        return note
+
+    def _again(self, number: int, error: Exception) -> Any:
+        self._failures[number] += 1
+        if self._failures[number] == _ATTEMPTS:
+            first = number * self._job["shard_size"]
+            raise CacheError(
+                f"The shard that starts at sample {first} failed {_ATTEMPTS} times: "
+                f"{type(error).__name__}: {error}\n"
+                f"Check the workers, and that they have cachedata. {_RESUMES}"
+            ) from error
+
+
+def _packed(dataset: Any) -> bytes:
+    try:
+        return pickling.dumps_for_cluster(dataset)
+    except Exception as error:
+        raise CacheError(
+            f"The dataset cannot be sent to the executor's workers: {type(error).__name__}: {error}\n"
+            "Open files and connections on first use, or leave executor out."
+        ) from error
+
+
+def _stopped(error: Exception) -> CacheError:
+    return CacheError(
+        f"The executor takes no more tasks: {type(error).__name__}: {error}\nPass a new one. {_RESUMES}"
+    )

@@ -1,0 +1,164 @@
+"""What an executor's worker does: comes to the driver's plan by itself, and then writes shards."""
+
+import os
+import pickle
+import sys
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from PIL import ImageFile
+
+from ... import __version__
+from ...errors import CacheError
+from ...storage.sources import first_change
+from ...tracing.plan import Plan, Unsplittable
+from ...tracing.planner import Planner
+from ..destinations import ShardDestination
+from ..fingerprint.file_tracker import FileTracker
+from ..fingerprint.recipe import Fingerprint
+from ..options import Options
+from ..probing import on_one_thread, probe_these
+from ..record_reader import RecordReader
+from ..shards import ShardJob, zarr_writer
+from .isolation import isolated
+
+SAME_EVERYWHERE = "Give every worker the same files, code and library versions as this process."
+#: By errand: the jobs of the builds that this process drives, for workers that are its threads.
+at_home: dict[tuple[int, str], Callable[[int], Any]] = {}
+#: The latest errand that this worker was sent.
+_latest: dict[str, bytes] = {}
+
+
+@dataclass
+class Delivery:
+    """Writes a shard to an outlet. Returns its note, and the outlet's receipt."""
+
+    shards: ShardJob
+    destination: ShardDestination
+
+    @classmethod
+    def of(
+        cls,
+        planner: Planner,
+        reading: RecordReader,
+        job: dict[str, Any],
+        absolute: bool,
+        destination: ShardDestination,
+    ) -> "Delivery":
+        return cls(
+            ShardJob.of(planner, reading, job, absolute, zarr_writer(job, opener=destination.new_file)),
+            destination,
+        )
+
+    def __call__(self, number: int) -> tuple[dict[str, Any], Any]:
+        self.destination.check()
+        try:
+            note = self.shards.write(number)
+        finally:
+            receipt = self.destination.receipt()
+        self.destination.withdraw(note["files"])
+        return note, receipt
+
+
+class ShardTask(NamedTuple):
+    """All that a worker needs for any shard of one build, and to tell that it would make the same records."""
+
+    #: Pickled on its own, since it may open files as it loads.
+    dataset: bytes
+    options: Options
+    job: dict[str, Any]
+    destination: ShardDestination
+    directory: str
+    truncated_images: bool
+    hints: dict[str, Any]
+    cuts: dict[str, str]
+    parts: dict[str, str]
+    #: For each probe, the checksums that its record may have.
+    checksums: dict[int, set[int]]
+
+    @classmethod
+    def of(
+        cls,
+        dataset: bytes,
+        parts: dict[str, str],
+        cuts: dict[str, str],
+        planner: Planner,
+        plan: Plan,
+        options: Options,
+        job: dict[str, Any],
+        destination: ShardDestination,
+    ) -> "ShardTask":
+        # What is marked deterministic in spite of its draws need not repeat.
+        records = {} if any(cut.frozen for cut in plan.values()) else planner.records
+        checksums = {
+            index: {zlib.crc32(r.data) for r in (record, on_one_thread(planner, plan, index)) if r}
+            for index, record in records.items()
+        }
+        here = os.getcwd(), ImageFile.LOAD_TRUNCATED_IMAGES
+        options, hints = replace(options, executor=None), planner.hints(planner.probes)
+        return cls(dataset, options, job, destination, *here, hints, cuts, parts, checksums)
+
+    def prepare(self) -> Delivery:
+        """In a process of its own."""
+        if self.job["release"][1] != __version__:
+            raise _differs(f"it has cachedata {__version__}")
+        self.destination.check()
+        sys.path[:] = map(os.path.abspath, sys.path)
+        with suppress(OSError):  # For relative paths. If it is needed, the checks below say so.
+            os.chdir(self.directory)
+        ImageFile.LOAD_TRUNCATED_IMAGES = self.truncated_images
+        if change := first_change(self.job["sources"]):
+            raise _differs(f"there, {change}")
+        planner = Planner(load(self.dataset), self.options.short_side)
+        fingerprint = Fingerprint(planner.sites)
+        if labels := fingerprint.differences(self.parts):
+            raise _differs(f"it differs in {'; '.join(labels[:3])}")
+        planner.sites.opens = FileTracker(absolute=fingerprint.is_folder)
+        planner.adopt(self.hints)
+        try:
+            probe_these(planner, self.hints["probes"], skip=False)
+            plan = planner.plan()
+        except (CacheError, Unsplittable) as error:
+            raise _differs(f"there, {str(error).splitlines()[0]}") from error
+        if fingerprint.cuts(plan) != self.cuts:
+            raise _differs("it would cache other steps")
+        for index, checksums in self.checksums.items():
+            if zlib.crc32(planner.records[index].data) not in checksums:
+                raise _differs(f"it gets other values for sample {index}")
+        planner.sites.release()
+        reading = RecordReader(planner, plan, 1, self.options.skip)
+        return Delivery.of(planner, reading, self.job, fingerprint.is_folder, self.destination)
+
+
+def load(dataset: bytes) -> Any:
+    try:
+        return pickle.loads(dataset)
+    except Exception as error:
+        raise CacheError(
+            f"A worker cannot load the dataset: {type(error).__name__}: {error}\n"
+            "Install its modules on every worker, or name them to cloudpickle.register_pickle_by_value."
+        ) from error
+
+
+def write_shard(key: str, number: int, errand: bytes | None, attempt: str) -> bytes | None:
+    """The task. None if the errand has to be sent along. Dask would not repeat an equal `attempt`."""
+    if (job := at_home.get((os.getpid(), key))) is not None:
+        return isolated(key, lambda: job, number)
+    if errand is None and (errand := _latest.get(key)) is None:
+        return None
+    if key not in _latest:
+        _latest.clear()
+        _latest[key] = errand
+    return isolated(key, partial(_prepared, errand), number)
+
+
+def _prepared(errand: bytes) -> Delivery:
+    return pickle.loads(errand).prepare()
+
+
+def _differs(how: str) -> CacheError:
+    return CacheError(f"A worker does not see the dataset as this process does: {how}.\n{SAME_EVERYWHERE}")

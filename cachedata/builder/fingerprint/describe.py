@@ -1,0 +1,299 @@
+"""Takes one object apart: into a plain head, and named children that are taken apart in their turn."""
+
+import copyreg
+import enum
+import functools
+import gc
+import importlib
+import importlib.util
+import io
+import logging
+import os
+import random
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ...introspect.bytecode import read_code
+from ...introspect.libraries import is_library, release
+from ...introspect.marks import Marked
+from ...introspect.values import is_unread
+from ...tracing.sites import TransformProxy
+
+Children = list[tuple[str, Any]]
+
+#: Their state is not data: cached code that draws from a generator is not cached.
+_STATELESS = (logging.Logger, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_FEW_RESULTS = 3
+#: The module and name under which fingerprints hold our own classes. A change here rebuilds users' caches.
+_STORED_NAMES = {
+    "Arguments": ("cachedata.split.steps", "Arguments"),
+    "TransformedDataset": ("cachedata.split.extended", "Extended"),
+    "MethodCalls": ("cachedata.loading", "Loads"),
+    "_Bound": ("cachedata.split.copies", "_Bound"),
+    "_ByInput": ("cachedata.split.presets", "_ByInput"),
+}
+_CONSTRUCTORS = ("__init__", "__post_init__")
+
+
+class Parts(NamedTuple):
+    head: Any
+    children: Children = []  # noqa: RUF012 (never changed)
+    #: A file that the object reads from.
+    file: Any = None
+    #: Whether it has state that Python cannot see.
+    opaque: bool = False
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """The class of an existing object. Its constructor is left out, since the state shows what that did.
+
+    Otherwise a dataset that makes its transform in `__init__` could not change a live step.
+    """
+
+    cls: type
+
+
+def describe(value: Any) -> Parts:
+    cls = type(value)
+    if cls is TransformProxy:
+        return Parts(["transform", value._cachedata[1]])
+    if cls is Behaviour:
+        return _class(value.cls, whole=False)
+    if issubclass(cls, type):
+        return _class(value, whole=True)
+    if cls is FunctionType:
+        return _function(value)
+    if issubclass(cls, ModuleType):
+        return _module(value)
+    if (children := _wrapped(value)) is not None:
+        return Parts(cls.__name__, children)
+    if issubclass(cls, _STATELESS):
+        return Parts(cls.__name__)
+    if issubclass(cls, enum.Enum):
+        return Parts(value.name, [(".__class__", cls), (".value", value.value)])
+    if issubclass(cls, Image.Image):
+        if is_unread(value) and getattr(value, "filename", None):
+            return Parts(["image", value.filename, value.size], file=value.filename)
+        return Parts(["image", value.mode, value.size, value.tobytes(), value.getpalette(), repr(value.info)])
+    if issubclass(cls, io.IOBase) and not issubclass(cls, io.BytesIO | io.StringIO):
+        name, mode = getattr(value, "name", None), str(getattr(value, "mode", "r"))
+        read = isinstance(name, str) and not set(mode) & set("wax")
+        return Parts(["file", name if read else None], file=name if read else None)
+    return _instance(value)
+
+
+def constructors(cls: type) -> Children:
+    bases = [base for base in cls.__mro__ if _is_users(base)]
+    return [(f".{b.__name__}.{n}", vars(b)[n]) for b in bases for n in _CONSTRUCTORS if n in vars(b)]
+
+
+def _wrapped(value: Any) -> Children | None:
+    cls = type(value)
+    if cls is MethodType:
+        return [(".__self__", value.__self__), (".__func__", value.__func__)]
+    if cls is functools.partial:
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if cls in (Marked, staticmethod, classmethod):
+        return [(".__wrapped__", value.__wrapped__)]
+    if cls.__name__ == "_lru_cache_wrapper":
+        return [(".__wrapped__", value.__wrapped__), (".memo", _memo(value))]
+    if cls.__module__.startswith("numba.") and hasattr(value, "py_func"):  # Its state has a random id.
+        return [(".py_func", value.py_func)]
+    if cls in _VIEWS:
+        return [(".items", dict(value) if cls is MappingProxyType else list(value))]
+    if cls in (property, functools.cached_property):
+        return [(".fget", value.fget if cls is property else value.func)]
+    if cls is weakref.ref:
+        return [("()", value())]
+    if hasattr(cls, "_cachedata_identity"):
+        return [(".source", value._cachedata_identity())]
+    return None
+
+
+def _memo(wrapper: Any) -> list[Any]:
+    """What a function of the user's has remembered, if that is a few results, such as files that it read.
+
+    A function that will not open its file again is known by those. More would be a memo of samples.
+    """
+    if not 0 < wrapper.cache_info().currsize <= _FEW_RESULTS or is_library(wrapper.__module__):
+        return []
+    own = wrapper.__wrapped__, vars(wrapper)
+    held = (thing for thing in gc.get_referents(wrapper) if not any(thing is part for part in own))
+    return [thing for thing in held if not isinstance(thing, type) and type(thing) is not object]
+
+
+def _is_users(cls: type) -> bool:
+    methods = (method for method in vars(cls).values() if type(method) is FunctionType)
+    return not is_library(cls.__module__) or any(not is_library(_home(method)) for method in methods)
+
+
+def _home(function: FunctionType) -> Any:
+    """Not `__module__`, which a decorator's wrapper copies from what it wraps."""
+    return function.__globals__.get("__name__")
+
+
+def _class(cls: type, whole: bool) -> Parts:
+    if cls.__module__.startswith("cachedata.") and cls.__name__ in _STORED_NAMES:
+        module, name = _STORED_NAMES[cls.__name__]
+        return Parts([name, release(module)])
+    if not _is_users(cls):
+        return Parts([cls.__qualname__, release(cls.__module__)])
+    children: Children = [(f" < {b.__name__}", b if whole else Behaviour(b)) for b in cls.__bases__]
+    for name, value in sorted(vars(cls).items()):
+        special = name.startswith("__") and name.endswith("__")
+        method = type(value) in (FunctionType, Marked, staticmethod, classmethod) or hasattr(
+            value, "__wrapped__"
+        )
+        wanted = method and (whole or name not in _CONSTRUCTORS) and "annotate" not in name
+        if wanted if special else name != "_abc_impl":
+            children.append((f".{name}", value))
+    return Parts(cls.__name__, children)
+
+
+def _function(function: FunctionType) -> Parts:
+    children: Children = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable is not bound yet.
+            value = cell.cell_contents
+            children.append((f" > {name}", Behaviour(value) if name == "__class__" else value))
+    if is_library(_home(function)):
+        return Parts([function.__code__.co_qualname, release(_home(function))], children)
+    code = read_code(function.__code__)
+    extras = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
+    children += [
+        (f".{name}", value) for name, value in {**extras, **vars(function)}.items() if value is not None
+    ]
+    used = dict(filter(None, (_follow(function.__globals__, chain) for chain in code.chains)))
+    for name, taken in sorted(code.imports):
+        used.update(_imported(name, taken, code.names, function.__globals__.get("__package__")))
+    return Parts(code.outline, children + [(f" > {name}", used[name]) for name in sorted(used)])
+
+
+def _follow(namespace: dict[str, Any], chain: tuple[str, ...]) -> tuple[str, Any] | None:
+    """As far along `a.b.c` as plain look-ups go, so that `config.size` does not depend on `config.rate`."""
+    if chain[0] not in namespace or chain[0] in ("__name__", "__file__"):
+        return None
+    value, length = namespace[chain[0]], 1
+    for name in chain[1:]:
+        cls = type(value)
+        if issubclass(cls, ModuleType):
+            plain = not is_library(value.__name__)
+        elif cls is type:  # A class of settings. Its methods may read any of it.
+            plain = _is_users(value) and not hasattr(type(vars(value).get(name)), "__get__")
+        else:
+            plain = not issubclass(cls, type) and not hasattr(cls, name)
+        if not plain or name not in _attributes(value):
+            break
+        value, length = _attributes(value)[name], length + 1
+    return ".".join(chain[:length]), value
+
+
+def _imported(name: str, taken: tuple[str, ...], used: Iterable[str], package: Any) -> Iterator[Any]:
+    """What an `import` inside a function leads to. The user's modules are imported now, to be read."""
+    try:
+        name = importlib.util.resolve_name(name, package)
+        if is_library(name.partition(".")[0]):
+            yield name, release(name, imported=False)
+            return
+        modules = [__import__(name, fromlist=taken)]
+    except Exception:  # The function will meet that itself, if it ever comes to this line.
+        return
+    for module in modules:
+        for key in sorted(set(used) & set(vars(module)) - {"__name__", "__file__"}):
+            value = vars(module)[key]
+            if not isinstance(value, ModuleType) or is_library(value.__name__):
+                yield f"{module.__name__}.{key}", value
+            elif value not in modules:
+                modules.append(value)
+
+
+def _module(module: ModuleType) -> Parts:
+    if is_library(module.__name__):
+        return Parts(release(module.__name__))
+    return Parts("module", [(f".{n}", v) for n, v in sorted(vars(module).items()) if not n.startswith("__")])
+
+
+def _instance(value: Any) -> Parts:
+    cls = type(value)
+    children: Children = [(".__class__", Behaviour(cls))]
+    if cls is BuiltinFunctionType and (value.__self__ is None or isinstance(value.__self__, ModuleType)):
+        return Parts([value.__qualname__, release(value.__module__ or "builtins")])
+    if _is_users(cls):  # Its pickling methods may drop state that matters, or change it.
+        for base in (dict, list, tuple, deque, set, frozenset, str, bytes, int, float):
+            if issubclass(cls, base):
+                children.append((".items", base(value) if base is not str else str.__str__(value)))
+        return Parts("object", children + _named(_attributes(value)))
+    if (reduced := _reduced(value)) is not None:
+        return Parts("object", children + reduced)
+    # A handle of a C library, such as an HDF5 file.
+    names = (_quietly(holder, "filename") for holder in (value, _quietly(value, "file")))
+    file = next((name for name in names if isinstance(name, str) and os.path.isfile(name)), None)
+    if file:
+        return Parts(["handle", file, str(_quietly(value, "name"))], children, file)
+    return Parts("opaque", children + _named(_attributes(value)), opaque=True)
+
+
+def _reduced(value: Any) -> Children | None:
+    """A library object's state, as its library would pickle it."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            reducer = copyreg.dispatch_table.get(type(value))
+            reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return [(".name", reduced)]
+        pieces: list[Any] = [*reduced, None, None, None]
+        _, arguments, state, items, pairs = pieces[:5]
+        named = type(state) is dict and all(type(key) is str for key in state)
+        return [
+            (".arguments", tuple(argument for argument in arguments if argument is not type(value))),
+            *(_named(state) if named else [(".state", state)]),
+            (".items", list(items) if items else dict(pairs or ())),
+        ]
+    except Exception:
+        return None
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Found without running any of the object's code."""
+    if type(value) is type:
+        return dict(vars(value))
+    found: dict[str, Any] = {}
+    with suppress(AttributeError, TypeError):
+        found.update(object.__getattribute__(value, "__dict__"))
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    found[name] = slot.__get__(value)
+    return found
+
+
+def _named(attributes: dict[str, Any]) -> Children:
+    return [(f".{name}", attributes[name]) for name in sorted(attributes, key=str)]
+
+
+def _quietly(value: Any, name: str) -> Any:
+    try:
+        return getattr(value, name, None)
+    except Exception:
+        return None

@@ -1,0 +1,310 @@
+"""Remembers the state that some code can read, so that a change to it is found in about a millisecond.
+
+A fingerprint would take longer than a small epoch. So the objects are walked once, and what is left for each
+epoch are a few comparisons that run in C.
+"""
+
+import dis
+import io
+import logging
+import operator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from itertools import chain
+from pathlib import PurePath
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...introspect.libraries import is_library
+from ...introspect.marks import Marked
+from ...introspect.randomness import own_dict
+from ...tracing.finding import outer_names
+from .contents import contents_in, objects_in, reader_of
+
+_IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath)
+_UNWATCHED = (logging.Logger, io.IOBase)
+_CONTAINERS: tuple[Any, ...] = (dict, list, set, deque)
+#: What runs without being named.
+_ENTRIES = "getitem len call getattr iter next contains missing enter array fspath"
+_EVERYTHING = "*"
+#: More objects of one class than this are data, and are watched whole.
+_FEW = 64
+_ABSENT = object()
+
+
+class Binding(NamedTuple):
+    """An attribute or a variable, and what it was."""
+
+    label: str
+    owner: Any
+    get: Callable[[], Any]
+    value: Any
+
+
+class StateSnapshot:
+    """Of all that `roots` lead to, through the attributes that the code on the way names.
+
+    The walk ends at `stops`, and the attributes that hold those are left in `stopped`. It skips the
+    attributes in `ignored`, which are given by their owner's id.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[tuple[str, Any]],
+        stops: Iterable[Any] = (),
+        ignored: Collection[tuple[int, str]] = (),
+        names: Iterable[str] = (),
+    ) -> None:
+        self.stopped: list[Binding] = []
+        self._names = {*names, *(f"__{entry}__" for entry in _ENTRIES.split())}
+        self._stops, self._ignored = {id(stop): stop for stop in stops}, ignored
+        self._bindings: list[Binding] = []
+        #: Containers, and shallow copies of them. Items that are still the same objects compare at once.
+        self._containers: list[tuple[str, list[Any], list[Any]]] = []
+        self._contents: list[tuple[str, Callable[[], Any], Any]] = []
+        #: Each object's attributes, and the names that it had.
+        self._spaces: list[tuple[str, Any, dict[str, Any], set[str]]] = []
+        self._waiting: dict[str, list[Binding]] = defaultdict(list)
+        self._roots: set[int] = set()
+        self._seen: dict[int, Any] = {}
+        self._queue: deque[tuple[str, list[Any]]] = deque()
+        for label, root in roots:
+            self._roots.add(id(root))
+            self._follow(label, [root])
+        while self._queue:
+            self._visit(*self._queue.popleft())
+        self._waiting.clear()
+        self._seen.clear()
+
+    def change(self) -> str | None:
+        """The name of something that has changed."""
+        return next(self._changes(), None)
+
+    def _changes(self) -> Iterator[str]:
+        yield from (binding.label for binding in self._bindings if differs(binding.get(), binding.value))
+        yield from (label + _key(now, old) for label, now, old in self._containers if differs(now, old))
+        yield from (label for label, read, old in self._contents if differs(read(), old))
+        for label, owner, space, names in self._spaces:
+            for name in space.keys() - names if len(space) != len(names) else ():
+                if self._is_read(owner, name):
+                    yield f"{label}.{name}"
+
+    def may_read(self, name: str) -> bool:
+        return not self._names.isdisjoint((name, _EVERYTHING))
+
+    def forgive(self, attributes: Collection[tuple[Any, str]]) -> None:
+        """Call after a read. What that has changed is a counter, a log or a memo, and so are `attributes`."""
+        self._ignored = {*self._ignored, *((id(owner), name) for owner, name in attributes)}
+        scratch = {id(vars(owner).get(name)) for owner, name in attributes}
+        self._bindings = [
+            binding
+            for binding in self._bindings
+            if (id(binding.owner), binding.label.rpartition(".")[2]) not in self._ignored
+            and not differs(binding.get(), binding.value)
+        ]
+        for label, now, old in self._containers:
+            for place in reversed(range(len(now)) if id(now[0]) in scratch or differs(now, old) else ()):
+                if id(now[place]) in scratch or differs(now[place], old[place]):
+                    container, before = now.pop(place), old.pop(place)
+                    # A counter may be kept among settings.
+                    for key in before if type(container) is dict and len(before) <= _FEW else ():
+                        get = partial(dict.get, container, key, _ABSENT)
+                        if type(key) is str and not differs(get(), before[key]):
+                            self._bindings.append(Binding(label, container, get, before[key]))
+        readings = ((label, read, read(), old) for label, read, old in self._contents)
+        self._contents = [
+            (label, read, now)
+            for label, read, now, old in readings
+            if not differs(contents_in(now), contents_in(old))
+        ]
+        for _, _, space, names in self._spaces:
+            names.update(space)
+
+    def _is_read(self, owner: Any, name: str) -> bool:
+        named = name in self._names or (_EVERYTHING in self._names and _is_plain_data(owner, name))
+        return named and (id(owner), name) not in self._ignored
+
+    def _visit(self, label: str, values: list[Any]) -> None:
+        """One level of the walk, for any number of values at once."""
+        classes = set(map(type, values))
+        for cls in classes:
+            if issubclass(cls, _IMMUTABLE + _UNWATCHED):
+                continue
+            group: list[Any] = (
+                values if len(classes) == 1 else [value for value in values if type(value) is cls]
+            )
+            if issubclass(cls, tuple | frozenset):
+                self._follow(label, chain.from_iterable(group))
+                continue
+            fresh = {id(value): value for value in group if id(value) not in self._seen}
+            group = [value for key, value in fresh.items() if key not in self._stops or key in self._roots]
+            self._seen.update(fresh)
+            if not group:
+                continue
+            if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
+                copies = [base(dict.items(value) if base is dict else value) for value in group]
+                self._containers.append((label, group, copies))
+                self._follow(label, chain.from_iterable(map(dict.values, copies) if base is dict else copies))
+                if cls is not base and len(group) <= _FEW and not is_library(cls.__module__):
+                    for value in group:
+                        self._instance(label, value)
+            elif read := reader_of(group):
+                self._read_contents(label, group, read)
+                self._follow(label, objects_in(group))
+            elif len(group) > _FEW and not callable(group[0]) and not hasattr(cls, "__getitem__"):
+                self._follow(label, [cls, *map(own_dict, group)])
+                for name, slot in _slots(cls):
+                    read = partial(_in_slot, slot, group)
+                    self._contents.append((f"{label}.{name}", read, held := read()))
+                    self._follow(f"{label}.{name}", held)
+            else:
+                for value in group:
+                    self._object(label, value)
+
+    def _read_contents(self, label: str, group: list[Any], read: Any) -> None:
+        reading = _or_absent(read)
+        if reading is not _ABSENT or len(group) == 1:
+            self._contents.append((label, partial(_or_absent, read), reading))
+        else:  # One that cannot be read must not hide changes to the others.
+            for half in (group[::2], group[1::2]):
+                self._read_contents(label, half, reader_of(half))
+
+    def _follow(self, label: str, values: Iterable[Any]) -> None:
+        if items := list(values):
+            self._queue.append((label, items))
+
+    def _object(self, label: str, value: Any) -> None:
+        cls = type(value)
+        if cls is FunctionType:
+            self._function(value)
+        elif cls is MethodType:
+            self._follow(label, [value.__self__, value.__func__])
+        elif cls is partial:
+            self._follow(label, [value.func, value.args, value.keywords])
+        elif cls in (property, cached_property):
+            self._follow(label, [value.fget if cls is property else value.func])
+        elif cls in (Marked, staticmethod, classmethod) or cls.__name__ == "_lru_cache_wrapper":
+            self._follow(label, [value.__wrapped__])
+        elif hasattr(cls, "_cachedata_identity"):
+            self._contents.append((label, value._cachedata_identity, identity := value._cachedata_identity()))
+            self._follow(label, [identity])
+        elif issubclass(cls, type):
+            self._follow(label, value.__bases__)
+            self._offer(value.__name__, value, vars(value))
+        elif not issubclass(cls, ModuleType):
+            self._instance(label, value)
+        elif not is_library(value.__name__):
+            self._offer(value.__name__, value, vars(value))
+
+    def _instance(self, label: str, value: Any) -> None:
+        cls = type(value)
+        self._follow(label, [cls])
+        if type(own := own_dict(value)) is dict:
+            self._spaces.append((label, value, own, set(own)))
+            self._offer(label, value, own)
+        for name, slot in _slots(cls):
+            get = partial(_or_absent, slot.__get__, value)
+            self._wait(name, Binding(f"{label}.{name}", value, get, get()))
+
+    def _function(self, function: FunctionType) -> None:
+        users = not is_library(function.__globals__.get("__name__"))
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        for name, value in outer_names(function).items():
+            if name in cells:
+                get = partial(_or_absent, operator.attrgetter("cell_contents"), cells[name])
+                self._monitor(Binding(name, function, get, value))
+            elif users and name in _globals_of(function.__code__):
+                self._monitor(Binding(name, function, partial(function.__globals__.get, name), value))
+        if users:
+            self._follow(function.__name__, [function.__defaults__, function.__kwdefaults__])
+        news = _names_in(function.__code__) - self._names - (set() if users else {_EVERYTHING})
+        self._names |= news
+        for name in list(self._waiting) if _EVERYTHING in news else news:
+            for binding in self._waiting.pop(name, ()):
+                self._wait(name, binding)
+
+    def _offer(self, label: str, owner: Any, space: Any) -> None:
+        for name, value in list(space.items()):
+            self._wait(name, Binding(f"{label}.{name}", owner, partial(space.get, name, _ABSENT), value))
+
+    def _wait(self, name: str, binding: Binding) -> None:
+        """Until some code is found to name it."""
+        if not self._is_read(binding.owner, name):
+            self._waiting[name].append(binding)
+        elif isinstance(binding.owner, type) and is_library(binding.owner.__module__):
+            if callable(binding.value) or hasattr(type(binding.value), "__get__"):
+                self._follow(binding.label, [binding.value])  # Only to learn which attributes it reads.
+        else:
+            self._monitor(binding)
+
+    def _monitor(self, binding: Binding) -> None:
+        (self.stopped if id(binding.value) in self._stops else self._bindings).append(binding)
+        self._follow(binding.label, [binding.value])
+
+
+def differs(now: Any, old: Any) -> bool:
+    try:
+        return now is not old and (not issubclass(type(now), type(old)) or [now] != [old])
+    except Exception:  # Two arrays, for one.
+        return True
+
+
+def _or_absent(get: Callable[..., Any], *arguments: Any) -> Any:
+    """An empty slot or cell raises, and so may an odd or closed array."""
+    with suppress(Exception):
+        return get(*arguments)
+    return _ABSENT
+
+
+def _slots(cls: type) -> list[tuple[str, Any]]:
+    spaces = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
+    return [item for space in spaces for item in space.items() if type(item[1]) is MemberDescriptorType]
+
+
+def _in_slot(slot: Any, group: list[Any]) -> list[Any]:
+    try:
+        return list(map(slot.__get__, group))
+    except AttributeError:
+        return [_or_absent(slot.__get__, value) for value in group]
+
+
+def _key(now: list[Any], old: list[Any]) -> str:
+    """The entry that has changed, if the containers are a single dict."""
+    if len(now) != 1 or type(old[0]) is not dict:
+        return ""
+    keys = (k for k, value in old[0].items() if differs(dict.get(now[0], k, _ABSENT), value))
+    return next((f"[{key!r}]" for key in keys), "")
+
+
+def _is_plain_data(owner: Any, name: str) -> bool:
+    return not isinstance(owner, ModuleType) and not str(name).startswith("__")
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+@lru_cache(maxsize=4096)
+def _globals_of(code: CodeType) -> frozenset[str]:
+    return frozenset(op.argval for op in _instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> frozenset[str]:
+    """The attributes that it may read. All of them, if it computes a name."""
+    names = {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
+    names.update(*(_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)))
+    computes = not {"vars", "__dict__", "asdict"}.isdisjoint(code.co_names)
+    if "getattr" in code.co_names and code.co_name != "__getattr__":
+        ops = [op for op in dis.get_instructions(code) if op.opname not in ("LOAD_ATTR", "PUSH_NULL")]
+        for place in (place for place, op in enumerate(ops) if op.argval == "getattr"):
+            name, following = (op.opname for op in ops[place + 2 : place + 4])
+            computes |= name != "LOAD_CONST" or following not in ("LOAD_CONST", "PRECALL", "CALL")
+    return frozenset(names - {_EVERYTHING} | ({_EVERYTHING} if computes else set()))

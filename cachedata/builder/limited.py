@@ -1,0 +1,166 @@
+"""A build on disk under `max_bytes` or `short_side`. Under a budget, it is a build of the first samples."""
+
+import json
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from ..errors import CacheError
+from ..introspect.naming import files_of
+from ..runtime.progress import progress_bar
+from ..storage.backends.protocol import ENTRY_BYTES
+from ..storage.disk import DiskStore
+from ..tracing.plan import Plan
+from ..tracing.sites import Sites
+from .budget import estimate, smaller, stored_size
+from .disk_build import DiskBuild
+from .fingerprint.file_tracker import FileTracker
+from .options import BuildResult, Skipped
+from .probing import recompute
+from .record_reader import RecordReader, spans_for
+
+#: What a cache takes beside its samples and its recipe: pages or metadata, and the rest of the manifest.
+_OVERHEAD = {"lmdb": 48 << 10, "zarr": 6 << 10}
+#: A source file's line, beside its path.
+_SOURCE_BYTES = 76
+#: Padding grows with the cache.
+_PADDING = 1.005
+#: With a budget of this many times the estimate, all is built without measuring first.
+_AMPLE = 4
+
+
+class NothingFits(CacheError):
+    """A cache on disk with even one sample would be over the budget."""
+
+
+class LimitedDiskBuild(DiskBuild):
+    """Shards are written in any order and cannot be taken back, so the samples are measured first."""
+
+    #: The samples in a shard, once the measuring has settled that.
+    _rows: int | None = None
+
+    def fill(self, plan: Plan, workers: int) -> BuildResult:
+        self._count, self._rows = len(self._planner.sites.dataset), None
+        limit = self._options.max_bytes
+        built = super().fill(plan, workers) if limit is None else self._fill_within(limit, plan, workers)
+        assert isinstance(built.store, DiskStore)
+        built.store.manifest.short_side = self._planner.sites.short_side
+        return built
+
+    def _fill_within(self, limit: int, plan: Plan, workers: int) -> BuildResult:
+        planner, options, whole = self._planner, self._options, self._count
+        size_of = stored_size(options.compression)
+        room = limit - _OVERHEAD[self._backend] - len(json.dumps(self._recipe(plan)))
+        size = estimate(planner, plan, None, ENTRY_BYTES, size_of)
+        if not self.has_shards:  # Before measuring, which may take hours. Shards have taken their space.
+            budget = self._budget()
+            budget.smaller = partial(smaller, planner, plan, ENTRY_BYTES, size_of)
+            budget.require(size * whole, whole, limit)
+        most = self._job.get("count", whole)  # An interrupted build may have settled on fewer.
+        if most == whole and _AMPLE * whole * size <= room:
+            if self._nbytes(built := super().fill(plan, workers), plan) <= limit:
+                return built
+            self.discard()
+        totals, skipped = self._measure(plan, workers, room, size_of)
+        while True:
+            count, self._rows, foreseen = self._fitting(totals[:most], room, size, workers)
+            self._count = count
+            beyond = [entry for entry in skipped if entry.index >= count]
+            for entry in beyond:  # So that a repair is noticed.
+                for file in files_of(planner.sites.dataset, entry.index):
+                    planner.sites.opens.note(file)
+                with suppress(Exception):
+                    recompute(planner, plan, entry.index)
+            built = super().fill(plan, workers)
+            assert isinstance(built.store, DiskStore)
+            if count < whole:
+                rest = {"samples": whole, "max_bytes": limit, "skipped": beyond if options.skip else None}
+                built.store.manifest.partial = rest
+                built = built._replace(skipped=[*built.skipped, *beyond], end=count)
+                planner.keep_probes()
+            if (over := self._nbytes(built, plan) - limit) <= 0:
+                return built
+            self.discard()
+            room, most = foreseen - over, count - 1
+
+    def _fitting(self, totals: np.ndarray, room: int, size: float, workers: int) -> tuple[int, int, int]:
+        """How many samples to store, how many go in a shard, and the bytes that they take."""
+        workers, files_each, empty = self._writers(workers), 1 + len(self._common_fields), self._empty_row
+        for count in range(int(np.searchsorted(totals, room, "right")), 0, -1):
+            resumed = self._job.get("count") == count
+            rows = (
+                self._job["shard_size"] if resumed else super()._shard_size(count, size, workers, files_each)
+            )
+            # Zarr's last chunk is as large as the others.
+            if (nbytes := totals[count - 1] + -count % rows * empty) <= room:
+                return count, rows, int(nbytes)
+        raise NothingFits
+
+    def _shard_size(self, count: int, sample_bytes: float, workers: int, files_each: int) -> int:
+        return self._rows or super()._shard_size(count, sample_bytes, workers, files_each)
+
+    @property
+    def _empty_row(self) -> int:
+        """What a sample takes that is not there."""
+        return 0 if self._options.compression else sum(field.nbytes for field in self._common_fields)
+
+    def _recipe(self, plan: Plan) -> dict[str, Any]:
+        recipe = super()._recipe(plan)
+        is_whole = self._count == len(self._planner.sites.dataset)
+        return recipe if is_whole else {**recipe, "part": [self._count, self._options.max_bytes]}
+
+    def _nbytes(self, built: BuildResult, plan: Plan) -> int:
+        """Of the folder, once it has its manifest."""
+        assert isinstance(built.store, DiskStore)
+        hints = self._planner.hints(self._planner.probes)
+        return built.store.nbytes + len(json.dumps([vars(built.store.manifest), self._recipe(plan), hints]))
+
+    def _measure(
+        self, plan: Plan, workers: int, room: int, size_of: Callable[[bytes], int]
+    ) -> tuple[np.ndarray, list[Skipped]]:
+        """The running total of the samples' sizes, until past `room`; and all samples that are skipped."""
+        planner, skip, total = self._planner, self._options.skip, 0
+        if room <= 0:
+            raise NothingFits
+        count = len(planner.sites.dataset)
+        sizes = np.full(count, np.inf)
+        skipped: list[Skipped] = []
+        reading = RecordReader(planner, plan, workers, skip)
+        spans = takewhile(lambda _: skip or total <= room, spans_for(planner, workers))
+        # A number is kept in its record and in its field.
+        numbers = sum(field.nbytes for field in self._common_fields if not field.moved)
+        job = partial(_sizes, reading, planner.sites, size_of, self._empty_row, numbers)
+        opens = planner.sites.opens
+        try:
+            bar = progress_bar(count, self._options.progress, verb="measuring")
+            with bar, closing(reading.run(job, spans)) as results:
+                for span, found, unreadable in results:
+                    sizes[span.start : span.stop] = found
+                    total += sum(found)
+                    skipped += unreadable
+                    bar.update(len(span))
+        finally:
+            planner.sites.opens = opens
+        return sizes.cumsum() * _PADDING, sorted(skipped)
+
+
+def _sizes(
+    reading: RecordReader, sites: Sites, size_of: Callable[[bytes], int], empty: int, extra: int, span: range
+) -> tuple[range, list[int], list[Skipped]]:
+    """A skipped sample takes `empty`, and any other `extra` beside its record."""
+    sites.opens = opens = FileTracker(absolute=True)
+    for file in (file for index in span for file in files_of(sites.dataset, index)):
+        opens.note(file)
+    sizes, skipped = [], []
+    for record in reading.records(span):
+        if isinstance(record, Skipped):
+            skipped.append(record)
+            sizes.append(empty + len(json.dumps(record)))
+        else:
+            sizes.append(extra + size_of(record.data))
+    lines = sum(len(path) + _SOURCE_BYTES for path in opens.paths) // len(span)
+    return span, [size + ENTRY_BYTES + lines for size in sizes], skipped

@@ -1,0 +1,106 @@
+"""A cache on disk: found, or else built once however many processes ask for it."""
+
+import errno
+import os
+import shutil
+import warnings
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+from ..errors import CacheError, CacheWarning
+from ..runtime import rng
+from ..runtime.hashing import hash_of
+from ..runtime.progress import say
+from ..storage.backends.lmdb_backend import require_lmdb
+from ..storage.files import UNFINISHED
+from ..storage.lock import holding
+from ..storage.root import examine, one_cache, resolve_root
+from ..storage.urls import Url
+from ..tracing.plan import Unsplittable
+from ..tracing.planner import Planner
+from ..tracing.transformed_dataset import without_added_transform
+from .build import build
+from .fingerprint.file_tracker import FileTracker
+from .fingerprint.recipe import Fingerprint
+from .limited import LimitedDiskBuild
+from .options import BuildResult, Options
+from .probing import probe_these
+from .remote.disk_build import RemoteDiskBuild
+from .remote.search import RemoteSearch
+from .reuse import Search
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_ROOM = 16 << 20
+
+
+def find_or_build(planner: Planner, options: Options, root: Path | Url) -> BuildResult:
+    """Raises Unsplittable or CacheError."""
+    if isinstance(root, Path) and examine(root):
+        raise one_cache(root)
+    fingerprint = Fingerprint(planner.sites)
+    local = root if isinstance(root, Path) else resolve_root(None)
+    if fingerprint.is_folder and local.resolve().is_relative_to(
+        source := Path(without_added_transform(planner.sites.dataset).root).resolve()
+    ):
+        raise CacheError(
+            f"path is inside {source}, where a cache would become a class. Pass a folder outside it."
+        )
+    planner.sites.opens = FileTracker(absolute=fingerprint.is_folder)
+    search = (RemoteSearch if isinstance(root, Url) else Search)(local, planner, fingerprint, options)
+    with rng.fork_rng():  # Network clients draw the pauses between their retries.
+        built = search.find() or _build_once(planner, options, local, fingerprint, search)
+    if missing := getattr(built.store.schemas, "substitutes", None):
+        message = f"Some samples hold a {missing[0]}, which is not imported, so they get a stand-in for it."
+        warnings.warn(f"{message} Import it before wrapping the dataset.", CacheWarning, stacklevel=5)
+    return built
+
+
+def _build_once(
+    planner: Planner, options: Options, root: Path, fingerprint: Fingerprint, search: Search
+) -> BuildResult:
+    if options.backend != "zarr":
+        require_lmdb()
+    fingerprint.leave_out_scratch()
+    # The cut may yet move, but every process that wants this cache starts from the same one.
+    recipe = fingerprint.parts(search.plan, planner.wary), fingerprint.cuts(search.plan)
+    url = [str(options.root)] * isinstance(options.root, Url)
+    budget = [options.max_bytes] * (options.max_bytes is not None)
+    name = hash_of([recipe, options.backend or "lmdb", options.compression, *url, *budget])
+    folder = root / (name + UNFINISHED)
+    try:
+        with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
+            staging = (RemoteDiskBuild if url else LimitedDiskBuild)(folder, planner, fingerprint, options)
+            try:
+                if found := search.find():
+                    staging.abandon()
+                    return found
+                if reason := search.why_not():
+                    say(reason)
+                if hints := staging.hints:
+                    planner.adopt(hints)
+                    probe_these(planner, hints["probes"], options.skip)
+                return staging.publish(
+                    build(planner, options, staging.fill, staging.discard), search.replaced
+                )
+            except BaseException as error:
+                with suppress(OSError, CacheError):
+                    if isinstance(error, Unsplittable) or not staging.has_shards:
+                        staging.abandon()
+                raise
+    except OSError as error:
+        raise _cannot_write(root, error) from error
+
+
+def _cannot_write(root: Path, error: OSError) -> CacheError:
+    # LMDB reports a write that the disk cut short as an I/O error.
+    cut_short = error.errno == errno.EIO and shutil.disk_usage(root).free < _NO_ROOM
+    if error.errno in _FULL or cut_short or any(os.strerror(code) in str(error) for code in _FULL):
+        fix = "The disk is full. Make room and run again: the finished part is kept, and the build resumes."
+    elif error.errno in (errno.ENOLCK, errno.ENOSYS):
+        fix = "That file system has no locks. Build on a local disk, and copy the cache's folder there."
+    elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        fix = "It is read-only, and no cache there fits this dataset. Pass a path that you can write to."
+    else:
+        fix = "Check the path and the disk, and run again: the build resumes from the finished part."
+    return CacheError(f"The cache cannot be written in {root}: {error}\n{fix}")

@@ -1,0 +1,79 @@
+"""What the user asked of a build, and what it gives back."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import CacheError
+from ..records.layout import Store
+from ..runtime.sizes import parse_bytes
+from ..storage.manifest import BACKENDS, COMPRESSIONS
+from ..storage.root import resolve_place
+from ..storage.urls import Url
+from ..tracing.plan import Plan
+
+
+class Skipped(NamedTuple):
+    """A sample that could not be read. `index` is its place in the source."""
+
+    index: int  # type: ignore[assignment]
+    file: str | None
+    error: str
+
+
+class BuildResult(NamedTuple):
+    plan: Plan
+    store: Store
+    skipped: list[Skipped]
+    #: Whether it was on disk already.
+    found: bool = False
+    #: Under `max_bytes`, the source's first sample that is not stored. None if all are.
+    end: int | None = None
+
+    def covers(self, index: int) -> bool:
+        return self.end is None or index < self.end
+
+
+@dataclass(frozen=True)
+class Options:
+    #: None for the memory store.
+    root: Path | Url | None
+    #: None if a cache of any kind will do.
+    backend: str | None
+    compression: str | None
+    skip: bool
+    num_workers: int | None
+    progress: bool
+    executor: Executor | None = None
+    max_bytes: int | None = None
+    short_side: int | None = None
+
+    def limited(self, max_bytes: Any, short_side: Any) -> "Options":
+        whole = isinstance(short_side, Integral) and not isinstance(short_side, bool)
+        if short_side is not None and not (whole and short_side > 0):
+            raise CacheError(f"short_side is {short_side!r}. Pass a whole number of pixels, such as 256.")
+        return replace(self, max_bytes=parse_bytes(max_bytes), short_side=short_side and int(short_side))
+
+    @classmethod
+    def checked(
+        cls, backend: Any, path: Any, compression: Any, on_error: Any, num_workers: Any, progress: bool
+    ) -> "Options":
+        if backend not in (None, "memory", *BACKENDS):
+            raise CacheError(f"There is no backend {backend!r}. Pass 'memory', 'lmdb' or 'zarr'.")
+        if backend == "memory" and path is not None:
+            raise CacheError("The memory backend has no path. Leave one of the two out.")
+        if compression not in (None, *COMPRESSIONS):
+            raise CacheError(f"There is no compression {compression!r}. Pass 'zstd', or leave it out.")
+        if compression and backend not in (None, "zarr"):
+            raise CacheError(f"The {backend} backend has no compression. Pass backend='zarr'.")
+        if on_error not in ("raise", "skip"):
+            raise CacheError(f"on_error is {on_error!r}. Pass 'raise' or 'skip'.")
+        if num_workers is not None and (not isinstance(num_workers, int) or num_workers < 0):
+            raise CacheError(
+                f"num_workers is {num_workers!r}. Pass 0 or more, or leave it out to use all cores."
+            )
+        backend = "zarr" if compression else backend
+        root = resolve_place(path) if backend in BACKENDS or path is not None else None
+        return cls(root, backend, compression, on_error == "skip", num_workers, progress)

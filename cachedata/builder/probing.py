@@ -1,0 +1,86 @@
+"""Chooses the samples to probe, and compares samples with what a store holds for them."""
+
+import random
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import chain
+
+import numpy as np
+import torch
+
+from ..errors import CacheError
+from ..introspect.randomness import users_functions
+from ..records.extents import Extents
+from ..records.layout import Record, Store
+from ..tracing.capture import Capture
+from ..tracing.plan import Plan
+from ..tracing.planner import Planner
+
+#: With on_error="skip", this many failed probes and no good one mean that the fault is not the samples'.
+_MOST_FAILURES = 100
+
+
+def spread(count: int, wanted: int) -> list[int]:
+    """The first and last sample and a scatter of others; even strides could all hit one sort of sample."""
+    if count <= wanted:
+        return list(range(count))
+    return sorted([0, count - 1, *random.Random(count).sample(range(1, count - 1), wanted - 2)])
+
+
+def probe(planner: Planner, skip: bool, wanted: int | None = None, unreadable: Collection[int] = ()) -> None:
+    """Probes until the planner has seen `wanted` samples: by default, enough for a build."""
+    count = len(planner.sites.dataset)
+    # Without code of the user's there is little to find out, and a short build would feel each probe.
+    fewest = 4 if any(users_functions([planner.sites.dataset])) else 2
+    wanted = wanted or min(max(count // 512, fewest), 8)
+    spare = random.Random(count).sample(range(count), min(count, 2 * _MOST_FAILURES)) if skip else []
+    errors: list[CacheError] = []
+    for index in dict.fromkeys(chain(spread(count, wanted), spare)):
+        if len(planner.probes) >= wanted or len(errors) == _MOST_FAILURES:
+            break
+        if index not in unreadable:
+            errors += probe_these(planner, [index], skip)
+    if count and not planner.probes:
+        if unreadable:
+            return probe(planner, skip, wanted)
+        first = str(errors[0]).rpartition("\n")[0]
+        raise CacheError(
+            f"All {len(errors)} samples that were tried failed, so none are skipped. The first: {first}\n"
+            "Correct the dataset or its transform."
+        ) from errors[0].__cause__
+
+
+def probe_these(planner: Planner, indices: Iterable[int], skip: bool) -> list[CacheError]:
+    """With `skip`, returns the errors instead of raising them."""
+    errors = []
+    for index in indices:
+        try:
+            planner.probe(index)
+        except CacheError as error:
+            if not skip:
+                raise
+            errors.append(error)
+    return errors
+
+
+def stored_record(store: Store, place: int) -> Record:
+    rows = store.rows(np.array([place]))
+    return next(Extents(rows.schema).records(rows))
+
+
+def on_one_thread(planner: Planner, plan: Plan, index: int) -> Record | None:
+    """The record as a worker makes it: the last bit of a large sum depends on torch's thread count."""
+    capture, threads = Capture(planner.sites, plan, planner.monitor, careful=True), torch.get_num_threads()
+    with planner.monitor.fork_rng(0), suppress(Exception):
+        try:
+            torch.set_num_threads(1)
+            return capture.record(index)
+        finally:
+            torch.set_num_threads(threads)
+    return None
+
+
+def recompute(planner: Planner, plan: Plan, index: int) -> Record:
+    """Raises CutFails, or what the dataset raises."""
+    with planner.monitor.fork_rng(0):
+        return Capture(planner.sites, plan, planner.monitor, careful=True).record(index)

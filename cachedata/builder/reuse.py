@@ -1,0 +1,248 @@
+"""Looks in a root for a cache that is right for a dataset, or else finds the words for why there is none."""
+
+import random
+import time
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import Damaged
+from ..introspect.naming import name_sample, sample_error
+from ..records.encode import Unstorable
+from ..records.layout import Record, Schema
+from ..storage.disk import DiskStore
+from ..storage.manifest import Manifest
+from ..storage.rewrite import redeferred, with_call, without_last_call
+from ..storage.root import Cache, caches_in, refutation, refute
+from ..storage.sources import source_change
+from ..storage.stored_schemas import StoredSchemas
+from ..tracing.capture import CutFails
+from ..tracing.plan import Plan
+from ..tracing.planner import Planner
+from ..tracing.transformed_dataset import without_added_transform
+from .fingerprint.recipe import Fingerprint
+from .options import BuildResult, Options, Skipped
+from .probing import on_one_thread, probe, probe_these, recompute, stored_record
+
+#: Reopening reads the source this often at most. Beyond the probes, it stops after this many seconds.
+MOST_READS = 32
+RECHECK_SECONDS = 0.25
+_PROBES = 4
+_MOST_WITNESSES = 5
+_RETRIED = 3
+
+
+class Stale(Exception):
+    """The message is the reason."""
+
+
+class Search:
+    def __init__(self, root: Path, planner: Planner, fingerprint: Fingerprint, options: Options) -> None:
+        self._root, self._planner, self._fingerprint, self._options = root, planner, fingerprint, options
+        self.plan: Plan = {}
+        self._planned = False
+        self._caches: list[Cache] = []
+        #: By build: the folder and the reason, for each cache that had the right recipe and would not do.
+        self._rejected: dict[str, tuple[str, str]] = {}
+
+    @property
+    def replaced(self) -> list[str]:
+        """The ids of the builds that a new cache takes the place of."""
+        return list(self._rejected)
+
+    def find(self) -> BuildResult | None:
+        """Afterwards, `plan` is set. Calling it again looks only at what is new."""
+        self._caches = self._listed()
+        fitting = [(c, c.manifest) for c in self._caches if c.manifest and self._fits(c.manifest)]
+        fitting.sort(key=lambda pair: _preference(pair[1]))
+        self._make_plan([manifest for _, manifest in fitting])
+        for cache, manifest in fitting:
+            if manifest.recipe["cuts"] == self._fingerprint.cuts(self.plan):
+                try:
+                    return self._open(cache, manifest)
+                except Stale as reason:
+                    self._rejected[manifest.id] = cache.folder.name, str(reason)
+                except Damaged as error:
+                    self._rejected[manifest.id] = cache.folder.name, f"it is damaged: {error.cause}"
+        return None
+
+    def _listed(self) -> list[Cache]:
+        return caches_in(self._root)
+
+    def why_not(self) -> str | None:
+        """One line. None if the root has no cache that could be taken for this one."""
+        if self._rejected:
+            name, reason = next(iter(self._rejected.values()))
+            return f"rebuilding the cache {name}: {reason}"
+        kind = type(without_added_transform(self._planner.sites.dataset)).__name__
+        near = [
+            (len(changes), -manifest.created, cache.folder.name, changes)
+            for cache in self._caches
+            if (manifest := cache.manifest)
+            and manifest.dataset == kind
+            and (changes := self._changes(manifest))
+        ]
+        if near:
+            *_, name, changes = min(near)
+            more = f", and {len(changes) - 3} more" if len(changes) > 3 else ""
+            return f"building a new cache. Changed since {name}: {'; '.join(changes[:3])}{more}"
+        unusable = [c.error for c in self._caches if c.state in ("damaged", "newer", "unreadable")]
+        return f"building a new cache. {str(unusable[0]).splitlines()[0]}" if unusable else None
+
+    def _fits(self, manifest: Manifest) -> bool:
+        return (
+            manifest.id not in self._rejected
+            and manifest.total == len(self._planner.sites.dataset)
+            and not self._other_options(manifest)
+            and not self._fingerprint.differences(manifest.recipe["parts"])
+        )
+
+    def _other_options(self, manifest: Manifest) -> list[str]:
+        options, names = self._options, []
+        if options.backend is not None and options.backend != manifest.backend:
+            names.append("backend")
+        elif options.backend is not None and options.compression != manifest.compression:
+            names.append("compression")
+        limit, rest = options.max_bytes, manifest.partial
+        # A partial cache that fits a smaller budget holds all that that one could.
+        if (limit is not None and manifest.nbytes > limit) or (
+            rest and (limit is None or limit > rest["max_bytes"])
+        ):
+            names.append("max_bytes")
+        unread = rest is not None and rest["skipped"] is None
+        return names + ["on_error"] * bool(unread if options.skip else manifest.all_skipped)
+
+    def _changes(self, manifest: Manifest) -> list[str]:
+        labels = self._fingerprint.differences(manifest.recipe["parts"])
+        changes: list[str] = []
+        for label in labels:  # A part that is gone takes all below it along.
+            if not any(
+                label.startswith(c) and not label[len(c)].isalnum() for c in changes[-1:] if c != label
+            ):
+                changes.append(label)
+        changes = [_short(label) for label in changes]
+        if not changes:
+            old, new = manifest.recipe["cuts"], self._fingerprint.cuts(self.plan)
+            names = (name for name in {**old, **new} if old.get(name) != new.get(name))
+            changes = [name if name == "short_side" else f"the cached steps of {name}" for name in names]
+        return changes + self._other_options(manifest)
+
+    def _make_plan(self, manifests: list[Manifest]) -> None:
+        """With the samples and the doubts that moved the cut when those caches were built."""
+        planner, skip = self._planner, self._options.skip
+        before = planner.probes
+        news = [planner.adopt(manifest.hints) for manifest in manifests]
+        witnesses = [index for manifest in manifests for index in manifest.hints["probes"]]
+        most = max([_MOST_WITNESSES, *(len(manifest.hints["probes"]) for manifest in manifests[:1])])
+        probe_these(planner, list(dict.fromkeys(witnesses))[:most], skip)
+        probe(planner, skip, _PROBES, {entry[0] for manifest in manifests for entry in manifest.all_skipped})
+        if any(news) or planner.probes != before or not self._planned:
+            self.plan, self._planned = planner.plan(), True
+
+    def _open(self, cache: Cache, manifest: Manifest) -> BuildResult:
+        if cache.error:
+            raise cache.error
+        if cache.state == "stale":
+            raise Stale(refutation(cache.folder))
+        if change := source_change(cache.folder, manifest):
+            raise Stale(change)
+        classes = offered_classes(self._planner, self._fingerprint)
+        schemas = StoredSchemas(cache.folder, manifest, classes, self._adapter(manifest))
+        store = DiskStore(cache.folder, manifest, schemas)
+        if manifest.recipe["repeatable"]:
+            self._recheck(store)
+        skipped = list(map(Skipped._make, manifest.all_skipped))
+        return BuildResult(
+            self.plan, store, skipped, found=True, end=manifest.count if manifest.partial else None
+        )
+
+    def _adapter(self, manifest: Manifest) -> Callable[[Schema], Schema] | None:
+        """For a cache that was built with live steps where there now are none, or the other way round."""
+        stored = {transform["site"] for transform in manifest.transforms if transform["live"]}
+        deferred = {site for site, cut in self.plan.items() if cut.live}
+        first = [site for site in self._fingerprint.first_sites if site in deferred]
+        if stored == deferred:
+            return None
+        if self._fingerprint.is_folder:
+            return partial(redeferred, (), first)
+        if stored > deferred:
+            return without_last_call
+        nodes = manifest.forms["nodes"]
+        samples = (children[-1:] for tag, _, children in nodes if tag == "record")
+        if not first or any(n < len(nodes) and nodes[n][0] == "numbers" for last in samples for n in last):
+            raise Stale("its samples are stored whole, and the transform needs their first element")
+        return partial(with_call, first[0])
+
+    def _recheck(self, store: DiskStore) -> None:
+        """The probes, and then samples that differ from one opening to the next."""
+        planner, chance = self._planner, random.Random(time.time_ns())
+        for index, record in planner.records.items():
+            self._compare(store, index, record)
+        skipped = [entry[0] for entry in store.manifest.all_skipped]
+        places = chance.sample(range(len(store.origins)), min(len(store.origins), MOST_READS))
+        others = [*chance.sample(skipped, min(len(skipped), _RETRIED)), *store.origins[places].tolist()]
+        deadline = time.perf_counter() + RECHECK_SECONDS
+        for index in (index for index in others if index not in planner.records):
+            if planner.sites.reads + 3 > MOST_READS or time.perf_counter() > deadline:
+                break
+            try:
+                record = recompute(planner, self.plan, index)
+            except (CutFails, Unstorable):
+                raise self._refute(store, index) from None
+            except Exception as error:
+                if index in skipped:
+                    continue
+                if not self._options.skip:
+                    raise sample_error(planner.sites.dataset, index, None, error, skippable=True) from error
+                raise Stale(f"{name_sample(planner.sites.dataset, index)} no longer loads") from None
+            self._compare(store, index, record)
+
+    def _compare(self, store: DiskStore, index: int, record: Record) -> None:
+        if index >= store.manifest.count and all(entry[0] != index for entry in store.manifest.all_skipped):
+            return  # It is beyond the budget.
+        place = int(np.searchsorted(store.origins, index))
+        if store.origins[place : place + 1].tolist() != [index]:
+            raise Stale(f"{name_sample(self._planner.sites.dataset, index)} was skipped, and now loads")
+        stored = stored_record(store, place)
+        if stored != record:
+            if zlib.crc32(stored.data) != store.checksums[place]:
+                self._refute(store, index)
+                raise Damaged(f"sample {place} does not match its checksum")
+            if stored != on_one_thread(self._planner, self.plan, index):
+                raise self._refute(store, index)
+
+    def _refute(self, store: DiskStore, index: int) -> Stale:
+        """Leaves word, since the next opening would probably pick other samples."""
+        reason = f"{name_sample(self._planner.sites.dataset, index)} differs from what is stored for it"
+        refute(store.folder, reason)
+        return Stale(reason)
+
+
+def offered_classes(planner: Planner, fingerprint: Fingerprint) -> list[type]:
+    """The classes that stored samples may hold: first those that the probes do."""
+    metas = (node.meta for record in planner.records.values() for node in record.schema.walk())
+    found: list[type] = []
+    for meta in metas:
+        things = (meta[0], *meta[1]) if type(meta) is tuple and type(meta[1]) is tuple else (meta,)
+        found += (thing if isinstance(thing, type) else type(thing) for thing in things)
+    return list(dict.fromkeys([*found, *fingerprint.classes]))
+
+
+def _preference(manifest: Manifest) -> tuple[int, int, bool, bool, int]:
+    """The most samples and steps cached, then the fastest to read, then the newest."""
+    steps = sum(len(transform["cached"]) for transform in manifest.transforms)
+    return (
+        -manifest.count,
+        -steps,
+        manifest.compression is not None,
+        manifest.backend != "lmdb",
+        -manifest.created,
+    )
+
+
+def _short(label: str) -> str:
+    first, *rest = label.replace(".__class__.", ".").replace(".__class__", "'s class").split(" > ")
+    return " > ".join([first, *rest] if len(rest) < 3 else [first, "...", *rest[-2:]])

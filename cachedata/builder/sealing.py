@@ -1,0 +1,110 @@
+"""Joins the notes of finished shards into an index, a list of source files and a manifest."""
+
+import hashlib
+import json
+import os
+import time
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import __version__
+from ..runtime.hashing import hash_of
+from ..storage import files
+from ..storage.backends.protocol import SCHEMA, Writer
+from ..storage.manifest import Manifest
+from ..storage.root import MARKER_TEXT
+from ..storage.schema_table import SchemaTable
+from ..tracing.plan import Plan
+from ..tracing.transformed_dataset import without_added_transform
+from .options import Skipped
+from .shards import note_name, span_of
+
+
+def seal(
+    folder: Path,
+    job: dict[str, Any],
+    notes: Iterable[dict[str, Any] | None],
+    writer: Writer,
+    dataset: Any,
+    plan: Plan,
+    count: int,
+) -> tuple[Manifest, str]:
+    """Returns the manifest, unwritten and with nothing yet about reuse, and the hash of the source files."""
+    own = without_added_transform(dataset)
+    index, schemas = np.zeros((count, 4), np.int64), SchemaTable()
+    index[:, SCHEMA] = -1
+    listing = files.write_file(folder, files.MARKER, MARKER_TEXT)
+    skipped: list[Skipped] = []
+    with files.new_file(folder, files.SOURCES) as file:
+        sources = _SourceList(file)
+        sources.add(job["sources"])
+        for number, note in enumerate(notes):
+            if note is None:
+                raise OSError(f"{note_name(number)} was removed during the build")
+            span, entries = span_of(number, job["shard_size"], count), np.array(note["index"], np.int64).T
+            entries[:, SCHEMA] = np.array(schemas.merge(note["forms"]), np.int64)[entries[:, SCHEMA]]
+            index[np.delete(span, [entry[0] - span.start for entry in note["skipped"]])] = entries
+            skipped += map(Skipped._make, note["skipped"])
+            listing |= note["files"]
+            sources.add(note["sources"])
+    layout, written = writer.seal(index)
+    root = getattr(own, "__dict__", {}).get("root")
+    manifest = Manifest(
+        cachedata=__version__,
+        id=job["id"],
+        created=int(time.time()),
+        backend=job["backend"],
+        compression=job["compression"],
+        dataset=type(own).__name__,
+        source=os.fspath(root) if isinstance(root, str | Path) else None,
+        count=count,
+        shard_size=job["shard_size"],
+        skipped=skipped,
+        transforms=_transforms(plan),
+        classes=_class_names(own),
+        recipe={},
+        hints={},
+        replaces=[],
+        forms=schemas.as_json(),
+        layout=json.loads(json.dumps({**layout, "checksum": zlib.crc32(index.reshape(-1).data)})),
+        files={**listing, files.SOURCES: (file.size, file.checksum), **written},
+    )
+    return manifest, sources.digest()
+
+
+class _SourceList:
+    def __init__(self, file: files.NewFile) -> None:
+        self._file = file
+        self._hashes: list[np.ndarray] = []
+
+    def add(self, entries: list[Any]) -> None:
+        self._file.write(json.dumps(entries, separators=(",", ":")).encode() + b"\n")
+        contents = (hash_of([path, size, content or times]) for path, size, *times, content in entries)
+        self._hashes.append(np.array([int(content, 16) for content in contents], np.uint64))
+
+    def digest(self) -> str:
+        """Of the files and their contents, however they were shared out among the shards."""
+        return hashlib.sha256(np.unique(np.concatenate(self._hashes)).tobytes()).hexdigest()
+
+
+def _transforms(plan: Plan) -> list[dict[str, Any]]:
+    return [
+        {
+            "site": site,
+            "name": cut.name,
+            "joint": cut.joint,
+            "cached": [str(step.name) for step in cut.cached],
+            "live": [str(step.name) for step in cut.live],
+        }
+        for site, cut in plan.items()
+    ]
+
+
+def _class_names(dataset: Any) -> list[str] | None:
+    names = getattr(dataset, "classes", None)
+    listed = isinstance(names, list | tuple) and len(names) <= 100_000 and all(type(n) is str for n in names)
+    return list(names or ()) if listed else None

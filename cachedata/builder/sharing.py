@@ -1,0 +1,155 @@
+"""One memory cache for the ranks of a machine: the first to ask builds it, and the others map that copy."""
+
+import gc
+import os
+import pickle
+import random
+import time
+import weakref
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache, partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..runtime import machine
+from ..runtime.hashing import hash_of
+from ..runtime.progress import say
+from ..storage.memory import MemoryStore
+from ..storage.sources import Stamp, stamp_of
+from ..tracing.plan import Plan
+from ..tracing.planner import Planner
+from .build import build, origins_of
+from .fill import Stamps, fill
+from .fingerprint.recipe import Fingerprint
+from .options import BuildResult, Options, Skipped
+from .probing import on_one_thread, probe, probe_these, recompute, stored_record
+from .rendezvous import Host, claim, meet, run_id
+from .reuse import MOST_READS, RECHECK_SECONDS
+
+#: Builds longer than this, in seconds, borrow the cores of the ranks that wait.
+_LONG = 1.0
+#: Wrapping a dataset again builds it again, as in one process. So each living store has a name of its own.
+_stores: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+class _Offer(NamedTuple):
+    """What a rank needs to take over a store, and to tell that it is the one that it would have built."""
+
+    details: tuple[Any, ...]
+    skipped: list[Skipped]
+    hints: dict[str, Any]
+    recipe: str
+    sources: dict[str, Stamp]
+    end: int | None
+
+
+def build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -> BuildResult:
+    """A rank that cannot be sure of another's cache builds its own."""
+    planner.sites.opens = Stamps(absolute=fingerprint.is_folder)
+    probe(planner, options.skip)
+    plan = planner.plan()
+    with suppress(Exception):  # With its scratch, a recipe only matches less often.
+        fingerprint.leave_out_scratch()
+    wanted = hash_of([run_id(), options.skip, options.max_bytes, _recipe(planner, fingerprint, plan)])
+    if any(name.startswith(wanted) for name in _stores):
+        gc.collect()  # Ranks must agree on which stores live, whenever their collectors last ran.
+    name = next(name for name in (f"{wanted}-{n}" for n in count(1)) if name not in _stores)
+    built = _build_as(name, planner, options, fingerprint)
+    _stores[name] = built.store
+    return built
+
+
+def _build_as(name: str, planner: Planner, options: Options, fingerprint: Fingerprint) -> BuildResult:
+    waiting = cache(partial(say, "waiting for another rank on this machine that is building the cache"))
+    met = meet(name, waiting)
+    if isinstance(met, Host):
+        return _build_for_all(planner, options, fingerprint, met)
+    if met:
+        if built := _taken_over(planner, options, fingerprint, *met):
+            return built
+        say("another rank's cache does not match what this one reads, so it builds its own")
+    planner.sites.opens = None
+    return build(planner, options, partial(fill, planner, options))
+
+
+def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
+    cuts = [(site, cut.at, cut.joint, bool(cut.live)) for site, cut in sorted(plan.items())]
+    return hash_of([fingerprint.parts(plan, planner.wary), cuts, planner.sites.short_side])
+
+
+def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint, host: Host) -> BuildResult:
+    with ExitStack() as unless_served:
+        unless_served.callback(host.close)
+        stamps = planner.sites.opens
+        for file in fingerprint.files(planner.unproved_plan(), planner.wary):
+            stamps.note(file)
+        with ExitStack() as building:
+            long = planner.seconds_per_record * len(planner.sites.dataset) > _LONG
+            # Ranks with different datasets build side by side, and only one of them may take all cores.
+            if long and options.num_workers is None and (cores := claim(hash_of([run_id(), "cores"]))):
+                building.callback(cores.close)
+                options = replace(options, num_workers=machine.all_cores())
+            built = build(planner, options, partial(fill, planner, options))
+        store = built.store
+        assert isinstance(store, MemoryStore)
+        recipe = _recipe(planner, fingerprint, built.plan)
+        hints = planner.hints(planner.probes)
+        offer = _Offer(store.details, built.skipped, hints, recipe, stamps.found(), built.end)
+        try:
+            message = pickle.dumps(offer)
+        except Exception:  # The samples have a local class.
+            return built
+        with open(os.memfd_create("cachedata-offer"), "wb") as note:
+            note.write(message)
+            note.flush()
+            host.serve([os.dup(store.fileno()), os.dup(note.fileno())])
+        weakref.finalize(store, host.close)
+        unless_served.pop_all()
+        return built
+
+
+def _taken_over(
+    planner: Planner, options: Options, fingerprint: Fingerprint, data: int, note: int
+) -> BuildResult | None:
+    with ExitStack() as files:
+        files.callback(os.close, data)
+        files.callback(os.close, note)
+        try:
+            # Opened anew, since all guests share the position of the descriptor that they were sent.
+            with open(f"/proc/self/fd/{note}", "rb") as file:
+                offer: _Offer = pickle.load(file)
+        except Exception:  # The samples have a class that this rank lacks.
+            return None
+        store = MemoryStore(os.dup(data), *offer.details)
+    planner.adopt(offer.hints)
+    probe_these(planner, offer.hints["probes"], options.skip)
+    built = BuildResult(planner.plan(), store, offer.skipped, end=offer.end)
+    if _recipe(planner, fingerprint, built.plan) != offer.recipe:
+        return None
+    if any(stamp_of(path) != stamp for path, stamp in offer.sources.items()):
+        return None
+    frozen = any(cut.frozen for cut in built.plan.values())
+    return built if frozen or _reads_the_same(planner, built) else None
+
+
+def _reads_the_same(planner: Planner, built: BuildResult) -> bool:
+    """A dataset may ask which rank it is on, and no fingerprint shows that."""
+    origins = origins_of(planner, built)
+    places = np.flatnonzero(np.isin(origins, planner.probes)).tolist()
+    if len(places) != sum(map(built.covers, planner.probes)):
+        return False
+    others = random.Random(machine.rank()).sample(range(len(origins)), min(len(origins), MOST_READS))
+    deadline = time.perf_counter() + RECHECK_SECONDS
+    for place in dict.fromkeys(places + others):
+        index, stored = int(origins[place]), stored_record(built.store, place)
+        if index not in planner.records and time.perf_counter() > deadline:
+            break
+        record = planner.records.get(index)
+        with suppress(Exception):  # Its own build will report that.
+            record = record or recompute(planner, built.plan, index)
+        if stored != record and stored != on_one_thread(planner, built.plan, index):
+            return False
+    return True

@@ -1,0 +1,60 @@
+"""`cachedata explain`: which steps are cached, for a dataset or for a built cache."""
+
+import argparse
+import os
+from typing import Any
+
+from ...storage.root import caches_at
+from ...storage.urls import is_url
+from .. import source
+from ..shared import Commands, add_command, add_limits, show, users_code
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "explain",
+        run,
+        "show which steps are cached, and why",
+        "For a dataset, probes a few samples and shows the split and the size that a build would have. "
+        "Nothing is built. For a cache, shows which steps it holds.",
+    )
+    parser.add_argument("source", metavar="SOURCE", help=f"{source.HELP}; or a cache's folder")
+    parser.add_argument("--transform", metavar="module:name", help=source.TRANSFORM_HELP)
+    add_limits(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ...dataset.explanation import explain_opened
+    from ...dataset.opened import locate, open_pipeline
+
+    with users_code():
+        if is_url(arguments.source) or (os.path.isdir(arguments.source) and caches_at(arguments.source)):
+            transform = arguments.transform and source.load_transform(arguments.transform)
+            pipeline = open_pipeline(locate(arguments.source, whole=False), transform)
+            explanation = explain_opened(pipeline.plan, pipeline.store)
+        else:
+            dataset, transform, _ = source.load_with_transform(arguments.source, arguments.transform)
+            explanation = _forecast(dataset, transform, arguments.max_bytes, arguments.short_side)
+    show(arguments, explanation.as_dict(), str(explanation))
+    return 0
+
+
+def _forecast(dataset: Any, transform: Any, max_bytes: int | None, short_side: int | None) -> Any:
+    from ...builder.budget import estimate
+    from ...builder.build import planning
+    from ...builder.probing import probe
+    from ...dataset.explanation import explain_declined, explain_unbuilt
+    from ...storage.backends.protocol import ENTRY_BYTES
+    from ...tracing.plan import Unsplittable
+    from ...tracing.transformed_dataset import TransformedDataset
+
+    dataset = dataset if transform is None else TransformedDataset(dataset, transform)
+    try:
+        with planning(dataset, short_side) as planner:
+            probe(planner, skip=True)  # A broken file is for the build to report.
+            plan = planner.plan()
+            nbytes = estimate(planner, plan, None, ENTRY_BYTES) * len(dataset)
+    except Unsplittable as reason:
+        return explain_declined(dataset, f"{reason}. {reason.fix}")
+    return explain_unbuilt(plan, len(dataset), int(nbytes), max_bytes, planner.sites.short_side)

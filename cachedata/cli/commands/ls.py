@@ -1,0 +1,72 @@
+"""`cachedata ls`: the caches in a root."""
+
+import argparse
+from datetime import datetime
+from typing import Any
+
+from ...runtime.machine import format_bytes
+from ...storage.remote import RemoteCache, caches_anywhere
+from ...storage.root import Cache, resolve_place
+from ..shared import Commands, add_command, add_place, place_of, show
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "ls",
+        run,
+        "list the caches in a root",
+        "Lists each cache with its state: ready, replaced (a later build took its place), stale (a "
+        "recomputed sample differed), building, unfinished, damaged, newer (a later release wrote it) or "
+        "unreadable. It looks at manifests and file sizes, and not at the source.",
+    )
+    add_place(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    entries = [describe(cache) for cache in caches_anywhere(place_of(arguments))]
+    rows = [("Name", "StateSnapshot", "Backend", "Samples", "Size", "BuildResult", "Dataset", "Cached steps")]
+    rows += [
+        (
+            entry["name"],
+            entry["state"],
+            "+".join(filter(None, (entry["backend"], entry["compression"]))),
+            "" if entry["samples"] is None else _samples(entry),
+            format_bytes(entry["nbytes"]),
+            (entry["created"] or "")[:16].replace("T", " "),
+            " ".join(filter(None, (entry["dataset"], entry["source"]))),
+            ", ".join(entry["cached"] + [f"short_side={entry['short_side']}"] * bool(entry["short_side"])),
+        )
+        for entry in entries
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if entries else []
+    size, root = format_bytes(sum(entry["nbytes"] for entry in entries)), resolve_place(place_of(arguments))
+    total = f"{len(entries)} cache{'s' * (len(entries) != 1)}, {size}, in {root}"
+    show(arguments, entries, "\n".join([*table, total]))
+    return 0
+
+
+def _samples(entry: dict[str, Any]) -> str:
+    return f"{entry['samples']:,}" + (f" of {entry['part_of']:,}" if entry["part_of"] else "")
+
+
+def describe(cache: Cache | RemoteCache) -> dict[str, Any]:
+    manifest = cache.manifest
+    return {
+        "name": cache.folder.name,
+        "path": str(cache.folder),
+        "state": cache.state,
+        "problem": cache.error and str(cache.error),
+        "nbytes": cache.nbytes,
+        "backend": manifest and manifest.backend,
+        "compression": manifest and manifest.compression,
+        "samples": manifest and manifest.length,
+        "part_of": manifest.total - len(manifest.all_skipped) if manifest and manifest.partial else None,
+        "short_side": manifest and manifest.short_side,
+        "skipped": manifest and len(manifest.all_skipped),
+        "created": manifest and datetime.fromtimestamp(manifest.created).astimezone().isoformat(),
+        "dataset": manifest and manifest.dataset,
+        "source": manifest and manifest.source,
+        "cached": [step for entry in manifest.transforms for step in entry["cached"]] if manifest else [],
+    }

@@ -1,0 +1,83 @@
+"""`cachedata prune`: removes caches, and nothing else."""
+
+import argparse
+import time
+from contextlib import nullcontext
+
+from ...errors import CacheError
+from ...runtime.machine import format_bytes
+from ...storage.lock import Busy, holding
+from ...storage.remote import RemoteCache, caches_anywhere, remove_remote
+from ...storage.root import Cache, remove
+from ..shared import Commands, add_command, add_place, at_least, place_of, show
+
+_USELESS = ("unfinished", "damaged", "stale", "replaced")
+#: Of the last two, we cannot tell which files are ours.
+_SPARED = ("building", "newer", "unreadable")
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "prune",
+        run,
+        "remove caches that are of no more use",
+        "Removes the caches that `cachedata ls` shows as unfinished, damaged, stale or replaced. It never "
+        "removes one that is being built, or a file that cachedata did not write.",
+    )
+    add_place(parser)
+    parser.add_argument("--all", action="store_true", help="remove the ready caches too")
+    parser.add_argument(
+        "--older-than", type=at_least(0), metavar="DAYS", help="remove those built longer ago than that too"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="say what would go, and remove nothing")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    removed, kept, lines = [], [], []
+    verb = "Would remove" if arguments.dry_run else "Removed"
+    for cache in caches_anywhere(place_of(arguments)):
+        entry = {"path": str(cache.folder), "state": cache.state, "nbytes": (nbytes := cache.nbytes)}
+        if _is_chosen(cache, arguments) and (arguments.dry_run or _remove(cache)):
+            removed.append((entry, nbytes))
+            others = ", but for files that are not cachedata's" * (not arguments.dry_run and _has_more(cache))
+            lines.append(f"{verb} {cache.folder} ({cache.state}, {format_bytes(nbytes)}){others}")
+        else:
+            kept.append(entry)
+            lines += [f"Kept {cache.folder} ({cache.state})"] * (cache.state != "ready")
+    total = sum(nbytes for _, nbytes in removed)
+    lines.append(f"{verb} {len(removed)} cache{'s' * (len(removed) != 1)}, {format_bytes(total)}.")
+    if ready := sum(entry["state"] == "ready" for entry in kept):
+        lines[-1] += (
+            f" Kept {ready} ready cache{'s' * (ready > 1)}, which only --all or --older-than removes."
+        )
+    result = {"dry_run": arguments.dry_run, "removed": [e for e, _ in removed], "kept": kept, "nbytes": total}
+    show(arguments, result, "\n".join(lines))
+    return 0
+
+
+def _has_more(cache: Cache | RemoteCache) -> bool:
+    return cache.folder.exists() if isinstance(cache, Cache) else bool(cache.folder.objects())
+
+
+def _is_chosen(cache: Cache | RemoteCache, arguments: argparse.Namespace) -> bool:
+    if cache.state in _SPARED or (isinstance(cache, Cache) and cache.folder.is_symlink()):
+        return False
+    days = (time.time() - cache.manifest.created) / 86400 if cache.manifest else 0
+    old = arguments.older_than is not None and days > arguments.older_than
+    return cache.state in _USELESS or arguments.all or old
+
+
+def _remove(cache: Cache | RemoteCache) -> bool:
+    """False if a build has taken it up since it was listed."""
+    if isinstance(cache, RemoteCache):
+        remove_remote(cache)
+        return True
+    try:
+        with holding(cache.folder) if cache.state == "unfinished" else nullcontext():
+            remove(cache.folder, cache.manifest)
+    except Busy:
+        return False
+    except OSError as error:
+        raise CacheError(f"{cache.folder} cannot be removed: {error}. Check its permissions.") from error
+    return True

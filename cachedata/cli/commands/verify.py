@@ -1,0 +1,84 @@
+"""`cachedata verify`: compares caches with their checksums."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from ...errors import CacheError, Damaged
+from ...storage.remote import RemoteCache, caches_anywhere
+from ...storage.root import Cache, refute, resolve_place
+from ...storage.urls import Url
+from ..shared import Commands, add_command, add_place, place_of, show
+
+_SHOWN = 20
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands,
+        "verify",
+        run,
+        "check caches for damage",
+        "Reads every sample, compares it with its checksum and names those that differ. It also says if a "
+        "source file has changed, which is not damage. Exits with 1 if a cache is damaged or cannot be read.",
+    )
+    add_place(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    place = place_of(arguments)
+    caches = caches_anywhere(place)
+    finished = [cache for cache in caches if cache.state not in ("building", "unfinished")]
+    if not finished:
+        raise (caches and caches[0].error) or CacheError(f"There is no cache in {resolve_place(place)}.")
+    results = [_verify(cache) for cache in finished]
+    show(arguments, results, "\n".join(map(_as_text, results)))
+    return 0 if all(result["ok"] for result in results) else 1
+
+
+def _verify(cache: Cache | RemoteCache) -> dict[str, Any]:
+    from ...runtime.progress import progress_bar
+    from ...storage.fetching import damaged_objects
+    from ...storage.sources import source_change
+    from ...storage.verify import damaged_files, damaged_samples
+
+    folder, manifest, error = cache.folder, cache.manifest, cache.error
+    files: list[str] = []
+    samples: list[int] = []
+    change = None
+    if manifest and not error and isinstance(folder, Url):
+        try:
+            with progress_bar(manifest.nbytes, shown=True, verb="verifying", in_bytes=True) as bar:
+                if files := damaged_objects(folder, manifest, bar.update):
+                    raise Damaged(f"checksums differ for {', '.join(files[:_SHOWN])}", folder)
+        except CacheError as problem:
+            error = problem
+    elif manifest and not error and isinstance(folder, Path):
+        try:
+            files = damaged_files(folder, manifest)
+            with progress_bar(manifest.length, shown=True, verb="verifying") as bar:
+                samples = damaged_samples(folder, manifest, bar.update)
+            if files or samples:
+                shown = ", ".join(map(str, samples[:_SHOWN])) + ", ..." * (len(samples) > _SHOWN)
+                names = [*files, *[f"sample{'s' * (len(samples) > 1)} {shown}"] * bool(samples)]
+                refute(folder, cause := f"checksums differ for {' and '.join(names)}")
+                raise Damaged(cause, folder)
+            change = source_change(folder, manifest, remember=False)
+        except CacheError as problem:
+            error = problem
+    return {
+        "path": str(folder),
+        "ok": error is None,
+        "problem": error and str(error),
+        "samples": manifest and manifest.length,
+        "partial": bool(manifest and manifest.partial),
+        "damaged_samples": samples,
+        "damaged_files": files,
+        "source_change": change,
+    }
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    change = f" Its source differs: {result['source_change']}." if result["source_change"] else ""
+    change = " It is partial: the others are computed in each epoch." * result["partial"] + change
+    return result["problem"] or f"{result['path']}: all {result['samples']:,} samples are intact.{change}"

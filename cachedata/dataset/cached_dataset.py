@@ -1,0 +1,299 @@
+"""CachedDataset: its arguments, and how it stands in for the dataset that it wraps."""
+
+import copy
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Self, SupportsIndex
+
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from ..batching.fetcher import BatchFetcher
+from ..builder.options import Options
+from ..builder.placing import placed
+from ..errors import CacheError, CacheWarning
+from ..runtime import pickling
+from ..runtime.progress import say
+from ..tracing.copies import shallow_copy, transform_reading
+from .change_tracker import ChangeTracker
+from .explanation import FOR_LABELS, Explanation
+from .opened import Stored, locate
+from .skipping import aligned, is_per_sample
+from .wrapping import Wrapping
+
+
+class CachedDataset(Wrapping, Dataset[Any]):
+    """A dataset whose deterministic work is done once, and whose random steps run in every epoch.
+
+    From equal global RNG states, `cached[i]` equals `dataset[i]` bit for bit. A dataset that cannot be
+    split safely runs uncached, with one CacheWarning. The constructor returns with the cache built or, on
+    disk, found: one whose cached steps, dataset and source files are as they are now. If you change the
+    dataset or its steps after that, cachedata's DataLoader sees it when the next epoch starts.
+
+    Args:
+        dataset: A map-style dataset. It is not changed, and its attributes are forwarded.
+        transform: Runs after the dataset's own, on the first element of a tuple or list sample, and on
+            any other sample whole.
+        only: The name of a loading method. Just its results are cached, and the rest of `__getitem__` runs
+            as written: for a dataset that cannot be split.
+        backend: "memory", "lmdb" or "zarr". Left out: memory without a `path`. With one, a cache of
+            either kind that is there already, or else lmdb; zarr with a URL or an `executor`.
+        path: A root that holds many caches, each in a subfolder. The default for lmdb and zarr is
+            $CACHEDATA_DIR, or else your cache folder. A cache at a URL, such as s3://bucket/caches, is
+            fetched into that default root once.
+        compression: "zstd" makes a smaller zarr cache, without loss, that is slower to read.
+        max_bytes: The most that the cache may take: a number, or text such as "20GB" or "1.5 GiB". The
+            samples that do not fit are computed in each epoch, with the same results.
+        short_side: Stores images downscaled to this, with their masks and boxes. It changes the samples.
+        on_error: "skip" leaves out samples that cannot be read. `explain().skipped` lists them.
+        num_workers: Processes for the build, and for the samples beyond `max_bytes` under a loader that has
+            none. Left out, all cores; 0 uses this process.
+        executor: A concurrent.futures.Executor, such as Dask's, whose workers write the shards to `path`.
+        progress: Whether to show a progress bar on stderr.
+
+    Raises:
+        CacheError: A sample fails to load or cannot be stored, the cache will not fit, or labels
+            might not line up under `short_side`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        transform: Callable[[Any], Any] | None = None,
+        *,
+        only: str | None = None,
+        backend: str | None = None,
+        path: str | os.PathLike[str] | None = None,
+        compression: str | None = None,
+        max_bytes: float | str | None = None,
+        short_side: int | None = None,
+        on_error: str = "raise",
+        num_workers: int | None = None,
+        executor: Executor | None = None,
+        progress: bool = True,
+    ) -> None:
+        _check_dataset(dataset)
+        self._options = Options.checked(backend, path, compression, on_error, num_workers, progress)
+        self._options = self._options.limited(max_bytes, short_side)
+        if only is not None and short_side is not None:
+            raise CacheError(
+                "short_side= cannot be used with only=, since the rest of __getitem__ may count on the "
+                "image's size. Resize in the loading method instead."
+            )
+        if only is not None and self._options.skip:
+            raise CacheError('only= cannot skip samples. Leave on_error="skip" out, or wrap a Subset.')
+        self._only, self._fetcher = only, BatchFetcher()
+        self._options = placed(self._options, executor)
+        self._wrap(dataset, transform)
+        # It cannot be pickled, and may be shut down by the time of another build.
+        self._options = replace(self._options, executor=None)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], transform: Callable[[Any], Any] | None = None) -> Self:
+        """A built cache, without its source. `path` is the cache's folder, or a root with just one.
+        From a URL, it is first fetched into the default root.
+
+        It yields what the cached steps gave. The steps that followed them are not stored: `explain()` names
+        them, and they belong in `transform`. Whether the source has changed since is not checked.
+
+        Raises:
+            CacheError: There is no cache, or several; or it is unfinished, partial, damaged or too new.
+        """
+        opened = cls.__new__(cls)
+        opened._fetcher = BatchFetcher()
+        opened._wrap(locate(path), transform)
+        if side := opened.explain().short_side:
+            say(f"this cache was built with short_side={side}, so its images are downscaled")
+        missing = [line for line in opened.explain()._lines if line.runs == "not stored"]
+        if transform is None and (steps := [line.step for line in missing if line.reason != FOR_LABELS]):
+            say(f"these steps are not stored in the cache, and belong in transform=: {', '.join(steps)}")
+        if steps := [line.step for line in missing if line.reason == FOR_LABELS]:
+            message = f"The labels in this cache have not been through {', '.join(steps)}"
+            warnings.warn(
+                f"{message}, and transform= does not reach them. Apply that yourself.", CacheWarning, 2
+            )
+        return opened
+
+    def explain(self) -> Explanation:
+        """Each step as cached, batched or per sample, with the reason; and the size of the cache."""
+        return self._explanation
+
+    def __len__(self) -> int:
+        # Samplers, schedulers and progress bars ask before the epoch starts.
+        self._follow_original()
+        resized = False
+        with suppress(Exception):  # The cache outlives a source that has been closed.
+            resized = len(self._wrapped) != self._source_length
+        if resized and get_worker_info() is None:
+            self._for_epoch()
+        return self._pipeline.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._pipeline.sample(index)
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[Any]], list[Any]]:
+        """The batched path for other loaders, keyed by one draw from torch's global generator.
+
+        It would bypass the `__getitem__` of a subclass, or of a wrapper that forwards its attributes to us,
+        so they do not get it.
+        """
+        if type(self).__getitem__ is not CachedDataset.__getitem__ or _is_forwarded("__getitems__"):
+            raise AttributeError("__getitems__")
+        return self._batched
+
+    def _batched(self, indices: Sequence[Any]) -> list[Any]:
+        return self._fetcher.samples(self._pipeline, indices)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_wrapped" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if self._is_added_transform(name):
+            return self._added
+        value = getattr(self._wrapped, name)
+        if self._kept is None or not is_per_sample(name, value, len(self._wrapped)):
+            return value
+        if name not in self._aligned:
+            self._aligned[name] = aligned(name, value, self._kept)
+        return self._aligned[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning to one of the dataset's attributes does so on a copy of it, and updates the cache."""
+        if (
+            name.startswith("_")
+            or "_wrapped" not in vars(self)
+            or name in vars(self)
+            or hasattr(type(self), name)
+        ):
+            super().__setattr__(name, value)
+        elif get_worker_info() is not None:
+            self._set_in_worker(name, value)
+        elif self._is_added_transform(name):
+            self._wrap(self._wrapped, value, rewired=True, replaced=self._added)
+        elif type(self._wrapped) is not Stored and hasattr(self._wrapped, name):
+            if self._kept is not None and is_per_sample(
+                name, getattr(self._wrapped, name), len(self._wrapped)
+            ):
+                raise CacheError(
+                    f"Some samples were skipped, so a new {name!r} would not line up with the dataset's. "
+                    "Set it on the dataset, and wrap that."
+                )
+            self._assign(name, value)
+        elif name == "transform" and self._explanation._lines:
+            warnings.warn(
+                f"{type(self._wrapped).__name__} has no `transform` of its own, so this changes no sample. "
+                "Set it on the dataset inside, or pass CachedDataset's transform=.",
+                CacheWarning,
+                stacklevel=2,
+            )
+            super().__setattr__(name, value)
+        elif name == "transform":
+            self._wrap(self._wrapped, value, rewired=True)
+        else:
+            super().__setattr__(name, value)
+
+    def _assign(self, name: str, value: Any) -> None:
+        self._follow_original()
+        before, old = self._wrapped, getattr(self._wrapped, name)
+        if reader := transform_reading(before if self._original is None else self._original[0], before, name):
+            raise CacheError(
+                f"`{reader}` reads {name!r} from the dataset that you wrapped, and an assignment here goes "
+                "to a copy. Set it on the dataset: cachedata's DataLoader sees it at the next epoch."
+            )
+        dataset = shallow_copy(before)
+        setattr(dataset, name, value)
+        # A setter may have changed anything.
+        alone = name in getattr(before, "__dict__", ()) and not hasattr(type(before), name)
+        rewired = (
+            alone
+            and self._change_tracker is not None
+            and self._leaves_the_data(self._change_tracker, name, old, value)
+        )
+        self._wrap(dataset, self._added, rewired, old)
+        if self._original is None and hasattr(before, "__dict__"):
+            self._original = before, dict(vars(before))
+
+    def _leaves_the_data(self, change_tracker: ChangeTracker, name: str, old: Any, new: Any) -> bool:
+        if self._loaded is not None:
+            return not change_tracker.reads(name)
+        # Of other datasets we do not know that they pass every sample through a transform if there is one.
+        known = type(self._wrapped).__getitem__.__module__.startswith("torchvision.datasets.")
+        optional = known and name == "transform"
+        swapped = (change_tracker.is_transform(old) or (optional and old is None)) and (
+            callable(new) or optional
+        )
+        return swapped or not change_tracker.reads(name)
+
+    def _set_in_worker(self, name: str, value: Any) -> None:
+        """As a `worker_init_fn` does. The dataset is this worker's own, and the cache is everyone's."""
+        if self._pipeline.store is not None and hasattr(self, name):
+            message = f"Setting {name!r} in a worker does not change cached samples. Set it before wrapping."
+            if callable(value):
+                raise CacheError(message)
+            warnings.warn(message, CacheWarning, stacklevel=3)
+        setattr(self._pipeline.source if self._is_added_transform(name) else self._wrapped, name, value)
+
+    def _is_added_transform(self, name: str) -> bool:
+        added = self._added is not None or type(self._wrapped) is Stored
+        return name == "transform" and added and getattr(self._wrapped, name, None) is None
+
+    def _cachedata_identity(self) -> Any:
+        """What stands for this object in the fingerprint of a dataset that holds it."""
+        path = self._explanation.path
+        return (
+            self._wrapped,
+            self._added,
+            self._kept,
+            path and path.name,
+            *filter(None, [self._explanation.short_side]),
+        )
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Lambdas, local classes and a notebook's definitions go by value, so that they can be spawned."""
+        if pickling.is_packing() or not pickling.needs_packing(self):
+            return super().__reduce_ex__(protocol)
+        return pickle.loads, (pickling.dumps(self),)
+
+    def __copy__(self) -> Self:
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        clone = memo[id(self)] = object.__new__(type(self))
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({type(self._wrapped).__name__}, {self._pipeline.length:,} samples)"
+
+
+def _is_forwarded(name: str) -> bool:
+    """Whether the attribute is being fetched for someone else: a near caller was passed its name."""
+    frame = sys._getframe(1).f_back
+    for _ in range(4):
+        if frame is None:
+            break
+        code = frame.f_code
+        if code.co_name in ("__getattr__", "__getattribute__"):
+            return True
+        if code.co_name == "<lambda>" and any(value is name for value in frame.f_locals.values()):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _check_dataset(dataset: Any) -> None:
+    indexable = hasattr(type(dataset), "__getitem__") and hasattr(type(dataset), "__len__")
+    if isinstance(dataset, str | bytes):
+        raise CacheError("CachedDataset takes a dataset, not a path. Try CachedDataset(ImageFolder(path)).")
+    if isinstance(dataset, IterableDataset) or not indexable:
+        raise CacheError(
+            f"{type(dataset).__name__} cannot be cached: that takes a dataset with __getitem__ and __len__. "
+            "cachedata.DataLoader loads an iterable dataset without the wrapper."
+        )

@@ -1,0 +1,210 @@
+"""What `CachedDataset.explain()` returns."""
+
+import html
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ..batching.partial import PartialStore
+from ..builder.options import Skipped
+from ..runtime.machine import format_bytes
+from ..storage.disk import DiskStore
+from ..storage.manifest import Manifest
+from ..tracing.plan import Plan
+from ..tracing.sites import Sites
+from ..transforms.steps import steps_of
+
+_SKIPPED_SHOWN = 10
+#: Translucent, to suit light and dark themes.
+_TINTS = {"cached": "#2e9e5b26", "batched": "#3b82f626", "per sample": "#e8a31726"}
+FOR_LABELS = "apply it to the labels yourself"
+
+
+class Line(NamedTuple):
+    transform: str
+    step: str
+    runs: Literal["cached", "batched", "per sample", "not stored"]
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """How each step runs, and why. It prints as a table."""
+
+    _lines: tuple[Line, ...]
+    _count: int
+    #: The size of the cache.
+    nbytes: int
+    _declined: str | None = None
+    #: "memory", "lmdb" or "zarr". None if nothing is cached.
+    backend: str | None = None
+    #: The cache's own folder, if it is on disk.
+    path: Path | None = None
+    compression: str | None = None
+    #: The samples that `on_error="skip"` left out: each has `index` (in the source), `file` and `error`.
+    skipped: tuple[Skipped, ...] = ()
+    #: Whether just one method is cached.
+    _only: bool = False
+    max_bytes: int | None = None
+    #: What the stored images are downscaled to.
+    short_side: int | None = None
+    #: The samples that are beyond `max_bytes`, and are computed in each epoch. With `only`, calls.
+    computed: int = 0
+
+    @property
+    def cached(self) -> list[str]:
+        """The names of the steps whose result is stored."""
+        return [line.step for line in self._lines if line.runs == "cached"]
+
+    @property
+    def live(self) -> list[str]:
+        """The names of the steps that run in each epoch."""
+        return [line.step for line in self._lines if line.runs in ("batched", "per sample")]
+
+    @property
+    def not_stored(self) -> list[str]:
+        """For an opened cache, the names of the steps that followed the stored ones when it was built."""
+        return [line.step for line in self._lines if line.runs == "not stored"]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        return {
+            "samples": self._count,
+            "nbytes": self.nbytes,
+            "max_bytes": self.max_bytes,
+            "computed": self.computed,
+            "short_side": self.short_side,
+            "backend": self.backend,
+            "compression": self.compression,
+            "path": self.path and str(self.path),
+            "uncached_because": self._declined,
+            "cached": self.cached,
+            "live": self.live,
+            "not_stored": self.not_stored,
+            "steps": [line._asdict() for line in self._lines],
+            "skipped": [entry._asdict() for entry in self.skipped],
+        }
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(len(row[column]) for row in rows) for column in range(4)]
+        table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return f"{table}\n{self._summary()}"
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            tint = _TINTS.get(cells[2], "none")
+            text = "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in cells)
+            return f'<tr style="background: {tint}">{text}</tr>'
+
+        head, *rows = self._rows()
+        body = "".join(row(cells, "td") for cells in rows)
+        summary = html.escape(self._summary()).replace("\n", "<br>")
+        return f"<table><thead>{row(head, 'th')}</thead><tbody>{body}</tbody></table><p>{summary}</p>"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        own = ("per sample", "") if self._declined else ("cached", "reading and decoding")
+        first = [] if self._only else [("", "(the dataset)", *own)]
+        return [("Transform", "Step", "Runs", "Why"), *first, *self._lines]
+
+    def _summary(self) -> str:
+        if self._declined:
+            return f"{self._count:,} samples, not cached: {self._declined}"
+        size = f"{format_bytes(self.nbytes)} in {self.backend}" + f" ({self.compression})" * bool(
+            self.compression
+        )
+        if self.backend is None:
+            size = f"about {format_bytes(self.nbytes)} once built"
+        summary = f"{self._count:,} samples, {size}" + f" at {self.path}" * bool(self.path)
+        if self.computed:
+            rest = "calls are made" if self._only else "samples are computed"
+            summary += (
+                f"\nmax_bytes is {format_bytes(self.max_bytes or 0)}, so {'about ' * (self.backend is None)}"
+                f"{self.computed:,} {rest} in each epoch, with the same results"
+            )
+        if self.short_side:
+            summary += (
+                f"\nshort_side={self.short_side}: larger images are stored downscaled. That changes what a "
+                "crop sees, so samples differ from the dataset's"
+            )
+        return f"{summary}\n{list_skipped(self.skipped)}" if self.skipped else summary
+
+
+def list_skipped(skipped: tuple[Skipped, ...]) -> str:
+    lines = [f'on_error="skip" left out {len(skipped):,} unreadable sample{"s" * (len(skipped) > 1)}:']
+    for index, file, error in skipped[:_SKIPPED_SHOWN]:
+        lines.append(f"  sample {index}{f' ({file})' if file else ''}: {error}")
+    if len(skipped) > _SKIPPED_SHOWN:
+        lines.append(f"  and {len(skipped) - _SKIPPED_SHOWN:,} more, which explain().skipped lists")
+    return "\n".join(lines)
+
+
+def explain_cache(plan: Plan, count: int, store: Any, skipped: list[Skipped]) -> Explanation:
+    explanation = Explanation(_lines(plan), count, store.nbytes, backend="memory", skipped=tuple(skipped))
+    if isinstance(store, PartialStore):
+        explanation, store = replace(explanation, computed=count - store.count), store.stored
+    if not isinstance(store, DiskStore):
+        return explanation
+    manifest = store.manifest
+    return replace(explanation, backend=manifest.backend, path=store.folder, compression=manifest.compression)
+
+
+def explain_opened(plan: Plan, store: Any) -> Explanation:
+    """`plan` has the transform that was passed to `open`, if any."""
+    manifest: Manifest = store.manifest
+    lines = []
+    for transform in manifest.transforms:
+        lines += [Line(transform["name"], step, "cached", "deterministic") for step in transform["cached"]]
+        place = FOR_LABELS if re.search("target|label", transform["name"]) else "belongs in transform="
+        lines += [Line(transform["name"], step, "not stored", place) for step in transform["live"]]
+    skipped = list(map(Skipped._make, manifest.all_skipped))
+    explanation = explain_cache(plan, manifest.total - len(skipped), store, skipped)
+    return replace(
+        explanation,
+        _lines=(*lines, *explanation._lines),
+        max_bytes=manifest.partial["max_bytes"] if manifest.partial else None,
+        short_side=manifest.short_side,
+        computed=explanation._count - manifest.length,
+    )
+
+
+def explain_only(method: str, results: Explanation, count: int) -> Explanation:
+    """`results` is that of the cache of the method's calls."""
+    first = Line("", method, "cached", "named in only=")
+    last = Line("", "__getitem__", "per sample", "all the rest runs as written")
+    return replace(results, _lines=(first, *results._lines, last), _count=count, _only=True)
+
+
+def explain_unbuilt(plan: Plan, count: int, nbytes: int, limit: int | None, side: int | None) -> Explanation:
+    """`nbytes` is what all samples would take."""
+    size = nbytes if limit is None else min(nbytes, limit)
+    computed = count - count * size // nbytes if nbytes else 0
+    return Explanation(_lines(plan), count, size, max_bytes=limit, short_side=side, computed=computed)
+
+
+def _lines(plan: Plan) -> tuple[Line, ...]:
+    lines = []
+    for cut in plan.values():
+        for place, (step, reason, obstacle) in enumerate(
+            zip(cut.steps, cut.reasons, cut.fallback_reasons, strict=True)
+        ):
+            if place < cut.at:
+                lines.append(Line(cut.name, step.name, "cached", reason))
+            elif obstacle:
+                lines.append(Line(cut.name, step.name, "per sample", f"{reason}; {obstacle}"))
+            else:
+                lines.append(Line(cut.name, step.name, "batched", reason))
+    return tuple(lines)
+
+
+def explain_declined(dataset: Any, cause: str) -> Explanation:
+    sites = Sites(dataset)
+    lines = [
+        Line(sites.names[site], step.name, "per sample", "the dataset is not split")
+        for site in sites.outer
+        for step in steps_of(sites.transforms[site])
+    ]
+    return Explanation(tuple(lines), len(dataset), 0, cause)

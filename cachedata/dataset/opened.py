@@ -1,0 +1,144 @@
+"""A cache on its own, without the dataset that it was built from."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..batching.pipeline import Pipeline
+from ..builder.build import planning
+from ..builder.probing import probe
+from ..errors import CacheError
+from ..runtime import rng
+from ..storage.disk import DiskStore
+from ..storage.fetching import copies_from, fetch, say_offline
+from ..storage.files import REFUTED
+from ..storage.manifest import Manifest
+from ..storage.remote import RemoteCache, remote_caches_at
+from ..storage.rewrite import redeferred
+from ..storage.root import Cache, caches_at, refutation, resolve_root
+from ..storage.stored_schemas import StoredSchemas
+from ..storage.urls import Unreachable, Url, is_url
+from ..tracing.plan import Plan, Unsplittable
+from ..tracing.transformed_dataset import TransformedDataset
+
+_AnyCache = TypeVar("_AnyCache", Cache, RemoteCache)
+
+
+class Stored:
+    """Stands where the dataset would."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+        if manifest.classes is not None:
+            self.classes = manifest.classes
+
+    def __len__(self) -> int:
+        return self._manifest.length
+
+    def __getitem__(self, index: Any) -> Any:
+        raise TypeError(f"A cache that is opened without its source takes whole numbers, not {index!r}.")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"A cache that is opened without its source has no attribute {name!r}.")
+
+    def _cachedata_identity(self) -> str:
+        return self._manifest.id
+
+
+def locate(path: Any, whole: bool = True) -> Stored:
+    """The cache at `path`: a cache's folder, or a root with just one. With `whole`, not a partial one."""
+    if is_url(path):
+        with rng.fork_rng():  # Network clients draw the pauses between their retries.
+            path = _local_copy(Url.of(path), whole)
+    cache = _the_one(caches_at(path), resolve_root(path), whole)
+    assert cache.manifest is not None
+    return Stored(cache.folder, cache.manifest)
+
+
+def _local_copy(url: Url, whole: bool) -> Path:
+    try:
+        caches = remote_caches_at(url)
+    except Unreachable:
+        if not (copies := [copy for copy in copies_from(url) if copy.state == "ready"]):
+            raise
+        say_offline(url)
+        # The URL may have been pruned since, and then no copy says that it replaces another.
+        copies.sort(key=lambda copy: copy.manifest.created if copy.manifest else 0)
+        copies = list({_kind(copy): copy for copy in copies}.values())
+        return _the_one(copies, copies[0].folder.parent, whole).folder
+    return fetch(_the_one(caches, url, whole), shown=True)
+
+
+def _kind(cache: Cache) -> str:
+    """Equal for builds that differ only in their source files."""
+    manifest = cache.manifest
+    return repr(manifest and (manifest.recipe["parts"], manifest.recipe["cuts"], manifest.partial))
+
+
+def _the_one(caches: list[_AnyCache], root: Path | Url, whole: bool) -> _AnyCache:
+    finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or caches[:1]
+    finished = [cache for cache in finished if cache.state not in ("replaced", "stale")] or finished
+    finished = [cache for cache in finished if not (cache.manifest and cache.manifest.partial)] or finished
+    if not finished:
+        raise CacheError(f"There is no cache in {root}. `cachedata build` makes one.")
+    if len(finished) > 1:
+        raise CacheError(
+            f"{root} holds {len(finished)} caches. Name the folder of one, such as {finished[0].folder}. "
+            f"`cachedata ls {root}` tells them apart."
+        )
+    (cache,) = finished
+    folder, manifest = cache.folder, cache.manifest
+    if cache.error:
+        raise cache.error
+    if cache.state == "stale" and isinstance(folder, Path):
+        raise CacheError(
+            f"The cache {folder} is known to be wrong: {refutation(folder)}. Build it again or, to use it as "
+            f"it is, remove {folder / REFUTED}."
+        )
+    if whole and manifest and manifest.partial:
+        raise CacheError(
+            f"The cache {folder} was built with max_bytes, and holds only the first {manifest.count:,} of "
+            f"{manifest.total:,} samples. Wrap the dataset with CachedDataset(dataset, path=..., "
+            f"max_bytes={manifest.partial['max_bytes']}), or build the cache without max_bytes."
+        )
+    return cache
+
+
+def open_pipeline(stored: Stored, transform: Callable[[Any], Any] | None) -> Pipeline:
+    """Every step of `transform` is live, since nothing is written."""
+    plain = Pipeline(stored, {}, _store(stored, []))
+    if plain.length:
+        plain.sample(0)  # What cannot be read without the source is refused now.
+    if transform is None or not plain.length:
+        return plain
+    return Pipeline(stored, _live_plan(plain, transform), _store(stored, [0]))
+
+
+def _store(stored: Stored, sites: list[int]) -> DiskStore:
+    folder, manifest = stored._folder, stored._manifest
+    joint = [transform["site"] for transform in manifest.transforms if transform["joint"]]
+    return DiskStore(folder, manifest, StoredSchemas(folder, manifest, (), partial(redeferred, joint, sites)))
+
+
+class _Samples:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._read, self._length = pipeline.sample, pipeline.length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Any:
+        return self._read(index)
+
+
+def _live_plan(plain: Pipeline, transform: Callable[[Any], Any]) -> Plan:
+    try:
+        with planning(TransformedDataset(_Samples(plain), transform)) as planner:
+            planner.sites.choose(planner.sites.insides, wide=False)  # The stored forms have one call.
+            probe(planner, skip=False)
+            (cut,) = planner.unproved_plan().values()
+    except Unsplittable as reason:
+        raise CacheError(f"The transform cannot be applied to this cache: {reason}.") from None
+    return {0: replace(cut, at=0, reasons=("passed to open",) * len(cut.steps), frozen=frozenset())}

@@ -1,0 +1,1 @@
+"""Reads users' objects and code, and detects randomness."""

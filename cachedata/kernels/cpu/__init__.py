@@ -1,0 +1,1 @@
+"""The fused CPU kernels: numba loops, a file for each primitive."""

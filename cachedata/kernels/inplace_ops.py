@@ -1,0 +1,146 @@
+"""The primitives that change images where they lie: colour, warp, blur, sharpen and patch.
+
+An edit follows a window, which has given the images planar memory of their own. So it keeps their size and
+dtype, and a sample that it was not chosen for costs nothing. Values are in the dtype's own scale.
+"""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
+
+
+class Backend(IntEnum):
+    """Whose arithmetic to follow. They round differently, and later steps would magnify that."""
+
+    PIL = 0
+    V1 = 1
+    V2 = 2
+
+
+@dataclass(frozen=True)
+class InPlaceOp:
+    #: bool [batch]
+    chosen: np.ndarray
+    #: float64 [batch, ...]: each kind of edit says what they mean.
+    numbers: np.ndarray
+
+    def part(self, samples: slice | np.ndarray) -> Self:
+        return replace(self, chosen=self.chosen[samples], numbers=self.numbers[samples])
+
+    def among(self, chosen: np.ndarray) -> Self:
+        return replace(self, chosen=self.chosen & chosen)
+
+
+class Op(IntEnum):
+    NONE = 0
+    BRIGHTNESS = 1
+    SATURATION = 2
+    HUE = 3
+    GREY = 4
+    POSTERIZE = 5
+    #: Inverts what is at or above the amount.
+    SOLARIZE = 6
+    #: Adds the amount, a whole number up to 128, to bytes below 128.
+    SOLARIZE_ADD = 7
+    # From here on, they measure the whole image first.
+    CONTRAST = 8
+    AUTOCONTRAST = 9
+    EQUALIZE = 10
+
+
+@dataclass(frozen=True)
+class Colour(InPlaceOp):
+    """A program of pointwise operations for each sample. `numbers` is [batch, slot, (Op, amount)].
+
+    SATURATION, HUE and GREY need three colours.
+    """
+
+    backend: Backend
+    #: How many channels are colours. The rest is PIL's alpha, which only HUE touches: it makes it opaque.
+    colours: int
+
+    def then(self, other: "Colour") -> "Colour":
+        programs = [edit.numbers * edit.chosen[:, None, None] for edit in (self, other)]
+        return replace(self, chosen=self.chosen | other.chosen, numbers=np.concatenate(programs, axis=1))
+
+
+#: Of red, green and blue in grey, by Backend.
+GREY_WEIGHTS = np.array(
+    [(19595 / 65536, 38470 / 65536, 7471 / 65536), *[(0.2989, 0.587, 0.114)] * 2], np.float32
+)
+#: Torchvision takes a float to a byte by multiplying with this, and truncating.
+TO_BYTES = 255.999
+
+
+class Interpolation(IntEnum):
+    NEAREST = 0
+    BILINEAR = 1
+    #: With Backend.PIL only.
+    BICUBIC = 2
+
+
+class Grid(IntEnum):
+    NONE = 0
+    #: From pixels counted from the result's centre, to places from -1 to 1.
+    AFFINE = 1
+    #: From pixels counted from its corner, to places from 0 to 2.
+    PERSPECTIVE = 2
+
+
+@dataclass(frozen=True)
+class Warp(InPlaceOp):
+    """`numbers` is a 3x3 matrix row by row, then the source's height and width, and the result's.
+
+    Source and result both lie in the image's top left corner. The matrix takes a result pixel's (x, y, 1) to
+    a place in the source, whose first pixel spans 0 to 1.
+
+    With a `grid`, it is instead that of torchvision's float32 sampling grid. Its rounding decides ties
+    between nearest neighbours, and a shear has whole rows of those.
+    """
+
+    interpolation: Interpolation
+    grid: Grid
+    #: PIL truncates and has a hard border. The others round, and fade to black and then into the fill.
+    backend: Backend
+    #: One value for each channel. None is black, with no second fading.
+    fill: tuple[float, ...] | None
+    #: Whether the grid's two products are added with one rounding.
+    fused: bool
+
+
+@dataclass(frozen=True)
+class Blur(InPlaceOp):
+    """Separable, with a mirrored border. `numbers` is [batch, axis, distance]: half of each kernel."""
+
+    #: Vertical and horizontal. Both are shorter than the image.
+    radii: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Sharpen(InPlaceOp):
+    """A blend with the image's 3x3 smoothing. `numbers` are the factors. Sides are at least 3."""
+
+    backend: Backend
+    colours: int
+
+
+@dataclass(frozen=True)
+class Patch(InPlaceOp):
+    """Puts `mean + sigma * noise` in a box. `numbers` is its top, left, height, width, and two 32-bit keys.
+
+    An image's `i`th pair of elements gets the normal deviates that `NOISE_ROUNDS` make of `i` and the keys.
+    """
+
+    #: One for each channel.
+    means: tuple[float, ...]
+    sigma: float = 0
+    #: Whether it is added to the pixels, or takes their place. For bytes it is truncated first.
+    adds: bool = False
+    #: Bytes wrap around otherwise.
+    clips: bool = False
+
+
+#: A round of the hash is `x = (x ^ x >> shift) * factor`, in 32 bits. Factors fit an int64 product.
+NOISE_ROUNDS = (16, 0x21F0AAAD), (15, 0x735A2D97), (15, 0x7FEB352D)

@@ -1,0 +1,120 @@
+"""Antialiased resampling for the torch kernel set.
+
+Each pass is one `embedding_bag`: a weighted sum of chosen rows. A matrix product would do the same with far
+more work, and in a precision that the caller's autocast and TF32 settings could change.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch.nn.functional import embedding_bag
+
+from ..param_buffer import ParamBuffer
+from ..primitives import Filter, Images, Window
+
+
+def resampler(
+    source: Images, window: Window, params: ParamBuffer
+) -> Callable[[torch.Tensor], tuple[torch.Tensor, None]]:
+    """From the flat source to NCHW, padded to the largest output."""
+    count, planes, lanes, dtype = len(source), source.planes, source.lanes, source.data.dtype
+    exact = torch.promote_types(dtype, torch.float32)
+    (height, width), widest = window.size.max(axis=1).tolist(), int(window.extent[1].max())
+    starts, firsts = _box_rows(source, window)
+    read_rows = _row_reader(starts, widest * lanes, params)
+    first_rows = params.add(firsts.reshape(count, planes, 1, 1))
+    first_columns = params.add(widest * np.arange(count).reshape(count, 1, 1, 1))
+    taps, (down, across) = _taps(window, exact, params)
+
+    def resample(data: torch.Tensor) -> tuple[torch.Tensor, None]:
+        pixels, weights = taps()
+
+        def blend(rows: torch.Tensor, firsts: int, axis: int, outputs: int, most: int) -> torch.Tensor:
+            places, shares = (
+                t.narrow(0, axis, 1).narrow(2, 0, outputs).narrow(3, 0, most) for t in (pixels, weights)
+            )
+            chosen = params[firsts] + places.transpose(0, 1)
+            shares = shares.transpose(0, 1).expand_as(chosen).reshape(-1, most)
+            return embedding_bag(chosen.reshape(-1, most), rows, mode="sum", per_sample_weights=shares)
+
+        tall = blend(read_rows(data).to(exact), first_rows, 0, height, down)
+        tall = (
+            tall.view(count, planes, height, widest, lanes).permute(0, 3, 1, 4, 2).reshape(count * widest, -1)
+        )
+        batch = (
+            blend(tall, first_columns, 1, width, across).view(count, width, -1, height).permute(0, 2, 3, 1)
+        )
+        if dtype == torch.uint8:
+            batch = (batch.clamp_(0, 255) if window.filter == Filter.BICUBIC else batch).add_(0.5)
+        return batch.to(dtype, memory_format=torch.contiguous_format), None
+
+    return resample
+
+
+def _box_rows(source: Images, window: Window) -> tuple[np.ndarray, np.ndarray]:
+    """Where each row of the boxes starts; and, for each plane of a box, the number of its first row."""
+    top, left = window.geometry[0]
+    strides = source.sizes[1] * source.lanes
+    corners = (source.offsets + top * strides + left * source.lanes)[:, None] + source.plane_offsets()
+    heights, strides = window.extent[0].repeat(source.planes), strides.repeat(source.planes)
+    firsts = heights.cumsum() - heights
+    starts = (corners.ravel() - firsts * strides).repeat(heights) + np.arange(heights.sum()) * strides.repeat(
+        heights
+    )
+    return starts, firsts
+
+
+def _row_reader(
+    starts: np.ndarray, length: int, params: ParamBuffer
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Rows are read to the longest's length. What follows a shorter one is rubbish that no tap touches."""
+    ticket, end = params.add(starts), int(starts.max()) + length
+
+    def read(data: torch.Tensor) -> torch.Tensor:
+        if end <= len(data):
+            return data.unfold(0, length, 1)[params[ticket]]
+        places = params[ticket].unsqueeze(1) + torch.arange(length, device=data.device)
+        return data[places.clamp_(max=len(data) - 1)]
+
+    return read
+
+
+def _taps(
+    window: Window, dtype: torch.dtype, params: ParamBuffer
+) -> tuple[Callable[[], tuple[torch.Tensor, torch.Tensor]], list[int]]:
+    """Makes source pixels within the box and their weights, as [2, batch, output, tap]; and each axis's taps.
+
+    Distances are whole numbers, in units of 1 / (2 * scaled) source pixels, so no device rounds them.
+    """
+    _, extent, scaled, origin, step, size = window.geometry
+    unit = 2 * np.maximum(extent, scaled)
+    reach = np.where(extent == scaled, scaled, unit * (2 if window.filter == Filter.BICUBIC else 1))
+    most = np.minimum(-(-reach // scaled), extent).max(axis=1).tolist()
+    first_centre, pixel = (2 * origin + 1) * extent + scaled, 2 * scaled
+    # For the first output: what gives its first tap, what gives its last, and its distance from pixel 0.
+    firsts = params.add((first_centre - np.array((reach, pixel - reach, pixel)))[..., None, None])
+    numbers = params.add(
+        np.array((2 * step * extent, size - 1, pixel, 0 * pixel, extent - 1))[..., None, None]
+    )
+    units = params.add(torch.from_numpy(unit[..., None, None]).to(dtype))
+    outputs, taps = params.add(np.arange(size.max())[:, None]), params.add(np.arange(max(most)))
+    ragged = (size != size.max()).any()
+
+    def make() -> tuple[torch.Tensor, torch.Tensor]:
+        apart, last_output, pixel, zero, last = params[numbers]
+        marks = params[firsts].addcmul(
+            apart, params[outputs].minimum(last_output) if ragged else params[outputs]
+        )
+        low, high = (marks[:2] // pixel).clamp_(zero, last)
+        wanted = low + params[taps]
+        distances = marks[2].addcmul(wanted, pixel, value=-1).abs_()
+        if window.filter == Filter.BILINEAR:
+            weights = params[units] - distances
+        else:
+            x = distances / params[units]
+            weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+        weights *= wanted <= high
+        return wanted.minimum(high), weights / weights.sum(dim=3, keepdim=True)
+
+    return make, most

@@ -1,0 +1,99 @@
+"""`Warp` in torch ops. Places are [batch, (x, y), row, column], so that one operation serves both axes."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from ..inplace_ops import Backend, Grid, Interpolation, Warp
+from ..param_buffer import ParamBuffer
+
+Tensor = torch.Tensor
+
+
+def warper(
+    edit: Warp, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer
+) -> Callable[[Tensor], Tensor]:
+    locate, exact = _locator(edit, sizes, params), np.float32 if edit.grid else np.float64
+    sides = edit.numbers[:, 10:8:-1, None, None].astype(exact)
+    bounds = params.add(np.array((0 * sides, np.nextafter(sides, 0))))
+    fill = params.add(torch.tensor(edit.fill or (0,), device="cpu").to(dtype).view(-1, 1, 1))
+
+    def run(batch: Tensor) -> Tensor:
+        def fetch(column: Tensor, row: Tensor) -> Tensor:
+            index = column.add(row, alpha=batch.shape[3]).expand_as(batch)
+            return batch.flatten(2).gather(2, index.flatten(2)).view_as(batch)
+
+        def bounded(places: Tensor) -> Tensor:
+            return places.clamp(*params[bounds])
+
+        def outside(places: Tensor, nearest: Tensor) -> Tensor:
+            return (places != nearest).any(1, keepdim=True)
+
+        places = locate()
+        if edit.interpolation == Interpolation.NEAREST:
+            nearest = bounded(places)
+            return torch.where(outside(places, nearest), params[fill], fetch(*nearest.long().split(1, dim=1)))
+        hard, first = edit.backend == Backend.PIL, (places - 0.5).floor_()
+        weights = _weights((places - 0.5 - first).float(), edit.interpolation)
+        taps = [first + tap for tap in range(1 - len(weights) // 2, 1 + len(weights) // 2)]
+        nearest_taps = [bounded(tap).long() for tap in taps]
+        if not hard:
+            weights = [w * (tap == near) for w, tap, near in zip(weights, taps, nearest_taps, strict=True)]
+        total = batch.new_zeros(batch.shape, dtype=torch.float32)
+        for rows, down in zip(nearest_taps, weights, strict=True):
+            for columns, across in zip(nearest_taps, weights, strict=True):
+                values = fetch(columns[:, :1], rows[:, 1:])
+                total.addcmul_(values, down[:, 1:] * across[:, :1])
+        if hard:  # PIL truncates in float64. The margin keeps float32 from ending just below a whole number.
+            total = total.add_(1e-3).clamp_(0, 255).to(dtype)
+            return torch.where(outside(places, bounded(places)), params[fill], total)
+        if edit.fill is not None:
+            across, down = (weights[0] + weights[1]).split(1, dim=1)
+            total = (total - params[fill]) * (across * down) + params[fill]
+        return total.add_(0.5).to(dtype) if dtype == torch.uint8 else total
+
+    return run
+
+
+def _weights(share: Tensor, interpolation: Interpolation) -> list[Tensor]:
+    """Of each tap. PIL's warps use the cubic convolution kernel with a = -1."""
+    rest = 1 - share
+    if interpolation == Interpolation.BILINEAR:
+        return [rest, share]
+    both = share * rest
+    return [-both * rest, rest.addcmul(both, rest), share.addcmul(both, share), -both * share]
+
+
+def _locator(edit: Warp, sizes: np.ndarray, params: ParamBuffer) -> Callable[[], Tensor]:
+    """Makes each result pixel's place in the source. A degenerate matrix gives places outside it."""
+    exact = np.float32 if edit.grid else np.float64
+    numbers: np.ndarray = edit.numbers.astype(exact)
+    matrices, sides, out_sides = numbers[:, :9].reshape(-1, 3, 3), numbers[:, 10:8:-1], numbers[:, :10:-1]
+    divides = edit.grid == Grid.PERSPECTIVE or (matrices[:, 2] != (0, 0, 1)).any()
+    finite = not (divides or edit.grid) and np.isfinite(matrices).all()
+    terms = params.add(matrices[:, : 3 if divides else 2].transpose(2, 0, 1)[..., None, None])
+    origins = {Grid.NONE: 0 * sides, Grid.AFFINE: (1 - out_sides) / 2, Grid.PERSPECTIVE: 0 * sides + 0.5}[
+        edit.grid
+    ]
+    height, width = sizes.max(axis=1)
+    columns = params.add(origins[:, 0, None, None, None] + np.arange(width, dtype=exact))
+    rows = params.add(origins[:, 1, None, None, None] + np.arange(height, dtype=exact)[:, None])
+    to_pixels = params.add(np.array((0 * sides - 0.5, sides / 2))[..., None, None])
+
+    def locate() -> Tensor:
+        (across, down, shift), x, y = params[terms], params[columns], params[rows]
+        if edit.grid:
+            places = ((x * across).addcmul(y, down) if edit.fused else x * across + y * down) + shift
+        else:
+            places = shift.addcmul(y, down).addcmul(x, across)
+        if divides:
+            places = places[:, :2] / places[:, 2:]
+        if edit.grid:
+            offset, scale = params[to_pixels]
+            places = offset.addcmul(
+                (places - 1 if edit.grid == Grid.PERSPECTIVE else places) + 1, scale
+            ).round_()
+        return places if finite else places.nan_to_num_(-2, -2, -2)
+
+    return locate

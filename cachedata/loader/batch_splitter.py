@@ -1,0 +1,59 @@
+"""Hands out, one by one, small batches that the CPU made together."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+
+from ..batching.batch import Joined, Joining
+from .iterator import Producer
+from .structure import Structure
+
+#: A small batch costs more in Python than in its kernels. These also bound what a kept batch holds on to.
+ON_CPU = Joining(nbytes=32 << 20, batches=16)
+#: A tensor of fewer bytes for each batch is copied: labels are often kept.
+_COPIED = 32 << 10
+
+
+class BatchSplitter:
+    """Each batch's tensors are made when it is due, so that they take on no earlier inference mode."""
+
+    def __init__(self, producer: Producer) -> None:
+        self._producer = producer
+        self._batches: Iterator[Any] = iter(())
+        self._left = 0
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._left and self._producer.exhausted
+
+    def next(self) -> Any:
+        if not self._left:
+            self._batches = iter(())
+            if type(made := self._producer.next()) is not Joined:
+                return made
+            structure = Structure(made.batch, unfinished=True)
+            spans = list(pairwise(accumulate(made.sizes, initial=0)))
+            parts = zip(*(_parts(leaf, spans) for leaf in structure.leaves), strict=True)
+            self._batches, self._left = map(structure.rebuilt, parts), len(spans)
+        self._left -= 1
+        return next(self._batches)
+
+    def pause(self) -> None:
+        self._producer.pause()
+
+    def close(self) -> None:
+        self._producer.close()
+        self._batches, self._left = iter(()), 0
+
+
+def _parts(tensor: torch.Tensor, spans: list[tuple[int, int]]) -> Iterator[torch.Tensor]:
+    """Through numpy, so that each has a storage of its own, which reaches nothing of the others."""
+    try:
+        array = tensor.numpy()
+    except TypeError:  # Numpy lacks the dtype.
+        return (tensor[start:end].clone() for start, end in spans)
+    if array.nbytes < _COPIED * len(spans):
+        return (torch.from_numpy(array[start:end].copy("K")) for start, end in spans)
+    return (torch.from_numpy(array[start:end]) for start, end in spans)

@@ -1,0 +1,98 @@
+"""The iterator over one epoch."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from ..runtime.processes import WorkersLost
+from .epoch_state import EpochState
+from .state import LoaderState
+
+
+class Producer(Protocol):
+    @property
+    def exhausted(self) -> bool:
+        """Whether the batch just made is known to be the last."""
+
+    def next(self) -> Any: ...
+
+    def pause(self) -> None:
+        """Ends all threads and processes, but can go on."""
+
+    def close(self) -> None: ...
+
+
+class DataLoaderIter:
+    """Starts at the first `next()`, and cleans up at the last batch, at an error, or when dropped.
+
+    Frameworks call `iter()` before `set_epoch`, and never ask for the batch after the last.
+    As under the stock loader, a caller who catches an error can go on to the next batch.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Producer],
+        length: Callable[[], int],
+        loader_state: LoaderState,
+        epoch_state: EpochState,
+    ) -> None:
+        self._start: Any = start
+        self._length, self._loader_state, self._epoch_state = length, loader_state, epoch_state
+        self._producer: Producer | None = None
+        #: Whether the batch that is due has failed. It is passed over only if the caller goes on.
+        self._failed = False
+        self._pid = os.getpid()
+
+    def __iter__(self) -> "DataLoaderIter":
+        return self
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __next__(self) -> Any:
+        epoch_state, clock = self._epoch_state, self._epoch_state.clock
+        if self._start is not None:
+            self._producer = self._start()
+            self._start = None
+        elif self._producer is None:
+            clock.stop()
+            raise StopIteration
+        else:
+            clock.wait()
+        self._loader_state.epoch_state = epoch_state
+        if self._failed:
+            self._failed = False
+            epoch_state.hand_over()
+        try:
+            batch = self._producer.next()
+        except StopIteration:
+            epoch_state.complete = clock.completed = True
+            self.close()
+            raise
+        except BaseException as error:
+            self._failed = isinstance(error, Exception) and not isinstance(error.__cause__, WorkersLost)
+            # The traceback keeps this iterator alive, in a notebook for ever.
+            self._producer.pause()
+            clock.stop()
+            raise
+        samples = epoch_state.count(batch)
+        if self._producer.exhausted:
+            epoch_state.complete = True
+            self._end()
+        clock.hand_over(samples, epoch_state.complete)
+        return batch
+
+    def close(self) -> None:
+        self._epoch_state.clock.stop()
+        self._loader_state.leave(self._epoch_state)
+        self._end()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then threads and workers have ended, and modules may be empty.
+            self.close()
+
+    def _end(self) -> None:
+        producer, self._producer, self._start = self._producer, None, None
+        if producer is not None and os.getpid() == self._pid:
+            producer.close()

@@ -1,0 +1,188 @@
+"""Turns values into a record, exactly and without pickle."""
+
+import dataclasses
+import enum
+import struct
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.tv_tensors import TVTensor
+
+from . import pil
+from .layout import ALIGN, Record, Schema, make_schema
+
+_INT64 = range(-(2**63), 2**63)
+_DEEPEST = 100
+_USUAL = np.ndarray, torch.Tensor, Image.Image, dict, list
+_IN_NUMPY = frozenset({torch.uint8, torch.int32, torch.int64, torch.float32})
+
+
+class Unstorable(Exception):
+    """A value that no record can hold."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+        self.field = ""
+
+
+class ChangedSince(Exception):
+    """An object was added, then changed, then added again: no single copy can stand for both."""
+
+
+class Encoder:
+    """Builds one record. `add` copies a value as it is at that moment.
+
+    Objects whose `id` is in `refs` are not stored: the reader fills them in.
+    """
+
+    def __init__(self, refs: Mapping[int, Any] | None = None) -> None:
+        self._refs = {} if refs is None else refs
+        self._words: list[int] = []
+        self._offset_words: list[int] = []
+        self._payloads: list[bytes] = []
+        self._size = 0
+        self._depth = 0
+        # Holding each object keeps its id from being reused.
+        self._seen: dict[int, tuple[int, Any, int, int, int, int]] = {}
+        self._objects = 0
+
+    def finish(self, children: Iterable[Schema]) -> Record:
+        words = list(self._words)
+        for place in self._offset_words:
+            words[place] += ALIGN * len(words)
+        header = struct.pack(f"{len(words)}q", *words)
+        return Record(
+            make_schema(("record", len(words), tuple(children), 0)), b"".join([header, *self._payloads])
+        )
+
+    def add(self, value: Any) -> Schema:
+        cls = type(value)
+        if cls in _USUAL:
+            return self._once(value)
+        if cls is tuple:
+            return make_schema(("sequence", cls, self._children(enumerate(value), "[{!r}]"), 0))
+        if cls is bool or (cls is int and value in _INT64):
+            return self._node(cls.__name__, None, int(value))
+        if id(value) in self._refs:
+            return make_schema(("hole", self._refs[id(value)], (), 0))
+        if cls is float:
+            return self._node("float", None, *struct.unpack("q", struct.pack("d", value)))
+        if value is None or isinstance(value, enum.Enum | torch.dtype):
+            return Schema("const", value)
+        if cls in (int, complex, str, np.str_) or isinstance(value, PurePath):
+            text = str(value).encode(errors="surrogatepass")
+            return self._payload("text", cls, text, len(text))
+        if cls is bytes:
+            return self._payload("bytes", cls, value, len(value))
+        if isinstance(value, np.generic):
+            return self._array("scalar", np.asarray(value))
+        if cls is torch.Size or (isinstance(value, tuple) and hasattr(cls, "_make")):
+            return Schema("sequence", cls, self._children(enumerate(value), "[{!r}]"))
+        return self._once(value)
+
+    def _once(self, value: Any) -> Schema:
+        if id(value) in self._seen:
+            number, _, *span = self._seen[id(value)]
+            fresh = Encoder(self._refs)
+            fresh._mutable(value)
+            if fresh._content(0, len(fresh._words), 0, len(fresh._payloads)) != self._content(*span):
+                raise ChangedSince(type(value).__name__)
+            return Schema("again", number)
+        word, payload = len(self._words), len(self._payloads)
+        schema = self._mutable(value)
+        self._seen[id(value)] = (self._objects, value, word, len(self._words), payload, len(self._payloads))
+        self._objects += 1
+        return schema
+
+    def _content(self, word: int, end_word: int, payload: int, end_payload: int) -> tuple[Any, ...]:
+        offsets = set(self._offset_words)
+        numbers = [self._words[place] for place in range(word, end_word) if place not in offsets]
+        return numbers, self._payloads[payload:end_payload]
+
+    def _mutable(self, value: Any) -> Schema:
+        cls = type(value)
+        if isinstance(value, Image.Image):
+            pixels, extras = value.tobytes(), pil.pack_extras(value)
+            schema = self._payload("pil", value.mode, pixels, value.height, value.width, len(pixels))
+            self._payload("pil", None, extras, len(extras))
+            return schema
+        if cls is torch.Tensor:
+            return self._tensor(value)
+        if isinstance(value, TVTensor):
+            plain = self._tensor(value.as_subclass(torch.Tensor))
+            return Schema("typed", (cls, tuple(vars(value))), (plain, *self._children(vars(value).items())))
+        if cls in (np.ndarray, np.memmap):
+            return self._array("array", value)
+        if cls is list:
+            return self._list(value)
+        if cls in (dict, OrderedDict):
+            return Schema("mapping", (cls, tuple(value)), self._children(value.items(), "[{!r}]"))
+        if cls is SimpleNamespace or dataclasses.is_dataclass(cls):
+            names = tuple(getattr(value, "__dict__", None) or getattr(cls, "__slots__", ()))
+            return Schema("object", (cls, names), self._children((n, getattr(value, n)) for n in names))
+        raise Unstorable(f"a {cls.__module__}.{cls.__qualname__}".replace("builtins.", ""))
+
+    def _list(self, value: list[Any]) -> Schema:
+        # Token lists come in every length, and should not need a form for each.
+        types = set(map(type, value))
+        if types == {float} or (types == {int} and min(value) in _INT64 and max(value) in _INT64):
+            dtype = "float64" if types == {float} else "int64"
+            return self._payload("numbers", dtype, np.array(value, dtype).tobytes(), len(value))
+        return Schema("sequence", list, self._children(enumerate(value), "[{!r}]"))
+
+    def _tensor(self, tensor: torch.Tensor) -> Schema:
+        if tensor.requires_grad:
+            raise Unstorable("a tensor that requires grad")
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            raise Unstorable("a tensor that is not dense and on the CPU")
+        if tensor.dtype in _IN_NUMPY and tensor.is_contiguous() and not tensor.is_neg():
+            array = tensor.numpy()
+            if array.ndim != 3 or array.strides[0] >= array.strides[2]:
+                return self._payload(
+                    "tensor", (tensor.dtype, array.ndim, False), array.tobytes(), *array.shape
+                )
+        # Kept as it lies, because torch picks kernels by strides and their results differ in the last bit.
+        hwc = tensor.ndim == 3 and tensor.stride(0) < tensor.stride(2) < tensor.stride(1)
+        dense = (tensor.permute(1, 2, 0) if hwc else tensor).resolve_conj().resolve_neg()
+        flat = dense.contiguous().as_strided((tensor.numel(),), (1,))
+        data = flat.view(torch.uint8).numpy().tobytes()
+        return self._payload("tensor", (tensor.dtype, tensor.ndim, hwc), data, *tensor.shape)
+
+    def _array(self, tag: str, array: np.ndarray) -> Schema:
+        if array.dtype.hasobject:
+            raise Unstorable("a numpy array of objects")
+        return self._payload(tag, (array.dtype, array.ndim), array.tobytes(), *array.shape)
+
+    def _children(self, items: Iterable[tuple[Any, Any]], spelling: str = ".{}") -> tuple[Schema, ...]:
+        if self._depth == _DEEPEST:
+            raise Unstorable(f"nested more than {_DEEPEST} deep, or contains itself")
+        self._depth += 1
+        schemas = []
+        for key, child in items:
+            try:
+                schemas.append(self.add(child))
+            except Unstorable as error:
+                error.field = spelling.format(key) + error.field
+                raise
+        self._depth -= 1
+        return tuple(schemas)
+
+    def _payload(self, tag: str, meta: Any, data: bytes, *words: int) -> Schema:
+        self._offset_words.append(len(self._words))
+        schema = self._node(tag, meta, self._size, *words)
+        padding = -len(data) % ALIGN
+        self._payloads += (data, bytes(padding))
+        self._size += len(data) + padding
+        return schema
+
+    def _node(self, tag: str, meta: Any, *words: int) -> Schema:
+        schema = make_schema((tag, meta, (), len(self._words)))
+        self._words += words
+        return schema

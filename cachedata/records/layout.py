@@ -1,0 +1,124 @@
+"""The record layout, and the protocol of a store.
+
+A record is one sample's bytes: a header of int64 *words*, then payloads, each at a multiple of 8.
+Its `Schema` says how to read it. Forms hold what many samples share (structure, dtypes, image modes) and
+words hold what differs (numbers, sizes, payload offsets), so a whole dataset usually has one form,
+and a batch's labels and image positions come from a single look-up.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+ALIGN = 8
+
+
+class Schema(NamedTuple):
+    """One node of a record's structure. `word` is the place of its first word in the header.
+
+    | tag                    | meta                        | words                           |
+    |------------------------|-----------------------------|---------------------------------|
+    | const                  | the value                   |                                 |
+    | bool, int, float       |                             | the value's bits                |
+    | text, bytes            | class                       | offset, length                  |
+    | numbers                | "int64" or "float64"        | offset, length                  |
+    | scalar, array          | dtype, dimensions           | offset, shape                   |
+    | tensor                 | dtype, dimensions, HWC?     | offset, shape                   |
+    | pil                    | mode                        | offset, height, width, length;  |
+    |                        |                             | offset and length of the extras |
+    | sequence               | class                       | children only                   |
+    | mapping, object, typed | class, keys                 | children only                   |
+    | hole                   | a Hole                      | (filled in by the reader)       |
+    | again                  | number of an earlier object |                                 |
+
+    "typed" is a tv_tensor: the plain tensor, then its attributes. A mutable object that occurs twice is
+    stored once, and "again" after that. The root is a "record", whose meta is the header's length.
+    """
+
+    tag: str
+    meta: Any = None
+    children: tuple["Schema", ...] = ()
+    word: int = 0
+
+    def walk(self) -> Iterator["Schema"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+#: A Form from a tuple of all four fields, in half the time. A build makes several for each sample.
+make_schema: Callable[[tuple[Any, ...]], Schema] = partial(tuple.__new__, Schema)
+
+
+class Pick(NamedTuple):
+    """`result[key]`, or, when the dataset unpacked `length` values, the `key`th of them.
+
+    A string with a `length` is one of the keys of a dict that has so many.
+    """
+
+    key: int | str
+    length: int | None = None
+
+
+class ResultRef(NamedTuple):
+    """Where in a sample the result of a deferred call lands."""
+
+    call: int
+    path: tuple[Pick, ...] = ()
+
+    def picked(self, value: Any) -> Any:
+        """The part of the call's result that lands here."""
+        for key, length in self.path:
+            if length is not None and len(value := value if type(key) is str else tuple(value)) != length:
+                raise ValueError(f"the transform returned {len(value)} values, not {length}")
+            value = value[key]
+        return value
+
+
+class Record(NamedTuple):
+    schema: Schema
+    data: bytes
+
+
+@dataclass
+class RecordBatch:
+    """Some records of one form, as they lie in a store's buffer."""
+
+    schema: Schema
+    data: np.ndarray
+    starts: np.ndarray
+    #: int64 [word, row]
+    words: np.ndarray
+
+    @classmethod
+    def at(cls, schema: Schema, data: np.ndarray, starts: np.ndarray) -> "RecordBatch":
+        return cls(
+            schema, data, starts, data.view(np.int64).take(starts // ALIGN + np.arange(schema.meta)[:, None])
+        )
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def part(self, rows: slice) -> "RecordBatch":
+        return RecordBatch(self.schema, self.data, self.starts[rows], self.words[:, rows])
+
+
+class Store(Protocol):
+    @property
+    def schemas(self) -> Sequence[Schema]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def buffer(self) -> np.ndarray | None:
+        """The `data` of all its rows, if that is always the same array. Only then can it live on a GPU."""
+
+    def schema_ids(self, indices: np.ndarray) -> np.ndarray:
+        """For each sample, the place of its form in `schemas`."""
+
+    def rows(self, indices: np.ndarray) -> RecordBatch:
+        """The records of samples that share a form. Callers must not write to them."""

@@ -1,0 +1,124 @@
+"""Pickles lambdas, local classes and what a notebook defines, which a spawned process could not import."""
+
+import inspect
+import io
+import pickle
+import sys
+import threading
+from collections import ChainMap
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+_state = threading.local()
+
+
+def is_packing() -> bool:
+    """Whether this thread is inside `dumps`, so that nothing more need be done."""
+    return getattr(_state, "packing", False)
+
+
+def dumps(value: Any, between_processes: bool = False) -> bytes:
+    """For `pickle.loads`. What can be imported goes by its name, as ever, and the rest by value."""
+    with _packing(), io.BytesIO() as file:
+        _Pickler(file, between_processes or get_spawning_popen() is not None).dump(value)
+        return file.getvalue()
+
+
+def dumps_for_cluster(value: Any) -> bytes:
+    """For a process that has another `__main__`, and the same files."""
+    with _packing(), io.BytesIO() as file:
+        _ClusterPickler(file).dump(value)
+        return file.getvalue()
+
+
+def needs_packing(value: Any) -> bool:
+    """Whether it leads to a function or a class that another process could not import."""
+    scout = _Scout()
+    with _packing(), suppress(Exception):  # The real pickler will say what is wrong.
+        scout.dump(value)
+    return scout.found
+
+
+@contextmanager
+def _packing() -> Iterator[None]:
+    outer, _state.packing = is_packing(), True
+    try:
+        yield
+    finally:
+        _state.packing = outer
+
+
+class _ClusterPickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A mapped array goes as its file's name. Pickle would send all that is in the file."""
+        whole = value
+        while issubclass(type(whole), np.ndarray) and isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        if type(whole) is not np.memmap or not whole.filename or whole.mode == "c" or not value.size:
+            return super().reducer_override(value)
+        start = whole.offset + value.ctypes.data - whole.ctypes.data
+        return _mapped, (whole.filename, type(value), value.shape, value.dtype, start, value.strides)
+
+
+def _mapped(file: str, cls: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(file, mode="r"), start, strides).view(cls)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, between_processes: bool) -> None:
+        # With these, tensors and shared values stay shared.
+        sharing = ForkingPickler(file).dispatch_table if between_processes else {}
+        self.dispatch_table = ChainMap(dict(sharing), cloudpickle.Pickler.dispatch_table)
+        super().__init__(file)
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_code(value) and value.__module__ == "__main__" and _is_importable(value):
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+class _Scout(pickle.Pickler):
+    found = False
+
+    def __init__(self) -> None:
+        super().__init__(self)
+
+    def write(self, data: Any) -> None:
+        """Nothing is kept."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_code(value):
+            self.found |= not _is_importable(value)
+            return NotImplemented
+        # These are large, or hand over a descriptor each time that they are pickled.
+        is_handle = type(value).__module__.startswith(("multiprocessing.", "cachedata.storage.memory"))
+        return (int, ()) if is_handle or isinstance(value, np.ndarray | torch.Tensor) else NotImplemented
+
+
+def _is_code(value: Any) -> bool:
+    return type(value) is FunctionType or issubclass(type(value), type)
+
+
+def _is_importable(code: Any) -> bool:
+    module = sys.modules.get(code.__module__)
+    found: Any = module
+    for name in code.__qualname__.split("."):
+        found = getattr(found, name, None)
+    if found is not code:
+        return code.__module__ == "builtins"
+    if code.__module__ != "__main__":
+        return True
+    if not getattr(module, "__file__", None):
+        return False
+    try:  # A spawned process runs the script again, but not what is under `if __name__ == "__main__"`.
+        return "." in code.__qualname__ or not inspect.getsourcelines(code)[0][0][0].isspace()
+    except (OSError, TypeError):
+        return True

@@ -1,0 +1,37 @@
+"""Sizes in bytes: their limit, and the ways in which people write `max_bytes`."""
+
+import math
+import re
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from ..errors import CacheError
+
+#: The limit for every count, size and offset in a cache.
+LARGEST = 1 << 48
+_SIZE = re.compile(
+    r"(?P<number>(?:[1-9]\d{0,2}(?:,\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?|\.\d+)(?P<exponent>e\+?\d\d?)?"
+    r"\s*(?:(?P<prefix>[kmgtp])(?P<binary>i)?|(?P<word>kilo|mega|giga|tera|peta)(?=byte))?(?:b|bytes?)?"
+)
+
+
+def parse_bytes(size: Any, name: str = "max_bytes") -> int | None:
+    """None for no limit. "GB" and "G" count in thousands, "GiB" and "Gi" in 1024s, in any case of letter."""
+    number: Any = None
+    if size is None:
+        return None
+    if isinstance(size, str) and (parts := _SIZE.fullmatch(size.strip().lower())):
+        power = " kmgtp".index((parts["prefix"] or parts["word"] or " ")[0])
+        number = Decimal(parts["number"].replace(",", "") + (parts["exponent"] or ""))
+        number *= (1024 if parts["binary"] else 1000) ** power
+    elif isinstance(size, Real) and not isinstance(size, bool):
+        number = size
+    if number == math.inf:
+        return None
+    # Half a byte was meant as half of the dataset.
+    if number is None or not (number == 0 or number >= 1):
+        raise CacheError(
+            f'{name} is {size!r}. Pass a number of bytes, or a size such as "20GB" or "1.5 GiB".'
+        )
+    return int(number)

@@ -1,0 +1,1 @@
+"""The lmdb and zarr back ends."""

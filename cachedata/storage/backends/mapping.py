@@ -1,0 +1,107 @@
+"""Maps many files side by side, so that the kernels see one flat buffer."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import Damaged
+from ..manifest import Manifest, unreadable
+
+# Python's mmap cannot choose an address, and keeps a descriptor open for each file.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_MAP_FIXED = 0x10
+_MAP_FAILED = ctypes.c_void_p(-1).value
+#: Linux silently cuts a request short at a limit of the device's, which is seldom below this.
+_SURELY_READ = 128 << 10
+
+
+class MappedFiles:
+    """`data` holds file `n` from `bases[n]`. It stays valid as long as any view of it lives.
+
+    The pages are read-only, so they count against no memory limit. The array does not say so, because torch
+    warns about read-only arrays and numba compiles them separately. Writing to it ends the process.
+    """
+
+    def __init__(self, folder: Path, manifest: Manifest, names: list[str]) -> None:
+        if missing := [name for name in names if name not in manifest.files]:
+            raise Damaged(f"the manifest does not list {missing[0]}", folder)
+        self._folder, self._names = folder, names
+        self._paths = [os.fspath(folder / name) for name in names]
+        self.sizes = np.array([manifest.files[name][0] for name in names], np.int64)
+        spans = self.sizes + -self.sizes % mmap.PAGESIZE
+        self.bases = spans.cumsum() - spans
+        self._inodes: list[int] = []
+        self._asked: np.ndarray | None = None
+        total = int(spans.sum()) + mmap.PAGESIZE
+        try:
+            address = _map(None, total, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
+            memory: Any = (ctypes.c_uint8 * total).from_address(address)
+            weakref.finalize(memory, _libc.munmap, address, total).atexit = False
+            for number, base in enumerate(self.bases.tolist()):
+                self._map_file(number, address + base)
+        except FileNotFoundError as error:
+            raise Damaged(f"{error.filename} is missing", folder) from None
+        except OSError as error:
+            raise unreadable(folder, error) from error
+        self.data = np.frombuffer(memory, np.uint8)
+
+    def check(self, numbers: Iterable[int]) -> None:
+        """Raises Damaged if a file was cut short since it was mapped: reading it would give SIGBUS."""
+        for number in numbers:
+            try:
+                status = os.stat(self._paths[number])
+            except OSError:  # A file that was moved or removed stays whole for those who have mapped it.
+                continue
+            if status.st_size < self.sizes[number] and status.st_ino == self._inodes[number]:
+                raise self._cut_short(number)
+
+    def request(self, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
+        """Starts to read these parts of `data`, widened to multiples of `grain`, and does not wait.
+
+        Blocks of more than a page are taken to stay in memory, so each is asked for only once.
+        """
+        if grain > mmap.PAGESIZE:
+            if self._asked is None:
+                self._asked = np.zeros(len(self.data) // grain + 1, bool)
+            ends = np.stack([starts, starts + np.maximum(lengths - 1, 0)]) // grain
+            if not (new := ~self._asked[ends].all(axis=0) | (lengths > grain)).any():
+                return
+            self._asked[ends], starts, lengths = True, starts[new], lengths[new]
+        order = starts.argsort()
+        low, high = starts[order], (starts + lengths)[order]
+        low, high = low - low % grain, np.minimum(high + -high % grain, len(self.data))
+        apart = low[1:] > high[:-1]
+        low, high = low[np.r_[True, apart]], high[np.r_[apart, True]]
+        address = self.data.ctypes.data
+        for first, end in zip((low + address).tolist(), (high + address).tolist(), strict=True):
+            for start in range(first, end, _SURELY_READ):
+                _libc.madvise(start, end - start, mmap.MADV_WILLNEED)
+
+    def _map_file(self, number: int, address: int) -> None:
+        with open(self._paths[number], "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if status.st_size < self.sizes[number]:
+                raise self._cut_short(number)
+            self._inodes.append(status.st_ino)
+            if self.sizes[number]:
+                _map(address, int(self.sizes[number]), mmap.MAP_SHARED | _MAP_FIXED, file.fileno())
+
+    def _cut_short(self, number: int) -> Damaged:
+        return Damaged(f"{self._names[number]} has been cut short", self._folder)
+
+
+def _map(address: int | None, size: int, flags: int, fd: int) -> int:
+    result = _libc.mmap(address, size, mmap.PROT_READ, flags, fd, 0)
+    if result == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result

@@ -1,0 +1,74 @@
+"""What a back end on disk provides. Samples are written in shards: fixed runs, each on its own.
+
+The *index* is int64 [sample of the source, 4]: a record's start, its length, its form and its CRC-32.
+What a start means is up to the back end. A skipped sample has the form -1.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ...records.extents import Apart
+from ...records.layout import Record
+from ..files import Listing
+
+START, LENGTH, SCHEMA, CHECKSUM = range(4)
+ENTRY_BYTES = 32
+
+
+class Written(NamedTuple):
+    """A finished shard. The lists have an entry for each record."""
+
+    starts: list[int]
+    lengths: list[int]
+    files: Listing
+
+
+class ShardWriter(Protocol):
+    def add(self, record: Record | None) -> None:
+        """None stands for a skipped sample."""
+
+    def finish(self) -> Written:
+        """When it returns, the shard is on the disk."""
+
+    def close(self) -> None: ...
+
+
+class Writer(Protocol):
+    """Any process may write any shard, in any order, and more than once."""
+
+    def create(self) -> None: ...
+
+    def is_intact(self) -> bool:
+        """Whether what an interrupted build left can be added to."""
+
+    def shard(self, number: int) -> ShardWriter: ...
+
+    def seal(self, index: np.ndarray) -> tuple[dict[str, Any], Listing]:
+        """Writes what no shard has. Returns the manifest's `layout`, and the files."""
+
+
+class Fetched(NamedTuple):
+    data: np.ndarray
+    starts: np.ndarray
+    apart: Mapping[int, Apart]
+
+
+class Reader(Protocol):
+    """Its constructor raises Damaged if the manifest's layout does not fit the files."""
+
+    @property
+    def index(self) -> np.ndarray:
+        """Its bytes, not yet checked."""
+
+    @property
+    def buffer(self) -> np.ndarray | None: ...
+
+    def ends(self, origins: np.ndarray) -> np.ndarray | int:
+        """The furthest that the records of these samples of the source may reach."""
+
+    def fetch(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Fetched: ...
+
+    def request(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
+        """Starts to read what `fetch` would lead to, in whole blocks of `grain` bytes. It does not wait."""

@@ -1,0 +1,109 @@
+"""The store for a cache on disk, of either back end. Nothing leaves it that has not been checked."""
+
+import mmap
+import zlib
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import CacheError, Damaged
+from ..records.extents import BadRow, Extents
+from ..records.layout import ALIGN, RecordBatch
+from ..runtime import machine
+from ..runtime.sizes import LARGEST
+from .backends.lmdb_backend import LmdbReader
+from .backends.protocol import CHECKSUM, ENTRY_BYTES, LENGTH, SCHEMA, START, Reader
+from .backends.zarr_reader import ZarrReader
+from .files import MANIFEST
+from .manifest import Manifest
+from .read_ahead import ReadAhead
+from .stored_schemas import StoredSchemas
+
+#: A disk gives far fewer bytes a second in reads of less than this.
+_BLOCK = 128 << 10
+
+
+class DiskStore:
+    """It only reads, takes no lock and holds no descriptor, so it can be opened twice, forked and pickled."""
+
+    def __init__(self, folder: Path, manifest: Manifest, schemas: StoredSchemas) -> None:
+        """Raises Damaged."""
+        self.folder, self.manifest, self.schemas = folder, manifest, schemas
+        self.nbytes = manifest.nbytes
+        manifest.check_files(folder)
+        self._reader: Reader = (LmdbReader if manifest.backend == "lmdb" else ZarrReader)(folder, manifest)
+        raw = self._reader.index
+        if len(raw) != ENTRY_BYTES * manifest.count or zlib.crc32(raw.data) != manifest.layout.get(
+            "checksum"
+        ):
+            raise Damaged("its index does not match its checksum", folder)
+        index = np.frombuffer(raw, "<i8").reshape(-1, 4)
+        stored = index[:, SCHEMA] >= 0
+        #: For each stored sample, its index in the source.
+        self.origins = np.flatnonzero(stored)
+        # Copies, so that what is checked here cannot change.
+        self._starts, self._lengths, self._schema_ids = (index[stored, n] for n in (START, LENGTH, SCHEMA))
+        self.checksums = index[stored, CHECKSUM].astype(np.uint32)
+        spans = self._starts | self._lengths
+        if (
+            np.flatnonzero(~stored).tolist() != [entry[0] for entry in manifest.skipped]
+            or (self._schema_ids >= len(schemas)).any()
+            or ((spans < 0) | (spans > 2 * LARGEST) | (spans % ALIGN != 0)).any()
+            or (self._starts + self._lengths > self._reader.ends(self.origins)).any()
+        ):
+            raise Damaged("its index does not fit its files", folder)
+        self._extents: dict[int, Extents] = {}
+        self._reading = ReadAhead()
+
+    @property
+    def buffer(self) -> np.ndarray | None:
+        return self._reader.buffer
+
+    def schema_ids(self, indices: np.ndarray) -> np.ndarray:
+        return self._schema_ids[indices]
+
+    def rows(self, indices: np.ndarray) -> RecordBatch:
+        if self._reading.is_wanted():
+            self._reading.expect(indices, self.request)
+        lengths = self._lengths[indices]
+        data, starts, apart = self._reader.fetch(self.origins[indices], self._starts[indices], lengths)
+        schema_id = int(self._schema_ids[indices[0]])
+        try:
+            rows = self.extents(schema_id).checked(data, starts, lengths, apart)
+        except BadRow as bad:
+            cause = f"the sizes and offsets of sample {indices[bad.row]} do not fit its record"
+            raise Damaged(cause, self.folder) from None
+        rows.schema = self.schemas[schema_id]
+        return rows
+
+    def request(self, indices: np.ndarray) -> None:
+        """Has the system start to read these samples, and does not wait."""
+        entries = self.origins[indices], self._starts[indices], self._lengths[indices]
+        with suppress(Damaged):  # `rows` reports it.
+            self._reader.request(*entries, self._grain)
+
+    @cached_property
+    def _grain(self) -> int:
+        """Small samples bring their neighbours along, if those can stay in memory until their turn."""
+        small = self.nbytes < _BLOCK * len(self.origins)
+        return _BLOCK if small and self.nbytes < machine.free_memory() else mmap.PAGESIZE
+
+    def extents(self, schema_id: int) -> Extents:
+        if schema_id not in self._extents:
+            self._extents[schema_id] = Extents(self.schemas.as_written(schema_id))
+        return self._extents[schema_id]
+
+    def __deepcopy__(self, memo: Any) -> "DiskStore":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self.folder, self.manifest.id, self.schemas)
+
+
+def _reopen(folder: Path, build: str, schemas: StoredSchemas) -> DiskStore:
+    if not (folder / MANIFEST).exists() or (manifest := Manifest.read(folder)).id != build:
+        raise CacheError(f"The cache {folder} was removed or rebuilt while in use. Wrap or open it again.")
+    return DiskStore(folder, manifest, schemas)

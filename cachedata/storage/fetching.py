@@ -1,0 +1,161 @@
+"""Copies a cache from a URL into the local root: once for all processes, resumably, and checked."""
+
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import cache, partial
+from pathlib import Path
+
+from ..errors import CacheError, Damaged
+from ..runtime.hashing import hash_of
+from ..runtime.machine import DISK_SHARE, format_bytes
+from ..runtime.progress import progress_bar, say
+from . import files
+from .lock import holding
+from .manifest import Manifest
+from .remote import RemoteCache, refute_remote
+from .root import Cache, caches_in, examine, remove, remove_work, resolve_root
+from .urls import Absent, Url, at_once
+from .verify import damaged_samples
+
+_BLOCK_BYTES = 32 << 20
+_ATTEMPTS = 3
+
+
+def copy_of(folder: Url) -> Path:
+    """Where the local copy belongs. Those from one root start alike."""
+    root, _, name = str(folder).rpartition("/")
+    return resolve_root(None) / f"{hash_of(root)}-{int(hash_of(name)[:12], 16)}"
+
+
+def copies_from(url: Url) -> list[Cache]:
+    """Of the cache that `url` is, or of those in it."""
+    own, start = copy_of(url), f"{hash_of(str(url))}-"
+    return [c for c in caches_in(own.parent) if c.folder == own or c.folder.name.startswith(start)]
+
+
+def has_copy(folder: Url, manifest: Manifest) -> bool:
+    copy = examine(copy_of(folder))
+    return bool(copy and copy.state == "ready" and copy.manifest and copy.manifest.id == manifest.id)
+
+
+def say_offline(url: Url) -> None:
+    say(f"{url} cannot be reached, so the copy that was fetched from it is used")
+
+
+def fetch(remote: RemoteCache, shown: bool) -> Path:
+    """Raises Damaged if an object is not as the manifest says."""
+    url, manifest, target = remote.folder, remote.manifest, copy_of(remote.folder)
+    if remote.error or manifest is None:
+        raise remote.error or Damaged(f"{files.MANIFEST} is missing", url)
+    if has_copy(url, manifest):
+        return target
+    folder = target.with_name(hash_of([target.name, manifest.id]) + files.UNFINISHED)
+    try:
+        with holding(folder, cache(partial(say, f"waiting for another process that is fetching {url}"))):
+            if has_copy(url, manifest):
+                remove(folder)
+                return target
+            if old := examine(target):
+                remove(target, old.manifest)
+            _fill(url, manifest, folder, shown)
+            manifest.write(folder)
+            folder.rename(target)
+            files.sync_folder(target.parent)
+            remove_work(target)
+    except OSError as error:
+        raise CacheError(
+            f"{url} cannot be fetched into {target.parent}: {error}\n"
+            "Set CACHEDATA_DIR to a local folder with room that you can write to, and run again."
+        ) from error
+    return target
+
+
+def _fill(url: Url, manifest: Manifest, folder: Path, shown: bool) -> None:
+    """A file gets its name only when it has been checked, so those that have one are done."""
+    files.remove_temporaries(folder)
+    todo = [name for name, (size, _) in manifest.files.items() if _size_of(folder / name) != size]
+    left, free = sum(manifest.files[name][0] for name in todo), shutil.disk_usage(folder).free
+    if left > DISK_SHARE * free:
+        raise OSError(f"it needs {format_bytes(left)} more, and {format_bytes(free)} is free")
+    with (
+        progress_bar(manifest.nbytes, shown, manifest.nbytes - left, "fetching", in_bytes=True) as bar,
+        closing(at_once(partial(download, url, manifest, folder), todo)) as sizes,  # type: ignore[type-var]
+    ):
+        for size in sizes:
+            bar.update(size)
+    # A cache that was built in a folder and then uploaded has checksums for its samples alone.
+    if any(checksum is None for _, checksum in manifest.files.values()):
+        try:
+            if damaged := damaged_samples(folder, manifest, int):
+                raise Damaged(f"sample {damaged[0]} does not match its checksum")
+        except Damaged as error:
+            remove(folder)
+            raise Damaged(error.cause, url) from None
+
+
+def download(url: Url, manifest: Manifest, folder: Path, name: str) -> int:
+    """Returns the file's size."""
+
+    def attempt() -> bool:
+        with closing(files.NewFile(folder, name)) as file:
+            for block in _blocks(url / name, manifest.files[name][0]):
+                file.write(block)
+            if intact := _matches(manifest, name, file.size, file.checksum):
+                file.commit()
+            return intact
+
+    if not _ever(attempt):
+        raise Damaged(f"{name} is missing, or does not match its checksum", url)
+    return manifest.files[name][0]
+
+
+def damaged_objects(url: Url, manifest: Manifest, advance: Callable[[int], object]) -> list[str]:
+    """Reads them all and keeps none. Leaves word of any damage."""
+
+    def attempt(name: str) -> bool:
+        size = checksum = 0
+        for block in _blocks(url / name, manifest.files[name][0]):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+        return _matches(manifest, name, size, checksum)
+
+    if any(checksum is None for _, checksum in manifest.files.values()):
+        raise CacheError(
+            f"{url} was built in a folder, so only its samples have checksums. "
+            f"`cachedata explain {url}` fetches it, and checks those."
+        )
+    damaged = []
+    verdicts = at_once(lambda name: _ever(partial(attempt, name)), manifest.files)
+    for (name, (size, _)), intact in zip(manifest.files.items(), verdicts, strict=True):
+        damaged += [name] * (not intact)
+        advance(size)
+    if damaged:
+        refute_remote(url, f"checksums differ for {damaged[0]}")
+    return damaged
+
+
+def _ever(attempt: Callable[[], bool]) -> bool:
+    """Bytes may have been lost on the way."""
+    with suppress(Absent):
+        return any(attempt() for _ in range(_ATTEMPTS))
+    return False
+
+
+def _blocks(url: Url, size: int) -> Iterator[bytes]:
+    if size <= _BLOCK_BYTES:
+        yield url.read()
+        return
+    for start in range(0, size, _BLOCK_BYTES):
+        yield (block := url.read(start, min(start + _BLOCK_BYTES, size)))
+        if len(block) == size:  # The server knows nothing of ranges.
+            return
+
+
+def _matches(manifest: Manifest, name: str, size: int, checksum: int | None) -> bool:
+    return manifest.files[name][0] == size and manifest.files[name][1] in (checksum, None)
+
+
+def _size_of(path: Path) -> int | None:
+    return os.path.getsize(path) if path.is_file() else None

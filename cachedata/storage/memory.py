@@ -1,0 +1,117 @@
+"""The memory store: every record in one flat buffer that all processes map.
+
+The buffer is a file with no name (a memfd on Linux). It needs no room in /dev/shm, and the kernel frees it
+when its last user ends, however that happens.
+"""
+
+import fcntl
+import io
+import mmap
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from multiprocessing import context, reduction
+from typing import IO, Any
+
+import numpy as np
+
+from ..records.layout import ALIGN, RecordBatch, Schema
+from .headers import Headers
+
+#: For each sample, beside its record: where that starts, and which form it has.
+INDEX_BYTES = 8 + 4
+
+
+class MemoryWriter:
+    """Collects records. Processes forked from its creator may all append."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes]
+        if hasattr(os, "memfd_create"):
+            self._file = io.FileIO(os.memfd_create("cachedata"), "r+")
+        else:
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def append(self, data: bytes | memoryview) -> int:
+        """Adds `data` and returns where it starts."""
+        fd = self._file.fileno()
+        fcntl.lockf(fd, fcntl.LOCK_EX)
+        try:
+            start = os.fstat(fd).st_size
+            os.ftruncate(fd, start + len(data) + -len(data) % ALIGN)
+        finally:
+            fcntl.lockf(fd, fcntl.LOCK_UN)
+        done = 0
+        while done < len(data):
+            done += os.pwrite(fd, memoryview(data)[done:], start + done)
+        return start
+
+    def publish(self, schemas: Iterable[Schema], starts: np.ndarray, schema_ids: np.ndarray) -> "MemoryStore":
+        # The spare word is there because an empty file cannot be mapped.
+        index = self.append(
+            starts.astype(np.int64).tobytes() + schema_ids.astype(np.int32).tobytes() + bytes(8)
+        )
+        return MemoryStore(os.dup(self._file.fileno()), tuple(schemas), len(starts), index)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class MemoryStore:
+    def __init__(self, fd: int, schemas: Sequence[Schema], count: int, index: int) -> None:
+        """Takes over `fd`. The index of `count` samples starts at byte `index`."""
+        self.schemas = schemas
+        self._fd = fd
+        self._index = index
+        self._data = np.frombuffer(mmap.mmap(fd, 0), np.uint8)
+        self._starts = self._data[index : index + 8 * count].view(np.int64)
+        self._schema_ids = self._data[index + 8 * count : index + INDEX_BYTES * count].view(np.int32)
+        self._headers = Headers(count, len(schemas) == 1)
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self._fd)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    @property
+    def details(self) -> tuple[Any, ...]:
+        """What another process passes to the constructor, after its own descriptor of the file."""
+        return self.schemas, len(self._starts), self._index
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    @property
+    def buffer(self) -> np.ndarray:
+        return self._data
+
+    def schema_ids(self, indices: np.ndarray) -> np.ndarray:
+        return self._schema_ids[indices]
+
+    def rows(self, indices: np.ndarray) -> RecordBatch:
+        return self._headers.rows(indices, self._look_up)
+
+    def _look_up(self, indices: np.ndarray) -> RecordBatch:
+        return RecordBatch.at(self.schemas[self._schema_ids[indices[0]]], self._data, self._starts[indices])
+
+    def __deepcopy__(self, memo: Any) -> "MemoryStore":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process that is being started gets the descriptor. Any other pickle has to hold the bytes."""
+        if context.get_spawning_popen() is not None:
+            return _inherit, (reduction.DupFd(self._fd), *self.details)
+        return _refill, (self._data.tobytes(), *self.details)
+
+
+def _inherit(descriptor: Any, *details: Any) -> MemoryStore:
+    return MemoryStore(descriptor.detach(), *details)
+
+
+def _refill(data: bytes, *details: Any) -> MemoryStore:
+    writer = MemoryWriter()
+    with writer._file as file:
+        writer.append(data)
+        return MemoryStore(os.dup(file.fileno()), *details)

@@ -1,0 +1,73 @@
+"""A zarr cache at a URL, of which only the few samples that are asked for are downloaded."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import Damaged
+from ..records.layout import RecordBatch
+from .backends.zarr_fields import Field
+from .backends.zarr_writer import field_file, records_file
+from .disk import DiskStore
+from .manifest import Manifest
+from .stored_schemas import StoredSchemas
+from .urls import Url
+
+
+def make_refs(folder: Path, manifest: Manifest) -> None:
+    """For each file that is not there, one of its size that takes no room."""
+    for name, (size, _) in manifest.files.items():
+        if not (path := folder / name).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                file.truncate(size)
+
+
+class SampledStore(DiskStore):
+    """For checks, and not for epochs. Its folder has the index, and holes for the rest."""
+
+    def __init__(self, url: Url, folder: Path, manifest: Manifest, schemas: StoredSchemas) -> None:
+        super().__init__(folder, manifest, schemas)
+        self._url = url
+        self._filled: set[int] = set()
+
+    def rows(self, indices: np.ndarray) -> RecordBatch:
+        for place in set(indices.tolist()) - self._filled:
+            for name, start, length, piece, total in self._spans(place):
+                if piece is None:
+                    self._copy(name, start, length)
+                elif length:
+                    self._copy_pieces(name, start // piece, -(-(start + length) // piece), -(-total // piece))
+            self._filled.add(place)
+        return super().rows(indices)
+
+    def _spans(self, place: int) -> Iterator[tuple[str, int, int, int | None, int]]:
+        """Each file with a part of the sample: that part's start and length, a piece's size and the total."""
+        layout, rows = self.manifest.layout, self.manifest.shard_size
+        shard, row = divmod(int(self.origins[place]), rows)
+        start, length = int(self._starts[place]), int(self._lengths[place])
+        yield records_file(shard), start, length, layout["piece"], layout["records"][shard]
+        for field in map(Field.from_json, layout["fields"]):
+            if field.moved:
+                size = field.nbytes
+                yield field_file(field, shard), row * size, size, layout["piece"] and size, rows * size
+
+    def _copy_pieces(self, name: str, first: int, end: int, count: int) -> None:
+        table = self._copy(name, self.manifest.files[name][0] - 16 * (count - first), 16 * (end - first))
+        places = list(struct.iter_unpack("<QQ", table))
+        self._copy(name, places[0][0], sum(places[-1]) - places[0][0])
+
+    def _copy(self, name: str, start: int, length: int) -> bytes:
+        if not length:
+            return b""
+        size = self.manifest.files[name][0]
+        data = (self._url / name).read(start, start + length) if 0 <= start < start + length <= size else b""
+        data = data[start : start + length] if len(data) == size else data  # It may know nothing of ranges.
+        if len(data) != length:
+            raise Damaged(f"{name} does not fit the index", self._url)
+        with (self.folder / name).open("r+b") as file:
+            file.seek(start)
+            file.write(data)
+        return data

@@ -1,1 +1,0 @@
-"""One record layout, and the stores that hold records."""

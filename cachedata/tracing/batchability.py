@@ -1,0 +1,84 @@
+"""Decides whether a record's calls can run apart from each other, each for a whole batch."""
+
+from collections.abc import Iterator, Sequence
+
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from ..records.layout import Schema
+from ..transforms.registry import rule_for, works_in_place
+from ..transforms.steps import Step
+from .plan import Plan
+
+_PICTURES = "pil", "tensor", "typed", "array"
+#: The forms that an "again" node can refer to, beside lists.
+_NUMBERED = *_PICTURES, "numbers", "mapping", "object"
+#: On tensors, even a resized crop can be a view.
+_COPY_PIL = (
+    *(v1.RandomResizedCrop, v2.RandomResizedCrop, v1.RandomCrop, v1.CenterCrop),
+    *(v1.ToTensor, v2.ToTensor, v1.PILToTensor, v2.PILToTensor, v2.ToImage),
+)
+
+
+def untangled(record: Schema, plan: Plan) -> Schema | None:
+    """The record with each repeated picture in place of its "again". None if only `replay` will do."""
+    objects = list(_numbered(record))
+    repeated = {objects[node.meta] for node in record.walk() if node.tag == "again"}
+    if any(schema.tag not in _PICTURES for schema in repeated):
+        return None
+    record = _spelled_out(record, objects) if repeated else record
+    calls, results = record.children[:-1], results_in(record)
+    #: For each call, the live steps that lead to its result, and the stored value that they start from.
+    ways: list[tuple[Step, ...]] = []
+    origins: list[Schema] = []
+    for call in calls:
+        cut, source = plan[call.meta], call.children[0]
+        before: tuple[Step, ...] = ()
+        origin = source
+        if source.tag == "hole" and not source.meta.path and not plan[calls[source.meta.call].meta].joint:
+            before, origin = ways[source.meta.call], origins[source.meta.call]
+            # A result that several take is made again for each, and only rules do that alike every time.
+            if results.count(source.meta.call) > 1 and not (
+                all(rule_for(step.function) for step in before) and _leaves_input(cut.live)
+            ):
+                return None
+        elif results_in(source):
+            return None
+        ways.append((*before, *cut.live))
+        origins.append(origin)
+        if cut.joint and (source.children[1].children or all(cut.fallback_reasons[cut.at :])):
+            return None
+        if repeated.intersection(origin.walk()) and not (
+            origin in repeated and _leaves_input(ways[-1], origin.tag)
+        ):
+            return None
+    return record
+
+
+def results_in(schema: Schema) -> list[int]:
+    """The numbers of the calls whose results land there."""
+    return [node.meta.call for node in schema.walk() if node.tag == "hole"]
+
+
+def _spelled_out(schema: Schema, objects: list[Schema]) -> Schema:
+    if schema.tag == "again":
+        return objects[schema.meta]
+    return schema._replace(children=tuple(_spelled_out(child, objects) for child in schema.children))
+
+
+def _numbered(schema: Schema) -> Iterator[Schema]:
+    """In the order in which the encoder counts them."""
+    for child in schema.children[schema.tag == "typed" :]:
+        yield from _numbered(child)
+    if schema.tag in _NUMBERED or (schema.tag, schema.meta) == ("sequence", list):
+        yield schema
+
+
+def _leaves_input(steps: Sequence[Step], tag: str = "") -> bool:
+    """Whether nothing can write to the input: a step copies it before any that might."""
+    for step in (step.function for step in steps):
+        if not rule_for(step) or works_in_place(step):
+            return False
+        if tag == "pil" and type(step) in _COPY_PIL:
+            break
+    return True

@@ -1,0 +1,97 @@
+"""A dataset's own `__getitems__`. Torch's loader reads through that, and a cache through `__getitem__`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import StackDataset, Subset
+
+from ..introspect.randomness import RNGMonitor
+from ..introspect.values import Undo, digest, pieces
+from ..transforms.steps import Arguments
+from .plan import Unsplittable
+from .sites import Sites
+
+
+def reads_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that does more than pass the indices on."""
+    # Of the class, since one that a wrapper forwards would bypass the wrapper.
+    method = getattr(type(dataset), "__getitems__", None)
+    if method is StackDataset.__getitems__:
+        parts = dataset.datasets
+        return any(map(reads_batches, parts.values() if isinstance(parts, dict) else parts))
+    if method is Subset.__getitems__ or getattr(method, "__module__", "").startswith("cachedata."):
+        return reads_batches(dataset.dataset)
+    return callable(method)
+
+
+def check_batches(sites: Sites, monitor: RNGMonitor, indices: list[int]) -> None:
+    """Raises Unsplittable if a batch is not its samples, read one by one."""
+    reader = _Reader(sites, monitor)
+    try:
+        if _differs(reader, indices):
+            raise Unsplittable(
+                "its `__getitems__` gives other samples than its `__getitem__`",
+                "Move what works on a whole batch, such as padding to the longest, into a `collate_fn`.",
+            )
+    finally:
+        sites.release()
+
+
+def _differs(reader: "_Reader", indices: list[int]) -> bool:
+    singles, batch = reader.singles(indices, 0), reader.batch(indices, 0)
+    if singles is None or batch is None or singles == batch:
+        return False
+    others = [reader.singles(indices, seed) for seed in (1, 2)]
+    if singles[2] == reader.idle(0) and all(other and other[0] == singles[0] for other in others):
+        return True
+    # A batch may draw in another order. That shows neither in a batch of one, nor in sizes that are fixed.
+    one = reader.singles(indices[:1], 0)
+    if one == reader.singles(indices[:1], 0) and one != reader.batch(indices[:1], 0):
+        return True
+    return all(other and other[1] == singles[1] for other in others) and batch[1] != singles[1]
+
+
+class _Reader:
+    """An outcome is a digest, the sizes, and the generators' states. It is None if reading failed."""
+
+    def __init__(self, sites: Sites, monitor: RNGMonitor) -> None:
+        self._sites, self._monitor, self._undo = sites, monitor, Undo()
+
+    def singles(self, indices: list[int], seed: int) -> Any:
+        return self._outcome(lambda dataset: [dataset[index] for index in indices], seed)
+
+    def batch(self, indices: list[int], seed: int) -> Any:
+        return self._outcome(lambda dataset: dataset.__getitems__(list(indices)), seed)
+
+    def idle(self, seed: int) -> bytes:
+        with self._monitor.fork_rng(seed):
+            return self._monitor.snapshot()
+
+    def _outcome(self, read: Callable[[Any], Any], seed: int) -> Any:
+        with self._monitor.fork_rng(seed), suppress(Exception):
+            try:
+                samples = read(self._sites.answering_to(self))
+                samples = list(samples) if type(samples) is tuple else samples
+                return digest(samples), list(map(_size, pieces(samples))), self._monitor.snapshot()
+            finally:
+                self._undo.restore()
+        return None
+
+    def called(self, site: int, arguments: Arguments) -> Any:
+        self._undo.keep(arguments)
+        return self._sites.transforms[site](*arguments.args, **arguments.kwargs)
+
+    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+        return self.called(site, arguments)
+
+    def touched(self, site: int, harmless: bool) -> None:
+        """The real steps are running."""
+
+
+def _size(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return tuple(value.shape)
+    return len(value) if isinstance(value, Sequence | dict) else None

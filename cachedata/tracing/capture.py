@@ -1,0 +1,203 @@
+"""Makes a sample's record: runs the dataset with stand-ins that stop at the cut."""
+
+from typing import Any, NoReturn
+
+from ..introspect.randomness import RNGMonitor
+from ..introspect.values import Undo, pieces
+from ..records.encode import ChangedSince, Encoder, Unstorable
+from ..records.layout import Pick, Record, ResultRef, Schema, make_schema
+from ..transforms.registry import rule_for
+from ..transforms.steps import Arguments, Chain, Step
+from .downscale import downscaled
+from .placeholder import Placeholders, ResultUsed
+from .plan import Plan
+from .sites import Sites
+
+KEEPS_RESULTS = "it keeps a transform's result from one read to the next"
+_POISON = (Pick("an argument's item, after the call"),)
+
+
+class CutFails(Exception):
+    """The plan does not fit this sample. `site` is set if the dataset needs that transform's result."""
+
+    def __init__(self, cause: str, site: int | None = None) -> None:
+        super().__init__(cause)
+        self.site = site
+        #: The site that was being seen through when this came up.
+        self.inside: int | None = None
+
+
+class Capture(Chain):
+    """With `careful`, in-place edits by the cached steps are undone. A forked worker has no need of that."""
+
+    def __init__(self, sites: Sites, plan: Plan, monitor: RNGMonitor, careful: bool) -> None:
+        super().__init__()
+        self._plan = plan
+        self._monitor = monitor
+        self._undo = Undo() if careful else None
+        self._sites = sites
+        self._poisoning = False
+        self._frozen = {id(cut.steps[place]) for cut in plan.values() for place in cut.frozen}
+        self._placeholders = Placeholders()
+        self._complete: set[Schema] = set()
+        self._owners: dict[int, list[int]] = {}
+        #: Whether it is a surprise if the dataset reads a live transform's settings, and no probe did.
+        self.minds_settings = False
+
+    def record(self, index: int) -> Record:
+        """As it is stored. Raises CutFails, Unstorable, Unscalable, or what the dataset raised."""
+        return self.scaled(self.exact(index))
+
+    def scaled(self, record: Record) -> Record:
+        side = self._sites.short_side
+        return record if side is None else downscaled(record, self._plan, side)
+
+    def exact(self, index: int) -> Record:
+        """Whatever `short_side` is, so that it replays to the dataset's own sample."""
+        self._index = index
+        self._calls: list[Schema] = []
+        self._problem: Exception | None = None
+        self._inside: int | None = None
+        self._placeholders.clear()
+        self._encoder = Encoder(self._placeholders.refs)
+        try:
+            sample = self._add(self._sites.read(index, self), None)
+        except (Exception, ResultUsed) as error:
+            if not self._problem and not self._placeholders.used:
+                if isinstance(error, ResultUsed):  # A placeholder from an earlier capture.
+                    raise CutFails(KEEPS_RESULTS) from None
+                raise
+        finally:
+            if self._undo:
+                self._undo.restore()
+        # Asked even after a clean return, since a bare `except:` swallows anything.
+        if used := self._placeholders.used:
+            self._problem = self._problem or self.uses_result(used[0], f" ({used[1]})")
+        if isinstance(self._problem, CutFails):
+            self._problem.inside = self._inside
+        if self._problem:
+            raise self._problem
+        return self._checked(self._encoder.finish([*self._calls, sample]))
+
+    def check_arguments_unread(self, index: int) -> None:
+        """Raises CutFails if the dataset looks again into a dict or list that a live step may edit."""
+        self._poisoning = True
+        try:
+            nodes = self.exact(index).schema.walk()
+            read = any(node.tag == "hole" and node.meta.path == _POISON for node in nodes)
+        except CutFails as failure:
+            read = failure.site is not None  # Otherwise it returns the container itself, which is replayed.
+        finally:
+            self._poisoning = False
+        if read:
+            raise CutFails("it reads an argument again after passing it to a transform that edits it")
+
+    @property
+    def deferred(self) -> int:
+        """How many calls the latest sample deferred."""
+        return len(self._calls)
+
+    def uses_result(self, call: int, where: str = "") -> CutFails:
+        if call >= len(self._calls):
+            return CutFails(KEEPS_RESULTS)
+        site = self._calls[call].meta
+        return CutFails(f"it goes on to use the result of `{self._plan[site].name}`{where}", site)
+
+    def call(self, step: Step, arguments: Arguments) -> Any:
+        if id(step) not in self._frozen:
+            return super().call(step, arguments)
+        with self._monitor.fork_rng(self._index):
+            return super().call(step, arguments)
+
+    def touched(self, site: int, harmless: bool) -> None:
+        """What the dataset sets there would not hold in an epoch, and a deferred call has left nothing."""
+        if site in self._sites.traced_into and (not harmless or site not in self._sites.touched):
+            self._inside = site
+            self._stop(CutFails(f"it reaches into `{self._sites.names[site]}`"))
+        name, transform = self._sites.names[site], self._sites.transforms[site]
+        for owner in self._live_in(site):
+            # A call leaves nothing in a step that has a rule.
+            left = any(call.meta == owner for call in self._calls) and (
+                owner == site or not rule_for(transform)
+            )
+            if not harmless or left:
+                self._stop(CutFails(f"it sets or reads the state of `{name}`", owner))
+            if self.minds_settings and site not in self._sites.touched:
+                self._stop(CutFails(f"it reads the settings of `{name}` for some samples only"))
+
+    def _live_in(self, site: int) -> list[int]:
+        """The sites whose live steps run this one: itself, and those of which it is a step."""
+        if site not in self._owners:
+            transform = self._sites.transforms[site]
+            self._owners[site] = [
+                owner
+                for owner, cut in self._plan.items()
+                if any(owner == site or _runs(step.function, transform) for step in cut.live)
+            ]
+        return self._owners[site]
+
+    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+        outer, self._inside = self._inside, site
+        if self._first_placeholder(arguments):  # Nothing in it could be cached.
+            self._stop(CutFails(f"`{self._sites.names[site]}` follows a live step"))
+        if self._undo:
+            self._undo.keep(arguments)
+        result = inside(*arguments.args, **arguments.kwargs)
+        self._inside = outer
+        return result
+
+    def _first_placeholder(self, arguments: Arguments) -> ResultRef | None:
+        refs = self._placeholders.refs
+        return next((refs[id(p)] for p in pieces(arguments, 4) if id(p) in refs), None) if refs else None
+
+    def called(self, site: int, arguments: Arguments) -> Any:
+        cut = self._plan.get(site)
+        if cut is None or (arguments.joint and not cut.joint):
+            self._stop(CutFails("it calls a transform in a way that other samples do not"))
+        if cut.at:
+            if ref := self._first_placeholder(arguments):
+                self._placeholders.refuse(ref.call)
+            if self._undo:
+                self._undo.keep(arguments)
+        if cut.at == len(cut.steps):
+            return self.run(cut.cached, arguments)
+        if cut.at:
+            arguments = cut.cached[-1].hands_on(self.run(cut.cached, arguments))
+        value = tuple(arguments) if cut.joint else arguments.args[0]
+        self._calls.append(make_schema(("call", site, (self._add(value, cut.steps[cut.at]),), 0)))
+        if self._poisoning and self._undo:
+            for container in (*arguments.args, *arguments.kwargs.values()):
+                if type(container) in (dict, list):
+                    self._undo.keep(container)
+                    for key in container if type(container) is dict else range(len(container)):
+                        container[key] = self._placeholders.make(ResultRef(len(self._calls) - 1, _POISON))
+        return self._placeholders.make(ResultRef(len(self._calls) - 1), cut.length, cut.keys)
+
+    def _add(self, value: Any, taker: Step | None) -> Schema:
+        try:
+            return self._encoder.add(value)
+        except Unstorable as error:
+            role = f"the input of {taker.name}" if taker else "the sample"
+            error.field = f"{error.field} of {role}" if error.field else role
+            self._stop(error)
+        except ChangedSince as error:
+            self._stop(CutFails(f"it changes a {error} after passing it to a transform, and uses it again"))
+
+    def _stop(self, problem: Exception) -> NoReturn:
+        self._problem = self._problem or problem
+        raise ResultUsed
+
+    def _checked(self, record: Record) -> Record:
+        """A result that lands nowhere was probably tested, or dropped by the dataset's `except`."""
+        if record.schema not in self._complete:
+            landed = {node.meta.call for node in record.schema.walk() if node.tag == "hole"}
+            for call in set(range(len(self._calls))) - landed:
+                raise self.uses_result(call)
+            self._complete.add(record.schema)
+        return record
+
+
+def _runs(step: Any, transform: Any) -> bool:
+    """Whether it is `transform`, or a container such as RandomApply with that in it."""
+    held = getattr(step, "transforms", None) if rule_for(step) else None
+    return step is transform or any(_runs(child, transform) for child in held or ())

@@ -1,0 +1,172 @@
+"""Shallow copies of a dataset, or of a callable, in which each transform can be swapped for a stand-in."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from ..introspect.code_checks import loaded, run_on
+from ..introspect.randomness import is_users
+from .finding import (
+    CONTAINERS,
+    MOST_TRANSFORMS,
+    holds_transforms,
+    is_callable,
+    is_transform,
+    leads_on,
+    outer_names,
+)
+
+Put = Callable[[Any], None]
+
+
+class Slot(NamedTuple):
+    """A place in a copy where something callable is kept."""
+
+    put: Put
+    name: str
+    transform: Any
+    #: Whether nothing but its being callable suggests that it is a transform.
+    doubtful: bool
+
+
+class Copy:
+    """Of `root`, of the datasets and other holders inside it, and of their lists and dicts.
+
+    Those are copied because a dataset may remember samples in them, unless they are in `shared`: a transform
+    can see them too. With `shell`, the root is a callable that is seen through.
+    """
+
+    def __init__(self, root: Any, shared: set[int], shell: bool = False) -> None:
+        #: Each original and its copy.
+        self.pairs: list[tuple[Any, Any]] = []
+        self.slots: list[Slot] = []
+        self._shared = shared
+        self._copies: dict[int, Any] = {}
+        self.root = self._shell(root) if shell else self._holder(root)
+
+    def changes(self) -> Iterator[tuple[Any, str]]:
+        """The attributes that running the copy has set or filled, each with its original's holder."""
+        for holder, clone in self.pairs:
+            for name, value in vars(clone).items():
+                old = vars(holder).get(name)
+                if value is old or (old is not None and (callable(old) or holds_transforms(old))):
+                    continue
+                if (
+                    type(old) not in (*CONTAINERS, set)
+                    or type(old) is not type(value)
+                    or len(old) != len(value)
+                ):
+                    yield holder, name
+
+    def _shell(self, shell: Any) -> Any:
+        if type(shell) is FunctionType:
+            return self._function(shell)
+        if type(shell) is MethodType:
+            return MethodType(shell.__func__, self._holder(shell.__self__))
+        if type(shell) is not partial:
+            return self._holder(shell)
+        bound = _Bound(self._function(shell.func) if type(shell.func) is FunctionType else shell.func)
+        for name in ("args", "keywords"):
+            self._place(partial(setattr, bound, name), name, getattr(shell, name))
+        return bound
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        space = dict(function.__globals__)
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        for name, value in outer_names(function).items():
+            foreign = type(value) is FunctionType and not is_users(value.__module__)
+            if value is function or foreign or not leads_on(value):
+                continue
+            if name in cells:
+                cells[name] = CellType()
+                self._place(partial(setattr, cells[name], "cell_contents"), name, value)
+            else:
+                self._place(partial(space.__setitem__, name), name, value)
+        clone = FunctionType(function.__code__, space, None, function.__defaults__, tuple(cells.values()))
+        clone.__kwdefaults__ = function.__kwdefaults__
+        return clone
+
+    def _holder(self, holder: Any) -> Any:
+        if id(holder) in self._copies:
+            return self._copies[id(holder)]
+        clone = self._copies[id(holder)] = shallow_copy(holder)
+        if clone is not holder:
+            self.pairs.append((holder, clone))
+            for name, value in vars(holder).items():
+                self._place(partial(vars(clone).__setitem__, name), name, value)
+        return clone
+
+    def _place(self, put: Put, name: str, value: Any) -> None:
+        cls = type(value)
+        if holds_transforms(value):
+            put(self._holder(value))
+        elif (sure := is_transform(name, value)) or is_callable(value):
+            put(value)
+            self.slots.append(Slot(put, name, value, not sure))
+        elif cls in (list, tuple) and len(value) > MOST_TRANSFORMS and holds_transforms(value[0]):
+            put(cls(self._holder(part) if holds_transforms(part) else part for part in value))
+        elif cls is tuple and leads_on(value):
+            items = list(value)
+            self._search(items, name, lambda: put(tuple(items)))
+        elif cls is tuple or cls not in (*CONTAINERS, set) or self._is_shared(value):
+            put(value)
+        else:
+            if id(value) not in self._copies:
+                self._copies[id(value)] = value.copy()
+                if cls is not set and len(value) <= MOST_TRANSFORMS:
+                    self._search(self._copies[id(value)], name, lambda: None)
+            put(self._copies[id(value)])
+
+    def _is_shared(self, value: Any) -> bool:
+        return id(value) in self._shared and not (
+            type(value) is list and any(map(holds_transforms, value[:1]))
+        )
+
+    def _search(self, container: Any, name: str, changed: Callable[[], None]) -> None:
+        def put(key: Any, value: Any) -> None:
+            container[key] = value
+            changed()
+
+        for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+            label = str(key) if name == "_modules" else f"{name}[{key!r}]"
+            if leads_on(item) or is_transform(label, item):
+                self._place(partial(put, key), label, item)
+
+
+class _Bound:
+    """A `functools.partial` whose arguments can be replaced."""
+
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*self.args, *args, **{**self.keywords, **kwargs})
+
+
+def transform_reading(original: Any, dataset: Any, name: str) -> str | None:
+    """A callable in `dataset` that is bound to `original` and reads that attribute, and so never a copy's."""
+    slots = (slot for slot in Copy(dataset, set()).slots if slot.name != name)
+    return next((slot.name for slot in slots if name in loaded(run_on(original, slot.transform))), None)
+
+
+def shallow_copy(dataset: Any) -> Any:
+    cls = type(dataset)
+    if not hasattr(dataset, "__dict__"):
+        return dataset
+    custom_state = hasattr(cls, "__setstate__") or cls.__getstate__ is not object.__getstate__
+    if hasattr(cls, "__del__"):  # The copy's end must not close what the original still uses.
+        cls = type(cls.__name__, (cls,), {"__del__": lambda self: None, "__slots__": ()})
+    elif not hasattr(cls, "__getattr__") and not custom_state:
+        return copy.copy(dataset)
+    # copy.copy would recurse for ever in a forwarding __getattr__, or drop the handles that pickling drops.
+    try:
+        clone = object.__new__(cls)
+    except TypeError:
+        return dataset if cls is not type(dataset) else copy.copy(dataset)
+    vars(clone).update(vars(dataset))
+    return clone

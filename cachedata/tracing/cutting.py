@@ -1,0 +1,126 @@
+"""Decides where to cut one transform, from what its calls were seen to do."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ..introspect.code_checks import reads_worker_seed, running
+from ..introspect.randomness import holds_stochastic
+from ..transforms.registry import bind, rule_for
+from ..transforms.rule import NoRule
+from ..transforms.steps import Step
+from .plan import Cut
+from .tracer import Call
+
+
+class Evidence(NamedTuple):
+    """A site's calls. The pairs are the same call on the same sample under two seeds."""
+
+    calls: list[Call]
+    pairs: list[tuple[Call, Call]]
+    #: The places of the steps whose results depend on a counter.
+    counting: Collection[int] = ()
+
+
+def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wary: bool, late: bool) -> Cut:
+    """
+    `needed`: the dataset uses the result, so no deterministic step may be put off.
+    `wary`: something was random that no probe could pin down, so users' own steps are not trusted.
+    `late`: the input is another transform's live result.
+    """
+    calls = seen.calls
+    signs = [_sign_of_randomness(step, place, seen, wary) for place, step in enumerate(steps)]
+    own = [_OVERRULED.get(step.mark, sign) for step, sign in zip(steps, signs, strict=True)]
+    fallback_reasons = [_obstacle(step, place, calls) for place, step in enumerate(steps)]
+    prefix = 0 if late else next((place for place, sign in enumerate(own) if sign), len(steps))
+    storable = prefix
+    while storable and not (needed and prefix == len(steps)) and _nbytes(calls, storable) is None:
+        storable -= 1
+    at = storable if needed else _before_widening(steps, calls, fallback_reasons, storable)
+
+    def reason(place: int) -> str:
+        if place < at:
+            return "marked deterministic" if steps[place].mark else "deterministic"
+        if place < storable:
+            return "fused into the batch, to keep the cache small"
+        return "its result cannot be stored" if place < prefix else own[place] or "follows a live step"
+
+    lengths = {len(call.result) if type(call.result) in (tuple, list) else None for call in calls}
+    keys = {tuple(call.result) if type(call.result) is dict else None for call in calls}
+    return Cut(
+        name,
+        tuple(steps),
+        at,
+        tuple(map(reason, range(len(steps)))),
+        tuple(fallback_reasons),
+        joint=calls[0].joint,
+        length=lengths.pop() if len(lengths) == 1 else None,
+        keys=keys.pop() if len(keys) == 1 else None,
+        frozen=frozenset(place for place in range(at) if signs[place]),
+    )
+
+
+_OVERRULED: dict[str | None, str | None] = {"deterministic": None, "stochastic": "marked stochastic"}
+
+
+def would_cache_work(steps: Sequence[Step], seen: Evidence, wary: bool) -> bool:
+    """Whether a deterministic step that is not next to free comes before the first random one."""
+    for place, step in enumerate(steps):
+        if _OVERRULED.get(step.mark, _sign_of_randomness(step, place, seen, wary)):
+            break
+        if not ((rule := rule_for(step.function)) and rule.free):
+            return True
+    return False
+
+
+def _sign_of_randomness(step: Step, place: int, seen: Evidence, wary: bool) -> str | None:
+    # By name too, since a RandomCrop that happens to fit its probes exactly draws nothing.
+    lineage = [cls for cls in type(step.function).__mro__ if cls.__module__.startswith("torchvision.")]
+    if any(cls.__name__.startswith("Random") for cls in lineage) or any(c.drew[place] for c in seen.calls):
+        return "draws random numbers"
+    if any(call.used_entropy[place] for call in seen.calls):
+        return "makes a generator of its own"
+    for one, other in seen.pairs:
+        before, after = (one.values[p].digest == other.values[p].digest for p in (place, place + 1))
+        if before and one.torch_draws[place] != other.torch_draws[place]:
+            return "draws random numbers"
+        if before and not after:
+            return "gives different results for one input"
+    if place in seen.counting:
+        return "depends on a count of its calls, or on an epoch number"
+    if rule_for(step.function):
+        return None
+    if reads_worker_seed(running([step.function], ["__call__"])):
+        return "reads the worker's seed"
+    if holds_stochastic(step.function):
+        return "holds a step marked stochastic"
+    return "the build saw randomness that may be this step's" if wary else None
+
+
+def _obstacle(step: Step, place: int, calls: list[Call]) -> str | None:
+    try:
+        for call in calls:
+            bind(step.function, call.values[place].kind)
+    except NoRule as reason:
+        return str(reason)
+    return None
+
+
+def _before_widening(
+    steps: Sequence[Step], calls: list[Call], fallback_reasons: list[str | None], at: int
+) -> int:
+    """Moves the cut back before a step such as ToTensor, if all that this makes live is next to free."""
+    best = at
+    for place in reversed(range(at)):
+        rule, nbytes = rule_for(steps[place].function), _nbytes(calls, place)
+        random = any(call.drew[place] for call in calls) or steps[place].name.startswith("Random")
+        if rule is None or not rule.free or fallback_reasons[place] or random or nbytes is None:
+            break
+        before, after = (calls[0].values[p].kind for p in (place, place + 1))
+        if before and after and before.dtype.itemsize < after.dtype.itemsize:
+            best = place if nbytes <= (_nbytes(calls, best) or 0) else best
+    return best
+
+
+def _nbytes(calls: list[Call], place: int) -> int | None:
+    sizes = [call.values[place].nbytes for call in calls]
+    return None if None in sizes else sum(filter(None, sizes))

@@ -1,0 +1,320 @@
+"""`short_side=`: makes a record's pictures smaller, with their masks and boxes, or refuses to."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms.v2 import functional as F
+
+from ..errors import CacheError
+from ..records.decode import Decoder
+from ..records.encode import Encoder
+from ..records.layout import Record, ResultRef, Schema
+from .plan import Plan
+
+_POINTS = tv_tensors.BoundingBoxes, tv_tensors.KeyPoints
+_TARGETS = *_POINTS, tv_tensors.Mask
+_PHOTO_MODES = ("RGB", "RGBA", "L", "LA", "CMYK", "YCbCr", "F")
+_CHANNELS = (1, 3, 4)
+_BLENDABLE = ("uint8", "float16", "float32", "float64")
+#: Among several pictures, a map of labels may have so many values: any of them, and the likely image.
+_LABEL_COLOURS, _LABEL_LEVELS = 256, 32
+_PIXELS_COUNTED = 1 << 14
+#: A table of boxes or points is no wider than this.
+_COLUMNS = 8
+#: So many loose numbers beside an image may be the corners of a box.
+_CORNERS = 4
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    hump = "(?<=[a-z])(?=[A-Z])"
+    return re.compile(rf"((?<![A-Za-z])|{hump})(?i:({pattern})(e?s)?)((?![A-Za-z])|{hump})")
+
+
+_IMAGE = _words("image|img|pixel|view|frame")
+_MASK = _words("mask|label|seg|segmentation|instance|trimap|depth")
+_PLACE = _words(
+    "b?box|bndbox|keypoint|kpt|landmark|point|joint|polygon|segmentation|coord|coordinate|cent(er|re)|roi"
+    "|x|c[xy]|[xy](min|max|\\d)|width|height|left|top|right|bottom|corner|rect|col"  # A lone y is a label.
+)
+_NO_PLACE = _words(
+    "class|category|categorie|id|index|indice|token|attention|caption|attr|attribute|embedding|weight"
+    "|iscrowd|difficult|area|orig|original"
+)
+_ORIGINAL = _words("orig|original")
+_PER_PIXEL = _words("flow|disp|disparity|disparitie|density")
+_NUMBERS = re.compile(r"[-\d\s.,;()\[\]]+")
+_Size = tuple[int, int]
+
+
+class Unscalable(CacheError):
+    """Something in a sample would no longer line up with its image."""
+
+
+class _Leaf(NamedTuple):
+    value: Any
+    #: The keys that lead to it. For a call's input, the first is the transform's name.
+    path: tuple[Any, ...]
+    #: The site that is called with this alone.
+    site: int | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.path[0]}{''.join(f'[{key!r}]' for key in self.path[1:])}"
+
+    def is_named(self, words: re.Pattern[str]) -> bool:
+        """By its own key, or else by its transform."""
+        return bool(words.search(next(key for key in reversed(self.path) if isinstance(key, str))))
+
+    def is_under(self, words: re.Pattern[str]) -> bool:
+        return any(isinstance(key, str) and words.search(key) for key in self.path[1:])
+
+
+def downscaled(record: Record, plan: Plan, short_side: int) -> Record:
+    """The record itself if no image in it has a longer short side. Raises Unscalable."""
+    refs: dict[int, ResultRef] = {}
+    values, leaves = _decoded(record, plan, refs)
+    if not (smaller := _Scaling(leaves, short_side).replacements()):
+        return record
+    encoder, calls = Encoder(refs), record.schema.children[:-1]
+    *inputs, sample = (encoder.add(_replaced(value, smaller)) for value in values)
+    return encoder.finish(
+        [*(Schema("call", c.meta, (i,)) for c, i in zip(calls, inputs, strict=True)), sample]
+    )
+
+
+def has_image(record: Record, plan: Plan) -> bool:
+    return any(_likeness(leaf)[0] for leaf in _decoded(record, plan, {})[1])
+
+
+def _decoded(record: Record, plan: Plan, refs: dict[int, ResultRef]) -> tuple[list[Any], list[_Leaf]]:
+    """Each call's input and the sample, and all that those hold. Fills `refs`, by their stand-ins' `id`."""
+
+    def proxy(ref: ResultRef) -> object:
+        refs[id(thing := object())] = ref
+        return thing
+
+    decoder = Decoder.of_record(record, proxy)
+    *calls, sample = record.schema.children
+    values = [decoder.read(schema) for schema in (*(call.children[0] for call in calls), sample)]
+    leaves = [
+        _Leaf(leaf, path, call.meta if leaf is value else None)
+        for call, value in zip(calls, values, strict=False)
+        for path, leaf in _leaves(value, (f"the input of {plan[call.meta].name}",))
+    ]
+    return values, leaves + [_Leaf(leaf, path, None) for path, leaf in _leaves(values[-1], ("sample",))]
+
+
+class _Scaling:
+    def __init__(self, leaves: list[_Leaf], short_side: int) -> None:
+        self._leaves, self._short_side = leaves, short_side
+        self._main = max(leaves, key=_likeness, default=None)
+        self._typed_points = any(isinstance(leaf.value, _POINTS) for leaf in leaves)
+
+    def replacements(self) -> dict[int, Any]:
+        """The smaller values, by the `id` of those that they replace."""
+        main = self._main
+        if main is None or not _likeness(main)[0]:
+            return {}
+        size = _own_size(main.value)
+        assert size is not None
+        # Pictures that each go through the same transform, as those of a pair do, have nothing to line up.
+        sizes = [
+            _own_size(leaf.value) if leaf.site is not None and leaf.site == main.site else size
+            for leaf in self._leaves
+        ]
+        if all(min(own or size) <= self._short_side for own in sizes):
+            return {}
+        pictures: dict[int, tuple[_Leaf, _Size, int]] = {}
+        others = []
+        for leaf, own in zip(self._leaves, sizes, strict=True):
+            if own and (axis := self._rows_axis(leaf, own)) is not None:
+                pictures.setdefault(id(leaf.value), (leaf, own, axis))
+            else:
+                others.append(leaf)
+        self._check_unscaled([leaf for leaf in others if id(leaf.value) not in pictures])
+        unmarked = [leaf for leaf, *_ in pictures.values() if not isinstance(leaf.value, _TARGETS)]
+        return {key: self._scaled(*picture, unmarked) for key, picture in pictures.items()}
+
+    def _check_unscaled(self, leaves: list[_Leaf]) -> None:
+        loose: dict[tuple[Any, ...], list[np.ndarray]] = defaultdict(list)
+        for leaf in leaves:
+            array = _as_numbers(leaf.value)
+            if self._may_be_a_place(leaf, array):
+                raise self._refusal(f"{leaf.name} may hold places in the image, and would not scale with it")
+            is_number = array is not None and array.size == 1 and array.dtype.kind != "b"
+            if is_number and type(leaf.path[-1]) is int and not leaf.is_named(_NO_PLACE):
+                loose[leaf.path[:-1]].append(array)  # type: ignore[arg-type]
+        for numbers in loose.values():
+            large = [number for number in numbers if abs(number) > 1]
+            if (large and len(numbers) >= _CORNERS) or sum(n.dtype.kind == "f" for n in large) > 1:
+                raise self._refusal(
+                    "its loose numbers may be places in the image, and would not scale with it"
+                )
+
+    def _rows_axis(self, leaf: _Leaf, size: _Size) -> int | None:
+        """Which axis runs down a picture of this size. None if it is no picture."""
+        value = leaf.value
+        if isinstance(value, (Image.Image, tv_tensors.TVTensor)):
+            if (own := _own_size(value)) != size:
+                sides = "{}x{}, beside an image of {}x{}".format(*own or "??", *size)
+                raise self._refusal(f"{leaf.name} is of {sides}, and the two may have to line up")
+            return -2
+        if not isinstance(value, np.ndarray | torch.Tensor):
+            return None
+        axes = (-3, -2) if isinstance(value, np.ndarray) else (-2, -3)
+        return next((a for a in axes if value.ndim >= -a and tuple(value.shape[a:][:2]) == size), None)
+
+    def _scaled(self, leaf: _Leaf, size: _Size, axis: int, unmarked: list[_Leaf]) -> Any:
+        value, short, long = leaf.value, min(size), max(size)
+        if short <= self._short_side:
+            return value
+        sides = self._short_side, int(self._short_side * long / short)  # As `Resize` has them.
+        height, width = sides if size[0] <= size[1] else sides[::-1]
+        if isinstance(value, tv_tensors.TVTensor):
+            return F.resize(value, [height, width])
+        smooth = self._is_photo(leaf, axis, unmarked)
+        if isinstance(value, Image.Image):
+            filter = Image.Resampling.BILINEAR if smooth else Image.Resampling.NEAREST
+            return value.resize((width, height), filter)
+        if smooth:
+            return _resampled(value, axis, [height, width])
+        rows, columns = (
+            (2 * np.arange(n) + 1) * old // (2 * n) for n, old in zip((height, width), size, strict=True)
+        )
+        return value[(..., rows[:, None], columns, *[slice(None)] * (axis == -3))]
+
+    def _is_photo(self, leaf: _Leaf, axis: int, unmarked: list[_Leaf]) -> bool:
+        """Whether its pixels may be blended. In doubt not: that costs a photo little, and ruins a mask."""
+        value = leaf.value
+        if leaf.is_named(_MASK) or leaf.is_under(_MASK):
+            return False
+        if leaf.is_under(_PER_PIXEL):
+            raise self._refusal(f"the values of {leaf.name} depend on the size of a pixel")
+        is_pil = isinstance(value, Image.Image)
+        if not (value.mode in _PHOTO_MODES if is_pil else _dtype(value) in _BLENDABLE and all(value.shape)):
+            return False
+        if len(unmarked) == 1:
+            return True
+        array = np.atleast_3d(np.asarray(value))
+        array = array if is_pil or axis == -3 or value.ndim == 2 else np.moveaxis(array, -3, -1)
+        pixels = array.reshape(-1, array.shape[-1])
+        pixels = pixels[:: len(pixels) // _PIXELS_COUNTED | 1, :3].astype(np.float64)
+        colours = len(np.unique(pixels @ 1024.0 ** np.arange(pixels.shape[1])))
+        if leaf.is_named(_IMAGE) or leaf is next(each for each in unmarked if not each.is_named(_MASK)):
+            return colours > _LABEL_LEVELS
+        if array.shape[-1] < 3 and ((np.abs(pixels) > 1) & (pixels != pixels.round())).any():
+            raise self._refusal(f"the values of {leaf.name} may be in pixels, as those of optical flow are")
+        return array.shape[-1] == 3 and colours > _LABEL_COLOURS
+
+    def _may_be_a_place(self, leaf: _Leaf, array: np.ndarray | None) -> bool:
+        if isinstance(leaf.value, str):  # VOC's annotations are text.
+            return leaf.is_under(_PLACE) and bool(_NUMBERS.fullmatch(leaf.value))
+        if array is None:  # A table with named columns may have any.
+            return bool(getattr(getattr(leaf.value, "dtype", None), "names", None))
+        is_map = array.ndim > 1 and sorted(array.shape)[-2] > _COLUMNS
+        if is_map and not leaf.is_named(_NO_PLACE) and (leaf.is_named(_MASK) or not leaf.is_under(_PLACE)):
+            return True
+        # Shares of the image's size, and one-hot labels, hold at any scale.
+        if not (np.abs(array) > 1).any():
+            return False
+        if leaf.is_under(_PLACE) or array.size == 1:
+            return leaf.is_under(_PLACE) and not leaf.is_named(_ORIGINAL)
+        labels = self._typed_points and array.ndim == 1 and array.dtype.kind != "f"
+        return not (labels or leaf.is_named(_NO_PLACE))
+
+    def _refusal(self, cause: str) -> Unscalable:
+        return Unscalable(
+            f"short_side={self._short_side} cannot be used with this dataset: {cause}.\n"
+            "Return boxes, key points and masks as tv_tensors of the image's size, which scale along "
+            "(torchvision's wrap_dataset_for_transforms_v2 does so for COCO and VOC). Or put a Resize before "
+            "the first random step, and leave short_side out."
+        )
+
+
+def _likeness(leaf: _Leaf) -> tuple[bool, ...]:
+    """The signs that it is the sample's image, the strongest first."""
+    value = leaf.value
+    size = None if isinstance(value, _TARGETS) else _own_size(value)
+    if size is None or (getattr(value, "ndim", 0) == 2 and _dtype(value) in ("bool", "int32", "int64")):
+        return (False,)
+    looks = value.mode in _PHOTO_MODES if isinstance(value, Image.Image) else value.ndim > 2
+    return True, min(size) > _COLUMNS, not leaf.is_named(_MASK), leaf.is_named(_IMAGE), looks
+
+
+def _own_size(value: Any) -> _Size | None:
+    """Its height and width, if it looks like a picture."""
+    if isinstance(value, Image.Image):
+        return value.height, value.width
+    if isinstance(value, _POINTS):
+        return value.canvas_size[0], value.canvas_size[1]
+    if not isinstance(value, np.ndarray | torch.Tensor) or value.ndim < 2:
+        return None
+    shape = value.shape
+    if isinstance(value, tv_tensors.TVTensor) or value.ndim == 2:
+        return shape[-2], shape[-1]
+    last, first = shape[-1] in _CHANNELS, shape[-3] in _CHANNELS
+    if last and (isinstance(value, np.ndarray) or not first):
+        return shape[-3], shape[-2]
+    return (shape[-2], shape[-1]) if first else None
+
+
+def _dtype(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def _as_numbers(value: Any) -> np.ndarray | None:
+    if isinstance(value, torch.Tensor):
+        value = value.double().numpy() if value.is_floating_point() else value.numpy()
+    if not isinstance(value, int | float | list | tuple | np.ndarray | np.number):
+        return None
+    return array if (array := np.asarray(value)).dtype.kind in "biuf" else None
+
+
+def _resampled(value: Any, axis: int, size: list[int]) -> Any:
+    tensor = torch.as_tensor(value, device="cpu")
+    planes = tensor[None] if tensor.ndim == 2 else tensor.movedim(-1, -3) if axis == -3 else tensor
+    planes = F.resize(planes, size)
+    result = planes[0] if tensor.ndim == 2 else planes.movedim(-3, -1) if axis == -3 else planes
+    return result.numpy() if isinstance(value, np.ndarray) else result
+
+
+def _items(value: Any) -> list[tuple[Any, Any]] | None:
+    """What a container holds. None for anything else, and for a run of numbers."""
+    if isinstance(value, dict):
+        return list(value.items())
+    if hasattr(value, "_fields"):
+        return list(zip(value._fields, value, strict=True))
+    if isinstance(value, list | tuple):
+        numbers = all(isinstance(item, int | float | np.number) for item in value)
+        return None if numbers else list(enumerate(value))
+    if type(value) is SimpleNamespace or is_dataclass(type(value)):
+        names = getattr(value, "__dict__", None) or getattr(value, "__slots__", ())
+        return [(name, getattr(value, name)) for name in names]
+    return None
+
+
+def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if (items := _items(value)) is None:
+        yield path, value
+    for key, item in items or ():
+        yield from _leaves(item, (*path, key))
+
+
+def _replaced(value: Any, smaller: dict[int, Any]) -> Any:
+    """Mutable containers are edited, so that one which occurs twice stays one."""
+    if (items := _items(value)) is None:
+        return smaller.get(id(value), value)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))([_replaced(item, smaller) for _, item in items])
+    put = type(value).__setitem__ if isinstance(value, dict | list) else object.__setattr__
+    for key, item in items:
+        put(value, key, _replaced(item, smaller))
+    return value

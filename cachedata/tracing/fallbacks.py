@@ -1,0 +1,29 @@
+"""What to try next when a choice of sites gives no safe cut."""
+
+from .plan import Unsplittable
+from .sites import Sites
+
+
+class Fallbacks:
+    """First a callable that was seen through becomes one step, then all do. Then the same is tried with every
+    callable of the dataset as a transform, whatever its name.
+    """
+
+    def __init__(self, sites: Sites) -> None:
+        self._sites = sites
+        self._closed: set[int] = set()
+        self._plainest: Unsplittable | None = None
+
+    def after(self, reason: Unsplittable) -> None:
+        """Makes the next choice. With none left, raises the reason that is nearest to the code as written."""
+        sites = self._sites
+        if reason.inside in sites.traced_into:
+            self._closed.add(reason.inside)
+            sites.choose(self._closed, sites.wide)
+        elif sites.traced_into:
+            sites.choose(sites.insides, sites.wide)
+        elif sites.doubtful and not sites.wide:
+            self._plainest = reason
+            sites.choose(self._closed, wide=True)
+        else:
+            raise self._plainest or reason from None

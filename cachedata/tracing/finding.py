@@ -1,0 +1,153 @@
+"""Tells what is a transform, what holds transforms, and which callables can be seen through."""
+
+import dis
+import functools
+from argparse import Namespace
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+from torchvision import transforms as v1
+from torchvision.datasets.vision import StandardTransform
+from torchvision.transforms import v2
+
+from ..introspect.marks import Marked, mark_of
+from ..introspect.randomness import code_names, is_users, own_dict
+from ..transforms.adapters.presets import spelled_out
+from ..transforms.steps import Step, is_container, steps_of
+
+CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
+#: Longer containers hold data, and are not searched.
+MOST_TRANSFORMS = 64
+_LIBRARIES = ("torchvision.transforms", "albumentations.")
+_DEEPEST = 3
+
+
+def is_callable(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type | BuiltinFunctionType)
+
+
+def is_transform(name: str, value: Any) -> bool:
+    """Whether it is taken for one at first sight. Any other callable is, once the dataset is seen to draw."""
+    if not callable(value) or isinstance(value, type):
+        return False
+    if "transform" in name.lower() or "augment" in name.lower() or _is_known(value):
+        return True
+    return is_users(type(value).__module__) and any(_is_known(held) for _, held in _held(value))
+
+
+def holds_transforms(value: Any, depth: int = 0) -> bool:
+    """Whether it is a dataset, or some other object that is to be copied and searched like one."""
+    cls = type(value)
+    if issubclass(cls, Dataset) or cls in (StandardTransform, torch.nn.ModuleList, torch.nn.ModuleDict):
+        return True
+    if type(own := own_dict(value)) is not dict or issubclass(cls, ModuleType | torch.Tensor):
+        return False
+    # A dataset need not inherit from torch's.
+    indexable = hasattr(cls, "__getitem__")
+    if indexable and "transform" in own:
+        return True
+    if callable(value) or not (is_users(cls.__module__) or cls in (SimpleNamespace, Namespace)):
+        return False
+    return any(
+        is_transform(name, held)
+        or (indexable and (is_callable(held) or (depth < _DEEPEST and holds_transforms(held, depth + 1))))
+        for name, held in _held(value)
+    )
+
+
+def leads_on(value: Any) -> bool:
+    """Whether it is, or is a small container of, something callable or a holder."""
+    return any(is_callable(item) or holds_transforms(item) for _, item in _flattened("", value))
+
+
+def inside_of(transform: Any) -> Any:
+    """A callable that does what `transform` does by calling transforms that it holds, or None.
+
+    A Compose with such a callable among its steps is regrouped, so that the callable stands alone.
+    """
+    if mark_of(transform):
+        return None
+    if not is_container(transform):
+        return spelled_out(transform) or (transform if _is_shell(transform) else None)
+    compose = v2.Compose if isinstance(transform, v2.Compose) else v1.Compose
+    parts: list[Any] = []
+    run: list[Any] = []
+    hopeless = False
+    for step in steps_of(transform):
+        hopeless |= step.name.startswith("Random") or step.mark == "stochastic"
+        if hopeless or step.mark or inside_of(step.function) is None:
+            run.append(_as_written(step))
+        else:
+            parts += [compose(run), step.function] if run else [step.function]
+            run = []
+    return compose([*parts, compose(run)] if run else parts) if parts else None
+
+
+def outer_names(function: FunctionType) -> dict[str, Any]:
+    """The globals and enclosing variables that a function names."""
+    space = function.__globals__
+    found = {name: space[name] for name in sorted(set(code_names(function.__code__))) if name in space}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable is not bound yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+def _as_written(step: Step) -> Any:
+    return Marked(step.function, step.mark) if step.mark else step.function
+
+
+def _is_known(value: Any) -> bool:
+    if not is_callable(value):
+        return False
+    return mark_of(value) is not None or any(c.__module__.startswith(_LIBRARIES) for c in type(value).__mro__)
+
+
+def _is_shell(value: Any) -> bool:
+    cls = type(value)
+    if cls in (v1.Lambda, v2.Lambda):
+        return _is_shell(value.lambd)
+    if cls is MethodType:
+        return not isinstance(value.__self__, Dataset | type) and _is_shell(value.__self__)
+    if cls is functools.partial:
+        arguments = _flattened("", [*value.args, value.keywords])
+        return _is_shell(value.func) or any(is_transform(*argument) for argument in arguments)
+    if cls is FunctionType:
+        # Its copy has a copy of the globals, where nobody would see what it sets.
+        if not is_users(value.__module__) or any(
+            op.opname == "STORE_GLOBAL" for op in dis.get_instructions(value)
+        ):
+            return False
+        named = (pair for item in outer_names(value).items() for pair in _flattened(*item))
+        return any(is_transform(*pair) and pair[1] is not value for pair in named)
+    if not is_users(cls.__module__) or cls.__module__.startswith(_LIBRARIES) or not own_dict(value):
+        return False
+    if isinstance(value, torch.nn.Module) and (
+        value._forward_hooks or value._forward_pre_hooks or next(value.parameters(), None) is not None
+    ):
+        return False
+    lists = (held for held in own_dict(value).values() if type(held) in (list, tuple) and len(held) > 1)
+    return any(all(map(is_callable, held)) for held in lists) or any(
+        is_transform(name, held) or (is_callable(held) and is_users(type(held).__module__))
+        for name, held in _held(value)
+    )
+
+
+def _held(value: Any) -> Iterator[tuple[str, Any]]:
+    for name, attribute in list((own_dict(value) or {}).items()):
+        yield from _flattened(str(name), attribute)
+
+
+def _flattened(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if type(value) in (torch.nn.ModuleList, torch.nn.ModuleDict):
+        value = value._modules
+    if type(value) not in CONTAINERS:
+        yield name, value
+    elif len(value) <= MOST_TRANSFORMS and depth < _DEEPEST:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(f"{name}[{key!r}]", item, depth + 1)

@@ -1,0 +1,76 @@
+"""The outcome of a split: where each transform is cut, and how to run what was left."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ..records.decode import Decoder
+from ..records.layout import Record, ResultRef, Schema
+from ..transforms.steps import Arguments, Chain, Step
+
+
+class Unsplittable(Exception):
+    """No cut gives this dataset's own results. The message is the cause."""
+
+    def __init__(self, cause: str, fix: str, inside: int | None = None) -> None:
+        """`inside` is the site that was being seen through, if the cause lies in its code."""
+        super().__init__(cause)
+        self.fix, self.inside = fix, inside
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One transform, cut in two."""
+
+    name: str
+    steps: tuple[Step, ...]
+    #: How many steps are cached.
+    at: int
+    #: For each step, why it is on its side of the cut.
+    reasons: tuple[str, ...]
+    #: For each step, why it has no batched rule, if it has none.
+    fallback_reasons: tuple[str | None, ...]
+    #: Whether it is called with several arguments, or by keyword. Then its stored input is `(args, kwargs)`.
+    joint: bool = False
+    #: The length of its result, for a dataset that unpacks it.
+    length: int | None = None
+    #: Cached steps that draw, and were marked deterministic.
+    frozen: frozenset[int] = field(default_factory=frozenset)
+    #: The keys of its result, for a dataset that goes through its items.
+    keys: tuple[Any, ...] | None = None
+
+    @property
+    def cached(self) -> tuple[Step, ...]:
+        return self.steps[: self.at]
+
+    @property
+    def live(self) -> tuple[Step, ...]:
+        return self.steps[self.at :]
+
+
+#: By site number. A site that no sample has called yet has no cut.
+Plan = dict[int, Cut]
+
+
+def replay(schema: Schema, open_record: Callable[[Any], Decoder], plan: Plan, chain: Chain) -> Any:
+    """A sample from its record: runs the live steps of each deferred call as written, and fills the holes.
+
+    A record's children are the deferred calls, in order, and then the sample.
+    """
+    results: list[Any] = []
+
+    def fill(ref: ResultRef) -> Any:
+        return ref.picked(results[ref.call])
+
+    decoder = open_record(fill)
+    *calls, sample = schema.children
+    for call in calls:
+        cut = plan[call.meta]
+        stored = decoder.read(call.children[0])
+        results.append(chain.run(cut.live, Arguments(*stored) if cut.joint else Arguments((stored,), {})))
+    return decoder.read(sample)
+
+
+def replay_record(record: Record, plan: Plan, chain: Chain | None = None) -> Any:
+    return replay(record.schema, partial(Decoder.of_record, record), plan, chain or Chain())

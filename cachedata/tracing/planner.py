@@ -1,0 +1,329 @@
+"""Finds a plan from a few probed samples, and proves it against the dataset itself."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import cycle
+from typing import Any, TypeVar
+
+from ..errors import CacheError
+from ..introspect.code_checks import READING, loaded, reads_worker_seed, run_on, running, stored
+from ..introspect.naming import name_sample, sample_error
+from ..introspect.randomness import RNGMonitor, holds_stochastic, names_attribute, reachable
+from ..records.encode import Unstorable
+from ..records.layout import Record
+from ..transforms.registry import rule_for
+from ..transforms.steps import steps_of
+from .batchability import untangled
+from .capture import Capture, CutFails
+from .counters import WINDINGS, Counters
+from .cutting import Evidence, decide, would_cache_work
+from .fallbacks import Fallbacks
+from .lines import drawing_line
+from .pixels import sized_already
+from .plan import Plan, Unsplittable
+from .proof import Proof
+from .sites import Sites
+from .tracer import Trace, Tracer, trial_seed
+
+_OR_ONLY = 'Or cache just its loading method, with CachedDataset(dataset, only="its_name").'
+MOVE_RANDOMNESS = (
+    f"Move everything random into the dataset's `transform`, or into CachedDataset's `transform=`. {_OR_ONLY}"
+)
+_MOVE_CODE = f"Move that code into the transform, and return the transform's result as it is. {_OR_ONLY}"
+
+T = TypeVar("T")
+
+
+class Planner:
+    """Probing leaves the dataset, its memory and every generator that can be found as they were."""
+
+    def __init__(self, dataset: Any, short_side: int | None = None) -> None:
+        self.sites = Sites(dataset)
+        self._short_side = short_side
+        self.monitor = RNGMonitor([dataset, *self.sites.transforms])
+        #: Set when the build meets randomness that no probe reproduces.
+        self.wary = False
+        #: The probes' records under the latest plan.
+        self.records: dict[int, Record] = {}
+        self._tracer = Tracer(self.sites, self.monitor)
+        self._fallbacks = Fallbacks(self.sites)
+        #: The samples that have been probed.
+        self.probes: list[int] = []
+        self._trials: dict[int, tuple[Trace, Trace]] = {}
+        #: The probe at hand, and those for which the sites had to be chosen anew.
+        self._current: int | None = None
+        self._culprits: set[int] = set()
+        self._needed: set[int] = set()
+        self._adopted: set[int] = set()
+        self._seconds: list[float] = []
+        self._latest: tuple[dict[str, Any], Plan] | None = None
+        self._own_counters = Counters(())
+        self._step_counters: dict[tuple[int, int], Counters] = {}
+        #: The steps whose results depend on a counter, by site and place.
+        self._counting: set[tuple[int, int]] = set()
+
+    def _find_counters(self) -> None:
+        self._step_counters = {
+            (site, place): Counters([step.function], lengths=True)
+            for site in set(self.sites.in_use) - self.sites.traced_into
+            for place, step in enumerate(steps_of(self.sites.transforms[site]))
+            if not rule_for(step.function)
+        }
+        self._own_counters = Counters(self.sites.holders, ignoring=self._transforms_and_steps())
+
+    def _transforms_and_steps(self) -> list[Any]:
+        return [*self._in_use(), *(step.function for each in self._in_use() for step in steps_of(each))]
+
+    def _in_use(self) -> list[Any]:
+        return [self.sites.transforms[site] for site in self.sites.in_use]
+
+    @property
+    def seconds_per_record(self) -> float:
+        return max(statistics.fmean(self._seconds or [0]), 1e-6)
+
+    def hints(self, probes: list[int]) -> dict[str, Any]:
+        """What another planner needs to come to the same plan, as JSON."""
+        return {"probes": probes, "needed": sorted(self._needed), "wary": self.wary}
+
+    def adopt(self, hints: dict[str, Any]) -> bool:
+        """Takes over all but the probes. Returns whether that was news."""
+        before = self.hints([])
+        self._adopted.update(hints["needed"])
+        self._needed |= self._adopted
+        self.wary |= hints["wary"]
+        return self.hints([]) != before
+
+    def witnesses(self) -> list[int]:
+        """A few probes that lead to the same cuts as all of them do."""
+
+        def outline(probes: list[int]) -> Any:
+            return {site: (cut.at, cut.joint, cut.frozen) for site, cut in self._cut(probes).items()}
+
+        kept, wanted = self.probes, outline(self.probes)
+        for index in reversed(self.probes):
+            fewer = [other for other in kept if other != index]
+            if fewer and index not in self._culprits and outline(fewer) == wanted:
+                kept = fewer
+        return kept
+
+    def keep_probes(self) -> None:
+        """Makes all probes witnesses. Those of a partial cache vouch for samples that it does not hold."""
+        self._culprits.update(self.probes)
+
+    def close(self) -> None:
+        self.sites.release()
+
+    def probe(self, index: int) -> bool:
+        """Adds a sample to the evidence. Returns False if it was there already."""
+        if index in self.probes:
+            return False
+        self._settled(lambda: self._probe(index))
+        self.probes = [*self.probes, index]
+        return True
+
+    def plan(self) -> Plan:
+        """Raises Unsplittable, or CacheError if a probe cannot be stored."""
+        # A build on disk asks twice: to look for a cache, and to make one.
+        if self._latest is None or self._latest[0] != self.hints(self.probes):
+            plan = self._settled(self._plan)
+            self._latest = self.hints(self.probes), plan
+        return self._latest[1]
+
+    def _settled(self, action: Callable[[], T]) -> T:
+        """Does `action`, with another choice of sites each time that it finds no safe cut."""
+        while True:
+            try:
+                if self.wary and self.sites.traced_into:
+                    raise Unsplittable("the build saw randomness that no probe shows", MOVE_RANDOMNESS)
+                for index in self.probes:
+                    if index not in self._trials:
+                        self._probe(index)
+                return action()
+            except Unsplittable as reason:
+                self._fallbacks.after(reason)
+            self._culprits.update(self.probes if self._current is None else [self._current])
+            self._trials, self._needed, self._latest = {}, set(self._adopted), None
+
+    def _probe(self, index: int) -> None:
+        self._current = index
+        first = self._tracer.trial(index, trial_seed(index, 0))
+        # The very first read may have made generators.
+        if not self._trials and self.monitor.extend([*self.sites.holders, *self._in_use()]):
+            first = self._tracer.trial(index, trial_seed(index, 0))
+        if not self._trials:
+            self._find_counters()
+        counters = self._own_counters, *self._step_counters.values()
+        for counter in counters:
+            counter.note()
+        pair = first, self._tracer.trial(index, trial_seed(index, 1), trace=True)
+        for counter in counters:
+            counter.compare()
+        hidden = [None] * (pair[0].torch_draws != pair[1].torch_draws)
+        for inside in (*pair[0].inline_draws, *pair[1].inline_draws, *hidden):
+            final = not self.sites.traced_into and not self.sites.wide  # No other reason is ever shown.
+            seed = trial_seed(index, 0 if pair[0].inline_draws else 1)
+            line = final and drawing_line(self.sites, self.monitor, index, seed)
+            where = f"{line}, for sample {index}" if line else f"seen on sample {index}"
+            cause = f"its own code draws random numbers, or reseeds a generator ({where})"
+            raise Unsplittable(cause, MOVE_RANDOMNESS, inside)
+        for site in self.sites.traced_into:
+            if next(self.sites.working(site).changes(), None):
+                raise Unsplittable(f"`{self.sites.names[site]}` keeps state", _MOVE_CODE, site)
+        for holder, name in self.sites.working().changes():
+            if any(names_attribute(transform, holder, name) for transform in self._in_use()):
+                raise Unsplittable(f"it sets `{name}` for a transform to read", "Pass that as an argument.")
+        self._trials[index] = pair
+
+    def _plan(self) -> Plan:
+        while True:
+            plan = self._cut(self.probes)
+            capture = Capture(self.sites, plan, self.monitor, careful=True)
+            try:
+                self._seconds.clear()
+                self.records = {index: self._record(capture, index) for index in self._trials}
+                if any(trial.edited_in_place for pair in self._trials.values() for trial in pair):
+                    with self.monitor.fork_rng(0):
+                        capture.check_arguments_unread(next(iter(self._trials)))
+            except CutFails as failure:
+                if failure.site is None or failure.site in self._needed:
+                    raise Unsplittable(str(failure), _MOVE_CODE, failure.inside) from None
+                self._needed.add(failure.site)
+                continue
+            cached = (key for key in self._step_counters if key[0] in plan and key[1] < plan[key[0]].at)
+            counting = {
+                key
+                for key in cached
+                if key not in self._counting and self._counts(capture, self._step_counters[key])
+            }
+            if not counting:
+                break
+            self._counting |= counting
+        self._current = None
+        if self._counts(capture, self._own_counters):
+            raise Unsplittable(
+                "a sample differs from one read to the next, by an epoch counter or a count of reads",
+                MOVE_RANDOMNESS,
+            )
+        for site in (None, *self.sites.traced_into):
+            code = self.sites.dataset if site is None else self.sites.insides[site][0]
+            others = [t for t in self._transforms_and_steps() if t is not code]
+            if holds_stochastic(code, others):
+                raise Unsplittable("its own code calls something marked stochastic", MOVE_RANDOMNESS, site)
+            if reads_worker_seed(running([code], READING, others)):
+                raise Unsplittable("its own code reads the worker's seed", MOVE_RANDOMNESS, site)
+        self._check_steps_leave_nothing(plan)
+        if not any(cut.frozen for cut in plan.values()):  # Those change the results, at the user's wish.
+            Proof(self.sites, self.monitor, self._tracer, plan).check(
+                self._trials, self.records, self.wary or bool(self._counting)
+            )
+        self.sites.short_side = None if sized_already(plan) else self._short_side
+        self.records = {index: capture.scaled(record) for index, record in self.records.items()}
+        return self._with_tangles(plan)
+
+    def _check_steps_leave_nothing(self, plan: Plan) -> None:
+        """A step that is bound to the dataset writes to the original, and the working copy never sees it."""
+        steps = [step for cut in plan.values() for step in cut.steps if not rule_for(step.function)]
+        holders = {id(holder): holder for holder, _ in self.sites.working().pairs}
+        for step in steps:
+            for holder in (holders[id(thing)] for thing in reachable(step.function) if id(thing) in holders):
+                reading = running([holder], READING, self._transforms_and_steps())
+                if names := stored(run_on(holder, step.function)) & loaded(reading):
+                    cause = f"it reads `{min(names)}`, which the step `{step.name}` sets"
+                    raise Unsplittable(cause, "Make the step return that with its result.")
+
+    def unproved_plan(self) -> Plan:
+        """From the probes as they ran, for a caller who will cache nothing."""
+        return self._settled(lambda: self._cut(self.probes))
+
+    def _counts(self, capture: Capture, counters: Counters) -> bool:
+        """Whether what is cached depends on one of `counters`."""
+        records = cycle(self.records.items()) if counters else ()
+        for (index, record), winding in zip(records, WINDINGS, strict=False):
+            try:
+                with counters.wound_forward(*winding), self.monitor.fork_rng(index):
+                    before = self.monitor.snapshot()
+                    if capture.exact(index) != record or self.monitor.snapshot() != before:
+                        return True
+            except Exception:
+                return True
+        return False
+
+    def _cut(self, probes: list[int]) -> Plan:
+        evidence: dict[int, Evidence] = {}
+        for one, other in (self._trials[index] for index in probes):
+            for call in (*one.calls, *other.calls):
+                evidence.setdefault(call.site, Evidence([], [])).calls.append(call)
+            for first, second in zip(one.calls, other.calls, strict=False):
+                if (first.site, first.joint) == (second.site, second.joint):
+                    evidence[first.site].pairs.append((first, second))
+        for site, seen in evidence.items():
+            if len({call.joint for call in seen.calls}) > 1:
+                cause = f"it calls `{self.sites.names[site]}` both with one argument and with several"
+                raise Unsplittable(cause, "Keep a separate transform for each kind of call.")
+            evidence[site] = seen._replace(counting={place for s, place in self._counting if s == site})
+        order = _upstream_first(evidence)
+        steps = {site: self._tracer.steps(site, evidence[site].calls[0].joint) for site in order}
+        follows = {site: {s for call in evidence[site].calls for s in call.follows} for site in order}
+        needed = set(self._needed)
+        # To put ToTensor off is not worth it if that keeps real work further on from being cached.
+        for site in reversed(order) if self.sites.traced_into else ():
+            if site in needed or would_cache_work(steps[site], evidence[site], self.wary):
+                needed |= follows[site]
+        plan: Plan = {}
+        for site in order:
+            late = any(s in plan and plan[s].live for s in follows[site])
+            name, seen = self.sites.names[site], evidence[site]
+            plan[site] = decide(name, steps[site], seen, needed=site in needed, wary=self.wary, late=late)
+        return plan
+
+    def _record(self, capture: Capture, index: int) -> Record:
+        self._current = index
+        with self.monitor.fork_rng(trial_seed(index, 2)):
+            try:
+                start = time.perf_counter()
+                record = capture.exact(index)
+                self._seconds.append(time.perf_counter() - start)
+                return record
+            except CutFails:
+                raise
+            except Unstorable as error:
+                if self.sites.traced_into or self.sites.wide:
+                    raise CutFails(f"{error.field} is {error.what}") from None
+                raise CacheError(
+                    f"{name_sample(self.sites.dataset, index)} cannot be cached: "
+                    f"{error.field} is {error.what}.\n"
+                    "Use tensors, arrays, PIL images, numbers, strings, bytes, or tuples, lists, dicts and "
+                    "dataclasses of those."
+                ) from None
+            except Exception as error:
+                step = capture.blame(error)
+                if capture.deferred and step is None:  # It loaded before, so a placeholder is the cause.
+                    raise capture.uses_result(capture.deferred - 1) from None
+                raise sample_error(self.sites.dataset, index, step, error) from error
+
+    def _with_tangles(self, plan: Plan) -> Plan:
+        if all(untangled(record.schema, plan) for record in self.records.values()):
+            return plan
+        why = "its calls share an object, or take keywords"
+        return {
+            site: replace(cut, fallback_reasons=tuple(obstacle or why for obstacle in cut.fallback_reasons))
+            for site, cut in plan.items()
+        }
+
+
+def _upstream_first(evidence: dict[int, Evidence]) -> list[int]:
+    """In the order of their first calls, unless one takes the result of a later one."""
+    ordered: list[int] = []
+
+    def visit(site: int, path: frozenset[int]) -> None:
+        for upstream in sorted({s for call in evidence[site].calls for s in call.follows} - path):
+            if upstream not in ordered:
+                visit(upstream, path | {upstream})
+        if site not in ordered:
+            ordered.append(site)
+
+    for site in evidence:
+        visit(site, frozenset({site}))
+    return ordered

@@ -1,0 +1,203 @@
+"""Finds the places where a dataset keeps its transforms, and puts stand-ins there on a shallow copy."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from ..introspect.randomness import reachable
+from ..transforms.steps import Arguments, is_container, steps_of
+from .copies import Copy, Slot
+from .finding import inside_of
+
+#: Callables are seen through until there are this many sites.
+_MOST_SITES = 256
+
+
+class Handler(Protocol):
+    """Decides what a stand-in does."""
+
+    def called(self, site: int, arguments: Arguments) -> Any: ...
+
+    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+        """Calls `inside`, which is the site's transform with stand-ins in it."""
+
+    def touched(self, site: int, harmless: bool) -> None:
+        """The dataset reached into the transform. `harmless`: it only read a plain value."""
+
+
+class Sites:
+    """A dataset's transforms, numbered. One object that is kept in several places is one site.
+
+    A callable that holds transforms is *seen through*: its code counts as the dataset's own, and what it
+    holds are sites too. All possible sites are numbered at the start, and `choose` says which are in use.
+
+    All reads go through one working copy, since a dataset may open on first use what can be open only once.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.names: list[str] = []
+        self.transforms: list[Any] = []
+        self.handler: Handler | None = None
+        #: How many samples have been read.
+        self.reads = 0
+        #: The sites whose insides the dataset was seen to use.
+        self.touched: set[int] = set()
+        #: Records the files that are opened during a read, for a cache on disk.
+        self.opens: Any = None
+        #: What `short_side` comes to under the latest plan. Records are scaled to it.
+        self.short_side: int | None = None
+        #: For each site that can be seen through: what is called in its place, and the sites in that.
+        self.insides: dict[int, tuple[Any, list[int]]] = {}
+        self._numbers: dict[int, int] = {}
+        self._copies: dict[int | None, Copy] = {}
+        #: Whether the working copy has its stand-ins. None if it has some.
+        self._swapped: bool | None = False
+        slots = Copy(dataset, set()).slots
+        steps = {id(step.function) for s in slots if not s.doubtful for step in steps_of(s.transform)}
+        #: The sites that the dataset holds itself, and that are plainly transforms or steps of those.
+        self.outer = self._add([slot for slot in slots if not slot.doubtful or id(slot.transform) in steps])
+        #: The sites from here on are the dataset's other callables, and what those hold.
+        self.first_doubtful = len(self.names)
+        self.doubtful = self._add([slot for slot in slots if slot.doubtful])
+        self.choose((), wide=False)
+
+    @property
+    def choice(self) -> tuple[Any, ...]:
+        """What `like` needs to come to the same sites for a copy of the dataset."""
+        return self.insides.keys() - self.traced_into, self.wide, self.touched, self.short_side
+
+    @classmethod
+    def like(cls, dataset: Any, choice: tuple[Any, ...]) -> "Sites":
+        sites = cls(dataset)
+        closed, wide, sites.touched, sites.short_side = choice
+        sites.choose(closed, wide)
+        return sites
+
+    def _add(self, slots: list[Slot], prefix: str | None = None, exact: bool = False) -> list[int]:
+        first = len(self.names)
+        for slot in slots:
+            if self._numbers.setdefault(id(slot.transform), len(self.names)) == len(self.names):
+                self.names.append(slot.name if prefix is None else prefix + f".{slot.name}" * (not exact))
+                self.transforms.append(slot.transform)
+        for site in range(first, len(self.names)):
+            if len(self.names) < _MOST_SITES and (inside := inside_of(self.transforms[site])) is not None:
+                held = Copy(inside, set(), shell=True).slots
+                self.insides[site] = (
+                    inside,
+                    self._add(held, self.names[site], inside is not self.transforms[site]),
+                )
+        return list(dict.fromkeys(self._numbers[id(slot.transform)] for slot in slots))
+
+    def choose(self, closed: Iterable[int], wide: bool) -> None:
+        """`closed` are not seen through. With `wide`, every callable that the dataset holds is a site."""
+        self.wide = wide
+        can = self.insides.keys() - set(closed)
+        # A Compose is regrouped only for the sake of a step in it.
+        can -= {s for s in can if is_container(self.transforms[s]) and can.isdisjoint(self.insides[s][1])}
+        #: The sites that have stand-ins.
+        self.in_use = list(dict.fromkeys(self.outer + self.doubtful * wide))
+        for site in self.in_use:
+            self.in_use += [s for s in self.insides[site][1] if s not in self.in_use] if site in can else []
+        self.traced_into = can.intersection(self.in_use)
+        self.release()
+
+    def read(self, index: int, handler: Handler | None) -> Any:
+        """A sample of the working copy: with stand-ins that answer to `handler`, or with none."""
+        dataset = self.answering_to(handler)
+        self.reads += 1
+        if self.opens is None or handler is None:
+            return dataset[index]
+        with self.opens:
+            return dataset[index]
+
+    def uses(self, transform: Any) -> int:
+        """In how many places it is kept."""
+        return sum(slot.transform is transform for slot in self.working().slots)
+
+    def with_proxies(self) -> Any:
+        """The working copy, to be looked at and not read. Only what is plainly a transform has a stand-in."""
+        self._swap(self.working(), sure=True, doubtful=False)
+        self._swapped = None
+        return self.working().root
+
+    def answering_to(self, handler: Handler | None) -> Any:
+        """The working copy, ready to be read."""
+        working, self.handler = self.working(), handler
+        if self._swapped is not (wanted := handler is not None):
+            self._swap(working, wanted, wanted and self.wide)
+            self._swapped = wanted
+        return working.root
+
+    def _swap(self, copy: Copy, sure: bool, doubtful: bool) -> None:
+        for put, _, transform, is_doubtful in copy.slots:
+            site = self._numbers.get(id(transform))
+            wanted = site is not None and (doubtful if is_doubtful and site not in self.outer else sure)
+            put(TransformProxy(self, site) if wanted else transform)  # type: ignore[arg-type]
+
+    @property
+    def holders(self) -> list[Any]:
+        """The working copies of the dataset, of the datasets inside it, and of what is seen through."""
+        return [clone for site in (None, *self.traced_into) for _, clone in self.working(site).pairs]
+
+    def release(self) -> None:
+        """Drops the working copy and what it has opened, which a forked process must not inherit."""
+        self._copies, self.handler = {}, None
+        self._swapped = False
+
+    def working(self, site: int | None = None) -> Copy:
+        """The working copy of the dataset or, with stand-ins in place, of a site's inside."""
+        if site not in self._copies:
+            root, held = (
+                (self.dataset, self.outer + self.doubtful * self.wide) if site is None else self.insides[site]
+            )
+            shared = {id(thing) for number in held for thing in reachable(self.transforms[number])}
+            self._copies[site] = Copy(root, shared, shell=site is not None)
+            if site is not None:
+                self._swap(self._copies[site], sure=True, doubtful=True)
+        return self._copies[site]
+
+
+class TransformProxy:
+    """Looks like a transform, but reports to the handler."""
+
+    def __init__(self, sites: Sites, site: int) -> None:
+        object.__setattr__(self, "_cachedata", (sites, site))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        sites, site = self._cachedata
+        if sites.handler is None:
+            return sites.transforms[site](*args, **kwargs)
+        if site in sites.traced_into:
+            return sites.handler.through(site, sites.working(site).root, Arguments(args, kwargs))
+        return sites.handler.called(site, Arguments(args, kwargs))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_cachedata", "__call__"):
+            return object.__getattribute__(self, name)
+        sites, site = self._cachedata
+        value = getattr(sites.transforms[site], name)
+        if name != "__class__":
+            _touch(self, harmless=value is None or isinstance(value, int | float | str | tuple))
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(_touch(self), name, value)
+
+    def __iter__(self) -> Any:
+        return iter(_touch(self))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _touch(self)[key]
+
+    def __len__(self) -> int:
+        return len(self._cachedata[0].transforms[self._cachedata[1]])
+
+    def __bool__(self) -> bool:
+        return bool(self._cachedata[0].transforms[self._cachedata[1]])
+
+
+def _touch(proxy: TransformProxy, harmless: bool = False) -> Any:
+    sites, site = proxy._cachedata
+    if sites.handler is not None:
+        sites.handler.touched(site, harmless)
+    return sites.transforms[site]

@@ -1,0 +1,233 @@
+"""Watches the whole pipeline run on one sample, step by step."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any
+
+from ..introspect.entropy import EntropyTrace, TorchDraws
+from ..introspect.naming import sample_error
+from ..introspect.randomness import RNGMonitor
+from ..introspect.values import Undo, digest, is_unread, pieces
+from ..records.encode import ChangedSince, Encoder, Unstorable
+from ..transforms.registry import rule_for
+from ..transforms.specs import InputSpec, JointSpec, kind_of
+from ..transforms.steps import Arguments, Chain, Step, steps_of
+from .plan import Unsplittable
+from .sites import Sites
+
+_ONLY_CALL = "Make the dataset only call its transform."
+_SMALL = (int, Enum, type(None))
+
+
+class _Nested(BaseException):
+    """A step was handed the working copy, and called a stand-in."""
+
+
+@dataclass
+class Seen:
+    """A value, before or after a step."""
+
+    #: None if it could not be looked at.
+    digest: Any
+    kind: InputSpec | JointSpec | None
+    #: What storing it would take; None if it cannot be stored.
+    nbytes: int | None
+
+
+@dataclass
+class Call:
+    site: int
+    joint: bool
+    #: The sites whose results, or parts of them, were among this call's arguments.
+    follows: set[int]
+    #: The input, then each step's output. The other lists have an entry for each step.
+    values: list[Seen]
+    drew: list[bool] = field(default_factory=list)
+    used_entropy: list[bool] = field(default_factory=list)
+    #: What `TorchDraws` noted.
+    torch_draws: list[list[int]] = field(default_factory=list)
+    result: Any = None
+
+
+@dataclass
+class Trace:
+    calls: list[Call] = field(default_factory=list)
+    sample: Any = None
+    digest: Any = None
+    #: The generators' states at the end.
+    ending: bytes = b""
+    #: Whose own code drew or reseeded, outside the transforms: the dataset's (None), or a site's inside.
+    inline_draws: list[int | None] = field(default_factory=list)
+    #: What `TorchDraws` noted outside the transforms.
+    torch_draws: list[int] = field(default_factory=list)
+    edited_in_place: bool = False
+
+
+class Tracer(Chain):
+    def __init__(self, sites: Sites, monitor: RNGMonitor) -> None:
+        super().__init__()
+        self._sites = sites
+        self._monitor = monitor
+        self._undo = Undo()
+        self._entropy = EntropyTrace()
+        self._torch = TorchDraws()
+        self._touched: set[int] = set()
+        #: The slow detectors, while they are on.
+        self._detectors = ExitStack()
+        self._closely = False
+
+    def steps(self, site: int, joint: bool) -> tuple[Step, ...]:
+        return steps_of(self._sites.transforms[site], joint)
+
+    def trial(self, index: int, seed: int, trace: bool = False) -> Trace:
+        """`trace` also looks for entropy. Leave it off in a first run, where lazy imports ask for some."""
+        self._trial = trial = Trace()
+        self._trace = trace
+        self._inside: int | None = None
+        self._in_step = False
+        self._torch.take()
+        self._touched.clear()  # Between reads it is we who look.
+        with self._monitor.fork_rng(seed):
+            self._state = self._monitor.snapshot(), self._entropy.count
+            try:
+                with self._watching(closely=True):
+                    trial.sample = self._sites.read(index, self)
+                trial.digest = digest(trial.sample)
+            except _Nested:
+                raise Unsplittable("one of its transforms calls another", _ONLY_CALL, self._inside) from None
+            except Exception as error:
+                step = self.blame(error)
+                suspect = self._sites.traced_into or self._sites.wide or (step is None and not trial.calls)
+                if suspect and self._loads_without_spies(index):
+                    cause = f"it fails when a stand-in takes its transform's place ({error})"
+                    raise Unsplittable(cause, _ONLY_CALL, self._inside) from None
+                raise sample_error(self._sites.dataset, index, step, error, skippable=step is None) from error
+            finally:
+                trial.edited_in_place = self._undo.restore()
+            self._note_inline_draws()
+            trial.ending = self._state[0]
+        self._sites.touched |= self._touched
+        return trial
+
+    @contextmanager
+    def _watching(self, closely: bool) -> Iterator[None]:
+        """The slow detectors are for the user's code. On ours they would double the cost of a probe."""
+        before = self._closely
+        self._switch(closely)
+        try:
+            yield
+        finally:
+            self._switch(before)
+
+    def _switch(self, closely: bool) -> None:
+        self._detectors.close()
+        self._closely = closely
+        for detector in (self._torch, self._entropy)[: closely * (1 + self._trace)]:
+            self._detectors.enter_context(detector)
+
+    def _loads_without_spies(self, index: int) -> bool:
+        try:
+            self._sites.read(index, None)
+        except Exception:
+            return False
+        return bool(self._sites.in_use)
+
+    def call(self, step: Step, arguments: Arguments) -> Any:
+        opens = self._sites.opens or SimpleNamespace()
+        opens.owner = self._call.site, len(self._call.drew)  # If it stays live, its files are no sources.
+        self._in_step = True
+        try:
+            with self._watching(closely=not rule_for(step.function)):
+                result = super().call(step, arguments)
+        finally:
+            opens.owner, self._in_step = None, False
+        drew, used_entropy = self._since()
+        self._call.drew.append(drew)
+        self._call.used_entropy.append(used_entropy)
+        self._call.torch_draws.append(self._torch.take())
+        self._live |= drew and step.mark != "deterministic"
+        if self._live:  # It will not be stored.
+            kind = _kind(step.hands_on(result)) if step.passes else kind_of(result)
+            self._call.values.append(Seen(None, kind, None))
+        else:
+            self._call.values.append(_see_joint(step.hands_on(result)) if step.passes else _see(result))
+        return result
+
+    def touched(self, site: int, harmless: bool) -> None:
+        """The real steps are running, so the dataset may do as it likes with them."""
+        self._touched.add(site)
+
+    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+        self._note_inline_draws()
+        if self._sites.wide and not set(map(id, arguments.args)).isdisjoint(map(id, self._sites.holders)):
+            raise _Nested  # It is a method of the dataset in all but name.
+        self._undo.keep(arguments)
+        outer, self._inside = self._inside, site
+        result = inside(*arguments.args, **arguments.kwargs)
+        self._note_inline_draws()
+        self._inside = outer
+        return result
+
+    def called(self, site: int, arguments: Arguments) -> Any:
+        with self._watching(closely=False):
+            return self._called(site, arguments)
+
+    def _called(self, site: int, arguments: Arguments) -> Any:
+        trial = self._trial
+        self._note_inline_draws()
+        # Equal small values are one object, wherever they come from.
+        given = {
+            id(piece)
+            for piece in pieces(arguments, 4)
+            if not isinstance(piece, _SMALL) and not _is_empty(piece)
+        }
+        follows = {call.site for call in trial.calls if not given.isdisjoint(map(id, pieces(call.result)))}
+        self._undo.keep(arguments)
+        seen = _see_joint(arguments) if arguments.joint else _see(arguments.args[0])
+        self._live = False
+        self._call = call = Call(site, arguments.joint, follows, [seen])
+        call.result = self.run(self.steps(site, arguments.joint), arguments)
+        trial.calls.append(call)
+        return call.result
+
+    def _note_inline_draws(self) -> None:
+        if self._in_step:
+            raise _Nested
+        self._trial.torch_draws += self._torch.take()
+        if any(self._since()):
+            self._trial.inline_draws.append(self._inside)
+
+    def _since(self) -> tuple[bool, bool]:
+        """Whether a generator moved, and whether entropy was asked for, since this was last called."""
+        before, self._state = self._state, (self._monitor.snapshot(), self._entropy.count)
+        return before[0] != self._state[0], before[1] != self._state[1]
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) is tuple and not value
+
+
+def _see_joint(arguments: Arguments) -> Seen:
+    return replace(_see(tuple(arguments)), kind=_kind(arguments))
+
+
+def _kind(arguments: Arguments) -> InputSpec | JointSpec | None:
+    return None if arguments.kwargs else kind_of(arguments.args)
+
+
+def _see(value: Any) -> Seen:
+    if unread := [piece for piece in pieces(value) if is_unread(piece)]:
+        return Seen(None, kind_of(value), sum(i.width * i.height * len(i.getbands()) for i in unread))
+    encoder = Encoder()
+    try:
+        nbytes = len(encoder.finish([encoder.add(value)]).data)
+    except (Unstorable, ChangedSince):
+        nbytes = None
+    return Seen(digest(value), kind_of(value), nbytes)
+
+
+def trial_seed(index: int, run: int) -> int:
+    return 3 * index + run

@@ -1,0 +1,163 @@
+"""Takes an albumentations `Compose` apart, and seeds its steps from torch's generator. It imports nothing.
+
+The package gives every transform generators of its own, which repeat themselves in each worker and epoch.
+"""
+
+import copy
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ...runtime import rng
+
+#: Between two steps, boxes and keypoints are in an inner format. This key keeps them from being taken for
+#: the user's. It has them as they were given, the images' shapes then, them as they are now, and all keys.
+_ANNOTATIONS = "albumentations' inner annotations"
+_IMAGES = ("image", "images", "volume", "volumes")
+_LISTS = ("images", "masks")
+#: Generators, what a call leaves behind, and what leads to other steps.
+_NOT_SETTINGS = frozenset(
+    "random_generator py_random seed params processors transforms check_each_transform _key2func".split()  # noqa: SIM905
+)
+
+
+def adapted(transform: Any) -> list["Reseeded"] | None:
+    """Its steps, each to be called with the keywords that the last one returned. None if it is not theirs."""
+    package: Any = sys.modules.get("albumentations")
+    if package is None or not hasattr(type(transform), "set_random_state"):
+        return None
+    if not isinstance(transform, package.BasicTransform | package.BaseCompose):
+        return None
+    if not _can_be_cut(transform, package):
+        return [Reseeded(transform)]
+    last = len(transform.transforms) - 1
+    return [_Part(step, transform, n == 0, n == last) for n, step in enumerate(transform.transforms)]
+
+
+def _can_be_cut(compose: Any, package: Any) -> bool:
+    return (
+        type(compose).__call__ is package.Compose.__call__
+        and compose.p >= 1
+        and compose.main_compose
+        and not compose.save_applied_params
+        and len(compose.transforms) > 0
+        # Those that mix samples add boxes, with labels that only the Compose's own state explains.
+        and not any(".mixing" in type(node).__module__ for node in _nodes(compose) if compose.processors)
+    )
+
+
+class Reseeded:
+    """Draws one number from torch if the transform draws at all. So a constant one is seen to be constant."""
+
+    def __init__(self, transform: Any) -> None:
+        self.transform = transform
+        self.__name__ = type(transform).__name__
+
+    def __call__(self, *args: Any, **data: Any) -> Any:
+        transform = self.transform
+        # With p=1 it would draw, to no effect.
+        if not hasattr(transform, "transforms") and transform.p >= 1:
+            data = {**data, "force_apply": True}
+        with _seeded_on_demand(transform):
+            return transform(*args, **data)
+
+    def _cachedata_identity(self) -> Any:
+        return [(type(node), _settings(node)) for node in _nodes(self.transform)]
+
+
+class _Part(Reseeded):
+    """One step of a Compose. The first and the last also do what the Compose does before and after them."""
+
+    def __init__(self, transform: Any, compose: Any, first: bool, last: bool) -> None:
+        super().__init__(transform)
+        self.compose, self.first, self.last = compose, first, last
+
+    def __call__(self, *args: Any, **data: Any) -> Any:
+        compose = self.compose
+        if args:
+            return compose(*args, **data)  # It says what is wrong.
+        if self.first:
+            data.pop("force_apply", None)
+            given, shapes = self._begin(data)
+        else:
+            given, shapes, now, keys = data.pop(_ANNOTATIONS, ({}, {}, {}, tuple(data)))
+            data = {key: now[key] if key in now else data[key] for key in keys}
+        data = compose.check_data_post_transform(super().__call__(**data))
+        if self.last:
+            return self._end(data, given, shapes)
+        keys = tuple(data)
+        now = {key: data.pop(key) for key in given if key in data}
+        return {**data, _ANNOTATIONS: (given, shapes, now, keys)} if given else data
+
+    def _begin(self, data: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        processors = self.compose.processors.values()
+        keys = [key for p in processors for key in (*p.data_fields, *(p.params.label_fields or ()))]
+        given = {key: copy.deepcopy(data[key]) for key in keys if key in data}
+        # Of these, only that they were lists matters later.
+        given |= {key: [] for key in _LISTS if isinstance(data.get(key), list | tuple)}
+        shapes = {key: np.shape(data[key]) for key in _IMAGES if given and data.get(key) is not None}
+        self.compose.preprocess(data)
+        # A label's code depends on the samples that came before, so each row gets its own number instead.
+        for key, count in self._labelled(data):
+            data[key][:, -count:] = np.arange(len(data[key]))[:, None]
+        return given, shapes
+
+    def _end(self, data: dict[str, Any], given: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
+        """The Compose keeps the types and labels of its latest input, so it is shown this sample's again."""
+        compose, blanks = self.compose, {key: np.broadcast_to(np.uint8(0), s) for key, s in shapes.items()}
+        again = {key: value for key, value in given.items() if key not in _LISTS} | blanks
+        if given:
+            compose.preprocess(again)
+        compose._images_was_list, compose._masks_was_list = "images" in given, "masks" in given
+        for key, count in self._labelled(data):
+            data[key][:, -count:] = again[key][data[key][:, -1].astype(int), -count:]
+        return compose.postprocess(data)
+
+    def _labelled(self, data: dict[str, Any]) -> Iterator[tuple[str, int]]:
+        """Each array whose last columns are labels, and how many those are."""
+        for processor in self.compose.processors.values():
+            for key in processor.data_fields if processor.params.label_fields else ():
+                if key in data and len(data[key]):
+                    yield key, len(processor.params.label_fields)
+
+    def _cachedata_identity(self) -> Any:
+        formats = {name: processor.params for name, processor in self.compose.processors.items()}
+        return super()._cachedata_identity(), formats, self.compose.additional_targets, self.first, self.last
+
+
+def _settings(node: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(node).items() if name not in _NOT_SETTINGS}
+
+
+def _nodes(transform: Any) -> Iterator[Any]:
+    """Parents first."""
+    if hasattr(transform, "set_random_state"):
+        yield transform
+        for child in vars(transform).get("transforms", ()):
+            yield from _nodes(child)
+
+
+@contextmanager
+def _seeded_on_demand(transform: Any) -> Iterator[None]:
+    own = [(node, node.random_generator, node.py_random) for node in _nodes(transform)]
+    transform.set_random_state(_OnDemand(np.random.default_rng), _OnDemand(random.Random))
+    try:
+        yield
+    finally:
+        for node, *generators in own:
+            node.set_random_state(*generators)
+
+
+class _OnDemand:
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self._make, self._generator = make, None
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._generator = self._generator or self._make(rng.draw_seed())
+        return getattr(self._generator, name)

@@ -1,0 +1,74 @@
+"""A counter-based generator: every number is a hash of the sample's key, the step and a counter.
+
+So a draw depends on nothing that ran before it, and no generator's state is shared between threads.
+"""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_POSITION, _INDEX, _COUNTER = map(np.uint64, (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0x8CB92BA72F3D8DD7))
+# The output function of SplitMix64 (Steele, Lea and Flood, 2014).
+_ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
+
+
+def combine(*parts: int | str) -> int:
+    """One 63-bit key from several."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def sample_keys(key: int, position: int, indices: np.ndarray) -> np.ndarray:
+    """A key for each sample of a batch whose first sample is at `position` in its epoch."""
+    positions = np.arange(position, position + len(indices), dtype=np.uint64)
+    return positions * _POSITION + indices.astype(np.uint64) * _INDEX + np.uint64(key)
+
+
+class BatchRNG(NamedTuple):
+    """One step's random numbers for a batch. Asking twice gives the same numbers; `of` gives others."""
+
+    keys: np.ndarray
+    stream: int
+
+    def uniform(self, count: int) -> np.ndarray:
+        """float64 [count, batch], in [0, 1)."""
+        return (self._bits(count) >> np.uint64(11)).view(np.int64) * 2.0**-53
+
+    def of(self, *name: int | str) -> "BatchRNG":
+        return BatchRNG(self.keys, combine(self.stream, *name))
+
+    def chance(self, p: Any) -> np.ndarray:
+        return self.uniform(1)[0] < p
+
+    def between(self, low: Any, high: Any) -> np.ndarray:
+        """Rounded to float32, as torch's are."""
+        return (low + (high - low) * self.uniform(1)[0]).astype(np.float32).astype(np.float64)
+
+    def normal(self) -> np.ndarray:
+        """By Box and Muller's method."""
+        radial, turn = self.uniform(2)
+        return np.sqrt(-2 * np.log1p(-radial)) * np.cos(2 * np.pi * turn)
+
+    def below(self, count: Any) -> np.ndarray:
+        return (self.uniform(1)[0] * count).astype(np.int64)
+
+    def order(self, count: int) -> np.ndarray:
+        """[count, batch]: each column is a permutation."""
+        return self.uniform(count).argsort(axis=0, kind="stable")
+
+    def noise_keys(self) -> np.ndarray:
+        """[2, batch], of 32 bits."""
+        return self._bits(2) >> np.uint64(32)
+
+    def seeds(self) -> list[int]:
+        """For each sample, a seed for the global generators."""
+        return (self._bits(1)[0] >> np.uint64(1)).tolist()
+
+    def _bits(self, count: int) -> np.ndarray:
+        bits = self.keys + (np.arange(count, dtype=np.uint64) * _COUNTER + np.uint64(self.stream))[:, None]
+        shifted = np.empty_like(bits)
+        for shift, factor in _ROUNDS:
+            bits ^= np.right_shift(bits, shift, out=shifted)
+            bits *= factor
+        bits ^= np.right_shift(bits, np.uint64(31), out=shifted)
+        return bits

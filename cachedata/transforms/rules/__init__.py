@@ -1,0 +1,1 @@
+"""The rules for torchvision's transforms, a file for each family."""

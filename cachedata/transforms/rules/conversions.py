@@ -1,0 +1,139 @@
+"""Rules for the tensor and dtype conversions, and Normalize."""
+
+from numbers import Real
+from typing import Any, Literal
+
+import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from ...kernels.primitives import Normalize, Scaling
+from ..batch_rng import BatchRNG
+from ..lowering import Lowering
+from ..rule import Action, NoRule, Rule, is_v2, never, nothing
+from ..specs import CLASSES, MASK_DTYPES, PIL_MODES, TENSOR_DTYPES, InputSpec
+from .settings import per_channel, require_image
+
+
+def _converter(type: Literal["tensor", "image"], dtype: torch.dtype, scaling: Scaling = "none") -> Action:
+    if dtype not in TENSOR_DTYPES:
+        raise NoRule(f"the kernels do not write {dtype}")
+
+    def convert(batch: Lowering, draws: BatchRNG) -> None:
+        batch.kind = batch.kind._replace(type=type)
+        batch.convert(dtype, scaling)
+
+    return convert
+
+
+def _tensor_type(kind: InputSpec) -> Literal["tensor", "image"]:
+    if not kind.is_tensor:
+        raise NoRule("its input is not a tensor")
+    return "image" if kind.type == "image" else "tensor"
+
+
+def to_tensor(step: Any, kind: InputSpec) -> Action:
+    if kind.is_tensor:
+        raise NoRule("its input is already a tensor")
+    return _converter("tensor", torch.get_default_dtype() if kind.dtype == torch.uint8 else kind.dtype, "v1")
+
+
+def pil_to_tensor(step: Any, kind: InputSpec) -> Action:
+    if kind.type != "pil":
+        raise NoRule("its input is not a PIL image")
+    return _converter("tensor", kind.dtype)
+
+
+def _to_image(step: Any, kind: InputSpec) -> Action:
+    return _converter("image", kind.dtype)
+
+
+def _to_pil_image(step: Any, kind: InputSpec) -> Action:
+    if kind.type == "pil" or kind.dtype not in (torch.uint8, torch.float32):
+        raise NoRule("its input is not a uint8 or float32 tensor or array")
+    if kind.channels not in PIL_MODES or step.mode not in (None, PIL_MODES[kind.channels]):
+        raise NoRule("its mode is not L, LA, RGB or RGBA")
+
+    def convert(batch: Lowering, draws: BatchRNG) -> None:
+        batch.convert(torch.uint8, "pil")
+        if (
+            kind.dtype != torch.uint8
+        ):  # So that later conversions start from bytes, for which there are tables.
+            batch.flush()
+        batch.kind = batch.kind._replace(type="pil")
+        batch.forget_info()
+
+    return convert
+
+
+def _cast_target(kind: InputSpec, dtype: torch.dtype | None) -> Action:
+    if kind.type == "mask" and dtype not in (None, *MASK_DTYPES):
+        raise NoRule(f"the kernels do not write masks of {dtype}")
+    return nothing if dtype is None else lambda batch, draws: batch.convert(dtype, "none")
+
+
+def _unwrap_target(batch: Lowering, draws: BatchRNG) -> None:
+    batch.kind = batch.kind._replace(type="plain")
+
+
+def _to_pure_tensor(step: Any, kind: InputSpec) -> Action:
+    if kind.is_target:
+        return _unwrap_target
+    _tensor_type(kind)
+    return _converter("tensor", kind.dtype)
+
+
+def _convert_image_dtype(step: Any, kind: InputSpec) -> Action:
+    if kind.is_target:
+        return _cast_target(kind, step.dtype)
+    return _converter(_tensor_type(kind), step.dtype, "v2" if is_v2(step) else "v1")
+
+
+def _to_dtype(step: Any, kind: InputSpec) -> Action:
+    type, dtype = kind.type if kind.is_target else _tensor_type(kind), step.dtype
+    if isinstance(dtype, dict):
+        if CLASSES[type] not in dtype and "others" not in dtype:
+            raise NoRule(f"it names no dtype for {CLASSES[type].__name__}")
+        dtype = dtype.get(CLASSES[type], dtype.get("others"))
+    elif kind.is_target:
+        return nothing
+    if kind.is_target or dtype is None:
+        return _cast_target(kind, dtype)
+    return _converter(_tensor_type(kind), dtype, "v2" if step.scale else "none")
+
+
+def _identity(step: Any, kind: InputSpec) -> Action:
+    require_image(kind)
+    return nothing
+
+
+def _normalize(step: Any, kind: InputSpec) -> Action:
+    if not kind.dtype.is_floating_point or not kind.is_tensor:
+        raise NoRule("its input is not a float tensor")
+    operation = Normalize(_per_channel(step.mean, kind), _per_channel(step.std, kind))
+    if not all(operation.std):
+        raise NoRule("its std is zero")
+    return lambda batch, draws: batch.apply(operation)
+
+
+def _per_channel(values: Any, kind: InputSpec) -> tuple[float, ...]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return tuple(map(float, per_channel(values, kind, "mean or std", _is_number)))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0
+
+
+_CONVERTS: dict[str, Any] = {"free": True, "keeps_kind": never}
+RULES = [
+    Rule((v1.ToTensor, v2.ToTensor), to_tensor, **_CONVERTS),
+    Rule((v1.PILToTensor, v2.PILToTensor), pil_to_tensor, **_CONVERTS),
+    Rule((v2.ToImage,), _to_image, **_CONVERTS),
+    Rule((v1.ToPILImage, v2.ToPILImage), _to_pil_image, keeps_kind=never),
+    Rule((v2.ToPureTensor,), _to_pure_tensor, targets=True, **_CONVERTS),
+    Rule((v1.ConvertImageDtype, v2.ConvertImageDtype), _convert_image_dtype, targets=True, **_CONVERTS),
+    Rule((v2.ToDtype,), _to_dtype, targets=True, **_CONVERTS),
+    Rule((v1.Normalize, v2.Normalize), _normalize, **_CONVERTS),
+    Rule((v2.Identity, torch.nn.Identity), _identity),
+]

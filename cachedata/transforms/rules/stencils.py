@@ -1,0 +1,59 @@
+"""Rules for the steps that mix each pixel with its neighbours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from ...kernels.inplace_ops import Blur, Sharpen
+from ..batch_rng import BatchRNG
+from ..lowering import Lowering
+from ..rule import Action, NoRule, Rule, sometimes
+from ..specs import InputSpec
+from .colours import colours_of
+from .settings import backend, number_range
+
+
+def _blur(step: Any, kind: InputSpec) -> Action:
+    backend(step, kind)
+    sigmas, sides = number_range(step.sigma, 1e-30), step.kernel_size
+    if len(sides) != 2 or not all(type(side) is int and side > 0 and side % 2 for side in sides):
+        raise NoRule("its kernel size is not two odd numbers")
+    radii = np.array(sides[::-1])[:, None] // 2
+    distances = np.arange(radii.max() + 1)
+
+    def blur(batch: Lowering, draws: BatchRNG) -> None:
+        batch.require(radii < batch.size, "the kernel is too large to mirror the image ({size})")
+        weights = np.exp(-0.5 * (distances / draws.between(*sigmas)[:, None, None]) ** 2) * (
+            distances <= radii
+        )
+        weights /= 2 * weights.sum(axis=2, keepdims=True) - 1
+        batch.edit(Blur(batch.among(), weights, (sides[1] // 2, sides[0] // 2)))
+        batch.forget_info()
+
+    return blur
+
+
+def sharpener(step: Any, kind: InputSpec) -> Callable[[Lowering, Any], None]:
+    arithmetic, colours = backend(step, kind), colours_of(kind)
+    if colours not in (1, 3):
+        raise NoRule(f"it does not take images of {kind.channels} channels")
+
+    def sharpen(batch: Lowering, factors: Any) -> None:
+        large = batch.size.min(axis=0) > 2
+        batch.edit(Sharpen(large, factors + np.zeros(len(large)), arithmetic, colours))
+
+    return sharpen
+
+
+def _sharpness(step: Any, kind: InputSpec) -> Action:
+    sharpen, (factor, _) = sharpener(step, kind), number_range([step.sharpness_factor] * 2, 0)
+    return sometimes(step.p, lambda batch, draws: sharpen(batch, factor))
+
+
+RULES = [
+    Rule((v1.GaussianBlur, v2.GaussianBlur), _blur),
+    Rule((v1.RandomAdjustSharpness, v2.RandomAdjustSharpness), _sharpness),
+]

@@ -1,0 +1,101 @@
+"""The command line."""
+
+import json
+import sys
+
+import pytest
+
+from cachedata.cli import main
+from cachedata.cli.bench import compare
+from cachedata.cli.commands import bench
+from tests.support.common import run_python
+
+SOURCE = """
+from tests.support.common import Listed, augmentation, pictures
+print("chatter")
+ready = Listed(pictures(30), augmentation())
+number = 3
+def make():
+    return ready
+def broken():
+    return 1 / 0
+def wrapped():
+    import cachedata
+    return cachedata.CachedDataset(ready)
+empty = []
+ragged = [[1], [1, 2]]
+"""
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, tmp_path):
+    monkeypatch.setattr(compare, "_LEAST", 0.02)
+    monkeypatch.setattr(compare, "_PAUSE", 0)
+    monkeypatch.setattr(bench, "_OWN_IMAGES", 12)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(SOURCE)
+    yield
+    sys.modules.pop("mine", None)
+
+
+@pytest.mark.parametrize("source", ["mine.py:ready", "mine:make", "mine.py:wrapped"])
+def test_json(capsys, source):
+    assert (
+        main(["bench", source, "--json", "--batch-size", "8", "--device", "cpu", "--backend", "memory"]) == 0
+    )
+    result = json.loads(capsys.readouterr().out)
+    stock, ours = result["stock"], result["cachedata"]
+    assert (result["samples"], result["batch_size"], result["device"]) == (30, 8, "cpu")
+    assert result["ratio"] == pytest.approx(ours["samples_per_second"] / stock["samples_per_second"])
+    assert 30 * 12 * 14 * 3 <= result["cache_bytes"] < 30 * 12 * 14 * 4
+    assert min(stock["peak_memory_bytes"], ours["peak_memory_bytes"]) > 10**7
+
+
+def test_a_folder(capsys, folder):
+    assert main(["bench", str(folder)]) == 0
+    out = capsys.readouterr().out
+    for words in ("24 samples", "samples/s", "ratio", "build time", "cache size", "peak memory", "paid off"):
+        assert words in out
+
+
+def test_without_a_source_it_says_what_it_made(capsys):
+    assert main(["bench"]) == 0
+    assert "12 synthetic JPEGs" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("build", "ours", "epoch"), [(0.5, 1, 1), (18, 1, 2), (19, 1, 3), (1, 10, None)])
+def test_break_even(build, ours, epoch):
+    assert compare.break_even(build, 10, ours) == epoch
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere"], "not a folder"),
+        (["."], "subfolder"),
+        (["absent.py:x"], "no file absent.py"),
+        (["absent:x"], "No module named 'absent'"),
+        (["mine.py:nothing"], "has no 'nothing'"),
+        (["mine.py:number"], "not a dataset"),
+        (["mine.py:broken"], "mine.py, line 9): ZeroDivisionError"),
+        (["mine.py:empty"], "no samples"),
+        (["mine.py:ragged"], "stock loader cannot load"),
+        (["--device", "gpu"], "not a device"),
+    ],
+)
+def test_mistakes_get_a_message(capsys, arguments, message):
+    assert main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [[], ["bench", "--batch-size", "0"], ["bench", "--backend", "tape"]])
+def test_wrong_usage(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+
+
+def test_help_does_not_import_torch():
+    result = run_python("-X", "importtime", "-m", "cachedata", "bench", "--help")
+    assert "--batch-size" in result.stdout
+    assert "torch" not in result.stderr
