@@ -11,6 +11,7 @@ from torch.utils import data
 import cachedata
 from cachedata.cli.bench.measure import samples_per_second
 from cachedata.runtime import machine
+from cachedata.runtime.sizes import format_bytes
 
 _BATCH = workloads.BATCH_SIZES["train"]
 _CPU = torch.device("cpu")
@@ -50,7 +51,7 @@ def main():
         loaders, sizes = {base: stock}, {base: ""}
         for name, cached in caches(dataset).items():
             loaders[name] = cachedata.DataLoader(cached, _BATCH, True, device=_CPU)
-            sizes[name] = machine.format_bytes(cached.explain().nbytes)
+            sizes[name] = format_bytes(cached.explain().nbytes)
             samples_per_second(loaders[name], _CPU, 0, 10)  # Compiles the kernels, and fills the buffers.
         rates = {name: [] for name in loaders}
         for _ in range(options.rounds):  # In turns, so that a busy spell slows all alike.

@@ -23,6 +23,7 @@ from torchvision import transforms
 from cachedata import CachedDataset, DataLoader, stochastic
 from cachedata.cli.bench.workloads import clouds, train_transform, with_tail
 from cachedata.runtime import machine
+from cachedata.runtime.platform import limits
 from cachedata.storage.read_ahead import ReadAhead
 
 STORES = {
@@ -144,7 +145,7 @@ def cold_and_warm(root, files, transform, size, way, fits):
     """The seconds of two epochs. "faults" is our loader without reading ahead."""
     unaided = patch.object(ReadAhead, "is_wanted", lambda self: False) if way == "faults" else nullcontext()
     # Unless it `fits`, the cache is read as on a machine that has no room for it.
-    with unaided, nullcontext() if fits else patch.object(machine, "free_memory", lambda: 0):
+    with unaided, nullcontext() if fits else patch.object(limits, "free_memory", lambda: 0):
         drop(files)
         loader = WAYS[way](CachedDataset.open(root, transform), size)
         return timed(epoch, loader)[1], timed(epoch, loader)[1]

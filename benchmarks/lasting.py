@@ -21,6 +21,7 @@ from cachedata import CachedDataset, DataLoader
 from cachedata.cli.bench.measure import samples_per_second
 from cachedata.cli.bench.workloads import train_transform
 from cachedata.runtime import machine
+from cachedata.runtime.sizes import format_bytes
 
 STORES = {"lmdb": {"backend": "lmdb"}, "zarr": {"backend": "zarr"}, "zarr+zstd": {"compression": "zstd"}}
 
@@ -36,7 +37,7 @@ def epochs(options, scratch):
                 dataset, path=scratch / name / store if settings else None, progress=False, **settings
             )
             seconds = time.perf_counter() - start
-            notes[store] = f", built in {seconds:.1f} s, {machine.format_bytes(cached.explain().nbytes)}"
+            notes[store] = f", built in {seconds:.1f} s, {format_bytes(cached.explain().nbytes)}"
             loaders[store] = DataLoader(cached, size, shuffle=True, device="cpu")
         workers = {"num_workers": machine.cores(), "persistent_workers": True}
         loaders["stock"] = data.DataLoader(dataset, size, shuffle=True, **workers)

@@ -1,6 +1,7 @@
 """The import linter: a folder of the package imports only from the layers that are listed for it."""
 
 import ast
+import re
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -55,3 +56,9 @@ def test_imports_go_one_way(layer):
     }
     assert layer in {name for _, name in found}
     assert [f"{file} imports {name}" for file, name in sorted(found) if name not in allowed(layer)] == []
+
+
+def test_only_the_platform_folder_depends_on_the_operating_system():
+    calls = r"import (fcntl|resource|signal)\b|sys\.platform|/proc/|os\.(\w*fork|memfd|pwrite|sched_)"
+    files = {file.parent for file in ROOT.rglob("*.py") if re.search(calls, file.read_text())}
+    assert files == {ROOT / "runtime" / "platform"}

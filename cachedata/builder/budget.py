@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import CacheError
-from ..runtime import machine
-from ..runtime.machine import DISK_SHARE, format_bytes
+from ..runtime.machine import DISK_SHARE
+from ..runtime.platform import limits
+from ..runtime.sizes import format_bytes
 from ..storage.backends.zarr_writer import LARGEST_PIECE, zstd
 from ..tracing.capture import Capture
 from ..tracing.downscale import Unscalable, downscaled
@@ -60,7 +61,7 @@ class Budget:
 
 class MemoryBudget(Budget):
     def __init__(self) -> None:
-        free = machine.free_memory()
+        free = limits.free_memory()
         super().__init__(
             0.9 * free,  # The rest is left for the model, the workers and the batches in flight.
             f"{format_bytes(free)} of memory is free, cgroup limits included",

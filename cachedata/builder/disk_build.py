@@ -14,6 +14,7 @@ import numpy as np
 
 from .. import __version__
 from ..runtime.hashing import hash_of
+from ..runtime.platform.files import sync_folder
 from ..runtime.progress import progress_bar, say
 from ..storage import files
 from ..storage.backends.lmdb_backend import LmdbWriter
@@ -137,7 +138,7 @@ class DiskBuild:
             if not os.path.lexists(target):
                 break
         self._folder.rename(target)
-        files.sync_folder(target.parent)
+        sync_folder(target.parent)
         remove_work(target)
         return built._replace(store=DiskStore(target, manifest, self._schemas(target, manifest)))
 

@@ -1,9 +1,9 @@
 """Builds a cache in memory."""
 
-import sys
 from functools import partial
 
 from ..runtime import machine
+from ..runtime.platform import rendezvous
 from ..tracing.planner import Planner
 from .build import build
 from .fill import fill
@@ -14,7 +14,7 @@ from .sharing import build_shared
 
 def build_in_memory(planner: Planner, options: Options) -> BuildResult:
     """Raises CacheError if a sample fails or the cache will not fit."""
-    if sys.platform == "linux" and machine.may_have_neighbours() and (fingerprint := _fingerprint(planner)):
+    if rendezvous.IS_AVAILABLE and machine.may_have_neighbours() and (fingerprint := _fingerprint(planner)):
         return build_shared(planner, options, fingerprint)
     return build(planner, options, partial(fill, planner, options))
 

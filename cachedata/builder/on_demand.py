@@ -1,6 +1,5 @@
 """Makes the records that a budget left out, in each epoch, and watches them as the build would have."""
 
-import os
 import threading
 from typing import Any, ClassVar
 from weakref import WeakSet
@@ -12,6 +11,7 @@ from ..introspect.naming import name_sample
 from ..introspect.randomness import RNGMonitor
 from ..records.encode import Unstorable
 from ..records.layout import Record
+from ..runtime.platform import forks
 from ..tracing.downscale import Unscalable
 from ..tracing.planner import Planner
 from ..tracing.sites import Sites
@@ -37,7 +37,7 @@ class _Process:
         cls.lock, cls.forked = threading.RLock(), True
 
 
-os.register_at_fork(after_in_child=_Process.after_fork)
+forks.register_at_fork(after_in_child=_Process.after_fork)
 
 
 def release_idle() -> None:

@@ -15,7 +15,8 @@ from ..introspect.values import digest
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..runtime import rng
-from ..runtime.processes import Failure, Workers, WorkersLost, end_with_parent
+from ..runtime.platform.forks import end_with_parent
+from ..runtime.processes import Failure, Workers, WorkersLost
 from ..tracing.capture import Capture, CutFails
 from ..tracing.downscale import Unscalable
 from ..tracing.plan import Plan

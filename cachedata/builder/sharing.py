@@ -16,6 +16,9 @@ import numpy as np
 
 from ..runtime import machine
 from ..runtime.hashing import hash_of
+from ..runtime.platform import limits
+from ..runtime.platform.files import anonymous_file, reopen, write_at
+from ..runtime.platform.rendezvous import Host, claim, meet, run_id
 from ..runtime.progress import say
 from ..storage.memory import MemoryStore
 from ..storage.sources import Stamp, stamp_of
@@ -26,7 +29,6 @@ from .fill import Stamps, fill
 from .fingerprint.recipe import Fingerprint
 from .options import BuildResult, Options, Skipped
 from .probing import on_one_thread, probe, probe_these, recompute, stored_record
-from .rendezvous import Host, claim, meet, run_id
 from .reuse import MOST_READS, RECHECK_SECONDS
 
 #: Builds longer than this, in seconds, borrow the cores of the ranks that wait.
@@ -91,7 +93,7 @@ def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint,
             # Ranks with different datasets build side by side, and only one of them may take all cores.
             if long and options.num_workers is None and (cores := claim(hash_of([run_id(), "cores"]))):
                 building.callback(cores.close)
-                options = replace(options, num_workers=machine.all_cores())
+                options = replace(options, num_workers=limits.all_cores())
             built = build(planner, options, partial(fill, planner, options))
         store = built.store
         assert isinstance(store, MemoryStore)
@@ -102,9 +104,8 @@ def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint,
             message = pickle.dumps(offer)
         except Exception:  # The samples have a local class.
             return built
-        with open(os.memfd_create("cachedata-offer"), "wb") as note:
-            note.write(message)
-            note.flush()
+        with anonymous_file("cachedata-offer") as note:
+            write_at(note.fileno(), message, 0)
             host.serve([os.dup(store.fileno()), os.dup(note.fileno())])
         weakref.finalize(store, host.close)
         unless_served.pop_all()
@@ -119,7 +120,7 @@ def _taken_over(
         files.callback(os.close, note)
         try:
             # Opened anew, since all guests share the position of the descriptor that they were sent.
-            with open(f"/proc/self/fd/{note}", "rb") as file:
+            with reopen(note) as file:
                 offer: _Offer = pickle.load(file)
         except Exception:  # The samples have a class that this rank lacks.
             return None

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..batching.partial import PartialStore
 from ..builder.options import Skipped
-from ..runtime.machine import format_bytes
+from ..runtime.sizes import format_bytes
 from ..storage.disk import DiskStore
 from ..storage.manifest import Manifest
 from ..tracing.plan import Plan

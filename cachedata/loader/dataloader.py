@@ -1,7 +1,6 @@
 """The DataLoader: torch's, with a faster way through cached datasets."""
 
 import multiprocessing
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +16,7 @@ from ..errors import CacheError, CacheWarning
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..runtime import machine
+from ..runtime.platform import forks
 from ..runtime.processes import Workers
 from . import streams
 from .batch_splitter import ON_CPU, BatchSplitter
@@ -311,7 +311,7 @@ class DataLoader(data.DataLoader[Any]):
         names = "num_workers", "timeout", "prefetch_factor", "persistent_workers", "in_order"
         context = self.multiprocessing_context
         # Python 3.14 defaults to forkserver, which needs a __main__ guard and cannot take lambdas.
-        if context is None and sys.platform == "linux" and multiprocessing.get_start_method(True) != "spawn":
+        if context is None and forks.IS_SAFE and multiprocessing.get_start_method(True) != "spawn":
             context = "fork"
         return {"multiprocessing_context": context, **{name: getattr(self, name) for name in names}}
 

@@ -10,7 +10,7 @@ from ..errors import CacheWarning
 from ..kernels.cuda.kernel_set import on_stream
 from ..kernels.primitives import Images
 from ..records.layout import Store
-from ..runtime.machine import format_bytes
+from ..runtime.sizes import format_bytes
 from . import streams
 
 #: Of the GPU's free memory. It is small because the model's activations are not there yet when we look.

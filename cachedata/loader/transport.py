@@ -3,9 +3,9 @@
 Torch sends every tensor through it, and one batch can fill that. A file with no name has no such limit.
 """
 
+import io
 import mmap
 import os
-import shutil
 from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
@@ -13,15 +13,15 @@ import torch
 
 from ..batching.partial import Made
 from ..records.layout import Record, Schema
+from ..runtime.platform.files import HAS_MEMORY_FILES, anonymous_file, free_shared_memory
 
-SHARED_MEMORY = "/dev/shm"
 #: With this many bytes free, torch's way is kept: it spares a collated batch one copy.
 ROOMY = 4 << 30
 
 
 def avoid_small_shared_memory() -> None:
     """Call this in a worker only: it changes how the whole process sends tensors."""
-    if not hasattr(os, "memfd_create") or shutil.disk_usage(SHARED_MEMORY).free >= ROOMY:
+    if not HAS_MEMORY_FILES or free_shared_memory() >= ROOMY:
         return
     ForkingPickler.register(torch.UntypedStorage, _sent)
     # In a worker `default_collate` allocates there too, and a user's collate_fn may call it.
@@ -31,7 +31,7 @@ def avoid_small_shared_memory() -> None:
 def _sent(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     if not storage.nbytes():
         return torch.UntypedStorage, ()
-    with open(os.memfd_create("cachedata-batch"), "wb") as file:
+    with io.BufferedWriter(anonymous_file("cachedata-batch")) as file:
         file.write(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data)
         return _received, (DupFd(file.fileno()),)
 
@@ -44,18 +44,14 @@ class Shipped:
 
     def __reduce__(self) -> tuple[Any, ...]:
         made = self._made
-        if (
-            made is None
-            or not hasattr(os, "memfd_create")
-            or not any(r and r.data for r in made.records.values())
-        ):
+        if made is None or not HAS_MEMORY_FILES or not any(r and r.data for r in made.records.values()):
             return _same, (made,)
         schemas: dict[Schema, Schema] = {}  # Equal forms are pickled once if they are one object.
         outline = {
             place: record and (schemas.setdefault(record.schema, record.schema), len(record.data))
             for place, record in made.records.items()
         }
-        with open(os.memfd_create("cachedata-records"), "wb") as file:
+        with io.BufferedWriter(anonymous_file("cachedata-records")) as file:
             file.writelines(record.data for record in made.records.values() if record)
             return _arrived, (DupFd(file.fileno()), outline, made.violation)
 

@@ -5,14 +5,9 @@ adds errors that keep their type and cause, and a shutdown that has finished whe
 """
 
 import contextlib
-import ctypes
-import fcntl
-import gc
 import multiprocessing
 import os
 import pickle
-import signal
-import stat
 import sys
 import threading
 import traceback
@@ -26,31 +21,13 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..errors import CacheError
 from . import pickling
-
-_PR_SET_PDEATHSIG = 1
+from .platform import forks
 
 
 def can_fork() -> bool:
     """Under another default device, any tensor that a dataset makes needs CUDA, which a fork cannot use."""
     on_host = torch.get_default_device().type == "cpu"
-    return sys.platform == "linux" and on_host and not multiprocessing.current_process().daemon
-
-
-def end_with_parent(parent: int, worker: int) -> None:
-    """Makes the kernel kill this process when the thread that started it ends, even by `kill -9`."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def settle_fork(parent: int) -> None:
-    """For a child of `os.fork`. Signals are for its parent to handle, whose end is also its own."""
-    end_with_parent(parent, 0)
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    gc.freeze()
-    _reopen_files()
+    return forks.IS_SAFE and on_host and not multiprocessing.current_process().daemon
 
 
 class WorkersLost(CacheError):
@@ -192,27 +169,10 @@ class _Pickled:
 
 
 def _start_worker(worker: int) -> None:
-    # Frozen objects are never visited by the collector, so their pages stay shared with the parent.
-    gc.freeze()
-    _reopen_files()
+    forks.start_worker()
     info: Any = get_worker_info()
     if (init := info.dataset.init) is not None:
         init(worker)
-
-
-def _reopen_files() -> None:
-    """Forked workers share the position of every open file, so their seeks would mix up samples."""
-    if sys.platform != "linux":
-        return
-    for name in os.listdir("/proc/self/fd"):
-        fd = int(name)
-        with contextlib.suppress(OSError):
-            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-            if stat.S_ISREG(os.fstat(fd).st_mode) and flags & os.O_ACCMODE == os.O_RDONLY:
-                own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
-                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, fd, inheritable=os.get_inheritable(fd))
-                os.close(own)
 
 
 def _portable(error: BaseException | None) -> BaseException | None:

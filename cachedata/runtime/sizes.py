@@ -35,3 +35,11 @@ def parse_bytes(size: Any, name: str = "max_bytes") -> int | None:
             f'{name} is {size!r}. Pass a number of bytes, or a size such as "20GB" or "1.5 GiB".'
         )
     return int(number)
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"

@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import CacheError, Damaged
 from ..records.extents import BadRow, Extents
 from ..records.layout import ALIGN, RecordBatch
-from ..runtime import machine
+from ..runtime.platform import limits
 from ..runtime.sizes import LARGEST
 from .backends.lmdb_backend import LmdbReader
 from .backends.protocol import CHECKSUM, ENTRY_BYTES, LENGTH, SCHEMA, START, Reader
@@ -89,7 +89,7 @@ class DiskStore:
     def _grain(self) -> int:
         """Small samples bring their neighbours along, if those can stay in memory until their turn."""
         small = self.nbytes < _BLOCK * len(self.origins)
-        return _BLOCK if small and self.nbytes < machine.free_memory() else mmap.PAGESIZE
+        return _BLOCK if small and self.nbytes < limits.free_memory() else mmap.PAGESIZE
 
     def extents(self, schema_id: int) -> Extents:
         if schema_id not in self._extents:

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from ..errors import CacheError, Damaged
 from ..runtime.hashing import hash_of
-from ..runtime.machine import DISK_SHARE, format_bytes
+from ..runtime.machine import DISK_SHARE
+from ..runtime.platform.files import sync_folder
 from ..runtime.progress import progress_bar, say
+from ..runtime.sizes import format_bytes
 from . import files
 from .lock import holding
 from .manifest import Manifest
@@ -63,7 +65,7 @@ def fetch(remote: RemoteCache, shown: bool) -> Path:
             _fill(url, manifest, folder, shown)
             manifest.write(folder)
             folder.rename(target)
-            files.sync_folder(target.parent)
+            sync_folder(target.parent)
             remove_work(target)
     except OSError as error:
         raise CacheError(

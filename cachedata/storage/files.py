@@ -1,6 +1,5 @@
 """Writes a cache's files so that each is whole or absent, and outlasts a power cut."""
 
-import errno
 import io
 import os
 import re
@@ -9,6 +8,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from ..runtime.platform.files import sync_folder
 
 MANIFEST = "manifest.json"
 #: Shows that a folder is ours when its manifest is missing or unreadable.
@@ -118,17 +119,6 @@ def new_file(folder: Path, name: str) -> Iterator[NewFile]:
         file.commit()
     finally:
         file.close()
-
-
-def sync_folder(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot.
-            raise
-    finally:
-        os.close(fd)
 
 
 def checksum_of(path: Path) -> int:

@@ -1,23 +1,21 @@
 """The lock on a folder that is being built.
 
-It is a POSIX record lock. The kernel drops it when its process ends, however that happens, and forked workers
-do not inherit it. It does not keep threads apart, and closing any descriptor of its file drops it, so each
+The system's file lock does not keep threads apart, and closing any descriptor of its file drops it. So each
 process also notes which folders it holds.
 """
 
-import errno
-import fcntl
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..runtime.platform import forks
+from ..runtime.platform.files import lock, try_lock
 from .files import LOCK
 
-_BUSY = (errno.EACCES, errno.EAGAIN)
 _own: dict[str, threading.Lock] = {}
-os.register_at_fork(after_in_child=_own.clear)
+forks.register_at_fork(after_in_child=_own.clear)
 
 
 class Busy(Exception):
@@ -52,7 +50,7 @@ def is_held(folder: Path) -> bool:
         return True
     try:
         with suppress(OSError), (folder / LOCK).open("rb") as file:
-            return not _try(file.fileno(), fcntl.LOCK_SH)
+            return not try_lock(file.fileno(), shared=True)
         return False
     finally:
         own.release()
@@ -70,9 +68,9 @@ def _acquire(path: Path, before_waiting: Callable[[], None]) -> int | None:
             raise  # No race, but something in the way.
         return None
     try:
-        if not _try(fd, fcntl.LOCK_EX):
+        if not try_lock(fd):
             before_waiting()
-            fcntl.lockf(fd, fcntl.LOCK_EX)
+            lock(fd)
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(fd), path.stat()):
                 return fd
@@ -81,13 +79,3 @@ def _acquire(path: Path, before_waiting: Callable[[], None]) -> int | None:
         raise
     os.close(fd)
     return None
-
-
-def _try(fd: int, kind: int) -> bool:
-    try:
-        fcntl.lockf(fd, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in _BUSY:
-            raise
-        return False
-    return True

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CacheError, Damaged, NewerFormat
-from ..runtime.machine import format_bytes
-from ..runtime.sizes import LARGEST
+from ..runtime.sizes import LARGEST, format_bytes
 from .files import MANIFEST, STORED_NAME, write_file
 
 #: What a cache has unless it uses something that came later. It is in every cache's name.

@@ -1,21 +1,15 @@
-"""The memory store: every record in one flat buffer that all processes map.
+"""The memory store: every record in one flat buffer that all processes map."""
 
-The buffer is a file with no name (a memfd on Linux). It needs no room in /dev/shm, and the kernel frees it
-when its last user ends, however that happens.
-"""
-
-import fcntl
-import io
 import mmap
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
 from multiprocessing import context, reduction
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from ..records.layout import ALIGN, RecordBatch, Schema
+from ..runtime.platform.files import anonymous_file, lock, unlock, write_at
 from .headers import Headers
 
 #: For each sample, beside its record: where that starts, and which form it has.
@@ -26,24 +20,18 @@ class MemoryWriter:
     """Collects records. Processes forked from its creator may all append."""
 
     def __init__(self) -> None:
-        self._file: IO[bytes]
-        if hasattr(os, "memfd_create"):
-            self._file = io.FileIO(os.memfd_create("cachedata"), "r+")
-        else:
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file = anonymous_file("cachedata")
 
     def append(self, data: bytes | memoryview) -> int:
         """Adds `data` and returns where it starts."""
         fd = self._file.fileno()
-        fcntl.lockf(fd, fcntl.LOCK_EX)
+        lock(fd)
         try:
             start = os.fstat(fd).st_size
             os.ftruncate(fd, start + len(data) + -len(data) % ALIGN)
         finally:
-            fcntl.lockf(fd, fcntl.LOCK_UN)
-        done = 0
-        while done < len(data):
-            done += os.pwrite(fd, memoryview(data)[done:], start + done)
+            unlock(fd)
+        write_at(fd, data, start)
         return start
 
     def publish(self, schemas: Iterable[Schema], starts: np.ndarray, schema_ids: np.ndarray) -> "MemoryStore":

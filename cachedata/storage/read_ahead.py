@@ -4,10 +4,11 @@ Left to page faults, a shuffled epoch waits for one read at a time, and each bri
 neighbours that are gone again before their turn.
 """
 
-import resource
 from collections.abc import Callable
 
 import numpy as np
+
+from ..runtime.platform.memory import blocks_read, major_faults
 
 #: Starts to read some samples, and does not wait.
 Request = Callable[[np.ndarray], None]
@@ -36,7 +37,7 @@ class ReadAhead:
 
     def is_wanted(self) -> bool:
         """Whether to call `expect` for the samples that come next."""
-        before, self._faults = self._faults, resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+        before, self._faults = self._faults, major_faults()
         if before not in (None, self._faults):
             self._patience = _PATIENCE
         return before is None or self.streaming
@@ -49,10 +50,6 @@ class ReadAhead:
             self._ask(indices, request)
 
     def _ask(self, indices: np.ndarray, request: Request) -> None:
-        before = _blocks_read()
+        before = blocks_read()
         request(indices)
-        self._patience = _PATIENCE if _blocks_read() != before else self._patience - len(indices)
-
-
-def _blocks_read() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        self._patience = _PATIENCE if blocks_read() != before else self._patience - len(indices)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import CacheError, Damaged, NewerFormat
+from ..runtime.platform.files import user_cache_folder
 from .files import LOCK, MANIFEST, MARKER, PASSING_NAME, REFUTED, STORED_NAME, UNFINISHED, WORK, write_file
 from .lock import is_held
 from .manifest import Manifest
@@ -50,8 +50,7 @@ def resolve_place(path: Any) -> Path | Url:
 def resolve_root(path: Any) -> Path:
     """The absolute root for `path=`, which may be None."""
     if path is None:
-        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-        path = os.environ.get("CACHEDATA_DIR") or Path(os.environ.get("XDG_CACHE_HOME") or usual, "cachedata")
+        path = os.environ.get("CACHEDATA_DIR") or Path(user_cache_folder(), "cachedata")
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise CacheError(f"path is {path!r}. Pass a folder, as a string or a Path.")
     if is_url(path):

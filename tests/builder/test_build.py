@@ -12,6 +12,7 @@ from torchvision import transforms as v1
 
 from cachedata import CachedDataset, CacheError
 from cachedata.runtime import machine
+from cachedata.runtime.platform import limits
 from tests.support.common import (
     Custom,
     Listed,
@@ -71,7 +72,7 @@ def test_a_cache_that_cannot_fit_is_refused_at_once():
 
 
 def test_a_cache_that_outgrows_its_estimate_is_refused(monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 500_000)
+    monkeypatch.setattr(limits, "free_memory", lambda: 500_000)
     with pytest.raises(CacheError, match=r"only 500\.0 kB of memory"):
         cache([np.zeros(10**6 if index == 37 else 1, np.uint8) for index in range(80)])
 
@@ -104,8 +105,8 @@ CGROUPS = {
 @pytest.mark.parametrize(("listing", "files"), CGROUPS.values(), ids=list(CGROUPS))
 def test_cgroup_limits_count(tmp_path, monkeypatch, listing, files):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
-    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(machine, "CGROUP_LIST", tmp_path / "list")
+    monkeypatch.setattr(limits, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(limits, "CGROUP_LIST", tmp_path / "list")
     assert machine.cores() == 16
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert machine.cores() == 4
@@ -113,7 +114,7 @@ def test_cgroup_limits_count(tmp_path, monkeypatch, listing, files):
     for name, text in {"list": listing, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert (machine.free_memory(), machine.cores()) == (600, 3)
+    assert (limits.free_memory(), machine.cores()) == (600, 3)
     with pytest.raises(CacheError, match="only 600 B"):
         cache(Listed(pictures()))
 

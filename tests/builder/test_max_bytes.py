@@ -26,6 +26,7 @@ from cachedata import CacheError, CacheWarning, accelerated, deterministic
 from cachedata.builder import build
 from cachedata.builder.probing import spread
 from cachedata.runtime import machine
+from cachedata.runtime.platform import limits
 from cachedata.storage.disk import DiskStore
 from tests.support import gpus
 from tests.support.common import (
@@ -384,7 +385,7 @@ def test_ranks_share_a_partial_cache(monkeypatch):
 
 
 def test_the_refusal_offers_a_budget_that_works(monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 100_000)
+    monkeypatch.setattr(limits, "free_memory", lambda: 100_000)
     dataset = Listed([Image.new("RGB", (60, 60))] * 30)
     for budget in (None, "1GB"):
         with pytest.raises(CacheError, match=r'pass max_bytes="81\.0 kB"'):

@@ -159,7 +159,7 @@ def test_a_rank_that_waits_for_a_builder(rank, tmp_path, monkeypatch, fate):
 
     monkeypatch.setattr(sharing, "fill", fill)
     monkeypatch.setattr(sharing, "say", lambda message: (tmp_path / message.split()[0]).touch())
-    monkeypatch.setattr("cachedata.builder.rendezvous._QUIET_SECONDS", 0.01)
+    monkeypatch.setattr("cachedata.runtime.platform.rendezvous._QUIET_SECONDS", 0.01)
     builder = rank(lambda: cache(range(5))).start()
     wait_for((tmp_path / "building").exists)
     found = rank(lambda: cache(range(5))).start().result()

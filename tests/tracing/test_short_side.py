@@ -17,7 +17,8 @@ from torchvision.transforms import v2
 from cachedata import CachedDataset, CacheError, CacheWarning
 from cachedata.builder.probing import spread
 from cachedata.cli import main
-from cachedata.runtime import machine
+from cachedata.runtime.platform import limits
+from cachedata.runtime.sizes import format_bytes
 from tests.golden.fixtures.make import Ramps
 from tests.support.common import (
     Custom,
@@ -325,11 +326,11 @@ def test_the_commands_take_it(tmp_path, folder, capsys):
 
 
 def test_the_refusal_gives_the_size_that_it_would_bring(monkeypatch):
-    monkeypatch.setattr(machine, "free_memory", lambda: 2_000_000)
+    monkeypatch.setattr(limits, "free_memory", lambda: 2_000_000)
     dataset = Listed([Image.new("RGB", (420 + 90 * n, 280 + 60 * n)) for n in range(5)], train())
     with pytest.raises(CacheError) as refusal:
         cache(dataset)
-    size = machine.format_bytes(cache(dataset, short_side=256).explain().nbytes)
+    size = format_bytes(cache(dataset, short_side=256).explain().nbytes)
     assert f"short_side=256, which stores the images downscaled, in about {size};" in str(refusal.value)
     with pytest.raises(CacheError) as refusal:
         cache([(image, [5, 5, 9, 9]) for image in dataset.items])

@@ -6,8 +6,6 @@ as a thread pool or any of Dask's, it would see what those do, and they would fe
 
 import os
 import pickle
-import signal
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +16,8 @@ import torch
 
 from ...errors import CacheError
 from ...runtime import rng
-from ...runtime.processes import Failure, settle_fork
+from ...runtime.platform import forks
+from ...runtime.processes import Failure
 
 #: A child that has had no task for this many seconds is ended.
 _IDLE_SECONDS = 5.0
@@ -34,9 +33,9 @@ class _Child:
         self.key = key
         self.timer: threading.Timer | None = None
         self._pipe, theirs = Pipe()
-        parent, self.pid = os.getpid(), os.fork()
+        self.pid = forks.fork()
         if not self.pid:
-            _serve(theirs, parent, prepare)
+            _serve(theirs, prepare)
         theirs.close()
 
     def ask(self, task: Any) -> bytes:
@@ -48,8 +47,7 @@ class _Child:
 
     def end(self) -> None:
         with suppress(OSError):
-            os.kill(self.pid, signal.SIGKILL)
-            os.waitpid(self.pid, 0)
+            forks.kill(self.pid, wait=True)
         self._pipe.close()
 
 
@@ -62,13 +60,13 @@ class _Children:
 
 
 _children = _Children()
-os.register_at_fork(after_in_child=_children.__init__)  # type: ignore[misc]
+forks.register_at_fork(after_in_child=_children.__init__)  # type: ignore[misc]
 
 
 def isolated(key: str, prepare: Callable[[], Job], task: Any) -> bytes:
     """The pickled result of `prepare()(task)`, or its Failure. A child prepares once for each `key`."""
     with _children.lock:
-        if sys.platform != "linux":  # Forking is not safe there, so the tasks take turns.
+        if not forks.IS_SAFE:  # Then the tasks take turns.
             with rng.fork_rng():
                 return _answer(lambda: prepare()(task))
         if child := next((child for child in _children.idle if child.key == key), None):
@@ -95,7 +93,7 @@ def dismiss(key: str) -> None:
             child.end()
         for child in [child for child in _children.busy if child.key == key]:
             _children.busy.remove(child)
-            os.kill(child.pid, signal.SIGKILL)  # The thread that waits for it does the rest.
+            forks.kill(child.pid, wait=False)  # The thread that waits for it does the rest.
 
 
 def _keep(child: _Child) -> None:
@@ -118,7 +116,7 @@ def _take(child: _Child) -> None:
     child.timer = None
 
 
-def _serve(pipe: Connection, parent: int, prepare: Callable[[], Job]) -> NoReturn:
+def _serve(pipe: Connection, prepare: Callable[[], Job]) -> NoReturn:
     job: Job | None = None
 
     def run() -> Any:
@@ -127,7 +125,6 @@ def _serve(pipe: Connection, parent: int, prepare: Callable[[], Job]) -> NoRetur
         return job(task)
 
     try:
-        settle_fork(parent)
         torch.set_num_threads(1)  # As in a local build's workers.
         while True:
             task = pipe.recv()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...introspect.libraries import is_installed
+from ...runtime.platform.files import KERNEL_FOLDERS
 from ...storage.sources import ABSENT, FOLDER, Entry, Stamp, content_hash, stamp_of
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
@@ -102,7 +103,7 @@ def _heard(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _tell(path: str, flags: int = 0) -> None:
-    if not (path.endswith(".py") or path.startswith(("/proc/", "/sys/")) or is_installed(path)):
+    if not (path.endswith(".py") or path.startswith(KERNEL_FOLDERS) or is_installed(path)):
         for listener in _listeners:
             listener.note(path, flags)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...errors import CacheError
 from ...runtime.hashing import hash_of
-from ...runtime.machine import DISK_SHARE, format_bytes
-from ...runtime.sizes import LARGEST
+from ...runtime.machine import DISK_SHARE
+from ...runtime.sizes import LARGEST, format_bytes
 from ...storage import files
 from ...storage.backends.zarr_fields import Field
 from ...storage.disk import DiskStore

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...runtime.machine import format_bytes
+from ...runtime.sizes import format_bytes
 
 
 def as_text(result: dict[str, Any]) -> str:

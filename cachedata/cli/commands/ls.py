@@ -4,7 +4,7 @@ import argparse
 from datetime import datetime
 from typing import Any
 
-from ...runtime.machine import format_bytes
+from ...runtime.sizes import format_bytes
 from ...storage.remote import RemoteCache, caches_anywhere
 from ...storage.root import Cache, resolve_place
 from ..shared import Commands, add_command, add_place, place_of, show

@@ -5,7 +5,7 @@ import time
 from contextlib import nullcontext
 
 from ...errors import CacheError
-from ...runtime.machine import format_bytes
+from ...runtime.sizes import format_bytes
 from ...storage.lock import Busy, holding
 from ...storage.remote import RemoteCache, caches_anywhere, remove_remote
 from ...storage.root import Cache, remove

@@ -1,6 +1,5 @@
 """How the numba loops are compiled, and the few things that they need to know about a dtype."""
 
-import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -12,10 +11,12 @@ from numba import float32, int32, njit, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, overload
 
+from ...runtime.platform import forks
+
 Array = np.ndarray
 
 # A child forked while another thread compiles would inherit the lock, held for ever.
-os.register_at_fork(
+forks.register_at_fork(
     before=global_compiler_lock.acquire,
     after_in_parent=global_compiler_lock.release,
     after_in_child=global_compiler_lock.release,

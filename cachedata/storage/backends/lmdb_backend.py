@@ -6,7 +6,6 @@ process, nor inherited, nor pickled.
 """
 
 import errno
-import fcntl
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +16,8 @@ import numpy as np
 
 from ...errors import CacheError, Damaged
 from ...records.layout import ALIGN, Record
-from ..files import WORK, Listing, sync_folder
+from ...runtime.platform.files import lock, sync_folder
+from ..files import WORK, Listing
 from ..manifest import Manifest, conforms
 from .mapping import MappedFiles
 from .protocol import ENTRY_BYTES, Fetched, Written
@@ -87,7 +87,7 @@ class LmdbWriter:
         """Writers take turns, and each opens the environment anew with a map that has room for its value."""
         lmdb = require_lmdb()
         with (self._folder / WORK / "turn").open("ab") as turn:
-            fcntl.lockf(turn, fcntl.LOCK_EX)
+            lock(turn.fileno())
             size = (self._file.stat().st_size if self._file.exists() else 0) + room + (16 << 20)
             try:
                 options = {"map_size": size, "lock": False, "mode": 0o777, "create": False}

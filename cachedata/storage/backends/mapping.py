@@ -1,28 +1,15 @@
 """Maps many files side by side, so that the kernels see one flat buffer."""
 
-import ctypes
 import mmap
 import os
-import weakref
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ...errors import Damaged
+from ...runtime.platform import memory
 from ..manifest import Manifest, unreadable
-
-# Python's mmap cannot choose an address, and keeps a descriptor open for each file.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-_MAP_FIXED = 0x10
-_MAP_FAILED = ctypes.c_void_p(-1).value
-#: Linux silently cuts a request short at a limit of the device's, which is seldom below this.
-_SURELY_READ = 128 << 10
 
 
 class MappedFiles:
@@ -44,16 +31,13 @@ class MappedFiles:
         self._asked: np.ndarray | None = None
         total = int(spans.sum()) + mmap.PAGESIZE
         try:
-            address = _map(None, total, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
-            memory: Any = (ctypes.c_uint8 * total).from_address(address)
-            weakref.finalize(memory, _libc.munmap, address, total).atexit = False
+            self.data = np.frombuffer(memory.reserve(total), np.uint8)
             for number, base in enumerate(self.bases.tolist()):
-                self._map_file(number, address + base)
+                self._map_file(number, self.data.ctypes.data + base)
         except FileNotFoundError as error:
             raise Damaged(f"{error.filename} is missing", folder) from None
         except OSError as error:
             raise unreadable(folder, error) from error
-        self.data = np.frombuffer(memory, np.uint8)
 
     def check(self, numbers: Iterable[int]) -> None:
         """Raises Damaged if a file was cut short since it was mapped: reading it would give SIGBUS."""
@@ -84,8 +68,7 @@ class MappedFiles:
         low, high = low[np.r_[True, apart]], high[np.r_[apart, True]]
         address = self.data.ctypes.data
         for first, end in zip((low + address).tolist(), (high + address).tolist(), strict=True):
-            for start in range(first, end, _SURELY_READ):
-                _libc.madvise(start, end - start, mmap.MADV_WILLNEED)
+            memory.read_ahead(first, end)
 
     def _map_file(self, number: int, address: int) -> None:
         with open(self._paths[number], "rb", buffering=0) as file:
@@ -94,14 +77,7 @@ class MappedFiles:
                 raise self._cut_short(number)
             self._inodes.append(status.st_ino)
             if self.sizes[number]:
-                _map(address, int(self.sizes[number]), mmap.MAP_SHARED | _MAP_FIXED, file.fileno())
+                memory.map_file(file.fileno(), int(self.sizes[number]), address)
 
     def _cut_short(self, number: int) -> Damaged:
         return Damaged(f"{self._names[number]} has been cut short", self._folder)
-
-
-def _map(address: int | None, size: int, flags: int, fd: int) -> int:
-    result = _libc.mmap(address, size, mmap.PROT_READ, flags, fd, 0)
-    if result == _MAP_FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result

@@ -7,6 +7,7 @@ the kernel frees the name when that process ends, however that happens. No colle
 import os
 import socket
 import struct
+import sys
 import threading
 import time
 import weakref
@@ -22,6 +23,7 @@ _RUN = (
     "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
 )
+IS_AVAILABLE = sys.platform == "linux"
 _MOST_FILES = 2
 _ATTEMPTS = 100
 _QUIET_SECONDS = 1.0

@@ -1,0 +1,53 @@
+"""Maps files at chosen addresses, reads them ahead, and counts this process's trips to the disk."""
+
+import ctypes
+import mmap
+import os
+import resource
+import weakref
+from typing import Any
+
+# Python's mmap cannot choose an address, and keeps a descriptor open for each file.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_MAP_FIXED = 0x10
+_MAP_FAILED = ctypes.c_void_p(-1).value
+#: Linux silently cuts a request short at a limit of the device's, which is seldom below this.
+_SURELY_READ = 128 << 10
+
+
+def reserve(size: int) -> Any:
+    """Return a read-only buffer to map files into. They are unmapped when it is collected."""
+    address = _map(None, size, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
+    buffer = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False
+    return buffer
+
+
+def map_file(fd: int, size: int, address: int) -> None:
+    """Map a file read-only, at an address within a buffer from `reserve`."""
+    _map(address, size, mmap.MAP_SHARED | _MAP_FIXED, fd)
+
+
+def read_ahead(first: int, end: int) -> None:
+    """Start to read the mapped pages between two addresses, without waiting."""
+    for start in range(first, end, _SURELY_READ):
+        _libc.madvise(start, end - start, mmap.MADV_WILLNEED)
+
+
+def major_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+
+
+def blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+def _map(address: int | None, size: int, flags: int, fd: int) -> int:
+    result = _libc.mmap(address, size, mmap.PROT_READ, flags, fd, 0)
+    if result == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
