@@ -46,9 +46,9 @@ class Pipeline:
     @cached_property
     def may_retry(self) -> bool:
         """Whether the source may have an answer of its own to a live step that raises or gives None."""
-        if not any(cut.live for cut in self.plan.values()):
+        if not self.plan.live:
             return False
-        steps = [step.function for cut in self.plan.values() for step in cut.steps]
+        steps = [step.function for step in self.plan.steps]
         codes = running([self.source], READING, steps)
         return catches(codes) or asks_for_none(codes)
 

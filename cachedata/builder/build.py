@@ -123,10 +123,7 @@ def first_difference(planner: Planner, built: BuildResult) -> int | None:
 def _audit(planner: Planner, built: BuildResult) -> BuildResult:
     """Checks what was stored against the probes, and proves each sequence of calls that no probe made."""
     plan, store = built.plan, built.store
-    if (
-        not any(cut.frozen for cut in plan.values())
-        and (index := first_difference(planner, built)) is not None
-    ):
+    if not plan.freezes_randomness and (index := first_difference(planner, built)) is not None:
         raise PlanViolation(None, f"sample {index} differs from one read to the next")
     proved = {calls_of(record.schema) for record in planner.records.values()}
     unproved = {

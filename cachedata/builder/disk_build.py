@@ -114,7 +114,7 @@ class DiskBuild:
         """The whole manifest, and the cache's name."""
         assert isinstance(built.store, DiskStore)
         manifest, planner = built.store.manifest, self._planner
-        frozen = any(cut.frozen for cut in built.plan.values())
+        frozen = built.plan.freezes_randomness
         repeatable = not frozen or first_difference(planner, built) is None
         recipe = self._recipe(built.plan)
         manifest.recipe = {**recipe, "repeatable": repeatable}
@@ -195,7 +195,7 @@ class DiskBuild:
                 self._done.add(number)
                 stored = sorted(set(self._span(number)) - {entry[0] for entry in note["skipped"]})
                 firsts += zip(stored[:1], note["index"][CHECKSUM], strict=False)
-        if any(cut.frozen for cut in plan.values()):
+        if plan.freezes_randomness:
             return True
         return all(self._still_gives(plan, *firsts[place]) for place in spread(len(firsts), 8))
 

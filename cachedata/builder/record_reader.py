@@ -59,7 +59,7 @@ class RecordReader:
         self._capture = Capture(planner.sites, plan, planner.monitor, careful=not workers)
         self._capture.minds_settings = planner.sites.opens is not None
         hiding = may_hide_torch_draws([planner.sites.dataset, *planner.sites.transforms])
-        self._torch = TorchDraws() if hiding and not any(cut.frozen for cut in plan.values()) else None
+        self._torch = TorchDraws() if hiding and not plan.freezes_randomness else None
         self._over = mmap.mmap(-1, 1)  # Shared with the workers, who then drop what they are doing.
 
     def run(self, job: Callable[[Any], Any], tasks: Iterable[Any]) -> Generator[Any, None, None]:

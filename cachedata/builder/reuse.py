@@ -42,7 +42,7 @@ class Stale(Exception):
 class Search:
     def __init__(self, root: Path, planner: Planner, fingerprint: Fingerprint, options: Options) -> None:
         self._root, self._planner, self._fingerprint, self._options = root, planner, fingerprint, options
-        self.plan: Plan = {}
+        self.plan = Plan()
         self._planned = False
         self._caches: list[Cache] = []
         #: By build: the folder and the reason, for each cache that had the right recipe and would not do.

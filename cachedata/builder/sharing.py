@@ -132,7 +132,7 @@ def _taken_over(
         return None
     if any(stamp_of(path) != stamp for path, stamp in offer.sources.items()):
         return None
-    frozen = any(cut.frozen for cut in built.plan.values())
+    frozen = built.plan.freezes_randomness
     return built if frozen or _reads_the_same(planner, built) else None
 
 

@@ -17,7 +17,7 @@ from ..tracing.plan import Plan, replay_record
 from ..tracing.planner import Planner
 from ..tracing.sites import Sites
 from ..tracing.transformed_dataset import TransformedDataset
-from ..transforms.adapters.albumentations import Reseeded
+from ..transforms.adapters import unwrapped
 from ..transforms.steps import is_container, steps_of
 from .method_calls import MethodCalls
 
@@ -134,8 +134,7 @@ class ChangeTracker:
 
 
 def _steps(transforms: list[Any]) -> list[Any]:
-    functions = (step.function for transform in transforms for step in steps_of(transform))
-    return [function.transform if isinstance(function, Reseeded) else function for function in functions]
+    return [unwrapped(step.function) for transform in transforms for step in steps_of(transform)]
 
 
 def _is_torchvisions(step: Any) -> bool:

@@ -108,7 +108,7 @@ def _the_one(caches: list[_AnyCache], root: Path | Url, whole: bool) -> _AnyCach
 
 def open_pipeline(stored: Stored, transform: Callable[[Any], Any] | None) -> Pipeline:
     """Every step of `transform` is live, since nothing is written."""
-    plain = Pipeline(stored, {}, _store(stored, []))
+    plain = Pipeline(stored, Plan(), _store(stored, []))
     if plain.length:
         plain.sample(0)  # What cannot be read without the source is refused now.
     if transform is None or not plain.length:
@@ -141,4 +141,4 @@ def _live_plan(plain: Pipeline, transform: Callable[[Any], Any]) -> Plan:
             (cut,) = planner.unproved_plan().values()
     except Unsplittable as reason:
         raise CacheError(f"The transform cannot be applied to this cache: {reason}.") from None
-    return {0: replace(cut, at=0, reasons=("passed to open",) * len(cut.steps), frozen=frozenset())}
+    return Plan({0: replace(cut, at=0, reasons=("passed to open",) * len(cut.steps), frozen=frozenset())})

@@ -25,7 +25,7 @@ from ..storage.urls import Url
 from ..tracing.batches import check_batches, reads_batches
 from ..tracing.downscale import has_image
 from ..tracing.pixels import measured_in_pixels, sized_already
-from ..tracing.plan import Unsplittable
+from ..tracing.plan import Plan, Unsplittable
 from ..tracing.planner import Planner
 from ..tracing.transformed_dataset import TransformedDataset
 from .change_tracker import ChangeTracker
@@ -74,7 +74,7 @@ class Wrapping:
             skips = ", at full size" * bool(self._options.short_side) + skips
             message = f"{type(dataset).__name__} runs uncached{skips}: {reason}. {reason.fix}"
             warnings.warn(message, CacheWarning, stacklevel=3)
-            self._pipeline = Pipeline(source, {}, None)
+            self._pipeline = Pipeline(source, Plan(), None)
             self._explanation = explain_declined(source, str(reason))
             self._kept, self._found, self._change_tracker, self._loaded = None, False, None, None
         self._build_seconds += time.perf_counter() - started
@@ -124,14 +124,14 @@ class Wrapping:
             loaded.prove()
         self._loaded = loaded
         self._pipeline = Pipeline(
-            loaded if transform is None else TransformedDataset(loaded, transform), {}, None
+            loaded if transform is None else TransformedDataset(loaded, transform), Plan(), None
         )
 
     def _for_epoch(self) -> Pipeline:
         """The pipeline for an epoch that starts now. Our loader asks at each epoch's first `next()`."""
         self._follow_original()
         if self._pipeline.store is None and len(self._pipeline.source) != self._pipeline.length:
-            self._pipeline = Pipeline(self._pipeline.source, {}, None)
+            self._pipeline = Pipeline(self._pipeline.source, Plan(), None)
             self._source_length = self._pipeline.length
         if (change_tracker := self._change_tracker) is None:
             return self._pipeline

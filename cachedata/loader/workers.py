@@ -39,9 +39,9 @@ class Job:
         # A worker_init_fn expects to find the loader's dataset there, not our job.
         object.__setattr__(info, "dataset", self.dataset)
         # Copies of a step's own generator would repeat one stream in every worker and every epoch.
-        steps = [step.function for cut in self.pipeline.plan.values() for step in cut.live]
+        steps = [step.function for step in self.pipeline.plan.live]
         # A sample beyond a budget may have to run as written. A frozen step must draw as it did in the build.
-        as_written = self.pipeline.partial and not any(cut.frozen for cut in self.pipeline.plan.values())
+        as_written = self.pipeline.partial and not self.pipeline.plan.freezes_randomness
         RNGMonitor([self.pipeline.source] if as_written or not self.pipeline.store else steps).reseed(
             info.seed
         )

@@ -2,22 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from torchvision import transforms as v1
-from torchvision.transforms import v2
-
 from ..records.layout import Schema
-from ..transforms.registry import rule_for, works_in_place
+from ..transforms.registry import copies_pil, is_trusted, works_in_place
 from ..transforms.steps import Step
 from .plan import Plan
 
 _PICTURES = "pil", "tensor", "typed", "array"
 #: The forms that an "again" node can refer to, beside lists.
 _NUMBERED = *_PICTURES, "numbers", "mapping", "object"
-#: On tensors, even a resized crop can be a view.
-_COPY_PIL = (
-    *(v1.RandomResizedCrop, v2.RandomResizedCrop, v1.RandomCrop, v1.CenterCrop),
-    *(v1.ToTensor, v2.ToTensor, v1.PILToTensor, v2.PILToTensor, v2.ToImage),
-)
 
 
 def untangled(record: Schema, plan: Plan) -> Schema | None:
@@ -39,7 +31,7 @@ def untangled(record: Schema, plan: Plan) -> Schema | None:
             before, origin = ways[source.meta.call], origins[source.meta.call]
             # A result that several take is made again for each, and only rules do that alike every time.
             if results.count(source.meta.call) > 1 and not (
-                all(rule_for(step.function) for step in before) and _leaves_input(cut.live)
+                all(is_trusted(step.function) for step in before) and _leaves_input(cut.live)
             ):
                 return None
         elif results_in(source):
@@ -77,8 +69,8 @@ def _numbered(schema: Schema) -> Iterator[Schema]:
 def _leaves_input(steps: Sequence[Step], tag: str = "") -> bool:
     """Whether nothing can write to the input: a step copies it before any that might."""
     for step in (step.function for step in steps):
-        if not rule_for(step) or works_in_place(step):
-            return False
-        if tag == "pil" and type(step) in _COPY_PIL:
+        if tag == "pil" and copies_pil(step):
             break
+        if not is_trusted(step) or works_in_place(step):
+            return False
     return True

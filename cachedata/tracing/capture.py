@@ -6,7 +6,7 @@ from ..introspect.randomness import RNGMonitor
 from ..introspect.values import Undo, pieces
 from ..records.encode import ChangedSince, Encoder, Unstorable
 from ..records.layout import Pick, Record, ResultRef, Schema, make_schema
-from ..transforms.registry import rule_for
+from ..transforms.registry import is_trusted
 from ..transforms.steps import Arguments, Chain, Step
 from .downscale import downscaled
 from .placeholder import Placeholders, ResultUsed
@@ -118,7 +118,7 @@ class Capture(Chain):
         for owner in self._live_in(site):
             # A call leaves nothing in a step that has a rule.
             left = any(call.meta == owner for call in self._calls) and (
-                owner == site or not rule_for(transform)
+                owner == site or not is_trusted(transform)
             )
             if not harmless or left:
                 self._stop(CutFails(f"it sets or reads the state of `{name}`", owner))
@@ -199,5 +199,5 @@ class Capture(Chain):
 
 def _runs(step: Any, transform: Any) -> bool:
     """Whether it is `transform`, or a container such as RandomApply with that in it."""
-    held = getattr(step, "transforms", None) if rule_for(step) else None
+    held = getattr(step, "transforms", None) if is_trusted(step) else None
     return step is transform or any(_runs(child, transform) for child in held or ())

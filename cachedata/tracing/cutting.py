@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..introspect.code_checks import reads_worker_seed, running
 from ..introspect.randomness import holds_stochastic
-from ..transforms.registry import bind, rule_for
+from ..transforms.registry import bind, is_trusted, rule_for
 from ..transforms.rule import NoRule
 from ..transforms.steps import Step
 from .plan import Cut
@@ -87,7 +87,7 @@ def _sign_of_randomness(step: Step, place: int, seen: Evidence, wary: bool) -> s
             return "gives different results for one input"
     if place in seen.counting:
         return "depends on a count of its calls, or on an epoch number"
-    if rule_for(step.function):
+    if is_trusted(step.function):
         return None
     if reads_worker_seed(running([step.function], ["__call__"])):
         return "reads the worker's seed"

@@ -17,13 +17,12 @@ from torchvision.transforms import v2
 
 from ..introspect.marks import Marked, mark_of
 from ..introspect.randomness import code_names, is_users, own_dict
-from ..transforms.adapters.presets import spelled_out
+from ..transforms.registry import equivalent, is_library_transform
 from ..transforms.steps import Step, is_container, steps_of
 
 CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
 #: Longer containers hold data, and are not searched.
 MOST_TRANSFORMS = 64
-_LIBRARIES = ("torchvision.transforms", "albumentations.")
 _DEEPEST = 3
 
 
@@ -73,7 +72,7 @@ def inside_of(transform: Any) -> Any:
     if mark_of(transform):
         return None
     if not is_container(transform):
-        return spelled_out(transform) or (transform if _is_shell(transform) else None)
+        return equivalent(transform) or (transform if _is_shell(transform) else None)
     compose = v2.Compose if isinstance(transform, v2.Compose) else v1.Compose
     parts: list[Any] = []
     run: list[Any] = []
@@ -105,7 +104,7 @@ def _as_written(step: Step) -> Any:
 def _is_known(value: Any) -> bool:
     if not is_callable(value):
         return False
-    return mark_of(value) is not None or any(c.__module__.startswith(_LIBRARIES) for c in type(value).__mro__)
+    return mark_of(value) is not None or is_library_transform(value)
 
 
 def _is_shell(value: Any) -> bool:
@@ -125,7 +124,7 @@ def _is_shell(value: Any) -> bool:
             return False
         named = (pair for item in outer_names(value).items() for pair in _flattened(*item))
         return any(is_transform(*pair) and pair[1] is not value for pair in named)
-    if not is_users(cls.__module__) or cls.__module__.startswith(_LIBRARIES) or not own_dict(value):
+    if not is_users(cls.__module__) or not own_dict(value):
         return False
     if isinstance(value, torch.nn.Module) and (
         value._forward_hooks or value._forward_pre_hooks or next(value.parameters(), None) is not None

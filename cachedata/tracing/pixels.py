@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..transforms.adapters.albumentations import Reseeded
+from ..transforms.adapters import unwrapped
 from .plan import Cut, Plan
 
 # By class name, which torchvision's two versions and albumentations mostly share.
@@ -44,16 +44,11 @@ def _measured(cut: Cut, short_side: int) -> Iterator[str]:
 
 
 def _is(step: Any, names: set[str]) -> bool:
-    return any(cls.__name__ in names for cls in type(_unwrapped(step)).__mro__)
+    return any(cls.__name__ in names for cls in type(unwrapped(step)).__mro__)
 
 
 def _parts(step: Any) -> Iterator[Any]:
-    yield (step := _unwrapped(step))
+    yield (step := unwrapped(step))
     held = getattr(step, "transforms", ())
     for child in held if hasattr(held, "__len__") else ():
         yield from _parts(child)
-
-
-def _unwrapped(step: Any) -> Any:
-    """Our adapters keep the user's step as `transform`."""
-    return step.transform if isinstance(step, Reseeded) else step

@@ -1,6 +1,6 @@
 """The outcome of a split: where each transform is cut, and how to run what was left."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -49,8 +49,35 @@ class Cut:
         return self.steps[self.at :]
 
 
-#: By site number. A site that no sample has called yet has no cut.
-Plan = dict[int, Cut]
+class Plan(Mapping[int, Cut]):
+    """The cut of each site, by its number. It is immutable. A site that no sample has called has no cut."""
+
+    __slots__ = ("_cuts",)
+
+    def __init__(self, cuts: Mapping[int, Cut] | None = None) -> None:
+        self._cuts = dict(cuts or {})
+
+    def __getitem__(self, site: int) -> Cut:
+        return self._cuts[site]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._cuts)
+
+    def __len__(self) -> int:
+        return len(self._cuts)
+
+    @property
+    def freezes_randomness(self) -> bool:
+        """Whether a cached step draws. Then the samples differ from the dataset's, at the user's wish."""
+        return any(cut.frozen for cut in self.values())
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for cut in self.values() for step in cut.steps]
+
+    @property
+    def live(self) -> list[Step]:
+        return [step for cut in self.values() for step in cut.live]
 
 
 def replay(schema: Schema, open_record: Callable[[Any], Decoder], plan: Plan, chain: Chain) -> Any:

@@ -13,7 +13,7 @@ from ..introspect.naming import name_sample, sample_error
 from ..introspect.randomness import RNGMonitor, holds_stochastic, names_attribute, reachable
 from ..records.encode import Unstorable
 from ..records.layout import Record
-from ..transforms.registry import rule_for
+from ..transforms.registry import is_trusted
 from ..transforms.steps import steps_of
 from .batchability import untangled
 from .capture import Capture, CutFails
@@ -22,7 +22,7 @@ from .cutting import Evidence, decide, would_cache_work
 from .fallbacks import Fallbacks
 from .lines import drawing_line
 from .pixels import sized_already
-from .plan import Plan, Unsplittable
+from .plan import Cut, Plan, Unsplittable
 from .proof import Proof
 from .sites import Sites
 from .tracer import Trace, Tracer, trial_seed
@@ -69,7 +69,7 @@ class Planner:
             (site, place): Counters([step.function], lengths=True)
             for site in set(self.sites.in_use) - self.sites.traced_into
             for place, step in enumerate(steps_of(self.sites.transforms[site]))
-            if not rule_for(step.function)
+            if not is_trusted(step.function)
         }
         self._own_counters = Counters(self.sites.holders, ignoring=self._transforms_and_steps())
 
@@ -214,7 +214,7 @@ class Planner:
             if reads_worker_seed(running([code], READING, others)):
                 raise Unsplittable("its own code reads the worker's seed", MOVE_RANDOMNESS, site)
         self._check_steps_leave_nothing(plan)
-        if not any(cut.frozen for cut in plan.values()):  # Those change the results, at the user's wish.
+        if not plan.freezes_randomness:
             Proof(self.sites, self.monitor, self._tracer, plan).check(
                 self._trials, self.records, self.wary or bool(self._counting)
             )
@@ -224,7 +224,7 @@ class Planner:
 
     def _check_steps_leave_nothing(self, plan: Plan) -> None:
         """A step that is bound to the dataset writes to the original, and the working copy never sees it."""
-        steps = [step for cut in plan.values() for step in cut.steps if not rule_for(step.function)]
+        steps = [step for step in plan.steps if not is_trusted(step.function)]
         holders = {id(holder): holder for holder, _ in self.sites.working().pairs}
         for step in steps:
             for holder in (holders[id(thing)] for thing in reachable(step.function) if id(thing) in holders):
@@ -271,12 +271,12 @@ class Planner:
         for site in reversed(order) if self.sites.traced_into else ():
             if site in needed or would_cache_work(steps[site], evidence[site], self.wary):
                 needed |= follows[site]
-        plan: Plan = {}
+        plan: dict[int, Cut] = {}
         for site in order:
             late = any(s in plan and plan[s].live for s in follows[site])
             name, seen = self.sites.names[site], evidence[site]
             plan[site] = decide(name, steps[site], seen, needed=site in needed, wary=self.wary, late=late)
-        return plan
+        return Plan(plan)
 
     def _record(self, capture: Capture, index: int) -> Record:
         self._current = index
@@ -307,10 +307,12 @@ class Planner:
         if all(untangled(record.schema, plan) for record in self.records.values()):
             return plan
         why = "its calls share an object, or take keywords"
-        return {
-            site: replace(cut, fallback_reasons=tuple(obstacle or why for obstacle in cut.fallback_reasons))
-            for site, cut in plan.items()
-        }
+        return Plan(
+            {
+                site: replace(cut, fallback_reasons=tuple(reason or why for reason in cut.fallback_reasons))
+                for site, cut in plan.items()
+            }
+        )
 
 
 def _upstream_first(evidence: dict[int, Evidence]) -> list[int]:

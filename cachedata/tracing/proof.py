@@ -8,7 +8,7 @@ from typing import Any
 from ..introspect.randomness import RNGMonitor
 from ..introspect.values import digest
 from ..records.layout import Record
-from ..transforms.adapters.albumentations import Reseeded
+from ..transforms.adapters import WrappedStep
 from ..transforms.steps import Arguments, Chain, Step
 from .plan import Plan, Unsplittable, replay_record
 from .sites import Sites
@@ -27,7 +27,7 @@ class Proof:
     def check(self, trials: dict[int, tuple[Trace, Trace]], records: dict[int, Record], wary: bool) -> None:
         """Raises Unsplittable."""
         calls = [call for _, traced in trials.values() for call in traced.calls]
-        marked = any(step.mark == "stochastic" for cut in self.plan.values() for step in cut.live)
+        marked = any(step.mark == "stochastic" for step in self.plan.live)
         repeatable = not (marked or wary or any(any(call.used_entropy) for call in calls))
         for index, pair in trials.items():
             for run, trial in enumerate(pair):
@@ -46,9 +46,7 @@ class Proof:
         # So far the truth has come from reads with spies in them.
         harmless = [index for index, (trial, _) in trials.items() if not trial.edited_in_place]
         # Without them, a step that we reseed draws from its own generators.
-        repeatable &= not any(
-            isinstance(s.function, Reseeded) for cut in self.plan.values() for s in cut.live
-        )
+        repeatable &= not any(isinstance(s.function, WrappedStep) for s in self.plan.live)
         for index in harmless[-_WITHOUT_SPIES:] if repeatable else ():
             read = partial(self._outcome, trial_seed(index, 0), partial(self.sites.read, index, None))
             if (truth := read()[0]) != trials[index][0].digest and truth == read()[0]:

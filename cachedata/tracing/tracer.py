@@ -12,7 +12,7 @@ from ..introspect.naming import sample_error
 from ..introspect.randomness import RNGMonitor
 from ..introspect.values import Undo, digest, is_unread, pieces
 from ..records.encode import ChangedSince, Encoder, Unstorable
-from ..transforms.registry import rule_for
+from ..transforms.registry import is_trusted
 from ..transforms.specs import InputSpec, JointSpec, kind_of
 from ..transforms.steps import Arguments, Chain, Step, steps_of
 from .plan import Unsplittable
@@ -140,7 +140,7 @@ class Tracer(Chain):
         opens.owner = self._call.site, len(self._call.drew)  # If it stays live, its files are no sources.
         self._in_step = True
         try:
-            with self._watching(closely=not rule_for(step.function)):
+            with self._watching(closely=not is_trusted(step.function)):
                 result = super().call(step, arguments)
         finally:
             opens.owner, self._in_step = None, False

@@ -1,10 +1,13 @@
-"""Finds the rule for a step."""
+"""Looks up what is known about a step: its batched rule, whether it is trusted, and its library's adapter."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torchvision import transforms as v1
+from torchvision.transforms import v2
 
-from .adapters import adapter_rule
+from .adapters import WrappedStep, adapters_for
 from .rule import Action, NoRule, Rule, is_v2, never, nothing
 from .rules import colours, conversions, crops, patches, policies, resizes, stencils, warps
 from .rules.containers import CONTAINERS, children
@@ -31,6 +34,11 @@ _LISTED = [
     Rule(tuple(CONTAINERS), _container, targets=True),
 ]
 RULES = {cls: rule for rule in _LISTED for cls in rule.classes}
+#: On tensors, even a resized crop can be a view.
+_COPY_PIL = (
+    *(v1.RandomResizedCrop, v2.RandomResizedCrop, v1.RandomCrop, v1.CenterCrop),
+    *(v1.ToTensor, v2.ToTensor, v1.PILToTensor, v2.PILToTensor, v2.ToImage),
+)
 
 
 def is_customized(step: Any) -> bool:
@@ -39,8 +47,15 @@ def is_customized(step: Any) -> bool:
     return bool(hooked) or any(map(callable, vars(step).values()))
 
 
+def _rule_of_class(cls: type) -> Rule | None:
+    if cls in RULES:
+        return RULES[cls]
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    return next((adapter.rules[name] for adapter in adapters_for(cls) if name in adapter.rules), None)
+
+
 def _required_rule(step: Any) -> Rule:
-    rule = RULES.get(type(step)) or adapter_rule(type(step))
+    rule = _rule_of_class(type(step))
     if rule is None or is_customized(step):
         known = rule or isinstance(step, tuple(RULES))
         raise NoRule("it is a subclass, or has hooks" if known else "it has no batched rule")
@@ -48,11 +63,48 @@ def _required_rule(step: Any) -> Rule:
 
 
 def rule_for(step: Any) -> Rule | None:
-    """None if the step, or one inside it, runs any code but torchvision's. An adapter may still batch it."""
-    rule = RULES.get(type(step))
+    """Return the step's rule, which may still refuse its settings. None if it or a step inside has none."""
+    rule = _rule_of_class(type(step))
     if rule is None or is_customized(step):
         return None
     return None if type(step) in CONTAINERS and not all(map(rule_for, children(step))) else rule
+
+
+def is_trusted(step: Any) -> bool:
+    """Whether the step runs only torchvision's code, which keeps no state and draws only from torch.
+
+    Such a step is exempt from the detectors of entropy, hidden draws and counters. A rule is not enough.
+    """
+    if type(step) not in RULES or is_customized(step):
+        return False
+    return type(step) not in CONTAINERS or all(map(is_trusted, children(step)))
+
+
+def is_library_transform(value: Any) -> bool:
+    """Whether its class, or a base, is one of a known library's transforms."""
+    prefixes = tuple(prefix for adapter in adapters_for(type(value)) for prefix in adapter.transform_modules)
+    return any(str(base.__module__).startswith(prefixes) for base in type(value).__mro__)
+
+
+def keyword_steps(transform: Any) -> Sequence[WrappedStep] | None:
+    """Split a transform of a library whose steps pass keywords to each other."""
+    return next(filter(None, (a.keyword_steps(transform) for a in adapters_for(type(transform)))), None)
+
+
+def equivalent(transform: Any) -> Any:
+    """Return a callable made of torchvision's classes that does the same, or None."""
+    return next(filter(None, (a.equivalent(transform) for a in adapters_for(type(transform)))), None)
+
+
+def copies_pil(step: Any) -> bool:
+    """Whether the step is known to leave a PIL image alone, and to return something that shares no memory."""
+    if is_trusted(step):
+        return type(step) in _COPY_PIL
+    try:  # Binding checks that the library's code is the one that the rule describes.
+        bind(step, InputSpec("pil", torch.uint8, 3))
+    except NoRule:
+        return False
+    return _required_rule(step).copies_pil
 
 
 def draws_by_size(step: Any) -> bool:
@@ -91,5 +143,5 @@ def bind(step: Any, kind: InputSpec | JointSpec | None) -> Any:
 
 def _is_all_v2(step: Any) -> bool:
     inner = children(step) if type(step) in CONTAINERS else ()
-    takes_one_image = not is_v2(step) and (type(step) in RULES or adapter_rule(type(step)))
+    takes_one_image = not is_v2(step) and _rule_of_class(type(step))
     return not takes_one_image and all(map(_is_all_v2, inner))

@@ -25,6 +25,8 @@ class Rule(NamedTuple):
     free: bool = False
     #: Whether `bind` takes masks, boxes and key points too. If not, the step passes them through.
     targets: bool = False
+    #: Whether its result never shares memory with a PIL image that it is given.
+    copies_pil: bool = False
     #: Whether it leaves an image of this kind one of the same kind, so that some samples may skip it.
     keeps_kind: Callable[[Any, InputSpec], bool] = lambda step, kind: True
 

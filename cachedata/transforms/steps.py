@@ -9,8 +9,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ..introspect.marks import Mark, Marked, mark_of
-from .adapters.albumentations import adapted
-from .registry import is_customized
+from .registry import is_customized, keyword_steps
 
 
 class Step(NamedTuple):
@@ -59,7 +58,7 @@ def _flattened(transform: Any, mark: Mark | None, joint: bool) -> Iterator[Step]
     elif (parts := _parts(transform, joint)) is not None:
         for part in parts:
             yield from _flattened(part, mark, joint)
-    elif (keyworded := adapted(transform)) is not None:
+    elif (keyworded := keyword_steps(transform)) is not None:
         yield from (Step(function, mark, "**") for function in keyworded)
     else:
         yield Step(transform, mark, "*" if joint else "")

@@ -57,7 +57,7 @@ def requests(monkeypatch):
     """The indices of each request. Each counts as having started to read, as with a cache beyond memory."""
     asked, request = [], DiskStore.request
     monkeypatch.setattr(DiskStore, "request", lambda self, at: (asked.append(at.tolist()), request(self, at)))
-    monkeypatch.setattr(read_ahead, "_blocks_read", lambda: len(asked))
+    monkeypatch.setattr(read_ahead, "blocks_read", lambda: len(asked))
     return asked
 
 
@@ -168,7 +168,7 @@ def test_a_warm_cache_makes_no_call_for_each_sample(tmp_path, requests, monkeypa
     cached = lasting(range(3000), tmp_path)
     batches = (loader if ours else data.DataLoader)(cached, 100, True)
     still = usage()
-    monkeypatch.setattr(read_ahead, "_blocks_read", lambda: 0)
+    monkeypatch.setattr(read_ahead, "blocks_read", lambda: 0)
     monkeypatch.setattr(resource, "getrusage", lambda who: still)
     list(batches)
     requests.clear()
@@ -178,7 +178,7 @@ def test_a_warm_cache_makes_no_call_for_each_sample(tmp_path, requests, monkeypa
 
 def test_faults_start_the_reading_again(tmp_path, requests, monkeypatch):
     cached, still = lasting(range(3000), tmp_path), usage()
-    monkeypatch.setattr(read_ahead, "_blocks_read", lambda: 0)
+    monkeypatch.setattr(read_ahead, "blocks_read", lambda: 0)
     monkeypatch.setattr(resource, "getrusage", lambda who: still)
     cached.__getitems__(range(3000))
     requests.clear()

@@ -93,7 +93,7 @@ class ShardTask(NamedTuple):
         destination: ShardDestination,
     ) -> "ShardTask":
         # What is marked deterministic in spite of its draws need not repeat.
-        records = {} if any(cut.frozen for cut in plan.values()) else planner.records
+        records = {} if plan.freezes_randomness else planner.records
         checksums = {
             index: {zlib.crc32(r.data) for r in (record, on_one_thread(planner, plan, index)) if r}
             for index, record in records.items()

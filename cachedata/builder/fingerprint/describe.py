@@ -48,7 +48,7 @@ _STORED_NAMES = {
     "TransformedDataset": ("cachedata.split.extended", "Extended"),
     "MethodCalls": ("cachedata.loading", "Loads"),
     "_Bound": ("cachedata.split.copies", "_Bound"),
-    "_ByInput": ("cachedata.split.presets", "_ByInput"),
+    "ByInput": ("cachedata.split.presets", "_ByInput"),
 }
 _CONSTRUCTORS = ("__init__", "__post_init__")
 

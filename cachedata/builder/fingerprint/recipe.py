@@ -13,7 +13,7 @@ from ...runtime.hashing import hash_of
 from ...tracing.plan import Cut, Plan
 from ...tracing.sites import Sites
 from ...tracing.transformed_dataset import TransformedDataset, without_added_transform
-from ...transforms.registry import rule_for
+from ...transforms.registry import is_trusted
 from ...transforms.steps import steps_of
 from .hasher import ObjectHasher
 
@@ -130,7 +130,7 @@ class Fingerprint:
             elif place is None or not 0 <= place < len(cut.steps):
                 continue
             # After a build that could not tell which step was random, every suspect counts.
-            elif place < cut.at or (wary and not rule_for(cut.steps[place].function)):
+            elif place < cut.at or (wary and not is_trusted(cut.steps[place].function)):
                 yield hasher
 
     def _walk(self) -> list[_Group]:

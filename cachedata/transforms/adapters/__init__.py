@@ -1,28 +1,60 @@
-"""Rules for other libraries' transforms. Each file is named after its library, and has a dict `RULES`.
+"""What cachedata knows about other libraries: one file for each, named after its top-level package.
 
-A file is imported when a step of its library is met. Its steps are batched, but unlike torchvision's they are
-not exempt from the randomness detectors.
+A file is imported when an object of its library is met, and so never before the user has imported the
+library. It defines an `Adapter` named `ADAPTER`. Its steps are never exempt from the randomness detectors.
 """
 
 import inspect
 import pkgutil
 import zlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..rule import NoRule, Rule
 
 _LIBRARIES = frozenset(module.name for module in pkgutil.iter_modules(__path__))
 
 
-def adapter_rule(cls: type) -> Rule | None:
-    library = str(cls.__module__).partition(".")[0]
-    if library not in _LIBRARIES:
-        return None
-    return import_module(f".{library}", __name__).RULES.get(f"{cls.__module__}.{cls.__qualname__}")
+class Adapter(NamedTuple):
+    #: Batched rules, by the full name of the class that each covers.
+    rules: Mapping[str, Rule] = {}
+    #: A callable from a module with one of these prefixes is taken for a transform, whatever it is called.
+    transform_modules: tuple[str, ...] = ()
+    #: Splits a transform into steps, each called with the keywords that the last returned. Or returns None.
+    keyword_steps: Callable[[Any], Sequence["WrappedStep"] | None] = lambda transform: None
+    #: Returns a callable made of torchvision's classes that does what a transform does, or None.
+    equivalent: Callable[[Any], Any] = lambda transform: None
+
+
+class WrappedStep:
+    """Calls a library's step in another way than the dataset would, such as with other generators."""
+
+    def __init__(self, transform: Any) -> None:
+        self.transform = transform
+        self.__name__ = type(transform).__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def unwrapped(step: Any) -> Any:
+    """Return the user's own object."""
+    return step.transform if isinstance(step, WrappedStep) else step
+
+
+def adapters_for(cls: type) -> Iterator[Adapter]:
+    """Yield the adapters of the libraries that a class or its bases come from."""
+    for library in dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__):
+        if library in _LIBRARIES:
+            yield _adapter(library)
+
+
+@cache
+def _adapter(library: str) -> Adapter:
+    return import_module(f".{library}", __name__).ADAPTER
 
 
 def require_tested(functions: Iterable[Any], checksums: Collection[int]) -> None:

@@ -1,4 +1,4 @@
-"""Takes an albumentations `Compose` apart, and seeds its steps from torch's generator. It imports nothing.
+"""Takes an albumentations `Compose` apart, and seeds its steps from torch's generator.
 
 The package gives every transform generators of its own, which repeat themselves in each worker and epoch.
 """
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...runtime import rng
+from . import Adapter, WrappedStep
 
 #: Between two steps, boxes and keypoints are in an inner format. This key keeps them from being taken for
 #: the user's. It has them as they were given, the images' shapes then, them as they are now, and all keys.
@@ -25,10 +26,9 @@ _NOT_SETTINGS = frozenset(
 )
 
 
-def adapted(transform: Any) -> list["Reseeded"] | None:
-    """Its steps, each to be called with the keywords that the last one returned. None if it is not theirs."""
-    package: Any = sys.modules.get("albumentations")
-    if package is None or not hasattr(type(transform), "set_random_state"):
+def _steps(transform: Any) -> list["Reseeded"] | None:
+    package: Any = sys.modules["albumentations"]
+    if not hasattr(type(transform), "set_random_state"):
         return None
     if not isinstance(transform, package.BasicTransform | package.BaseCompose):
         return None
@@ -50,12 +50,8 @@ def _can_be_cut(compose: Any, package: Any) -> bool:
     )
 
 
-class Reseeded:
+class Reseeded(WrappedStep):
     """Draws one number from torch if the transform draws at all. So a constant one is seen to be constant."""
-
-    def __init__(self, transform: Any) -> None:
-        self.transform = transform
-        self.__name__ = type(transform).__name__
 
     def __call__(self, *args: Any, **data: Any) -> Any:
         transform = self.transform
@@ -161,3 +157,6 @@ class _OnDemand:
             raise AttributeError(name)
         self._generator = self._generator or self._make(rng.draw_seed())
         return getattr(self._generator, name)
+
+
+ADAPTER = Adapter(transform_modules=("albumentations.",), keyword_steps=_steps)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torchvision import transforms as v1
 
 from ...kernels.inplace_ops import Backend, Op, Patch
 from ..batch_rng import BatchRNG
@@ -22,7 +23,8 @@ from ..rules.settings import interpolation, number_range
 from ..rules.stencils import sharpener
 from ..rules.warps import Warper
 from ..specs import InputSpec
-from . import require_tested
+from . import Adapter, require_tested
+from .torchvision import ByInput
 
 #: By timm's function: its argument, from the level (1 at a magnitude of 10), a random sign and the hparams.
 _LEVELS: dict[str | None, Callable[[np.ndarray, np.ndarray, Any], Any]] = {
@@ -238,8 +240,16 @@ def _unless_tensor(convert: Callable[[Any, InputSpec], Action], step: Any, kind:
     return nothing if kind.is_tensor else convert(step, kind)
 
 
-RULES = {
-    "timm.data.transforms.RandomResizedCropAndInterpolation": Rule((), _resized_crop),
+def _equivalent(step: Any) -> ByInput | None:
+    is_maybe_to_tensor = (type(step).__module__, type(step).__name__) == (
+        "timm.data.transforms",
+        "MaybeToTensor",
+    )
+    return ByInput([], v1.ToTensor(), []) if is_maybe_to_tensor else None
+
+
+_RULES = {
+    "timm.data.transforms.RandomResizedCropAndInterpolation": Rule((), _resized_crop, copies_pil=True),
     "timm.data.transforms.MaybeToTensor": Rule((), partial(_unless_tensor, to_tensor), keeps_kind=never),
     "timm.data.transforms.MaybePILToTensor": Rule(
         (), partial(_unless_tensor, pil_to_tensor), keeps_kind=never
@@ -248,3 +258,4 @@ RULES = {
     "timm.data.auto_augment.AutoAugment": Rule((), _auto_augment),
     "timm.data.random_erasing.RandomErasing": Rule((), _erasing),
 }
+ADAPTER = Adapter(rules=_RULES, equivalent=_equivalent)

@@ -1,17 +1,18 @@
-"""Spells out what `weights.transforms()` and timm's `MaybeToTensor` do.
-
-Then their images are stored before they become floats.
-"""
+"""Rewrites `weights.transforms()` as a Compose, so that its images are stored before they become floats."""
 
 from typing import Any
 
 import torch
 from torchvision import transforms as v1
 
+from . import Adapter
+
 _PRESETS = ("ImageClassification", "SemanticSegmentation", "ObjectDetection")
 
 
-class _ByInput:
+class ByInput:
+    """Converts its input to a tensor between two lists of steps, unless it is one already."""
+
     def __init__(self, before: list[Any], convert: Any, after: list[Any]) -> None:
         self.pil = v1.Compose([*before, convert, *after])
         self.tensor = v1.Compose([*before, *after])
@@ -20,11 +21,9 @@ class _ByInput:
         return (self.tensor if isinstance(img, torch.Tensor) else self.pil)(img)
 
 
-def spelled_out(preset: Any) -> _ByInput | None:
+def _equivalent(preset: Any) -> ByInput | None:
     """None for anything else. Like every cut, the result is proved against the preset itself."""
     cls = type(preset)
-    if (cls.__module__, cls.__name__) == ("timm.data.transforms", "MaybeToTensor"):
-        return _ByInput([], v1.ToTensor(), [])
     if cls.__module__ != "torchvision.transforms._presets" or cls.__name__ not in _PRESETS:
         return None
     before, after = [], [v1.ConvertImageDtype(torch.float32)]
@@ -34,4 +33,7 @@ def spelled_out(preset: Any) -> _ByInput | None:
         before.append(v1.CenterCrop(size))
     if hasattr(preset, "mean"):
         after.append(v1.Normalize(preset.mean, preset.std))
-    return _ByInput(before, v1.PILToTensor(), after)
+    return ByInput(before, v1.PILToTensor(), after)
+
+
+ADAPTER = Adapter(transform_modules=("torchvision.transforms",), equivalent=_equivalent)
