@@ -43,11 +43,10 @@ def _own_gpu() -> int:
     So a rank gets the GPU that it is using, and the one of its own number if that leaves a choice.
     """
     spawned, count = multiprocessing.parent_process() is not None, torch.cuda.device_count()
-    rank = machine.local_rank()
-    # The children of `mp.spawn` inherit the local rank of their parent.
-    if rank is None or (spawned and not rank):
+    rank = machine.local_rank(spawned)
+    if rank is None:
         rank = machine.rank()
-    if count == 1 or not (rank or spawned):
+    if count == 1 or not (rank or spawned or machine.may_have_neighbours()):
         return 0
     used = [torch.cuda.memory_allocated(gpu) for gpu in range(count)]
     return rank % count if used[rank % count] or not any(used) else used.index(max(used))

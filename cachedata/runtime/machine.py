@@ -34,9 +34,10 @@ def rank() -> int:
     return _of_group("get_rank", "RANK") or 0
 
 
-def local_rank() -> int | None:
+def local_rank(spawned: bool) -> int | None:
     """This process's place among the ranks on this machine, if its launcher says."""
-    texts = (os.environ.get(variable, "") for variable in _LOCAL_RANKS)
+    # The children of `mp.spawn` inherit what MPI or SLURM told their parent.
+    texts = (os.environ.get(variable, "") for variable in (_LOCAL_RANKS[:1] if spawned else _LOCAL_RANKS))
     return next((int(text) for text in texts if text.isdigit()), None)
 
 

@@ -56,8 +56,21 @@ def test_torchrun_inside_a_slurm_task(monkeypatch):
     assert picked() == 0
 
 
-def test_the_children_of_spawn(monkeypatch):
-    monkeypatch.setenv("SLURM_LOCALID", "0")
+def test_rank_0_follows_its_tensors(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert picked(used=(0, 0, 9, 0)) == 2
+
+
+def test_a_spawned_rank_that_is_told_its_local_rank(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("RANK", "2")
+    assert picked(spawned=True) == 0
+
+
+@pytest.mark.parametrize("inherited", ["0", "1"])
+def test_the_children_of_spawn(monkeypatch, inherited):
+    monkeypatch.setenv("SLURM_LOCALID", inherited)
     assert picked(spawned=True, used=(0, 0, 0, 9)) == 3
     with patch.multiple(torch.distributed, is_initialized=lambda: True, get_rank=lambda: 6):
         assert picked(spawned=True) == 2

@@ -96,18 +96,35 @@ def test_as_many_threads_as_a_gpu_has(fused, monkeypatch, kind):
     assert_same(fused(cached), samples(cached))
 
 
-def test_the_emulator_notices_a_missing_barrier(tmp_path):
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "blamed"),
+    [
+        ("inplace_ops.cu", "    __syncthreads();\n    return copy;", "    return copy;", "warp"),
+        ("inplace_ops.cu", "        }\n        __syncthreads();", "        }", "in-place"),
+        ("windows.cu", "blockIdx.x % blocks * blockDim.x + ", "", "window"),
+    ],
+    ids=["a barrier in an op", "the barrier between ops", "an image's later blocks"],
+)
+def test_the_self_test_notices_a_mistake_in_the_source(tmp_path, file, right, wrong, blamed):
     sources = shutil.copytree(emulator.SOURCES, tmp_path / "cuda")
-    text = (sources / "inplace_ops.cu").read_text()
-    (sources / "inplace_ops.cu").write_text(
-        text.replace("    __syncthreads();\n    return copy;", "    return copy;")
-    )
-    cached = cache(Listed(images(), v2.RandomRotation(40)))
+    (sources / file).write_text((sources / file).read_text().replace(right, wrong))
+    cached = cache(Listed(images(), v2.Compose([v2.RandomInvert(1), v2.RandomRotation(40)])))
     with (
         gpus.emulating(emulator.Emulator(sources)) as kernels,
-        pytest.warns(CacheWarning, match="warp kernel"),
+        pytest.warns(CacheWarning, match=f"{blamed} kernel"),
     ):
         samples(cached, lambda *given: gpus.run_passes("cpu", kernels, *given))
+
+
+@pytest.mark.parametrize("fill", [float("nan"), float("inf")])
+def test_a_fill_that_is_not_finite_is_no_fault(fused, fill):
+    for step in (
+        v2.RandomCrop(20, 2, fill=fill),
+        v2.RandomErasing(1, value=fill),
+        v2.RandomRotation(20, fill=fill),
+    ):
+        cached = cache(Listed(images("float"), step))
+        assert_same(fused(cached), samples(cached))
 
 
 def test_the_emulator_notices_an_overrun(monkeypatch):

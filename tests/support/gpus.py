@@ -130,6 +130,7 @@ class Double(Decomposing):
         kernels = kernel_set.KernelSet(self.side)
         monkeypatch.setattr(streams, "kernel_set", lambda device: kernels)
         monkeypatch.setattr(selftest, "agrees", lambda stage, run: True)
+        monkeypatch.setattr(selftest, "agrees_in_one_launch", lambda stage, run: True)
         monkeypatch.setattr(nvrtc, "launcher", lambda stream, program: partial(self.launch, program))
         monkeypatch.setattr(torch.cuda, "device", self.select)
         monkeypatch.setattr(streams, "joined_bytes", lambda device: 1 << 25)

@@ -1,7 +1,7 @@
 """Picks a GPU's kernels: the fused ones where they can do a stage and have passed their self-test."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any, cast
@@ -65,15 +65,9 @@ class KernelSet:
             if program not in self._launchers:
                 self._launchers[program] = nvrtc.launcher(self._stream, program)
             launch = self._launchers[program]
-            for stage in stages:
-                if (variant := (program, *_branches(stage))) not in self._tested:
-                    if not selftest.agrees(stage, self._runner(launch)):
-                        name = type(stage.work).__name__.lower()
-                        self._give_up(
-                            f"The {name} kernel gives other pixels than torch does.", "Please report this"
-                        )
-                        return None
-                    self._tested.add(variant)
+            if name := self._first_to_fail(program, stages, self._runner(launch)):
+                self._give_up(f"The {name} kernel gives other pixels than torch does.", "Please report this")
+                return None
         except torch.OutOfMemoryError:  # That is no fault of the kernel's, which is tested at its next use.
             return None
         except (ImportError, OSError) as error:
@@ -84,10 +78,24 @@ class KernelSet:
             return None
         return launch
 
-    def _runner(self, launch: Launcher) -> Callable[[Stage], torch.Tensor]:
-        def run(stage: Stage) -> torch.Tensor:
-            params, device = ParamBuffer(), self._stream.device
-            kernel = _fused_kernel([stage], params, launch)
+    def _first_to_fail(self, program: Program, stages: list[Stage], run: selftest.Run) -> str | None:
+        """Test each way through the program that has not been tested, and name the one that fails."""
+        for stage in stages:
+            if (variant := (program, *_branches(stage))) not in self._tested:
+                if not selftest.agrees(stage, run):
+                    return type(stage.work).__name__.lower()
+                self._tested.add(variant)
+        mixture = program, frozenset(type(stage.work) for stage in stages)
+        if len(stages) > 1 and mixture not in self._tested:
+            if not selftest.agrees_in_one_launch(stages, run):
+                return "in-place"
+            self._tested.add(mixture)
+        return None
+
+    def _runner(self, launch: Launcher) -> selftest.Run:
+        def run(stages: Sequence[Stage]) -> torch.Tensor:
+            params, device, stage = ParamBuffer(), self._stream.device, stages[0]
+            kernel = _fused_kernel(stages, params, launch)
             numbers = params.pack(torch.empty(params.nbytes, dtype=torch.uint8, device="cpu"))
             with on_stream(self._stream):
                 params.data, data, target = (
@@ -111,7 +119,7 @@ class KernelSet:
         )
 
 
-def _fused_kernel(stages: list[Stage], params: ParamBuffer, launch: Launcher) -> Kernel:
+def _fused_kernel(stages: Sequence[Stage], params: ParamBuffer, launch: Launcher) -> Kernel:
     if isinstance(stages[0].work, InPlaceOp):
         return inplace_ops.prepare(
             stages[0].source, [cast(InPlaceOp, stage.work) for stage in stages], params, launch

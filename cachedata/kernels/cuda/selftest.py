@@ -4,7 +4,7 @@ The images take a real stage's dtype, layout and settings. Their sizes and param
 the first real batch may not have drawn.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,21 +20,37 @@ from ..stages import Stage, stages
 _SIZES = np.array(((13, 22, 16, 53), (19, 11, 16, 47)))
 #: The share of values that may round the other way.
 _MOST_ROUNDED = 0.02
+#: For windows. Their outputs are so large on average that each is shared among several blocks.
+_WINDOW_SIZES = np.array(((13, 22, 16, 73), (19, 11, 16, 79)))
 #: By the number of colours.
 _IMPOSSIBLE = {3: (), 1: (Op.SATURATION, Op.HUE, Op.GREY)}
 
 
-def agrees(real: Stage, run: Callable[[Stage], torch.Tensor]) -> bool:
-    """`run` returns the kernel's flat output for a stage, which it leaves as it is."""
-    stage = _sample_stage(real)
-    ours = run(stage).double()
+#: Runs stages in one launch, and returns the flat output. It leaves the stages' own memory as it is.
+Run = Callable[[Sequence[Stage]], torch.Tensor]
+
+
+def agrees(real: Stage, run: Run) -> bool:
+    """Whether the kernel gives the torch ops' pixels for a stage like `real`."""
+    (stage,) = _sample_stages([real])
+    ours = run([stage]).double()
     run_torch_ops(stage)
-    expected = stage.out.data.double()
-    dtype = stage.out.data.dtype
-    noise = 2e-5 * float(expected.abs().max()) if dtype.is_floating_point else 0
-    rounding = _level(stage) + (torch.finfo(dtype).eps * expected.abs() if dtype.is_floating_point else 0)
-    errors = (ours - expected).abs()
+    expected, dtype = stage.out.data.double(), stage.out.data.dtype
+    # A fill may be NaN or infinite.
+    same = (ours == expected) | (ours.isnan() & expected.isnan())
+    errors, sizes = torch.where(same, 0, (ours - expected).abs()), expected.nan_to_num(0, 0, 0).abs()
+    noise = 2e-5 * float(sizes.max()) if dtype.is_floating_point else 0
+    rounding = _level(stage) + (torch.finfo(dtype).eps * sizes if dtype.is_floating_point else 0)
     return bool((errors <= noise + rounding).all() and (errors > noise).double().mean() <= _MOST_ROUNDED)
+
+
+def agrees_in_one_launch(real: Sequence[Stage], run: Run) -> bool:
+    """Whether in-place ops like `real` give the same bits in one launch as in a launch for each."""
+    made_up = _sample_stages(real)
+    together, data = run(made_up), made_up[0].source.data
+    for stage in made_up:
+        data.copy_(run([stage]))
+    return torch.equal(together.view(torch.uint8), data.view(torch.uint8))
 
 
 def _level(stage: Stage) -> float:
@@ -49,8 +65,8 @@ def _level(stage: Stage) -> float:
     return float(finishes.table(work.finish, source.channels).double().diff().abs().max())
 
 
-def _sample_stage(real: Stage) -> Stage:
-    generator, (source, work, *_) = np.random.default_rng(0), real
+def _sample_stages(real: Sequence[Stage]) -> list[Stage]:
+    generator, (source, first, *_) = np.random.default_rng(0), real[0]
 
     def allocate(count: int, dtype: torch.dtype) -> torch.Tensor:
         values = torch.from_numpy(generator.uniform(20, 230, count))
@@ -58,34 +74,41 @@ def _sample_stage(real: Stage) -> Stage:
             return values > 128
         return (values / 255 if dtype.is_floating_point else values).to(dtype)
 
-    sizes = _SIZES
-    if isinstance(work, Window):
-        work = work._replace(geometry=_geometry(work))
+    passes: list[Window | InPlaceOp]
+    if isinstance(first, Window):
+        sizes, passes = _WINDOW_SIZES, [first._replace(geometry=_geometry(first))]
     else:
-        sizes, work = _sample_edit(work, source.data.dtype, generator)
+        ops = [stage.work for stage in real if isinstance(stage.work, InPlaceOp)]
+        sizes = _SIZES + max((max(op.radii) for op in ops if isinstance(op, Blur)), default=0)
+        if len(ops) == 1 and isinstance(first, Colour):
+            sizes = np.tile(sizes, len(_colour_ops(first)))
+        passes = [_sample_op(op, sizes, source.data.dtype, generator) for op in ops]
     images = Images.packed(sizes, source.channels, source.planar, source.data.dtype, allocate)
-    return stages(images, [work], allocate)[0][0]
+    return stages(images, passes, allocate)[0]
 
 
 def _geometry(window: Window) -> np.ndarray:
     start, step = np.array(((1, 0, 2, 3), (2, 1, 0, 4))), np.array(((1, -1, 1, -1), (-1, 1, 1, -1)))
-    extent = _SIZES - start - 1
-    scaled = np.array(((7, 29, 13, 37), (23, 7, 19, 41))) if window.filter else extent
+    extent = _WINDOW_SIZES - start - 1
+    scaled = np.array(((7, 29, 13, 59), (23, 7, 19, 97))) if window.filter else extent
     first = -3 if window.border != Border.NONE else 1
     size = scaled - 2 * first
     return np.array((start, extent, scaled, np.where(step > 0, first, first + size - 1), step, size))
 
 
-def _sample_edit(
-    edit: InPlaceOp, dtype: torch.dtype, generator: np.random.Generator
-) -> tuple[np.ndarray, InPlaceOp]:
-    sizes, count = _SIZES, _SIZES.shape[1]
+def _colour_ops(colour: Colour) -> list[Op]:
+    return [op for op in Op if op not in _IMPOSSIBLE.get(colour.colours, (*_IMPOSSIBLE[1], Op.CONTRAST))]
+
+
+def _sample_op(
+    edit: InPlaceOp, sizes: np.ndarray, dtype: torch.dtype, generator: np.random.Generator
+) -> InPlaceOp:
+    count = sizes.shape[1]
     if isinstance(edit, Colour):
         threshold, added = (99, 41) if dtype == torch.uint8 else (0.4, 0)
         amounts = {Op.HUE: 0.31, Op.POSTERIZE: 3, Op.SOLARIZE: threshold, Op.SOLARIZE_ADD: added}
-        ops = [op for op in Op if op not in _IMPOSSIBLE.get(edit.colours, (*_IMPOSSIBLE[1], Op.CONTRAST))]
-        programs = [((Op.BRIGHTNESS, 0.9), (op, amounts.get(op, 1.37))) for op in ops]
-        sizes, numbers = np.tile(sizes, len(ops)), np.repeat(programs, count, axis=0)
+        programs = np.array([((Op.BRIGHTNESS, 0.9), (op, amounts.get(op, 1.37))) for op in _colour_ops(edit)])
+        numbers = programs[np.arange(count) * len(programs) // count]
     elif isinstance(edit, Warp):
         matrices = np.eye(3)[:, :, None] + generator.uniform(-0.3, 0.3, (3, 3, count)) * ((1,), (1,), (9,))
         matrices[2] = ((0,), (0,), (1,))
@@ -99,11 +122,11 @@ def _sample_edit(
         weights = generator.uniform(0.1, 1, (count, 2, radii.max() + 1)) * (
             np.arange(radii.max() + 1) <= radii
         )
-        sizes, numbers = sizes + radii, weights / (2 * weights.sum(axis=2, keepdims=True) - weights[:, :, :1])
+        numbers = weights / (2 * weights.sum(axis=2, keepdims=True) - weights[:, :, :1])
     elif isinstance(edit, Sharpen):
         numbers = np.linspace(0.1, 1.9, count)
     else:
         assert isinstance(edit, Patch)
         numbers = np.vstack((sizes // 5, sizes * 3 // 4, generator.integers(0, 2**32, (2, count)))).T
-    chosen = np.arange(sizes.shape[1]) % count != 1
-    return sizes, replace(edit, chosen=chosen, numbers=numbers.astype(np.float64))
+    chosen = np.arange(count) % _SIZES.shape[1] != 1
+    return replace(edit, chosen=chosen, numbers=numbers.astype(np.float64))
