@@ -16,7 +16,7 @@ from ..transforms.batch_rng import BatchRNG
 from ..transforms.lowering import BadSample, Lowering
 from ..transforms.registry import bind
 from ..transforms.rule import Action, NoRule
-from ..transforms.specs import InputSpec, JointSpec, common_kind, kind_of
+from ..transforms.specs import InputSpec, JointSpec, common_spec, spec_of
 from ..transforms.steps import Step
 from .packing import info_after, pack, unpack, view_stored
 from .run import Run
@@ -158,7 +158,7 @@ class FieldBatch:
         state, steps = self.state, self.route.steps
         if state.computed or (self.finished and (steps or state.values)):
             return None
-        if state.values and not self.action(state.done, kind_of(state.values[0])):
+        if state.values and not self.action(state.done, spec_of(state.values[0])):
             return None
         if (source := self.source(runner)) is None:
             return None
@@ -178,7 +178,7 @@ class FieldBatch:
     def source(self, runner: Runner) -> tuple[InputSpec, Images] | None:
         """What the next kernel would read. Python's values are put in one buffer, if they are alike."""
         state = self.state
-        if (values := state.values) and (kind := common_kind(values)):
+        if (values := state.values) and (kind := common_spec(values)):
             state.infos = [value.info for value in values] if kind.type == "pil" else None
             state.values, state.images, state.kind = None, pack(values, kind, runner), kind
         if state.kind and state.images:
@@ -188,7 +188,7 @@ class FieldBatch:
     def stack(self, runner: Runner) -> None:
         """Moves the last Python step's tensors into a recycled buffer; `torch.stack` takes a new one."""
         state = self.state
-        if (values := state.values) and (kind := common_kind(values)) and kind.is_tensor:
+        if (values := state.values) and (kind := common_spec(values)) and kind.is_tensor:
             state.values, state.images, state.kind = None, pack(values, kind, runner), kind
             state.computed, state.infos = True, None
 
@@ -233,7 +233,7 @@ class FieldBatch:
                     values[row] = self._call(place, values[row])
                 except Exception as error:
                     raise StepFailed(row, steps[place].name) from error
-                if end is None and (place + 1 == len(steps) or self.action(place + 1, kind_of(values[row]))):
+                if end is None and (place + 1 == len(steps) or self.action(place + 1, spec_of(values[row]))):
                     self.state.done = end = place + 1
                     break
             yield

@@ -16,7 +16,7 @@ from ..records.layout import Pick, ResultRef, Schema
 from ..transforms.lowering import Lowering
 from ..transforms.points import Points
 from ..transforms.registry import draws_by_size, rule_for
-from ..transforms.specs import InputSpec, JointSpec, bundle_in
+from ..transforms.specs import InputSpec, JointSpec, joint_spec_in
 from .field_batch import FieldBatch, Lowered, Progress
 from .targets import Masks, Moved, Stacks
 
@@ -79,7 +79,7 @@ class JointFieldBatch(FieldBatch):
         if not isinstance(values[0], tuple | list | dict):
             return None
         flat = [tree_flatten(value) for value in values]
-        found = [bundle_in(leaves) for leaves, _ in flat]
+        found = [joint_spec_in(leaves) for leaves, _ in flat]
         places = [one[1] for one in found if one and found[0] and one[0] == found[0][0]]
         if not found[0] or len(places) < len(values):
             return None
@@ -105,7 +105,7 @@ class JointFieldBatch(FieldBatch):
     def _open_stored(self) -> _Opened | None:
         rows, objects = self.rows, list(_objects(self.route.source))
         decoders = [Decoder.of_row(rows, row) for row in range(len(rows))]
-        if not (found := bundle_in([decoders[0].read(node) for node in objects])):
+        if not (found := joint_spec_in([decoders[0].read(node) for node in objects])):
             return None
         nodes = [objects[place] for place in found[1]]
         targets = [

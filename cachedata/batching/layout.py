@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..records.layout import Schema
-from ..tracing.batchability import results_in, untangled
+from ..tracing.batchability import batchable_schema, results_in
 from ..tracing.plan import Plan
 from ..transforms.batch_rng import combine
 from .field_batch import FieldPlan
@@ -24,7 +24,7 @@ def leaf_key(schema: Schema) -> int:
 
 
 def layout_of(schema: Schema, plan: Plan) -> Layout:
-    if (record := untangled(schema, plan)) is None:
+    if (record := batchable_schema(schema, plan)) is None:
         return Layout({}, None)
     *calls, sample = record.children
     routes: dict[int, FieldPlan] = {}
@@ -38,14 +38,14 @@ def layout_of(schema: Schema, plan: Plan) -> Layout:
         routes[number] = route._replace(steps=route.steps + cut.live, streams=route.streams + streams)
     routes = {number: routes[number] for number in sorted(set(results_in(sample)))}
     # Stored images also go through the kernels, for their threads and recycled buffers.
-    routes.update({leaf_key(leaf): FieldPlan(leaf, (), ()) for leaf in _image_tensors(sample)})
+    routes.update({leaf_key(leaf): FieldPlan(leaf, (), ()) for leaf in _kernel_inputs(sample)})
     return Layout(routes, sample)
 
 
-def _image_tensors(schema: Schema) -> Iterator[Schema]:
+def _kernel_inputs(schema: Schema) -> Iterator[Schema]:
     tensor = schema.children[0] if schema.tag == "typed" else schema
     if tensor.tag != "tensor":
         for child in schema.children:
-            yield from _image_tensors(child)
+            yield from _kernel_inputs(child)
     elif tensor.meta[1] == 3 and tensor.meta[0] in (torch.uint8, torch.float32):
         yield schema

@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 from ..kernels.primitives import Border, Images
 from ..kernels.runner import Runner
 from ..records.layout import RecordBatch, Schema
-from ..transforms.specs import PIL_MODES, InputSpec, array_kind, pil_kind, tensor_kind
+from ..transforms.specs import PIL_MODES, InputSpec, array_spec, pil_spec, tensor_spec
 
 
 def view_stored(rows: RecordBatch, schema: Schema) -> tuple[InputSpec, Images] | None:
@@ -21,15 +21,15 @@ def view_stored(rows: RecordBatch, schema: Schema) -> tuple[InputSpec, Images] |
         cls, schema = schema.meta[0], schema.children[0]
     words = rows.words[schema.word :]
     if schema.tag == "pil":
-        kind, sizes, planar = pil_kind(schema.meta), words[1:3], False
+        kind, sizes, planar = pil_spec(schema.meta), words[1:3], False
     elif schema.tag in ("tensor", "array"):
         shapes = words[1 : 1 + schema.meta[1]]
         shape = tuple(shapes[:, 0].tolist())
         if schema.tag == "tensor":
-            kind, planar = tensor_kind(cls, schema.meta[0], shape), not schema.meta[2]
+            kind, planar = tensor_spec(cls, schema.meta[0], shape), not schema.meta[2]
             sizes, channels = shapes[1:], shapes[:1]
         else:
-            kind, planar = array_kind(schema.meta[0], shape), False
+            kind, planar = array_spec(schema.meta[0], shape), False
             sizes, channels = shapes[:2], shapes[2:]
         if kind is None or (channels != kind.channels).any():
             return None

@@ -13,12 +13,13 @@ from torch.utils import data
 
 from ..dataset.cached_dataset import CachedDataset
 from ..errors import CacheError, CacheWarning
+from ..introspect import tree
 from ..loader.dataloader import DataLoader, find_cache
 from ..loader.device import Device, check_device
 from ..loader.formats import check_format
 from ..loader.torch_iterator import length_of
 from ..transforms.batch_rng import combine
-from .arguments import Place, Swap, walk
+from .arguments import Swap
 from .caches import Caches, Kept, drop_orphans
 from .loaders import like
 
@@ -82,12 +83,12 @@ class _Replacer:
         self._by_stock: weakref.WeakKeyDictionary[Any, tuple[DataLoader, Kept | None]] = (
             weakref.WeakKeyDictionary()
         )
-        self._last: dict[int, tuple[Any, dict[Place, tuple[DataLoader, Kept | None]]]] = {}
+        self._last: dict[int, tuple[Any, dict[tree.Path, tuple[DataLoader, Kept | None]]]] = {}
         #: How many replacements have begun at epoch 0.
         self._begun = 0
 
-    def replacements(self, call: Any) -> dict[Place, DataLoader]:
-        found = list(walk(call))
+    def replacements(self, call: Any) -> dict[tree.Path, DataLoader]:
+        found = list(tree.leaves(call, _is_leaf))
         stocks = self._stock_loaders(
             {place: thing for place, thing in found if isinstance(thing, data.DataLoader)}
         )
@@ -111,7 +112,7 @@ class _Replacer:
         self._by_stock.update(made)
         return {place: made[stock][0] for place, stock in stocks.items()}
 
-    def _successor(self, pair: Any, stocks: dict[Place, Any]) -> Any:
+    def _successor(self, pair: Any, stocks: dict[tree.Path, Any]) -> Any:
         """A loader made anew for each call carries on from the last, unless that is in this call too."""
         return None if any(self._by_stock.get(other) is pair for other in stocks.values()) else pair
 
@@ -131,7 +132,7 @@ class _Replacer:
         loader._device_now = None if "device" in self._options else functools.partial(_device_of, modules)
         return loader, kept
 
-    def _stock_loaders(self, loaders: dict[Place, Any]) -> dict[Place, Any]:
+    def _stock_loaders(self, loaders: dict[tree.Path, Any]) -> dict[tree.Path, Any]:
         if not loaders:
             _warn(
                 f"{self._name} was given no DataLoader, so accelerated has nothing to replace. Pass the "
@@ -161,3 +162,8 @@ def _device_of(modules: list["weakref.ref[nn.Module]"]) -> Device:
 
 def _warn(message: str) -> None:
     warnings.warn(message, CacheWarning, stacklevel=5)
+
+
+def _is_leaf(value: Any) -> bool:
+    """A long list of numbers or names is not worth a search."""
+    return tree.is_not_builtin(value) or (type(value) is list and set(map(type, value)) <= {int, float, str})

@@ -1,20 +1,9 @@
-"""Finds things among a call's arguments, and replaces them without changing the caller's containers."""
+"""Replaces things among a call's arguments without changing the caller's containers."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-Place = tuple[Any, ...]
-
-
-def walk(value: Any, place: Place = (), seen: frozenset[int] = frozenset()) -> Iterator[tuple[Place, Any]]:
-    """All that is not a list, tuple or dict, with the keys that lead to it."""
-    if not isinstance(value, list | tuple | dict):
-        yield place, value
-    elif id(value) not in seen:
-        for key, item in _items(value):
-            if type(item) not in (int, float, str):
-                yield from walk(item, (*place, key), seen | {id(value)})
+from ..introspect import tree
 
 
 class Swap:
@@ -25,7 +14,7 @@ class Swap:
         self._originals: dict[int, tuple[Any, Any]] = {}
         self._copies: list[tuple[Any, Any, list[Any]]] = []
 
-    def replaced(self, value: Any, replacements: dict[Place, Any]) -> Any:
+    def replaced(self, value: Any, replacements: dict[tree.Path, Any]) -> Any:
         result = replacements[()] if () in replacements else self._copied(value, replacements)
         self._originals[id(result)] = result, value
         return result
@@ -33,7 +22,7 @@ class Swap:
     def write_back(self) -> None:
         """What the function did to a copy, such as noting its best score there, reaches the original."""
         for original, changed, before in self._copies:
-            items = list(_items(changed))
+            items = _items(changed)
             if len(items) != len(before) or any(
                 key != old_key or item is not old
                 for (key, item), (old_key, old) in zip(items, before, strict=True)
@@ -45,16 +34,16 @@ class Swap:
                 )
                 extend(restored if isinstance(original, dict) else restored.values())
 
-    def _copied(self, container: Any, replacements: dict[Place, Any]) -> Any:
-        changed: Any = list(container) if isinstance(container, tuple) else copy.copy(container)
+    def _copied(self, container: Any, replacements: dict[tree.Path, Any]) -> Any:
+        items = dict(_items(container))
         for key in dict.fromkeys(place[0] for place in replacements):
             below = {place[1:]: new for place, new in replacements.items() if place[0] == key}
-            changed[key] = self.replaced(container[key], below)
-        if isinstance(container, tuple):
-            return getattr(type(container), "_make", type(container))(changed)
-        self._copies.append((container, changed, list(_items(changed))))
+            items[key] = self.replaced(items[key], below)
+        changed = tree.rebuilder(container, list(items))(list(items.values()))
+        if not isinstance(container, tuple):
+            self._copies.append((container, changed, list(items.items())))
         return changed
 
 
-def _items(container: Any) -> Iterator[tuple[Any, Any]]:
-    return iter(container.items()) if isinstance(container, dict) else enumerate(container)
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    return list(tree.children(container) or ())

@@ -3,16 +3,17 @@
 import operator
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
-from itertools import islice
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+
+from . import tree
 
 _DEEPEST = 32
 _MOST_PIECES = 64
@@ -39,22 +40,16 @@ def digest(value: Any, depth: int = 0) -> Any:
         return cls, repr(value)
     if depth == _DEEPEST:
         return cls
-    if isinstance(value, Mapping):
-        return cls, [(digest(key), digest(item, depth + 1)) for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return cls, [digest(item, depth + 1) for item in value]
-    if is_dataclass(cls):
-        return cls, [digest(getattr(value, field.name, None), depth + 1) for field in fields(cls)]
+    if (items := tree.children(value)) is not None:
+        keyed = isinstance(value, Mapping | SimpleNamespace)
+        return cls, [(digest(key) if keyed else None, digest(item, depth + 1)) for key, item in items]
     # Attributes of an unknown class may lead anywhere, so only a few levels are followed.
     return cls, digest(getattr(value, "__dict__", None), min(max(depth + 1, _DEEPEST - 4), _DEEPEST))
 
 
 def pieces(value: Any, depth: int = 3) -> Iterator[Any]:
     """A value, and what the tuples, lists and dicts in it hold. Only types are looked at."""
-    yield value
-    if depth and issubclass(type(value), dict | list | tuple):
-        for item in islice(value.values() if isinstance(value, dict) else value, _MOST_PIECES):
-            yield from pieces(item, depth - 1)
+    return (piece for _, piece, _ in tree.walk(value, tree.is_not_builtin, depth, _MOST_PIECES))
 
 
 def is_unread(value: Any) -> bool:
@@ -68,15 +63,12 @@ class Undo:
     def __init__(self) -> None:
         self._restorers: list[Callable[[], bool]] = []
 
-    def keep(self, value: Any, depth: int = 0) -> None:
-        if issubclass(type(value), torch.Tensor | np.ndarray | Image.Image):
-            if not is_unread(value):
-                self._restorers.append(partial(_restore, value, _copy(value)))
-        elif issubclass(type(value), dict | list | tuple) and depth < _DEEPEST:
-            if not isinstance(value, tuple):
+    def keep(self, root: Any) -> None:
+        for _, value, _ in tree.walk(root, tree.is_not_builtin, _DEEPEST):
+            if issubclass(type(value), dict | list):
                 self._restorers.append(partial(_refill, value, value.copy()))
-            for item in value.values() if isinstance(value, dict) else value:
-                self.keep(item, depth + 1)
+            elif issubclass(type(value), torch.Tensor | np.ndarray | Image.Image) and not is_unread(value):
+                self._restorers.append(partial(_restore, value, _copy(value)))
 
     def restore(self) -> bool:
         """Returns whether anything had changed."""

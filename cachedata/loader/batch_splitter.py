@@ -8,7 +8,7 @@ import torch
 
 from ..batching.batch import Joined, Joining
 from .iterator import Producer
-from .structure import Structure
+from .movable import movable_parts
 
 #: A small batch costs more in Python than in its kernels. These also bound what a kept batch holds on to.
 ON_CPU = Joining(nbytes=32 << 20, batches=16)
@@ -33,10 +33,10 @@ class BatchSplitter:
             self._batches = iter(())
             if type(made := self._producer.next()) is not Joined:
                 return made
-            structure = Structure(made.batch, unfinished=True)
+            structure = movable_parts(made.batch, unfinished=True)
             spans = list(pairwise(accumulate(made.sizes, initial=0)))
             parts = zip(*(_parts(leaf, spans) for leaf in structure.leaves), strict=True)
-            self._batches, self._left = map(structure.rebuilt, parts), len(spans)
+            self._batches, self._left = map(structure.unflatten, parts), len(spans)
         self._left -= 1
         return next(self._batches)
 

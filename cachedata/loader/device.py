@@ -7,7 +7,7 @@ import torch
 
 from ..errors import CacheError
 from ..runtime import machine
-from .structure import Structure
+from .movable import movable_parts
 
 Device = torch.device | str | int | None
 
@@ -58,8 +58,8 @@ def _parsed(device: torch.device | str | int) -> torch.device:
 
 def deliver(batch: Any, device: torch.device, pin: bool) -> Any:
     """The batch with its tensors on `device`. With `pin`, they go through pinned memory, or stay in it."""
-    structure = Structure(batch)
-    return structure.rebuilt(move(leaf, device, pin) for leaf in structure.leaves)
+    structure = movable_parts(batch)
+    return structure.unflatten(move(leaf, device, pin) for leaf in structure.leaves)
 
 
 def move(leaf: Any, device: torch.device, pin: bool) -> Any:

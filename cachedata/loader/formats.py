@@ -1,6 +1,5 @@
 """`dtype=` and `memory_format=`: finds the images in a batch, and gives them that form."""
 
-import re
 import warnings
 from collections.abc import Iterator, Mapping
 from itertools import islice
@@ -11,17 +10,14 @@ from torchvision import tv_tensors
 
 from ..batching.pipeline import Pipeline
 from ..errors import CacheError, CacheWarning
+from ..introspect.tree import Path, Tree
 from ..kernels.primitives import Convert, PendingImages, Window
 from ..records.layout import Schema
-from .structure import Structure
+from ..transforms import roles
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
 _SCHEMAS_SEARCHED = 64
-_IMAGES = re.compile("image|img|pixel", re.IGNORECASE)
-_NOT_IMAGES = re.compile("(?<![a-z])(label|target|mask|b?box|keypoint)(e?s)?(?![a-z])", re.IGNORECASE)
-
-Path = tuple[Any, ...]
 
 
 def check_format(dtype: Any, memory_format: Any) -> None:
@@ -42,7 +38,7 @@ class Format(NamedTuple):
     def changes_anything(self) -> bool:
         return self.dtype is not None or self.memory_format is not None
 
-    def images(self, batch: Structure) -> list[int]:
+    def images(self, batch: Tree) -> list[int]:
         """The leaves to change: the likeliest image, and other views like it."""
         if not self.changes_anything:
             return []
@@ -61,7 +57,7 @@ class Format(NamedTuple):
         transform = self.results.get(paths[best]) if leaves[best].shape[-3] > 1 else None
 
         def is_view(path: Path) -> bool:
-            beside = _is_listed(path) and path[:-1] == paths[best][:-1]
+            beside = roles.is_listed(path) and path[:-1] == paths[best][:-1]
             return (
                 path == paths[best]
                 or beside
@@ -71,9 +67,8 @@ class Format(NamedTuple):
         return [n for n in signs if is_view(paths[n]) and _traits(leaves[n]) == _traits(leaves[best])]
 
     def _signs(self, leaf: Any, path: Path) -> tuple[bool, ...]:
-        """The strongest first. Three dimensions may be an image that was not stacked, but are often boxes."""
         transformed = any(path[:length] in self.results for length in range(len(path) + 1))
-        return transformed, _names(path, _IMAGES), len(leaf.shape) > 3 or _is_listed(path), path in ((), (0,))
+        return roles.batch_image_signs(len(leaf.shape), path, transformed)
 
     def of_recipe(self, recipe: PendingImages) -> PendingImages:
         *passes, last = recipe.passes
@@ -107,7 +102,7 @@ def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
             if node.tag != "hole":
                 continue
             _, site, (given,), _ = calls[node.meta.call]
-            if not _NOT_IMAGES.search(pipeline.plan[site].name):
+            if not roles.TARGET_NAMES.search(pipeline.plan[site].name):
                 results[path] = site, node.meta.path
             keys = tuple(pick.key for pick in node.meta.path)
             for inner, leaf in _leaves(given.children[0] if pipeline.plan[site].joint else given, ()):
@@ -126,15 +121,6 @@ def _leaves(schema: Schema, path: Path) -> Iterator[tuple[Path, Schema]]:
         yield path, schema
 
 
-def _is_listed(path: Path) -> bool:
-    """Whether a leaf is in a list inside the batch, as views and unstacked images are."""
-    return len(path) > 1 and isinstance(path[-1], int)
-
-
-def _names(path: Path, words: re.Pattern[str]) -> bool:
-    return any(isinstance(key, str) and words.search(key) for key in path)
-
-
 def _may_be_images(leaf: Any, path: Path) -> bool:
     if (
         type(leaf) not in (PendingImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video)
@@ -143,7 +129,9 @@ def _may_be_images(leaf: Any, path: Path) -> bool:
         return False
     if isinstance(leaf, PendingImages) and leaf.leading:
         return False
-    return (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8) and not _names(path, _NOT_IMAGES)
+    return (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8) and not roles.is_named(
+        path, roles.TARGET_NAMES
+    )
 
 
 def _traits(images: Any) -> tuple[Any, ...]:

@@ -25,7 +25,7 @@ from .device import move
 from .device_cache import DeviceCache
 from .device_transfer import DeviceTransfer, Setting
 from .formats import Format
-from .structure import Structure
+from .movable import movable_parts
 
 #: How many batches the host may hand over that the caller's stream has not reached.
 _LEAD = 4
@@ -65,7 +65,7 @@ class GpuPendingBatch:
 
     def __init__(self, gpu: Gpu, setting: Setting, batch: Any, sizes: list[int]) -> None:
         self._gpu, self._setting, self._sizes, self.count = gpu, setting, sizes, len(sizes) or 1
-        self._batch = Structure(batch, setting.runner.defers)
+        self._batch = movable_parts(batch, setting.runner.defers)
         self._images = setting.format.images(self._batch)
         self._work = self._planned(self._batch.leaves) if gpu.join or not sizes else None
         self.gathers = bool(self._work and self._work.jobs)
@@ -87,7 +87,7 @@ class GpuPendingBatch:
         if leaves is None:
             self._sent, self._gpu.join = None, None
             leaves = _Sent(self._gpu, self._made(self._planned(self._leaves_of(number))), []).take(0)
-        return self._batch.rebuilt(
+        return self._batch.unflatten(
             [self._moved(n) if leaf is None else leaf for n, leaf in enumerate(leaves)]
         )
 

@@ -9,14 +9,14 @@ from ..kernels.runner import Runner
 from ..kernels.threads import Job
 from .device import move
 from .formats import Format
-from .structure import Structure
+from .movable import movable_parts
 
 
 class HostPendingBatch:
     count, gathers = 1, False
 
     def __init__(self, batch: Any, runner: Runner, format: Format, device: torch.device, pin: bool) -> None:
-        self._batch, self._device, self._pin = Structure(batch, runner.defers), device, pin
+        self._batch, self._device, self._pin = movable_parts(batch, runner.defers), device, pin
         self._jobs: list[Job] = []
         leaves, images = self._batch.leaves, format.images(self._batch)
         for place, leaf in enumerate(leaves):
@@ -37,4 +37,4 @@ class HostPendingBatch:
         leaves = self._batch.leaves
         if self._pin or self._device.type != "cpu":
             leaves = [move(leaf, self._device, self._pin) for leaf in leaves]
-        return self._batch.rebuilt(leaves)
+        return self._batch.unflatten(leaves)

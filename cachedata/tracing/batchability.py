@@ -12,7 +12,7 @@ _PICTURES = "pil", "tensor", "typed", "array"
 _NUMBERED = *_PICTURES, "numbers", "mapping", "object"
 
 
-def untangled(record: Schema, plan: Plan) -> Schema | None:
+def batchable_schema(record: Schema, plan: Plan) -> Schema | None:
     """The record with each repeated picture in place of its "again". None if only `replay` will do."""
     objects = list(_numbered(record))
     repeated = {objects[node.meta] for node in record.walk() if node.tag == "again"}

@@ -3,8 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import is_dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,42 +12,31 @@ from torchvision import tv_tensors
 from torchvision.transforms.v2 import functional as F
 
 from ..errors import CacheError
+from ..introspect import tree
 from ..records.decode import Decoder
 from ..records.encode import Encoder
 from ..records.layout import Record, ResultRef, Schema
+from ..transforms import roles
 from .plan import Plan
 
-_POINTS = tv_tensors.BoundingBoxes, tv_tensors.KeyPoints
-_TARGETS = *_POINTS, tv_tensors.Mask
-_PHOTO_MODES = ("RGB", "RGBA", "L", "LA", "CMYK", "YCbCr", "F")
-_CHANNELS = (1, 3, 4)
 _BLENDABLE = ("uint8", "float16", "float32", "float64")
 #: Among several pictures, a map of labels may have so many values: any of them, and the likely image.
 _LABEL_COLOURS, _LABEL_LEVELS = 256, 32
 _PIXELS_COUNTED = 1 << 14
-#: A table of boxes or points is no wider than this.
-_COLUMNS = 8
 #: So many loose numbers beside an image may be the corners of a box.
 _CORNERS = 4
 
 
-def _words(pattern: str) -> re.Pattern[str]:
-    hump = "(?<=[a-z])(?=[A-Z])"
-    return re.compile(rf"((?<![A-Za-z])|{hump})(?i:({pattern})(e?s)?)((?![A-Za-z])|{hump})")
-
-
-_IMAGE = _words("image|img|pixel|view|frame")
-_MASK = _words("mask|label|seg|segmentation|instance|trimap|depth")
-_PLACE = _words(
+_PLACE = roles.words(
     "b?box|bndbox|keypoint|kpt|landmark|point|joint|polygon|segmentation|coord|coordinate|cent(er|re)|roi"
     "|x|c[xy]|[xy](min|max|\\d)|width|height|left|top|right|bottom|corner|rect|col"  # A lone y is a label.
 )
-_NO_PLACE = _words(
+_NO_PLACE = roles.words(
     "class|category|categorie|id|index|indice|token|attention|caption|attr|attribute|embedding|weight"
     "|iscrowd|difficult|area|orig|original"
 )
-_ORIGINAL = _words("orig|original")
-_PER_PIXEL = _words("flow|disp|disparity|disparitie|density")
+_ORIGINAL = roles.words("orig|original")
+_PER_PIXEL = roles.words("flow|disp|disparity|disparitie|density")
 _NUMBERS = re.compile(r"[-\d\s.,;()\[\]]+")
 _Size = tuple[int, int]
 
@@ -69,12 +56,16 @@ class _Leaf(NamedTuple):
     def name(self) -> str:
         return f"{self.path[0]}{''.join(f'[{key!r}]' for key in self.path[1:])}"
 
+    @property
+    def key(self) -> str:
+        """Its own name, or else that of its transform."""
+        return next(key for key in reversed(self.path) if isinstance(key, str))
+
     def is_named(self, words: re.Pattern[str]) -> bool:
-        """By its own key, or else by its transform."""
-        return bool(words.search(next(key for key in reversed(self.path) if isinstance(key, str))))
+        return bool(words.search(self.key))
 
     def is_under(self, words: re.Pattern[str]) -> bool:
-        return any(isinstance(key, str) and words.search(key) for key in self.path[1:])
+        return roles.is_named(self.path[1:], words)
 
 
 def downscaled(record: Record, plan: Plan, short_side: int) -> Record:
@@ -107,27 +98,27 @@ def _decoded(record: Record, plan: Plan, refs: dict[int, ResultRef]) -> tuple[li
     leaves = [
         _Leaf(leaf, path, call.meta if leaf is value else None)
         for call, value in zip(calls, values, strict=False)
-        for path, leaf in _leaves(value, (f"the input of {plan[call.meta].name}",))
+        for path, leaf in _leaves(value, f"the input of {plan[call.meta].name}")
     ]
-    return values, leaves + [_Leaf(leaf, path, None) for path, leaf in _leaves(values[-1], ("sample",))]
+    return values, leaves + [_Leaf(leaf, path, None) for path, leaf in _leaves(values[-1], "sample")]
 
 
 class _Scaling:
     def __init__(self, leaves: list[_Leaf], short_side: int) -> None:
         self._leaves, self._short_side = leaves, short_side
         self._main = max(leaves, key=_likeness, default=None)
-        self._typed_points = any(isinstance(leaf.value, _POINTS) for leaf in leaves)
+        self._typed_points = any(roles.role_of(leaf.value) in ("boxes", "keypoints") for leaf in leaves)
 
     def replacements(self) -> dict[int, Any]:
         """The smaller values, by the `id` of those that they replace."""
         main = self._main
         if main is None or not _likeness(main)[0]:
             return {}
-        size = _own_size(main.value)
+        size = roles.size_of(main.value)
         assert size is not None
         # Pictures that each go through the same transform, as those of a pair do, have nothing to line up.
         sizes = [
-            _own_size(leaf.value) if leaf.site is not None and leaf.site == main.site else size
+            roles.size_of(leaf.value) if leaf.site is not None and leaf.site == main.site else size
             for leaf in self._leaves
         ]
         if all(min(own or size) <= self._short_side for own in sizes):
@@ -140,7 +131,7 @@ class _Scaling:
             else:
                 others.append(leaf)
         self._check_unscaled([leaf for leaf in others if id(leaf.value) not in pictures])
-        unmarked = [leaf for leaf, *_ in pictures.values() if not isinstance(leaf.value, _TARGETS)]
+        unmarked = [leaf for leaf, *_ in pictures.values() if roles.role_of(leaf.value) not in roles.TARGETS]
         return {key: self._scaled(*picture, unmarked) for key, picture in pictures.items()}
 
     def _check_unscaled(self, leaves: list[_Leaf]) -> None:
@@ -163,7 +154,7 @@ class _Scaling:
         """Which axis runs down a picture of this size. None if it is no picture."""
         value = leaf.value
         if isinstance(value, (Image.Image, tv_tensors.TVTensor)):
-            if (own := _own_size(value)) != size:
+            if (own := roles.size_of(value)) != size:
                 sides = "{}x{}, beside an image of {}x{}".format(*own or "??", *size)
                 raise self._refusal(f"{leaf.name} is of {sides}, and the two may have to line up")
             return -2
@@ -194,12 +185,14 @@ class _Scaling:
     def _is_photo(self, leaf: _Leaf, axis: int, unmarked: list[_Leaf]) -> bool:
         """Whether its pixels may be blended. In doubt not: that costs a photo little, and ruins a mask."""
         value = leaf.value
-        if leaf.is_named(_MASK) or leaf.is_under(_MASK):
+        if leaf.is_named(roles.MASK_NAMES) or leaf.is_under(roles.MASK_NAMES):
             return False
         if leaf.is_under(_PER_PIXEL):
             raise self._refusal(f"the values of {leaf.name} depend on the size of a pixel")
         is_pil = isinstance(value, Image.Image)
-        if not (value.mode in _PHOTO_MODES if is_pil else _dtype(value) in _BLENDABLE and all(value.shape)):
+        if not (
+            value.mode in roles.PHOTO_MODES if is_pil else _dtype(value) in _BLENDABLE and all(value.shape)
+        ):
             return False
         if len(unmarked) == 1:
             return True
@@ -208,7 +201,9 @@ class _Scaling:
         pixels = array.reshape(-1, array.shape[-1])
         pixels = pixels[:: len(pixels) // _PIXELS_COUNTED | 1, :3].astype(np.float64)
         colours = len(np.unique(pixels @ 1024.0 ** np.arange(pixels.shape[1])))
-        if leaf.is_named(_IMAGE) or leaf is next(each for each in unmarked if not each.is_named(_MASK)):
+        if leaf.is_named(roles.IMAGE_NAMES) or leaf is next(
+            each for each in unmarked if not each.is_named(roles.MASK_NAMES)
+        ):
             return colours > _LABEL_LEVELS
         if array.shape[-1] < 3 and ((np.abs(pixels) > 1) & (pixels != pixels.round())).any():
             raise self._refusal(f"the values of {leaf.name} may be in pixels, as those of optical flow are")
@@ -219,8 +214,12 @@ class _Scaling:
             return leaf.is_under(_PLACE) and bool(_NUMBERS.fullmatch(leaf.value))
         if array is None:  # A table with named columns may have any.
             return bool(getattr(getattr(leaf.value, "dtype", None), "names", None))
-        is_map = array.ndim > 1 and sorted(array.shape)[-2] > _COLUMNS
-        if is_map and not leaf.is_named(_NO_PLACE) and (leaf.is_named(_MASK) or not leaf.is_under(_PLACE)):
+        is_map = array.ndim > 1 and sorted(array.shape)[-2] > roles.TABLE_COLUMNS
+        if (
+            is_map
+            and not leaf.is_named(_NO_PLACE)
+            and (leaf.is_named(roles.MASK_NAMES) or not leaf.is_under(_PLACE))
+        ):
             return True
         # Shares of the image's size, and one-hot labels, hold at any scale.
         if not (np.abs(array) > 1).any():
@@ -240,30 +239,7 @@ class _Scaling:
 
 
 def _likeness(leaf: _Leaf) -> tuple[bool, ...]:
-    """The signs that it is the sample's image, the strongest first."""
-    value = leaf.value
-    size = None if isinstance(value, _TARGETS) else _own_size(value)
-    if size is None or (getattr(value, "ndim", 0) == 2 and _dtype(value) in ("bool", "int32", "int64")):
-        return (False,)
-    looks = value.mode in _PHOTO_MODES if isinstance(value, Image.Image) else value.ndim > 2
-    return True, min(size) > _COLUMNS, not leaf.is_named(_MASK), leaf.is_named(_IMAGE), looks
-
-
-def _own_size(value: Any) -> _Size | None:
-    """Its height and width, if it looks like a picture."""
-    if isinstance(value, Image.Image):
-        return value.height, value.width
-    if isinstance(value, _POINTS):
-        return value.canvas_size[0], value.canvas_size[1]
-    if not isinstance(value, np.ndarray | torch.Tensor) or value.ndim < 2:
-        return None
-    shape = value.shape
-    if isinstance(value, tv_tensors.TVTensor) or value.ndim == 2:
-        return shape[-2], shape[-1]
-    last, first = shape[-1] in _CHANNELS, shape[-3] in _CHANNELS
-    if last and (isinstance(value, np.ndarray) or not first):
-        return shape[-3], shape[-2]
-    return (shape[-2], shape[-1]) if first else None
+    return roles.sample_image_signs(leaf.value, leaf.key)
 
 
 def _dtype(value: Any) -> str:
@@ -286,35 +262,22 @@ def _resampled(value: Any, axis: int, size: list[int]) -> Any:
     return result.numpy() if isinstance(value, np.ndarray) else result
 
 
-def _items(value: Any) -> list[tuple[Any, Any]] | None:
-    """What a container holds. None for anything else, and for a run of numbers."""
-    if isinstance(value, dict):
-        return list(value.items())
-    if hasattr(value, "_fields"):
-        return list(zip(value._fields, value, strict=True))
-    if isinstance(value, list | tuple):
-        numbers = all(isinstance(item, int | float | np.number) for item in value)
-        return None if numbers else list(enumerate(value))
-    if type(value) is SimpleNamespace or is_dataclass(type(value)):
-        names = getattr(value, "__dict__", None) or getattr(value, "__slots__", ())
-        return [(name, getattr(value, name)) for name in names]
-    return None
+def _is_run_of_numbers(value: Any) -> bool:
+    is_plain = isinstance(value, list | tuple) and not hasattr(value, "_fields")
+    return is_plain and all(isinstance(item, int | float | np.number) for item in value)
 
 
-def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if (items := _items(value)) is None:
-        yield path, value
-    for key, item in items or ():
-        yield from _leaves(item, (*path, key))
+def _leaves(value: Any, name: str) -> Iterator[tuple[tree.Path, Any]]:
+    return (((name, *path), leaf) for path, leaf in tree.leaves(value, _is_run_of_numbers))
 
 
 def _replaced(value: Any, smaller: dict[int, Any]) -> Any:
     """Mutable containers are edited, so that one which occurs twice stays one."""
-    if (items := _items(value)) is None:
+    if _is_run_of_numbers(value) or (items := tree.children(value)) is None:
         return smaller.get(id(value), value)
+    replaced = {key: _replaced(item, smaller) for key, item in items}
     if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))([_replaced(item, smaller) for _, item in items])
-    put = type(value).__setitem__ if isinstance(value, dict | list) else object.__setattr__
-    for key, item in items:
-        put(value, key, _replaced(item, smaller))
+        return tree.rebuilder(value, list(replaced))(list(replaced.values()))
+    for key, item in replaced.items():
+        tree.put(value, key, item)
     return value

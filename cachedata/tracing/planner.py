@@ -15,7 +15,7 @@ from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..transforms.registry import is_trusted
 from ..transforms.steps import steps_of
-from .batchability import untangled
+from .batchability import batchable_schema
 from .capture import Capture, CutFails
 from .counters import WINDINGS, Counters
 from .cutting import Evidence, decide, would_cache_work
@@ -220,7 +220,7 @@ class Planner:
             )
         self.sites.short_side = None if sized_already(plan) else self._short_side
         self.records = {index: capture.scaled(record) for index, record in self.records.items()}
-        return self._with_tangles(plan)
+        return self._with_batchability(plan)
 
     def _check_steps_leave_nothing(self, plan: Plan) -> None:
         """A step that is bound to the dataset writes to the original, and the working copy never sees it."""
@@ -303,8 +303,8 @@ class Planner:
                     raise capture.uses_result(capture.deferred - 1) from None
                 raise sample_error(self.sites.dataset, index, step, error) from error
 
-    def _with_tangles(self, plan: Plan) -> Plan:
-        if all(untangled(record.schema, plan) for record in self.records.values()):
+    def _with_batchability(self, plan: Plan) -> Plan:
+        if all(batchable_schema(record.schema, plan) for record in self.records.values()):
             return plan
         why = "its calls share an object, or take keywords"
         return Plan(

@@ -13,7 +13,7 @@ from ..introspect.randomness import RNGMonitor
 from ..introspect.values import Undo, digest, is_unread, pieces
 from ..records.encode import ChangedSince, Encoder, Unstorable
 from ..transforms.registry import is_trusted
-from ..transforms.specs import InputSpec, JointSpec, kind_of
+from ..transforms.specs import InputSpec, JointSpec, spec_of
 from ..transforms.steps import Arguments, Chain, Step, steps_of
 from .plan import Unsplittable
 from .sites import Sites
@@ -150,7 +150,7 @@ class Tracer(Chain):
         self._call.torch_draws.append(self._torch.take())
         self._live |= drew and step.mark != "deterministic"
         if self._live:  # It will not be stored.
-            kind = _kind(step.hands_on(result)) if step.passes else kind_of(result)
+            kind = _kind(step.hands_on(result)) if step.passes else spec_of(result)
             self._call.values.append(Seen(None, kind, None))
         else:
             self._call.values.append(_see_joint(step.hands_on(result)) if step.passes else _see(result))
@@ -215,18 +215,18 @@ def _see_joint(arguments: Arguments) -> Seen:
 
 
 def _kind(arguments: Arguments) -> InputSpec | JointSpec | None:
-    return None if arguments.kwargs else kind_of(arguments.args)
+    return None if arguments.kwargs else spec_of(arguments.args)
 
 
 def _see(value: Any) -> Seen:
     if unread := [piece for piece in pieces(value) if is_unread(piece)]:
-        return Seen(None, kind_of(value), sum(i.width * i.height * len(i.getbands()) for i in unread))
+        return Seen(None, spec_of(value), sum(i.width * i.height * len(i.getbands()) for i in unread))
     encoder = Encoder()
     try:
         nbytes = len(encoder.finish([encoder.add(value)]).data)
     except (Unstorable, ChangedSince):
         nbytes = None
-    return Seen(digest(value), kind_of(value), nbytes)
+    return Seen(digest(value), spec_of(value), nbytes)
 
 
 def trial_seed(index: int, run: int) -> int:

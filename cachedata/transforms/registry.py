@@ -21,7 +21,7 @@ def _container(step: Any, kind: InputSpec) -> Action:
     for child in children(step):
         try:
             actions.append(bind(child, kind))
-            if not _required_rule(child).keeps_kind(child, kind) and not kind.is_target:
+            if not _required_rule(child).keeps_spec(child, kind) and not kind.is_target:
                 raise NoRule("it converts or normalizes, which all samples of a batch must do alike")
         except NoRule as reason:
             raise NoRule(f"it holds {type(child).__name__}: {reason}") from None
@@ -110,7 +110,7 @@ def copies_pil(step: Any) -> bool:
 def draws_by_size(step: Any) -> bool:
     """Whether the members of a bundle get the same parameters from it only if they are of one size."""
     rule = RULES.get(type(step))
-    return rule is not None and rule.targets and rule.keeps_kind is not never
+    return rule is not None and rule.targets and rule.keeps_spec is not never
 
 
 def works_in_place(step: Any) -> bool:

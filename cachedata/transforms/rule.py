@@ -28,7 +28,7 @@ class Rule(NamedTuple):
     #: Whether its result never shares memory with a PIL image that it is given.
     copies_pil: bool = False
     #: Whether it leaves an image of this kind one of the same kind, so that some samples may skip it.
-    keeps_kind: Callable[[Any, InputSpec], bool] = lambda step, kind: True
+    keeps_spec: Callable[[Any, InputSpec], bool] = lambda step, kind: True
 
 
 def never(step: Any, kind: InputSpec) -> bool:

@@ -1,7 +1,5 @@
 """What a step would have been given. Torchvision's results depend on it, so the rules' results do too."""
 
-from enum import Enum
-from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +7,8 @@ import torch
 from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torchvision import tv_tensors
+
+from .roles import torchvision_image
 
 PIL_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 PIL_MODES = {channels: mode for mode, channels in PIL_CHANNELS.items()}
@@ -23,8 +23,6 @@ CLASSES = {
     "boxes": tv_tensors.BoundingBoxes,
     "keypoints": tv_tensors.KeyPoints,
 }
-#: What v2 transforms pass through, beside tensors that are not the image.
-_BYSTANDERS = str | bytes | int | float | np.generic | PurePath | Enum | None
 
 
 class InputSpec(NamedTuple):
@@ -55,23 +53,23 @@ class JointSpec(NamedTuple):
         return self.members[0].dtype
 
 
-def pil_kind(mode: str) -> InputSpec | None:
+def pil_spec(mode: str) -> InputSpec | None:
     return InputSpec("pil", torch.uint8, PIL_CHANNELS[mode]) if mode in PIL_CHANNELS else None
 
 
-def array_kind(dtype: np.dtype[Any], shape: tuple[int, ...]) -> InputSpec | None:
+def array_spec(dtype: np.dtype[Any], shape: tuple[int, ...]) -> InputSpec | None:
     if dtype not in _ARRAY_DTYPES or len(shape) not in (2, 3):
         return None
     return InputSpec("array", _ARRAY_DTYPES[dtype], shape[2] if len(shape) == 3 else 1)
 
 
-def tensor_kind(cls: type, dtype: torch.dtype, shape: tuple[int, ...]) -> InputSpec | None:
+def tensor_spec(cls: type, dtype: torch.dtype, shape: tuple[int, ...]) -> InputSpec | None:
     if cls not in (torch.Tensor, tv_tensors.Image) or dtype not in TENSOR_DTYPES or len(shape) != 3:
         return None
     return InputSpec("tensor" if cls is torch.Tensor else "image", dtype, shape[0])
 
 
-def target_kind(cls: type, dtype: torch.dtype, dimensions: int) -> InputSpec | None:
+def target_spec(cls: type, dtype: torch.dtype, dimensions: int) -> InputSpec | None:
     if cls is tv_tensors.Mask:
         return InputSpec("mask", dtype, 1) if dtype in MASK_DTYPES and dimensions in (2, 3) else None
     if cls in (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints):
@@ -79,42 +77,37 @@ def target_kind(cls: type, dtype: torch.dtype, dimensions: int) -> InputSpec | N
     return None
 
 
-def kind_of(value: Any) -> InputSpec | JointSpec | None:
+def spec_of(value: Any) -> InputSpec | JointSpec | None:
     """None for anything that the kernels do not take."""
     if not isinstance(value, tuple | list | dict):
-        return _image_kind(value)
-    found = bundle_in(tree_leaves(value))
+        return _image_spec(value)
+    found = joint_spec_in(tree_leaves(value))
     return found and found[0]
 
 
-def bundle_in(leaves: list[Any]) -> tuple[JointSpec, list[int]] | None:
+def joint_spec_in(leaves: list[Any]) -> tuple[JointSpec, list[int]] | None:
     """And which of the leaves its members are."""
-    places = [n for n, leaf in enumerate(leaves) if not isinstance(leaf, _BYSTANDERS)]
-    typed = [n for n in places if isinstance(leaves[n], Image.Image | tv_tensors.Image)]
-    plain = [n for n in places if type(leaves[n]) is torch.Tensor]
-    targets = sorted({*places} - {*typed, *plain})
-    if len(images := typed or plain[:1]) != 1:
+    if (found := torchvision_image(leaves)) is None:
         return None
-    kinds = [_image_kind(leaves[images[0]])]
+    image, targets, image_leads = found
+    kinds = [_image_spec(leaves[image])]
     for leaf in map(leaves.__getitem__, targets):
         usable = isinstance(leaf, torch.Tensor) and leaf.is_cpu and not leaf.requires_grad
-        kinds.append(target_kind(type(leaf), leaf.dtype, leaf.ndim) if usable else None)
+        kinds.append(target_spec(type(leaf), leaf.dtype, leaf.ndim) if usable else None)
     members = tuple(filter(None, kinds))
-    return (
-        (JointSpec(members, images[0] == places[0]), images + targets) if len(members) == len(kinds) else None
-    )
+    return (JointSpec(members, image_leads), [image, *targets]) if len(members) == len(kinds) else None
 
 
-def _image_kind(value: Any) -> InputSpec | None:
+def _image_spec(value: Any) -> InputSpec | None:
     if isinstance(value, Image.Image):
-        return pil_kind(value.mode)
+        return pil_spec(value.mode)
     if type(value) in (np.ndarray, np.memmap):
-        return array_kind(value.dtype, value.shape)
+        return array_spec(value.dtype, value.shape)
     if isinstance(value, torch.Tensor) and value.is_cpu and value.layout == torch.strided:
-        return None if value.requires_grad else tensor_kind(type(value), value.dtype, value.shape)
+        return None if value.requires_grad else tensor_spec(type(value), value.dtype, value.shape)
     return None
 
 
-def common_kind(values: list[Any]) -> InputSpec | None:
-    kinds = set(map(_image_kind, values))
+def common_spec(values: list[Any]) -> InputSpec | None:
+    kinds = set(map(_image_spec, values))
     return kinds.pop() if len(kinds) == 1 else None

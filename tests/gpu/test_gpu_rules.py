@@ -12,7 +12,7 @@ from cachedata import CacheError, stochastic
 from cachedata.transforms.registry import bind
 from cachedata.transforms.rule import NoRule
 from cachedata.transforms.rules.containers import CONTAINERS
-from cachedata.transforms.specs import kind_of
+from cachedata.transforms.specs import spec_of
 from tests.support import gpus
 from tests.support.catalogue import CASES, Case, photo
 from tests.support.common import Custom, Listed, as_kind, assert_same, cache, loader, pictures, pixels
@@ -43,7 +43,7 @@ def examples(case):
         step = case.make(module if module in case.modules else v2, 1 if kind == "float" else 255)
         items = [as_kind(photo(24 + growth * n, 25, 3, n), kind) for n in range(4)]
         with suppress(NoRule):
-            bind(step, kind_of(items[0]))
+            bind(step, spec_of(items[0]))
             steps = [step, v2.ToImage(), v2.CenterCrop(8)]
             found.append(cache(Listed(items, stochastic(v1.Compose(steps)))))
     assert found, f"no setting of {case.name} is batched"

@@ -19,7 +19,7 @@ from cachedata.kernels.cuda import kernel_set, nvrtc, selftest
 from cachedata.kernels.param_buffer import ParamBuffer
 from cachedata.kernels.stages import stages
 from cachedata.loader import dataloader, streams
-from cachedata.loader.structure import Structure
+from cachedata.loader.movable import movable_parts
 from tests.support import emulator
 
 POISON = 0x7F
@@ -261,12 +261,12 @@ class Late(Double):
 
     def read(self, batch):
         """A copy, made on the consumer's stream. It is filled in by `synchronize`."""
-        structure = Structure(batch)
+        structure = movable_parts(batch)
         assert all(map(self.holds, structure.leaves))
         copies = [leaf.to("cpu", copy=True) for leaf in structure.leaves]
         for copy, leaf in zip(copies, structure.leaves, strict=True):
             self.consumer.put(partial(copy.copy_, self.address(leaf)))
-        return structure.rebuilt(copies)
+        return structure.unflatten(copies)
 
     def synchronize(self):
         self.consumer.record_event().finish()
@@ -278,10 +278,10 @@ class Real:
     device = torch.device("cuda", 0)
 
     def read(self, batch):
-        structure = Structure(batch)
+        structure = movable_parts(batch)
         assert all(leaf.device == self.device for leaf in structure.leaves)
         torch.cuda._sleep(2_000_000)
-        return structure.rebuilt(leaf.to("cpu", non_blocking=True) for leaf in structure.leaves)
+        return structure.unflatten(leaf.to("cpu", non_blocking=True) for leaf in structure.leaves)
 
     def synchronize(self):
         torch.cuda.synchronize()

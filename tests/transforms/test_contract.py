@@ -23,7 +23,7 @@ from cachedata.transforms.batch_rng import BatchRNG, sample_keys
 from cachedata.transforms.lowering import Lowering
 from cachedata.transforms.registry import RULES, bind
 from cachedata.transforms.rule import NoRule
-from cachedata.transforms.specs import common_kind
+from cachedata.transforms.specs import common_spec
 from tests.support import gpus
 from tests.support.catalogue import BICUBIC, BILINEAR, CASES, Case, numbers_for, photo
 from tests.support.common import FEW_KINDS, Listed, as_kind, cache, loader, pixels
@@ -55,7 +55,7 @@ def launch(monkeypatch):
     def run(step, items, keys, kernels="numba"):
         variable, launch = SETS[kernels]
         monkeypatch.setenv("CACHEDATA_KERNELS", variable)
-        kind, runner = common_kind(items), Runner(BufferPool())
+        kind, runner = common_spec(items), Runner(BufferPool())
         action, images = bind(step, kind), pack(items, kind, runner)
         batch = Lowering(kind, images.sizes, images.planar)
         action(batch, BatchRNG(keys, 0))

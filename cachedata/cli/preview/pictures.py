@@ -1,18 +1,17 @@
 """Turns the images, masks, volumes and spectrograms of a sample into RGB pictures."""
 
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
-from torchvision import tv_tensors
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
+from ...introspect import tree
 from ...introspect.randomness import own_dict, reachable
+from ...transforms.roles import channel_axis, role_of
 
 Normalization = tuple[np.ndarray, np.ndarray]
 
@@ -36,9 +35,9 @@ def normalizations(dataset: Any) -> list[Normalization]:
 
 def pictures_in(sample: Any, undoable: list[Normalization]) -> list[Image.Image]:
     """The first few. Boxes are drawn on the first."""
-    leaves = list({id(leaf): leaf for leaf in _leaves(sample)}.values())
-    boxes = [leaf for leaf in leaves if isinstance(leaf, tv_tensors.BoundingBoxes)]
-    drawn = (_picture(leaf, undoable) for leaf in leaves if not isinstance(leaf, tv_tensors.BoundingBoxes))
+    leaves = {id(leaf): leaf for _, leaf in tree.leaves(sample)}.values()
+    boxes = [leaf for leaf in leaves if role_of(leaf) == "boxes"]
+    drawn = (_picture(leaf, undoable) for leaf in leaves if role_of(leaf) in ("image", "mask", "array"))
     pictures = list(islice(filter(None, drawn), _MOST_PICTURES))
     for group in boxes if pictures else ():
         if group.shape[-1] == 4:
@@ -50,22 +49,12 @@ def pictures_in(sample: Any, undoable: list[Normalization]) -> list[Image.Image]
     return pictures
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Image.Image | torch.Tensor | np.ndarray):
-        yield value
-    elif is_dataclass(value):
-        yield from _leaves([getattr(value, field.name, None) for field in fields(value)])
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-
-
 def _picture(value: Any, undoable: list[Normalization]) -> Image.Image | None:
     if isinstance(value, Image.Image):
         if value.mode not in ("I", "F", "I;16"):
             return value.convert("RGB")
         value = np.asarray(value)
-    is_mask, planar = isinstance(value, tv_tensors.Mask), isinstance(value, torch.Tensor)
+    is_mask, planar = role_of(value) == "mask", isinstance(value, torch.Tensor)
     if planar:
         value = value.detach().cpu().as_subclass(torch.Tensor)
         value = (value.float() if value.is_floating_point() else value).numpy()
@@ -85,9 +74,10 @@ def _as_hwc(array: np.ndarray, planar: bool) -> np.ndarray:
         array = array[:, array.shape[1] // 2] if len(array) <= 4 < array.shape[1] else array[len(array) // 2]
     if array.ndim == 2:
         return array[:, :, None]
-    if len(array) <= 4 and (planar or array.shape[2] > 4):
-        return array.transpose(1, 2, 0)
-    return array if array.shape[2] <= 4 else array[len(array) // 2, :, :, None]
+    axis = channel_axis(array.shape, planar, range(1, 5))
+    if axis is None:
+        return array[len(array) // 2, :, :, None]
+    return np.moveaxis(array, axis, -1)
 
 
 def _from_0_to_1(array: np.ndarray, undoable: list[Normalization]) -> np.ndarray:

@@ -250,9 +250,9 @@ def _equivalent(step: Any) -> ByInput | None:
 
 _RULES = {
     "timm.data.transforms.RandomResizedCropAndInterpolation": Rule((), _resized_crop, copies_pil=True),
-    "timm.data.transforms.MaybeToTensor": Rule((), partial(_unless_tensor, to_tensor), keeps_kind=never),
+    "timm.data.transforms.MaybeToTensor": Rule((), partial(_unless_tensor, to_tensor), keeps_spec=never),
     "timm.data.transforms.MaybePILToTensor": Rule(
-        (), partial(_unless_tensor, pil_to_tensor), keeps_kind=never
+        (), partial(_unless_tensor, pil_to_tensor), keeps_spec=never
     ),
     "timm.data.auto_augment.RandAugment": Rule((), _rand_augment),
     "timm.data.auto_augment.AutoAugment": Rule((), _auto_augment),

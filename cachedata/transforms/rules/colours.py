@@ -154,13 +154,13 @@ RULES = [
     Rule(
         (v1.Grayscale, v2.Grayscale),
         lambda step, kind: _grey(step.num_output_channels, step, kind),
-        keeps_kind=lambda step, kind: step.num_output_channels == kind.channels,
+        keeps_spec=lambda step, kind: step.num_output_channels == kind.channels,
     ),
     Rule(
         (v1.RandomGrayscale, v2.RandomGrayscale),
         lambda step, kind: sometimes(step.p, _grey(kind.channels, step, kind)),
     ),
-    Rule((v2.RGB,), _rgb, keeps_kind=lambda step, kind: kind.channels == 3),
+    Rule((v2.RGB,), _rgb, keeps_spec=lambda step, kind: kind.channels == 3),
     Rule((v1.RandomInvert, v2.RandomInvert), partial(_simple, Op.SOLARIZE, lambda step, kind: INVERT)),
     Rule((v1.RandomPosterize, v2.RandomPosterize), partial(_simple, Op.POSTERIZE, _bits)),
     Rule((v1.RandomSolarize, v2.RandomSolarize), partial(_simple, Op.SOLARIZE, _threshold)),

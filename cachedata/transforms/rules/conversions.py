@@ -125,12 +125,12 @@ def _is_number(value: Any) -> bool:
     return type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0
 
 
-_CONVERTS: dict[str, Any] = {"free": True, "keeps_kind": never}
+_CONVERTS: dict[str, Any] = {"free": True, "keeps_spec": never}
 RULES = [
     Rule((v1.ToTensor, v2.ToTensor), to_tensor, **_CONVERTS),
     Rule((v1.PILToTensor, v2.PILToTensor), pil_to_tensor, **_CONVERTS),
     Rule((v2.ToImage,), _to_image, **_CONVERTS),
-    Rule((v1.ToPILImage, v2.ToPILImage), _to_pil_image, keeps_kind=never),
+    Rule((v1.ToPILImage, v2.ToPILImage), _to_pil_image, keeps_spec=never),
     Rule((v2.ToPureTensor,), _to_pure_tensor, targets=True, **_CONVERTS),
     Rule((v1.ConvertImageDtype, v2.ConvertImageDtype), _convert_image_dtype, targets=True, **_CONVERTS),
     Rule((v2.ToDtype,), _to_dtype, targets=True, **_CONVERTS),
