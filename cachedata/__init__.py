@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command line can answer without loading torch.
-_HOMES = {
+_MODULES = {
     "CachedDataset": ".dataset.cached_dataset",
     "DataLoader": ".loader.dataloader",
     "accelerated": ".decorator.accelerated",
@@ -33,9 +33,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    return getattr(import_module(_MODULES[name], __name__), name)
 
 
 def __dir__() -> list[str]:

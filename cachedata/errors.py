@@ -1,4 +1,4 @@
-"""The bases of what the library itself raises and warns."""
+"""The library's own exceptions and warnings."""
 
 
 class CacheError(RuntimeError):
@@ -17,10 +17,10 @@ class Damaged(CacheError):
         self.cause, self.folder = cause, folder
 
     def __str__(self) -> str:
-        name, place = (f"The cache {self.folder}", self.folder) if self.folder else ("A cache", "FOLDER")
+        name, path = (f"The cache {self.folder}", self.folder) if self.folder else ("A cache", "FOLDER")
         return (
             f"{name} is damaged: {self.cause}.\n"
-            f"Restore it from a copy, or remove it with `cachedata prune {place} --all` and build it again."
+            f"Restore it from a copy, or remove it with `cachedata prune {path} --all` and build it again."
         )
 
 

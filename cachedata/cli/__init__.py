@@ -11,7 +11,7 @@ from .commands import COMMANDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 0 on success, 1 on an error, 2 on wrong usage and 130 on Ctrl-C."""
+    """Run a command, and return its exit code."""
     parser = argparse.ArgumentParser(
         prog="cachedata",
         description="Cached, batched data loading for PyTorch.",

@@ -13,7 +13,7 @@ _SHOWN = 5
 
 
 def image_folder(root: str, transform: Any) -> tuple[ImageFolder, list[str]]:
-    """Also returns what was left out, relative to the root."""
+    """Return the dataset, and the hidden names that were left out, relative to the root."""
     root = os.path.abspath(root)
     hidden: set[str] = set()
 
@@ -33,9 +33,7 @@ def image_folder(root: str, transform: Any) -> tuple[ImageFolder, list[str]]:
             return classes, {name: number for number, name in enumerate(classes)}
 
     try:
-        dataset = Visible(
-            root, transform, is_valid_file=lambda path: is_visible(path) and is_image_file(path)
-        )
+        dataset = Visible(root, transform, is_valid_file=lambda p: is_visible(p) and is_image_file(p))
     except FileNotFoundError as error:
         raise CacheError(f"{error}\nAn image folder has a subfolder of images for each class.") from None
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Turns a command's SOURCE into a dataset."""
+"""The dataset and the transform that a command's SOURCE and --transform name."""
 
 import importlib
 import importlib.util
@@ -24,26 +24,28 @@ TRANSFORM_HELP = (
 
 
 def load_source(source: str, folder_transform: Callable[[Any], Any] | None) -> tuple[Any, list[str]]:
-    """The dataset and, for an image folder, the hidden files and folders that were left out."""
+    """Return the dataset and, for an image folder, the hidden files and folders that were left out."""
     if os.path.isdir(source):
         from .folder import image_folder
 
         return image_folder(source, folder_transform)
-    dataset, name = _named(source, f"{source!r} is not a folder, and names no object. SOURCE is {HELP}.")
+    dataset, name = _import_object(
+        source, f"{source!r} is not a folder, and names no object. SOURCE is {HELP}."
+    )
     if isinstance(dataset, type) or (callable(dataset) and not hasattr(dataset, "__getitem__")):
-        with _blaming(f"Calling {name}()"):
+        with _reporting_errors(f"Calling {name}()"):
             dataset = dataset()
     if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
         raise CacheError(
             f"{source} gives a {type(dataset).__name__}, not a dataset with __getitem__ and __len__."
         )
-    with _blaming(f"len({name})"):
+    with _reporting_errors(f"len({name})"):
         len(dataset)
     return dataset, []
 
 
 def load_with_transform(source: str, transform: str | None) -> tuple[Any, Any, list[str]]:
-    """As `load_source`, with what CachedDataset is to get as `transform=` in between."""
+    """Return the dataset, CachedDataset's `transform=`, and the hidden names that were left out."""
     from ..dataset.cached_dataset import CachedDataset
 
     added = load_transform(transform) if transform is not None else None
@@ -54,9 +56,11 @@ def load_with_transform(source: str, transform: str | None) -> tuple[Any, Any, l
 
 
 def load_transform(text: str) -> Any:
-    transform, name = _named(text, f"--transform is {text!r}. Write it as module:name or file.py:name.")
+    transform, name = _import_object(
+        text, f"--transform is {text!r}. Write it as module:name or file.py:name."
+    )
     if isinstance(transform, type) or (inspect.isfunction(transform) and not _takes_a_sample(transform)):
-        with _blaming(f"Calling {name}()"):
+        with _reporting_errors(f"Calling {name}()"):
             transform = transform()
     if not callable(transform):
         raise CacheError(
@@ -65,19 +69,21 @@ def load_transform(text: str) -> Any:
     return transform
 
 
-def _takes_a_sample(function: Any) -> bool:
+def _takes_a_sample(function: Callable[..., Any]) -> bool:
     parameters = inspect.signature(function).parameters.values()
     return any(parameter.default is parameter.empty for parameter in parameters)
 
 
-def _named(text: str, misspelled: str) -> tuple[Any, str]:
-    place, _, name = text.rpartition(":")
-    if not place or not name.isidentifier():
-        raise CacheError(misspelled)
-    with _blaming(f"Importing {place}"):
-        module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+def _import_object(text: str, usage_error: str) -> tuple[Any, str]:
+    location, _, name = text.rpartition(":")
+    if not location or not name.isidentifier():
+        raise CacheError(usage_error)
+    with _reporting_errors(f"Importing {location}"):
+        module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
     if not hasattr(module, name):
-        raise CacheError(f"{place} has no {name!r} at its top level. Name something that is defined there.")
+        raise CacheError(
+            f"{location} has no {name!r} at its top level. Name something that is defined there."
+        )
     return getattr(module, name), name
 
 
@@ -99,7 +105,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 @contextmanager
-def _blaming(action: str) -> Iterator[None]:
+def _reporting_errors(action: str) -> Iterator[None]:
     try:
         yield
     except CacheError:

@@ -1,1 +1,1 @@
-"""`CachedDataset`."""
+"""`CachedDataset`, which ties tracing, building and batching together."""

@@ -1,4 +1,4 @@
-"""CachedDataset: its arguments, and how it stands in for the dataset that it wraps."""
+"""CachedDataset: its arguments, and how it forwards to the dataset that it wraps."""
 
 import copy
 import os
@@ -20,7 +20,6 @@ from ..errors import CacheError, CacheWarning
 from ..runtime import pickling
 from ..runtime.progress import say
 from ..tracing.copies import shallow_copy, transform_reading
-from .change_tracker import ChangeTracker
 from .explanation import FOR_LABELS, Explanation
 from .opened import Stored, locate
 from .skipping import aligned, is_per_sample
@@ -78,24 +77,24 @@ class CachedDataset(Wrapping, Dataset[Any]):
         progress: bool = True,
     ) -> None:
         _check_dataset(dataset)
-        self._options = Options.checked(backend, path, compression, on_error, num_workers, progress)
-        self._options = self._options.limited(max_bytes, short_side)
+        options = Options.checked(backend, path, compression, on_error, num_workers, progress)
+        options = options.limited(max_bytes, short_side)
         if only is not None and short_side is not None:
             raise CacheError(
                 "short_side= cannot be used with only=, since the rest of __getitem__ may count on the "
                 "image's size. Resize in the loading method instead."
             )
-        if only is not None and self._options.skip:
+        if only is not None and options.skip:
             raise CacheError('only= cannot skip samples. Leave on_error="skip" out, or wrap a Subset.')
         self._only, self._fetcher = only, BatchFetcher()
-        self._options = placed(self._options, executor)
+        self._options = placed(options, executor)
         self._wrap(dataset, transform)
-        # It cannot be pickled, and may be shut down by the time of another build.
+        # An executor cannot be pickled, and may be shut down by the time of another build.
         self._options = replace(self._options, executor=None)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], transform: Callable[[Any], Any] | None = None) -> Self:
-        """A built cache, without its source. `path` is the cache's folder, or a root with just one.
+        """Open a built cache without its source. `path` is the cache's folder, or a root with just one.
         From a URL, it is first fetched into the default root.
 
         It yields what the cached steps gave. The steps that followed them are not stored: `explain()` names
@@ -113,14 +112,12 @@ class CachedDataset(Wrapping, Dataset[Any]):
         if transform is None and (steps := [line.step for line in missing if line.reason != FOR_LABELS]):
             say(f"these steps are not stored in the cache, and belong in transform=: {', '.join(steps)}")
         if steps := [line.step for line in missing if line.reason == FOR_LABELS]:
-            message = f"The labels in this cache have not been through {', '.join(steps)}"
-            warnings.warn(
-                f"{message}, and transform= does not reach them. Apply that yourself.", CacheWarning, 2
-            )
+            problem = f"The labels in this cache have not been through {', '.join(steps)}, and transform="
+            warnings.warn(f"{problem} does not reach them. Apply that yourself.", CacheWarning, stacklevel=2)
         return opened
 
     def explain(self) -> Explanation:
-        """Each step as cached, batched or per sample, with the reason; and the size of the cache."""
+        """Report each step as cached, batched or per sample, with the reason, and the size of the cache."""
         return self._explanation
 
     def __len__(self) -> int:
@@ -163,26 +160,15 @@ class CachedDataset(Wrapping, Dataset[Any]):
         return self._aligned[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Assigning to one of the dataset's attributes does so on a copy of it, and updates the cache."""
-        if (
-            name.startswith("_")
-            or "_wrapped" not in vars(self)
-            or name in vars(self)
-            or hasattr(type(self), name)
-        ):
+        """Set an attribute. One of the dataset's is set on a copy of the dataset, and updates the cache."""
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if is_own or "_wrapped" not in vars(self):
             super().__setattr__(name, value)
         elif get_worker_info() is not None:
             self._set_in_worker(name, value)
         elif self._is_added_transform(name):
             self._wrap(self._wrapped, value, rewired=True, replaced=self._added)
         elif type(self._wrapped) is not Stored and hasattr(self._wrapped, name):
-            if self._kept is not None and is_per_sample(
-                name, getattr(self._wrapped, name), len(self._wrapped)
-            ):
-                raise CacheError(
-                    f"Some samples were skipped, so a new {name!r} would not line up with the dataset's. "
-                    "Set it on the dataset, and wrap that."
-                )
             self._assign(name, value)
         elif name == "transform" and self._explanation._lines:
             warnings.warn(
@@ -198,6 +184,11 @@ class CachedDataset(Wrapping, Dataset[Any]):
             super().__setattr__(name, value)
 
     def _assign(self, name: str, value: Any) -> None:
+        if self._kept is not None and is_per_sample(name, getattr(self._wrapped, name), len(self._wrapped)):
+            raise CacheError(
+                f"Some samples were skipped, so a new {name!r} would not line up with the dataset's. "
+                "Set it on the dataset, and wrap that."
+            )
         self._follow_original()
         before, old = self._wrapped, getattr(self._wrapped, name)
         if reader := transform_reading(before if self._original is None else self._original[0], before, name):
@@ -208,29 +199,25 @@ class CachedDataset(Wrapping, Dataset[Any]):
         dataset = shallow_copy(before)
         setattr(dataset, name, value)
         # A setter may have changed anything.
-        alone = name in getattr(before, "__dict__", ()) and not hasattr(type(before), name)
-        rewired = (
-            alone
-            and self._change_tracker is not None
-            and self._leaves_the_data(self._change_tracker, name, old, value)
-        )
-        self._wrap(dataset, self._added, rewired, old)
+        is_plain = name in getattr(before, "__dict__", ()) and not hasattr(type(before), name)
+        self._wrap(dataset, self._added, is_plain and self._keeps_source_data(name, old, value), old)
         if self._original is None and hasattr(before, "__dict__"):
             self._original = before, dict(vars(before))
 
-    def _leaves_the_data(self, change_tracker: ChangeTracker, name: str, old: Any, new: Any) -> bool:
+    def _keeps_source_data(self, name: str, old: Any, new: Any) -> bool:
+        """Return whether an assignment only swaps a transform, or sets what loading a sample never reads."""
+        if (tracker := self._change_tracker) is None:
+            return False
         if self._loaded is not None:
-            return not change_tracker.reads(name)
+            return not tracker.reads(name)
         # Of other datasets we do not know that they pass every sample through a transform if there is one.
         known = type(self._wrapped).__getitem__.__module__.startswith("torchvision.datasets.")
         optional = known and name == "transform"
-        swapped = (change_tracker.is_transform(old) or (optional and old is None)) and (
-            callable(new) or optional
-        )
-        return swapped or not change_tracker.reads(name)
+        was_transform = tracker.is_transform(old) or (optional and old is None)
+        return (was_transform and (callable(new) or optional)) or not tracker.reads(name)
 
     def _set_in_worker(self, name: str, value: Any) -> None:
-        """As a `worker_init_fn` does. The dataset is this worker's own, and the cache is everyone's."""
+        """Set an attribute of this worker's own dataset, as a `worker_init_fn` does. The cache is shared."""
         if self._pipeline.store is not None and hasattr(self, name):
             message = f"Setting {name!r} in a worker does not change cached samples. Set it before wrapping."
             if callable(value):
@@ -242,19 +229,14 @@ class CachedDataset(Wrapping, Dataset[Any]):
         added = self._added is not None or type(self._wrapped) is Stored
         return name == "transform" and added and getattr(self._wrapped, name, None) is None
 
-    def _cachedata_identity(self) -> Any:
-        """What stands for this object in the fingerprint of a dataset that holds it."""
-        path = self._explanation.path
-        return (
-            self._wrapped,
-            self._added,
-            self._kept,
-            path and path.name,
-            *filter(None, [self._explanation.short_side]),
-        )
+    def _cachedata_identity(self) -> tuple[Any, ...]:
+        """Return what stands for this object in the fingerprint of a dataset that holds it."""
+        path, short_side = self._explanation.path, self._explanation.short_side
+        identity = self._wrapped, self._added, self._kept, path and path.name
+        return (*identity, short_side) if short_side else identity
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Lambdas, local classes and a notebook's definitions go by value, so that they can be spawned."""
+        """Pickle lambdas, local classes and a notebook's definitions by value, for spawned workers."""
         if pickling.is_packing() or not pickling.needs_packing(self):
             return super().__reduce_ex__(protocol)
         return pickle.loads, (pickling.dumps(self),)
@@ -274,7 +256,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
 
 
 def _is_forwarded(name: str) -> bool:
-    """Whether the attribute is being fetched for someone else: a near caller was passed its name."""
+    """Return whether a wrapper is forwarding the attribute, that is, a near caller was passed its name."""
     frame = sys._getframe(1).f_back
     for _ in range(4):
         if frame is None:

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 from ..batching.partial import PartialStore
 from ..builder.options import Skipped
+from ..records.layout import Store
 from ..runtime.sizes import format_bytes
 from ..storage.disk import DiskStore
-from ..storage.manifest import Manifest
 from ..tracing.plan import Plan
 from ..tracing.sites import Sites
 from ..transforms.steps import steps_of
@@ -68,7 +68,7 @@ class Explanation:
         return [line.step for line in self._lines if line.runs == "not stored"]
 
     def as_dict(self) -> dict[str, Any]:
-        """Ready for JSON."""
+        """Return the explanation as plain values, ready for JSON."""
         return {
             "samples": self._count,
             "nbytes": self.nbytes,
@@ -93,8 +93,6 @@ class Explanation:
         return f"{table}\n{self._summary()}"
 
     def _repr_html_(self) -> str:
-        """For a notebook."""
-
         def row(cells: tuple[str, ...], tag: str) -> str:
             tint = _TINTS.get(cells[2], "none")
             text = "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in cells)
@@ -113,16 +111,16 @@ class Explanation:
     def _summary(self) -> str:
         if self._declined:
             return f"{self._count:,} samples, not cached: {self._declined}"
-        size = f"{format_bytes(self.nbytes)} in {self.backend}" + f" ({self.compression})" * bool(
-            self.compression
-        )
-        if self.backend is None:
-            size = f"about {format_bytes(self.nbytes)} once built"
-        summary = f"{self._count:,} samples, {size}" + f" at {self.path}" * bool(self.path)
+        about, where = ("about ", "once built") if self.backend is None else ("", f"in {self.backend}")
+        summary = f"{self._count:,} samples, {about}{format_bytes(self.nbytes)} {where}"
+        if self.compression:
+            summary += f" ({self.compression})"
+        if self.path:
+            summary += f" at {self.path}"
         if self.computed:
             rest = "calls are made" if self._only else "samples are computed"
             summary += (
-                f"\nmax_bytes is {format_bytes(self.max_bytes or 0)}, so {'about ' * (self.backend is None)}"
+                f"\nmax_bytes is {format_bytes(self.max_bytes or 0)}, so {about}"
                 f"{self.computed:,} {rest} in each epoch, with the same results"
             )
         if self.short_side:
@@ -134,7 +132,8 @@ class Explanation:
 
 
 def list_skipped(skipped: tuple[Skipped, ...]) -> str:
-    lines = [f'on_error="skip" left out {len(skipped):,} unreadable sample{"s" * (len(skipped) > 1)}:']
+    noun = "samples" if len(skipped) > 1 else "sample"
+    lines = [f'on_error="skip" left out {len(skipped):,} unreadable {noun}:']
     for index, file, error in skipped[:_SKIPPED_SHOWN]:
         lines.append(f"  sample {index}{f' ({file})' if file else ''}: {error}")
     if len(skipped) > _SKIPPED_SHOWN:
@@ -142,7 +141,7 @@ def list_skipped(skipped: tuple[Skipped, ...]) -> str:
     return "\n".join(lines)
 
 
-def explain_cache(plan: Plan, count: int, store: Any, skipped: list[Skipped]) -> Explanation:
+def explain_cache(plan: Plan, count: int, store: Store, skipped: list[Skipped]) -> Explanation:
     explanation = Explanation(_lines(plan), count, store.nbytes, backend="memory", skipped=tuple(skipped))
     if isinstance(store, PartialStore):
         explanation, store = replace(explanation, computed=count - store.count), store.stored
@@ -152,14 +151,14 @@ def explain_cache(plan: Plan, count: int, store: Any, skipped: list[Skipped]) ->
     return replace(explanation, backend=manifest.backend, path=store.folder, compression=manifest.compression)
 
 
-def explain_opened(plan: Plan, store: Any) -> Explanation:
-    """`plan` has the transform that was passed to `open`, if any."""
-    manifest: Manifest = store.manifest
-    lines = []
+def explain_opened(plan: Plan, store: Store | None) -> Explanation:
+    """Explain a cache without its source. `plan` has the transform that was passed to `open`, if any."""
+    assert isinstance(store, DiskStore)
+    manifest, lines = store.manifest, []
     for transform in manifest.transforms:
         lines += [Line(transform["name"], step, "cached", "deterministic") for step in transform["cached"]]
-        place = FOR_LABELS if re.search("target|label", transform["name"]) else "belongs in transform="
-        lines += [Line(transform["name"], step, "not stored", place) for step in transform["live"]]
+        advice = FOR_LABELS if re.search("target|label", transform["name"]) else "belongs in transform="
+        lines += [Line(transform["name"], step, "not stored", advice) for step in transform["live"]]
     skipped = list(map(Skipped._make, manifest.all_skipped))
     explanation = explain_cache(plan, manifest.total - len(skipped), store, skipped)
     return replace(
@@ -172,14 +171,14 @@ def explain_opened(plan: Plan, store: Any) -> Explanation:
 
 
 def explain_only(method: str, results: Explanation, count: int) -> Explanation:
-    """`results` is that of the cache of the method's calls."""
+    """Explain a dataset under `only=`. `results` explains the cache of the method's calls."""
     first = Line("", method, "cached", "named in only=")
     last = Line("", "__getitem__", "per sample", "all the rest runs as written")
     return replace(results, _lines=(first, *results._lines, last), _count=count, _only=True)
 
 
 def explain_unbuilt(plan: Plan, count: int, nbytes: int, limit: int | None, side: int | None) -> Explanation:
-    """`nbytes` is what all samples would take."""
+    """Explain a cache that is yet to be built. `nbytes` is what all samples would take."""
     size = nbytes if limit is None else min(nbytes, limit)
     computed = count - count * size // nbytes if nbytes else 0
     return Explanation(_lines(plan), count, size, max_bytes=limit, short_side=side, computed=computed)
@@ -188,13 +187,12 @@ def explain_unbuilt(plan: Plan, count: int, nbytes: int, limit: int | None, side
 def _lines(plan: Plan) -> tuple[Line, ...]:
     lines = []
     for cut in plan.values():
-        for place, (step, reason, obstacle) in enumerate(
-            zip(cut.steps, cut.reasons, cut.fallback_reasons, strict=True)
-        ):
-            if place < cut.at:
+        steps = zip(cut.steps, cut.reasons, cut.fallback_reasons, strict=True)
+        for index, (step, reason, fallback) in enumerate(steps):
+            if index < cut.at:
                 lines.append(Line(cut.name, step.name, "cached", reason))
-            elif obstacle:
-                lines.append(Line(cut.name, step.name, "per sample", f"{reason}; {obstacle}"))
+            elif fallback:
+                lines.append(Line(cut.name, step.name, "per sample", f"{reason}; {fallback}"))
             else:
                 lines.append(Line(cut.name, step.name, "batched", reason))
     return tuple(lines)

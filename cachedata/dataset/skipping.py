@@ -1,4 +1,4 @@
-"""Keeps a dataset's per-sample attributes in line with its samples, after some were skipped."""
+"""A dataset's per-sample attributes, kept in line with its samples after some were skipped."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _MOST_COLUMNS = 256
 
 
 class Misaligned(CacheError, AttributeError):
-    """An AttributeError too, so that `hasattr` says no."""
+    """An attribute would not line up with the samples. As an AttributeError, it makes `hasattr` say no."""
 
 
 def is_per_sample(name: str, value: Any, count: int) -> bool:
@@ -31,7 +31,7 @@ def is_per_sample(name: str, value: Any, count: int) -> bool:
 
 
 def aligned(name: str, value: Any, kept: np.ndarray) -> Any:
-    """The entries of a per-sample attribute for the samples that were kept."""
+    """Return the entries of a per-sample attribute for the samples that were kept."""
     if name in _ALIGNED and type(value) in (list, tuple):
         return type(value)(value[index] for index in kept.tolist())
     if name in _ALIGNED and isinstance(value, np.ndarray | torch.Tensor):

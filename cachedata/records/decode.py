@@ -1,4 +1,4 @@
-"""Turns a record back into values. Everything that comes out is a copy."""
+"""The decoder, which turns a record back into values. Everything that comes out is a copy."""
 
 import math
 import struct
@@ -10,36 +10,36 @@ import torch
 
 from ..errors import Damaged
 from . import pil
-from .layout import Record, RecordBatch, Schema
+from .layout import Record, RecordBatch, ResultRef, Schema
+
+Resolver = Callable[[ResultRef], Any]
 
 
 class Decoder:
-    """Reads one record. `fill` gives the value of a hole from its meta.
+    """A reader of one record. `resolve` gives the value that a result ref (a "hole" node) stands for.
 
     A record with "again" nodes must be read whole and in order.
     """
 
-    def __init__(self, data: np.ndarray, words: list[int], fill: Callable[[Any], Any] | None = None) -> None:
-        self._data = data
-        self._words = words
-        self._fill = fill
+    def __init__(self, data: np.ndarray, words: list[int], resolve: Resolver | None = None) -> None:
+        self._data, self._words, self._resolve = data, words, resolve
         self._objects: list[Any] = []
 
     @classmethod
-    def of_row(cls, rows: RecordBatch, row: int, fill: Callable[[Any], Any] | None = None) -> "Decoder":
-        return cls(rows.data[rows.starts[row] :], rows.words[:, row].tolist(), fill)
+    def of_row(cls, rows: RecordBatch, row: int, resolve: Resolver | None = None) -> "Decoder":
+        return cls(rows.data[rows.starts[row] :], rows.words[:, row].tolist(), resolve)
 
     @classmethod
-    def of_record(cls, record: Record, fill: Callable[[Any], Any] | None = None) -> "Decoder":
+    def of_record(cls, record: Record, resolve: Resolver | None = None) -> "Decoder":
         words = list(struct.unpack_from(f"{record.schema.meta}q", record.data))
-        return cls(np.frombuffer(record.data, np.uint8), words, fill)
+        return cls(np.frombuffer(record.data, np.uint8), words, resolve)
 
     def read(self, schema: Schema) -> Any:
         tag, meta, children, word = schema
         if tag == "int":
             return self._words[word]
-        if tag == "hole" and self._fill is not None:
-            return self._fill(meta)
+        if tag == "hole" and self._resolve is not None:
+            return self._resolve(meta)
         if tag == "sequence" and meta is not list:
             return getattr(meta, "_make", meta)([self.read(child) for child in children])
         if tag == "const":
@@ -62,7 +62,7 @@ class Decoder:
         return value
 
     def pil_info(self, schema: Schema) -> dict[Any, Any]:
-        """The `info` of a stored PIL image, without copying its pixels."""
+        """Return the `info` of a stored PIL image, without copying its pixels."""
         return pil.unpack_info(self._pil(schema)[1])
 
     def _mutable(self, schema: Schema) -> Any:

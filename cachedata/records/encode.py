@@ -1,4 +1,4 @@
-"""Turns values into a record, exactly and without pickle."""
+"""The encoder, which turns values into a record, exactly and without pickle."""
 
 import dataclasses
 import enum
@@ -18,9 +18,9 @@ from . import pil
 from .layout import ALIGN, Record, Schema, make_schema
 
 _INT64 = range(-(2**63), 2**63)
-_DEEPEST = 100
-_USUAL = np.ndarray, torch.Tensor, Image.Image, dict, list
-_IN_NUMPY = frozenset({torch.uint8, torch.int32, torch.int64, torch.float32})
+_MAX_DEPTH = 100
+_COMMON_TYPES = np.ndarray, torch.Tensor, Image.Image, dict, list
+_NUMPY_DTYPES = frozenset({torch.uint8, torch.int32, torch.int64, torch.float32})
 
 
 class Unstorable(Exception):
@@ -37,7 +37,7 @@ class ChangedSince(Exception):
 
 
 class Encoder:
-    """Builds one record. `add` copies a value as it is at that moment.
+    """A builder of one record. `add` copies a value as it is at that moment.
 
     Objects whose `id` is in `refs` are not stored: the reader fills them in.
     """
@@ -49,23 +49,21 @@ class Encoder:
         self._payloads: list[bytes] = []
         self._size = 0
         self._depth = 0
-        # Holding each object keeps its id from being reused.
+        # By id: an object's number, the object (so that its id is not reused), and its words and payloads.
         self._seen: dict[int, tuple[int, Any, int, int, int, int]] = {}
         self._objects = 0
 
     def finish(self, children: Iterable[Schema]) -> Record:
         words = list(self._words)
-        for place in self._offset_words:
-            words[place] += ALIGN * len(words)
-        header = struct.pack(f"{len(words)}q", *words)
-        return Record(
-            make_schema(("record", len(words), tuple(children), 0)), b"".join([header, *self._payloads])
-        )
+        for position in self._offset_words:
+            words[position] += ALIGN * len(words)
+        data = b"".join([struct.pack(f"{len(words)}q", *words), *self._payloads])
+        return Record(make_schema(("record", len(words), tuple(children), 0)), data)
 
     def add(self, value: Any) -> Schema:
         cls = type(value)
-        if cls in _USUAL:
-            return self._once(value)
+        if cls in _COMMON_TYPES:
+            return self._add_once(value)
         if cls is tuple:
             return make_schema(("sequence", cls, self._children(enumerate(value), "[{!r}]"), 0))
         if cls is bool or (cls is int and value in _INT64):
@@ -85,9 +83,9 @@ class Encoder:
             return self._array("scalar", np.asarray(value))
         if cls is torch.Size or (isinstance(value, tuple) and hasattr(cls, "_make")):
             return Schema("sequence", cls, self._children(enumerate(value), "[{!r}]"))
-        return self._once(value)
+        return self._add_once(value)
 
-    def _once(self, value: Any) -> Schema:
+    def _add_once(self, value: Any) -> Schema:
         if id(value) in self._seen:
             number, _, *span = self._seen[id(value)]
             fresh = Encoder(self._refs)
@@ -101,9 +99,9 @@ class Encoder:
         self._objects += 1
         return schema
 
-    def _content(self, word: int, end_word: int, payload: int, end_payload: int) -> tuple[Any, ...]:
+    def _content(self, word: int, end_word: int, payload: int, end_payload: int) -> tuple[object, ...]:
         offsets = set(self._offset_words)
-        numbers = [self._words[place] for place in range(word, end_word) if place not in offsets]
+        numbers = [self._words[position] for position in range(word, end_word) if position not in offsets]
         return numbers, self._payloads[payload:end_payload]
 
     def _mutable(self, value: Any) -> Schema:
@@ -130,7 +128,7 @@ class Encoder:
         raise Unstorable(f"a {cls.__module__}.{cls.__qualname__}".replace("builtins.", ""))
 
     def _list(self, value: list[Any]) -> Schema:
-        # Token lists come in every length, and should not need a form for each.
+        # Token lists come in every length, and should not need a schema for each.
         types = set(map(type, value))
         if types == {float} or (types == {int} and min(value) in _INT64 and max(value) in _INT64):
             dtype = "float64" if types == {float} else "int64"
@@ -142,13 +140,12 @@ class Encoder:
             raise Unstorable("a tensor that requires grad")
         if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise Unstorable("a tensor that is not dense and on the CPU")
-        if tensor.dtype in _IN_NUMPY and tensor.is_contiguous() and not tensor.is_neg():
+        if tensor.dtype in _NUMPY_DTYPES and tensor.is_contiguous() and not tensor.is_neg():
             array = tensor.numpy()
             if array.ndim != 3 or array.strides[0] >= array.strides[2]:
-                return self._payload(
-                    "tensor", (tensor.dtype, array.ndim, False), array.tobytes(), *array.shape
-                )
-        # Kept as it lies, because torch picks kernels by strides and their results differ in the last bit.
+                meta = tensor.dtype, array.ndim, False
+                return self._payload("tensor", meta, array.tobytes(), *array.shape)
+        # The layout is kept, because torch picks kernels by strides and their results differ in the last bit.
         hwc = tensor.ndim == 3 and tensor.stride(0) < tensor.stride(2) < tensor.stride(1)
         dense = (tensor.permute(1, 2, 0) if hwc else tensor).resolve_conj().resolve_neg()
         flat = dense.contiguous().as_strided((tensor.numel(),), (1,))
@@ -160,16 +157,16 @@ class Encoder:
             raise Unstorable("a numpy array of objects")
         return self._payload(tag, (array.dtype, array.ndim), array.tobytes(), *array.shape)
 
-    def _children(self, items: Iterable[tuple[Any, Any]], spelling: str = ".{}") -> tuple[Schema, ...]:
-        if self._depth == _DEEPEST:
-            raise Unstorable(f"nested more than {_DEEPEST} deep, or contains itself")
+    def _children(self, items: Iterable[tuple[Any, Any]], template: str = ".{}") -> tuple[Schema, ...]:
+        if self._depth == _MAX_DEPTH:
+            raise Unstorable(f"nested more than {_MAX_DEPTH} deep, or contains itself")
         self._depth += 1
         schemas = []
         for key, child in items:
             try:
                 schemas.append(self.add(child))
             except Unstorable as error:
-                error.field = spelling.format(key) + error.field
+                error.field = template.format(key) + error.field
                 raise
         self._depth -= 1
         return tuple(schemas)

@@ -1,4 +1,4 @@
-"""Works out where records' payloads must lie from their sizes, so that no offset is taken on trust."""
+"""Where records' payloads must lie, worked out from their sizes, so that no offset is taken on trust."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -41,26 +41,26 @@ def payloads_of(node: Schema) -> Iterator[Payload]:
 
 
 class Extents:
-    """For records of one form. Arrays are [payload, row], in the order in which the payloads are written."""
+    """The payloads of one schema's records. Arrays are [payload, row], with payloads in written order."""
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         payloads = sorted({payload for node in schema.walk() for payload in payloads_of(node)})
         self.words = np.array([payload.word for payload in payloads], np.intp)
-        self._places = {payload.word: place for place, payload in enumerate(payloads)}
+        self._positions = {payload.word: position for position, payload in enumerate(payloads)}
         self._units = np.array([payload.unit for payload in payloads], np.float64)[:, None]
         most = max((len(payload.factors) for payload in payloads), default=0)
         factors = [payload.factors + (-1,) * (most - len(payload.factors)) for payload in payloads]
         self._factors = np.array(factors, np.intp).reshape(len(payloads), most)
         self._unused = self._factors < 0
-        self._pictures = [(n.word, pil.bits_per_pixel(n.meta)) for n in schema.walk() if n.tag == "pil"]
+        self._pil_images = [(n.word, pil.bits_per_pixel(n.meta)) for n in schema.walk() if n.tag == "pil"]
 
     def checked(
-        self, data: np.ndarray, starts: np.ndarray, lengths: np.ndarray, apart: Mapping[int, Apart]
+        self, data: np.ndarray, starts: np.ndarray, lengths: np.ndarray, external: Mapping[int, Apart]
     ) -> RecordBatch:
-        """The rows, if each header accounts for exactly the `lengths` bytes at `starts`. Or raises BadRow.
+        """Return the rows, or raise BadRow unless each header accounts for just `lengths` bytes at `starts`.
 
-        `apart` is by offset word. In the result, those words lead to where the payloads really are.
+        `external` is keyed by offset word. In the result, those words lead to where the payloads really are.
         """
         header = ALIGN * self.schema.meta
         _require(lengths >= header)
@@ -68,20 +68,20 @@ class Extents:
         sizes = self._sizes(rows.words)
         padded = _padded(sizes)
         _require(rows.words[self.words] == header + padded.cumsum(0) - padded)
-        for word, (_, nbytes) in apart.items():
-            if word not in self._places:
+        for word, (_, nbytes) in external.items():
+            if word not in self._positions:
                 raise BadRow(0)
-            _require(sizes[self._places[word]] == nbytes)
-            padded[self._places[word]] = 0
+            _require(sizes[self._positions[word]] == nbytes)
+            padded[self._positions[word]] = 0
         _require(lengths == header + padded.sum(0))
-        if apart:
+        if external:
             rows.words[self.words] = header + padded.cumsum(0) - padded
-            for word, (addresses, _) in apart.items():
+            for word, (addresses, _) in external.items():
                 rows.words[word] = addresses - starts
         return rows
 
     def records(self, rows: RecordBatch) -> Iterator[Record]:
-        """Each row's record as it was written, wherever its payloads lie now."""
+        """Yield each row's record as it was written, wherever its payloads lie now."""
         sizes, words = self._sizes(rows.words), rows.words.copy()
         padded = _padded(sizes)
         words[self.words] = ALIGN * self.schema.meta + padded.cumsum(0) - padded
@@ -99,7 +99,7 @@ class Extents:
         _require(factors >= 0)
         with np.errstate(over="ignore"):
             _require((np.maximum(factors, 1).prod(1) * np.maximum(self._units, 1)).sum(0) <= LARGEST)
-        for word, bits in self._pictures:
+        for word, bits in self._pil_images:
             height, width, length = sides = words[word + 1 : word + 4].astype(np.float64)
             _require((sides[:2] >= 0) & (sides[:2] < 2**31) & (height * np.ceil(width * bits / 8) == length))
         return (factors.prod(1) * self._units).astype(np.int64)

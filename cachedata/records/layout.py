@@ -1,8 +1,8 @@
 """The record layout, and the protocol of a store.
 
 A record is one sample's bytes: a header of int64 *words*, then payloads, each at a multiple of 8.
-Its `Schema` says how to read it. Forms hold what many samples share (structure, dtypes, image modes) and
-words hold what differs (numbers, sizes, payload offsets), so a whole dataset usually has one form,
+Its `Schema` says how to read it. Schemas hold what many samples share (structure, dtypes, image modes) and
+words hold what differs (numbers, sizes, payload offsets), so a whole dataset usually has one schema,
 and a batch's labels and image positions come from a single look-up.
 """
 
@@ -17,7 +17,7 @@ ALIGN = 8
 
 
 class Schema(NamedTuple):
-    """One node of a record's structure. `word` is the place of its first word in the header.
+    """One node of a record's structure. `word` is the index of its first word in the header.
 
     | tag                    | meta                        | words                           |
     |------------------------|-----------------------------|---------------------------------|
@@ -31,7 +31,7 @@ class Schema(NamedTuple):
     |                        |                             | offset and length of the extras |
     | sequence               | class                       | children only                   |
     | mapping, object, typed | class, keys                 | children only                   |
-    | hole                   | a Hole                      | (filled in by the reader)       |
+    | hole                   | a ResultRef                 | (filled in by the reader)       |
     | again                  | number of an earlier object |                                 |
 
     "typed" is a tv_tensor: the plain tensor, then its attributes. A mutable object that occurs twice is
@@ -49,12 +49,12 @@ class Schema(NamedTuple):
             yield from child.walk()
 
 
-#: A Form from a tuple of all four fields, in half the time. A build makes several for each sample.
+#: Makes a Schema from a tuple of all four fields, in half the time. A build makes several for each sample.
 make_schema: Callable[[tuple[Any, ...]], Schema] = partial(tuple.__new__, Schema)
 
 
 class Pick(NamedTuple):
-    """`result[key]`, or, when the dataset unpacked `length` values, the `key`th of them.
+    """One step into a result: `result[key]`, or the `key`th of `length` values that the dataset unpacked.
 
     A string with a `length` is one of the keys of a dict that has so many.
     """
@@ -64,16 +64,18 @@ class Pick(NamedTuple):
 
 
 class ResultRef(NamedTuple):
-    """Where in a sample the result of a deferred call lands."""
+    """A reference from a sample to the result of a deferred call, or to a part of it."""
 
     call: int
     path: tuple[Pick, ...] = ()
 
     def picked(self, value: Any) -> Any:
-        """The part of the call's result that lands here."""
+        """Return the part of the call's result that this refers to."""
         for key, length in self.path:
-            if length is not None and len(value := value if type(key) is str else tuple(value)) != length:
-                raise ValueError(f"the transform returned {len(value)} values, not {length}")
+            if length is not None:
+                value = value if type(key) is str else tuple(value)
+                if len(value) != length:
+                    raise ValueError(f"the transform returned {len(value)} values, not {length}")
             value = value[key]
         return value
 
@@ -85,7 +87,7 @@ class Record(NamedTuple):
 
 @dataclass
 class RecordBatch:
-    """Some records of one form, as they lie in a store's buffer."""
+    """Some records of one schema, as they lie in a store's buffer."""
 
     schema: Schema
     data: np.ndarray
@@ -95,9 +97,8 @@ class RecordBatch:
 
     @classmethod
     def at(cls, schema: Schema, data: np.ndarray, starts: np.ndarray) -> "RecordBatch":
-        return cls(
-            schema, data, starts, data.view(np.int64).take(starts // ALIGN + np.arange(schema.meta)[:, None])
-        )
+        words = data.view(np.int64).take(starts // ALIGN + np.arange(schema.meta)[:, None])
+        return cls(schema, data, starts, words)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -118,7 +119,7 @@ class Store(Protocol):
         """The `data` of all its rows, if that is always the same array. Only then can it live on a GPU."""
 
     def schema_ids(self, indices: np.ndarray) -> np.ndarray:
-        """For each sample, the place of its form in `schemas`."""
+        """Return the index in `schemas` of each sample's schema."""
 
     def rows(self, indices: np.ndarray) -> RecordBatch:
-        """The records of samples that share a form. Callers must not write to them."""
+        """Return the records of samples that share a schema. Callers must not write to them."""

@@ -14,7 +14,7 @@ _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionErro
 
 
 def pack_extras(image: Image.Image) -> bytes:
-    """JSON, or nothing when there is nothing to keep. `info` values of unusual types become None."""
+    """Return the palette and `info` as JSON, or b"" if there are none. Values of unusual types become None."""
     palette = [image.palette.mode, image.getpalette(image.palette.mode)] if image.palette else None
     if not palette and not image.info:
         return b""
@@ -43,7 +43,7 @@ def unpack_info(extras: bytes) -> dict[Any, Any]:
 
 @cache
 def bits_per_pixel(mode: str) -> int:
-    """As `tobytes` packs them. Raises ValueError for a mode that Pillow does not have."""
+    """Return the bits that `tobytes` takes for a pixel. Raise ValueError for a mode that Pillow lacks."""
     return len(Image.new(mode, (8, 1)).tobytes())
 
 

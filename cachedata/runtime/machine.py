@@ -2,13 +2,12 @@
 
 import os
 import sys
-from typing import Any
 
 from .platform import limits
 
 #: How much of a disk's free space a cache may take.
 DISK_SHARE = 0.97
-#: Of torchrun, Open MPI, MVAPICH, MPICH and Intel MPI, and SLURM. Each may be started by those after it.
+#: Set by torchrun, Open MPI, MVAPICH, MPICH or Intel MPI, and SLURM. Each may be started by those after it.
 _LOCAL_RANKS = (
     "LOCAL_RANK",
     "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -19,40 +18,42 @@ _LOCAL_RANKS = (
 
 
 def cores() -> int:
-    """This rank's share of the cores."""
+    """Return this rank's share of the cores."""
     return max(1, limits.all_cores() // local_ranks())
 
 
 def local_ranks() -> int:
-    """The number of training processes on this machine, as torchrun announces it."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, int(ranks)) if ranks.isdigit() else 1
+    """Return the number of training processes on this machine, as torchrun announces it."""
+    return _from_environment("LOCAL_WORLD_SIZE") or 1
 
 
 def rank() -> int:
-    """This process's place among all the ranks of a run."""
-    return _of_group("get_rank", "RANK") or 0
+    """Return this process's global rank."""
+    return _from_group("get_rank", "RANK") or 0
 
 
 def local_rank(spawned: bool) -> int | None:
-    """This process's place among the ranks on this machine, if its launcher says."""
+    """Return this process's rank on this machine, if its launcher says."""
     # The children of `mp.spawn` inherit what MPI or SLURM told their parent.
-    texts = (os.environ.get(variable, "") for variable in (_LOCAL_RANKS[:1] if spawned else _LOCAL_RANKS))
-    return next((int(text) for text in texts if text.isdigit()), None)
+    return _from_environment("LOCAL_RANK") if spawned else _from_environment(*_LOCAL_RANKS)
 
 
 def may_have_neighbours() -> bool:
-    """Whether other ranks of this run may be on this machine."""
+    """Return whether other ranks of this run may be on this machine."""
     if "LOCAL_WORLD_SIZE" in os.environ:
         return local_ranks() > 1
     variables = "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_LOCAL_SIZE"
-    return any((_of_group("get_world_size", variable) or 1) > 1 for variable in variables)
+    return any((_from_group("get_world_size", variable) or 1) > 1 for variable in variables)
 
 
-def _of_group(function: str, variable: str) -> int | None:
-    """From the process group or, before there is one, from the launcher."""
-    distributed: Any = sys.modules.get("torch.distributed")
+def _from_group(function: str, variable: str) -> int | None:
+    """Ask the process group for a number or, before there is a group, read the launcher's variable."""
+    distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return getattr(distributed, function)()
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdigit() else None
+    return _from_environment(variable)
+
+
+def _from_environment(*variables: str) -> int | None:
+    texts = (os.environ.get(variable, "") for variable in variables)
+    return next((int(text) for text in texts if text.isdigit()), None)

@@ -1,4 +1,4 @@
-"""Pickles lambdas, local classes and what a notebook defines, which a spawned process could not import."""
+"""Pickling of lambdas, local classes and a notebook's definitions, which a spawned process cannot import."""
 
 import inspect
 import io
@@ -17,34 +17,35 @@ import cloudpickle
 import numpy as np
 import torch
 
+_Ints = tuple[int, ...]
 _state = threading.local()
 
 
 def is_packing() -> bool:
-    """Whether this thread is inside `dumps`, so that nothing more need be done."""
+    """Return whether one of this module's picklers is running on this thread."""
     return getattr(_state, "packing", False)
 
 
 def dumps(value: Any, between_processes: bool = False) -> bytes:
-    """For `pickle.loads`. What can be imported goes by its name, as ever, and the rest by value."""
+    """Pickle for `pickle.loads`: code that can be imported by its name, and other code by value."""
     with _packing(), io.BytesIO() as file:
         _Pickler(file, between_processes or get_spawning_popen() is not None).dump(value)
         return file.getvalue()
 
 
 def dumps_for_cluster(value: Any) -> bytes:
-    """For a process that has another `__main__`, and the same files."""
+    """Pickle for a process that has another `__main__`, and the same files."""
     with _packing(), io.BytesIO() as file:
         _ClusterPickler(file).dump(value)
         return file.getvalue()
 
 
 def needs_packing(value: Any) -> bool:
-    """Whether it leads to a function or a class that another process could not import."""
-    scout = _Scout()
+    """Return whether a value refers to a function or a class that another process could not import."""
+    finder = _LocalCodeFinder()
     with _packing(), suppress(Exception):  # The real pickler will say what is wrong.
-        scout.dump(value)
-    return scout.found
+        finder.dump(value)
+    return finder.found
 
 
 @contextmanager
@@ -58,7 +59,7 @@ def _packing() -> Iterator[None]:
 
 class _ClusterPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A mapped array goes as its file's name. Pickle would send all that is in the file."""
+        """Reduce a memory-mapped array to its file's name. Pickle would send all that is in the file."""
         whole = value
         while issubclass(type(whole), np.ndarray) and isinstance(whole.base, np.ndarray):
             whole = whole.base
@@ -68,7 +69,7 @@ class _ClusterPickler(cloudpickle.Pickler):
         return _mapped, (whole.filename, type(value), value.shape, value.dtype, start, value.strides)
 
 
-def _mapped(file: str, cls: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+def _mapped(file: str, cls: type, shape: _Ints, dtype: np.dtype, start: int, strides: _Ints) -> np.ndarray:
     return np.ndarray(shape, dtype, np.memmap(file, mode="r"), start, strides).view(cls)
 
 
@@ -85,14 +86,14 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _Scout(pickle.Pickler):
+class _LocalCodeFinder(pickle.Pickler):
     found = False
 
     def __init__(self) -> None:
         super().__init__(self)
 
-    def write(self, data: Any) -> None:
-        """Nothing is kept."""
+    def write(self, data: bytes) -> None:
+        """Discard the output: this pickler is its own file."""
 
     def reducer_override(self, value: Any) -> Any:
         if _is_code(value):

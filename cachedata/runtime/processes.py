@@ -1,10 +1,9 @@
-"""Runs a job over a stream of tasks in worker processes, on torch's own worker machinery.
+"""Worker processes that run a job over a stream of tasks, on torch's own worker machinery.
 
 That brings `get_worker_info()`, tensors through shared memory and the watch for dead workers. This module
 adds errors that keep their type and cause, and a shutdown that has finished when it returns.
 """
 
-import contextlib
 import multiprocessing
 import os
 import pickle
@@ -13,6 +12,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from .platform import forks
 
 
 def can_fork() -> bool:
-    """Under another default device, any tensor that a dataset makes needs CUDA, which a fork cannot use."""
+    # Under another default device, any tensor that a dataset makes needs CUDA, which a fork cannot use.
     on_host = torch.get_default_device().type == "cpu"
     return forks.IS_SAFE and on_host and not multiprocessing.current_process().daemon
 
@@ -35,23 +35,23 @@ class WorkersLost(CacheError):
 
 
 class Workers:
-    """Each `start(tasks)` begins a pass; `receive()` then returns its results one by one.
+    """A pool of processes. Each `start(tasks)` begins a pass; `receive()` then returns its results in turn.
 
-    `options` are those of torch's DataLoader that concern workers. Tasks are pulled from their iterator
+    `options` are those of PyTorch's DataLoader that concern workers. Tasks are pulled from their iterator
     on the calling thread only.
     """
 
     def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None] | None, **options: Any) -> None:
-        self._feed = _Feed()
+        self._sampler = _TaskSampler()
         self._generator = torch.Generator()
-        self._results: Any = None
+        self._results: Any = None  # Torch's iterator, whose class is private.
         self._feeders: set[threading.Thread] = set()
         self._pid = os.getpid()
-        with _no_advice():
+        with _no_worker_count_warning():
             self._loader = DataLoader(
                 _Job(job, init),
                 batch_size=None,
-                sampler=self._feed,
+                sampler=self._sampler,
                 collate_fn=_unchanged,
                 worker_init_fn=_start_worker,
                 generator=self._generator,
@@ -59,19 +59,17 @@ class Workers:
             )
 
     def start(self, tasks: Iterator[Any], seed: int) -> None:
-        self._feed.tasks = tasks
+        self._sampler.tasks = tasks
         self._generator.manual_seed(seed)
         # Torch draws the workers' seed on the default device. They inherit this one, and so stay off CUDA.
-        on_host = (
-            contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-        )
-        with self._noting_feeders(), _no_advice(), on_host:
+        on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+        with self._tracking_feeders(), _no_worker_count_warning(), on_host:
             self._results = iter(self._loader)
 
     def receive(self) -> tuple[int, Any]:
-        """A task's number and its result, or its `Failure`. Raises StopIteration after the last."""
+        """Return a task's number with its result or its `Failure`. Raise StopIteration after the last."""
         try:
-            with self._noting_feeders():
+            with self._tracking_feeders():
                 return next(self._results)
         except (RuntimeError, OSError, EOFError) as error:
             # Those frames hold torch's iterator, and with it the dead workers' descriptors.
@@ -83,7 +81,7 @@ class Workers:
         if results is None or os.getpid() != self._pid or sys.is_finalizing():
             return
         # Torch has no public call for this, and its __del__ waits as long as any traceback is kept.
-        with self._noting_feeders(), contextlib.suppress(RuntimeError):  # One more notice of a dead worker.
+        with self._tracking_feeders(), suppress(RuntimeError):  # One more notice of a dead worker.
             results._shutdown_workers()
         vars(results).update(_workers=[], _index_queues=[], _worker_result_queue=None, _data_queue=None)
         for feeder in self._feeders - {threading.current_thread()}:
@@ -93,9 +91,9 @@ class Workers:
         if not is_finalizing():  # By then this module may be empty.
             self.close()
 
-    @contextlib.contextmanager
-    def _noting_feeders(self) -> Iterator[None]:
-        """A queue starts a thread at its first message, and torch leaves it to end in its own time."""
+    @contextmanager
+    def _tracking_feeders(self) -> Iterator[None]:
+        """Note the threads that queues start at their first message, since torch does not join them."""
         before = set(threading.enumerate())
         try:
             yield
@@ -104,7 +102,7 @@ class Workers:
 
 
 class Failure(NamedTuple):
-    """An error in a form that can cross to the parent process."""
+    """An exception, with its cause and traceback, that can be sent to the parent process."""
 
     error: BaseException
     cause: BaseException | None
@@ -112,9 +110,9 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
-        """While it is being handled."""
-        portable = _portable(error) or CacheError(f"{type(error).__name__}: {error}")
-        return cls(portable, _portable(error.__cause__), traceback.format_exc())
+        """Capture the exception that is being handled."""
+        copy = _picklable_copy(error) or CacheError(f"{type(error).__name__}: {error}")
+        return cls(copy, _picklable_copy(error.__cause__), traceback.format_exc())
 
     def rebuilt(self) -> BaseException:
         self.error.__cause__ = self.cause
@@ -122,7 +120,7 @@ class Failure(NamedTuple):
         return self.error
 
 
-class _Feed:
+class _TaskSampler:
     tasks: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
@@ -130,15 +128,14 @@ class _Feed:
 
 
 class _Job(Dataset[Any]):
-    #: Whether this process is a spawned worker.
-    came_by_value = False
+    in_spawned_worker = False
 
     def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None] | None) -> None:
         self._job, self.init = job, init
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For a spawned worker. In one piece, so that both still share what they hold."""
-        return _unpacked, (pickling.dumps((self._job, self.init)),)
+        """Pickle the job and `init` together for a spawned worker, so that they share what they hold."""
+        return _load_job, (pickling.dumps((self._job, self.init)),)
 
     def __getitem__(self, numbered: tuple[int, Any]) -> tuple[int, Any]:
         number, task = numbered
@@ -148,19 +145,19 @@ class _Job(Dataset[Any]):
             return number, Failure.of(error)
 
 
-def _unpacked(data: bytes) -> _Job:
-    _Job.came_by_value = True
+def _load_job(data: bytes) -> _Job:
+    _Job.in_spawned_worker = True
     return _Job(*pickle.loads(data))
 
 
 class _Pickled:
-    """Pickles now: a failure on the queue's own thread would only be printed, and the parent would hang."""
+    """A result pickled at once. An error on the queue's thread is only printed, and the parent would hang."""
 
     def __init__(self, value: Any) -> None:
         try:
             self._bytes = bytes(ForkingPickler.dumps(value))
         except (pickle.PicklingError, AttributeError):
-            if not _Job.came_by_value:  # Otherwise it may hold a class that did.
+            if not _Job.in_spawned_worker:  # There it may hold a class that was pickled by value.
                 raise
             self._bytes = pickling.dumps(value, between_processes=True)
 
@@ -170,12 +167,13 @@ class _Pickled:
 
 def _start_worker(worker: int) -> None:
     forks.start_worker()
-    info: Any = get_worker_info()
-    if (init := info.dataset.init) is not None:
-        init(worker)
+    info = get_worker_info()
+    assert info is not None and isinstance(info.dataset, _Job)
+    if info.dataset.init is not None:
+        info.dataset.init(worker)
 
 
-def _portable(error: BaseException | None) -> BaseException | None:
+def _picklable_copy(error: BaseException | None) -> BaseException | None:
     if error is None:
         return None
     try:
@@ -192,8 +190,8 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
-@contextlib.contextmanager
-def _no_advice() -> Iterator[None]:
+@contextmanager
+def _no_worker_count_warning() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         yield

@@ -15,14 +15,14 @@ _Bar.set_lock(threading.RLock())
 
 
 def say(message: str) -> None:
-    """For what explains a wait. It is shown even without the bar."""
+    """Print a message on stderr, such as the reason for a wait. It is shown even without the bar."""
     print(f"cachedata: {message}", file=sys.stderr, flush=True)
 
 
 def progress_bar(
     total: int, shown: bool, done: int = 0, verb: str = "caching", in_bytes: bool = False
 ) -> _Bar:
-    live = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
+    interactive = hasattr(sys.stderr, "isatty") and sys.stderr.isatty()
     return _Bar(
         total=total,
         initial=done,
@@ -30,5 +30,5 @@ def progress_bar(
         unit="B" if in_bytes else " samples",
         unit_scale=in_bytes,
         disable=not shown,
-        mininterval=0.1 if live else 2,
+        mininterval=0.1 if interactive else 2,
     )

@@ -1,4 +1,4 @@
-"""The global generators of torch, `random` and numpy. They belong to the trainer, so we only borrow them."""
+"""The global generators of torch, `random` and numpy. They are the trainer's, so each use restores them."""
 
 import base64
 import json
@@ -11,6 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+#: The states of the global generators: torch's alone, or torch's, `random`'s and numpy's.
+GlobalState = tuple[Any, ...]
+Generator = torch.Generator | random.Random | np.random.RandomState | np.random.Generator
+
 
 def seed_globals(seed: int) -> None:
     # torch.manual_seed is a hundred times slower, and reseeds every GPU too.
@@ -20,13 +24,13 @@ def seed_globals(seed: int) -> None:
     np.random.seed((seed ^ (seed >> 32) ^ 0x5BD1E995) & 0xFFFFFFFF)
 
 
-def get_globals(torch_only: bool = False) -> tuple[Any, ...]:
+def get_globals(torch_only: bool = False) -> GlobalState:
     # Copying numpy's state costs as much as a small batch, so callers who can, leave it out.
     others = () if torch_only else (random.getstate(), np.random.get_state(legacy=False))
     return torch.get_rng_state().numpy(), *others
 
 
-def set_globals(state: tuple[Any, ...]) -> None:
+def set_globals(state: GlobalState) -> None:
     torch.set_rng_state(torch.from_numpy(state[0]))
     if len(state) > 1:
         random.setstate(state[1])
@@ -35,7 +39,7 @@ def set_globals(state: tuple[Any, ...]) -> None:
 
 @contextmanager
 def fork_rng(seed: int | None = None) -> Iterator[None]:
-    """Lets the block use the global generators, seeded if asked, and puts them back afterwards."""
+    """Let the block use the global generators, seeded if asked, and restore them afterwards."""
     state = get_globals()
     try:
         if seed is not None:
@@ -46,7 +50,7 @@ def fork_rng(seed: int | None = None) -> Iterator[None]:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """One int64 from torch, drawn exactly as the stock loader draws its own."""
+    """Draw one int64 from torch, exactly as PyTorch's DataLoader draws its base seed."""
     device = generator.device if generator is not None else "cpu"
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
@@ -57,7 +61,7 @@ class Stream:
     It starts from a seed, or from what `get_globals` gave.
     """
 
-    def __init__(self, start: int | tuple[Any, ...], torch_only: bool = False) -> None:
+    def __init__(self, start: int | GlobalState, torch_only: bool = False) -> None:
         if isinstance(start, int):
             with fork_rng(start):
                 start = get_globals(torch_only)
@@ -79,35 +83,35 @@ class Stream:
         set_globals(state)
 
 
-def packed(state: tuple[Any, ...]) -> list[str]:
-    """What `get_globals` gave, as short strings that any checkpoint can hold."""
+def packed(state: GlobalState) -> list[str]:
+    """Encode a result of `get_globals` as short strings that any checkpoint can hold."""
     return [_text(state[0].tobytes()), *map(_json_text, state[1:])]
 
 
-def unpacked(texts: list[str]) -> tuple[Any, ...]:
+def unpacked(texts: list[str]) -> GlobalState:
     return np.frombuffer(_bytes(texts[0]), np.uint8), *map(_from_json, texts[1:])
 
 
-def state_of(generator: Any) -> str:
-    """Of a generator of torch, `random` or numpy, in the same form."""
+def state_of(generator: Generator) -> str:
+    """Encode one generator's state, as `packed` does."""
     if isinstance(generator, torch.Generator):
         return _text(generator.get_state().numpy().tobytes())
     if isinstance(generator, np.random.RandomState):
         return _json_text(generator.get_state(legacy=False))
-    return _json_text(
-        generator.getstate() if isinstance(generator, random.Random) else generator.bit_generator.state
-    )
+    if isinstance(generator, random.Random):
+        return _json_text(generator.getstate())
+    return _json_text(generator.bit_generator.state)
 
 
-def set_state(generator: Any, text: str) -> None:
+def set_state(generator: Generator, text: str) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(_bytes(text), dtype=torch.uint8))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = _from_json(text)
+    elif isinstance(generator, random.Random):
+        generator.setstate(_from_json(text))
     else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(
-            _from_json(text)
-        )
+        generator.set_state(_from_json(text))
 
 
 def _text(data: bytes) -> str:

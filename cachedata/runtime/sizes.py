@@ -17,19 +17,17 @@ _SIZE = re.compile(
 
 
 def parse_bytes(size: Any, name: str = "max_bytes") -> int | None:
-    """None for no limit. "GB" and "G" count in thousands, "GiB" and "Gi" in 1024s, in any case of letter."""
+    """Return a size in bytes, or None for no limit. "GB" and "g" count in 1000s, "GiB" and "gi" in 1024s."""
     number: Any = None
-    if size is None:
-        return None
     if isinstance(size, str) and (parts := _SIZE.fullmatch(size.strip().lower())):
         power = " kmgtp".index((parts["prefix"] or parts["word"] or " ")[0])
         number = Decimal(parts["number"].replace(",", "") + (parts["exponent"] or ""))
         number *= (1024 if parts["binary"] else 1000) ** power
     elif isinstance(size, Real) and not isinstance(size, bool):
         number = size
-    if number == math.inf:
+    if size is None or number == math.inf:
         return None
-    # Half a byte was meant as half of the dataset.
+    # A fraction such as 0.5 is refused, since it was probably meant as a share of the dataset.
     if number is None or not (number == 0 or number >= 1):
         raise CacheError(
             f'{name} is {size!r}. Pass a number of bytes, or a size such as "20GB" or "1.5 GiB".'

@@ -1,1 +1,1 @@
-"""Measures cachedata against the stock loader, for `cachedata bench` and the scripts in benchmarks/."""
+"""Measurements of cachedata against PyTorch's DataLoader, for `cachedata bench` and the scripts in benchmarks/."""

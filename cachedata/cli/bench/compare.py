@@ -1,9 +1,8 @@
-"""Runs both loaders on one dataset, taking turns, so that a noisy machine treats them alike."""
+"""The comparison of both loaders on one dataset. They take turns, so that noise affects them alike."""
 
 import math
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +18,7 @@ from ...loader.device import pick_device
 from ...runtime import machine
 from .measure import peak_memory, samples_per_second
 
-#: A timed run lasts at least and at most this long, in seconds; a trial of one worker count, half of that.
+#: The shortest and longest timed run, in seconds. A run that tries one worker count takes half of that.
 _LEAST, _MOST = 1.0, 10.0
 #: Between runs, for workers that were broken off to finish the batches that they had begun.
 _PAUSE = 0.3
@@ -31,53 +30,36 @@ def compare(
     batch_size: int,
     device: str = "auto",
     backend: str = "memory",
+    path: str | None = None,
     rounds: int = 3,
     **limits: Any,
 ) -> dict[str, Any]:
-    """The figures, as `cachedata bench --json` prints them. A cache on disk goes in a temporary folder."""
-    with tempfile.TemporaryDirectory(prefix="cachedata-bench-") as root:
-        return _compare(
-            dataset, name, batch_size, device, backend, rounds, None if backend == "memory" else root, limits
-        )
-
-
-def _compare(
-    dataset: Any,
-    name: str,
-    batch_size: int,
-    device: str,
-    backend: str,
-    rounds: int,
-    path: str | None,
-    limits: dict[str, Any],
-) -> dict[str, Any]:
+    """Return the figures, as `cachedata bench --json` prints them. A cache on disk is built under `path`."""
     if isinstance(dataset, CachedDataset):
         dataset = dataset._pipeline.source
     if len(dataset) == 0:
         raise CacheError(f"{name} has no samples, so there is nothing to measure.")
     target = pick_device(device)
 
-    def loader(cls: Any, source: Any, workers: int, **more: Any) -> Any:
-        return cls(
-            source, batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0, **more
-        )
+    def loader(cls: type[data.DataLoader], source: Any, workers: int, **more: Any) -> data.DataLoader:
+        return cls(source, batch_size, True, num_workers=workers, persistent_workers=workers > 0, **more)
 
-    def stock_loader(workers: int) -> Any:
+    def torch_loader(workers: int) -> data.DataLoader:
         return loader(data.DataLoader, dataset, workers, pin_memory=target.type == "cuda")
 
-    # First, so that neither the cache nor the kernels count toward the stock loader's memory.
+    # First, so that neither the cache nor the kernels count toward the memory of PyTorch's DataLoader.
     _say("Finding the stock loader's best worker count...")
     try:
-        stock_workers = _best_workers(stock_loader, target)
+        torch_workers = _best_workers(torch_loader, target)
     except Exception as error:
         raise CacheError(f"The stock loader cannot load {name}: {type(error).__name__}: {error}") from error
-    stock_memory = peak_memory(stock_loader(stock_workers), target, _MOST / 2)
+    torch_memory = peak_memory(torch_loader(torch_workers), target, _MOST / 2)
 
     start = time.perf_counter()
     cached = CachedDataset(dataset, backend=backend, path=path, **limits)
     build_seconds = time.perf_counter() - start
 
-    def our_loader(workers: int) -> Any:
+    def our_loader(workers: int) -> data.DataLoader:
         return loader(DataLoader, cached, workers, device=target)
 
     _say("Timing both loaders...")
@@ -85,16 +67,16 @@ def _compare(
     ours = our_loader(our_workers)
     next(iter(ours))  # Compiles the kernels, on the first run ever.
     our_memory = peak_memory(ours, target, _MOST / 2)
-    stock = stock_loader(stock_workers)
-    samples_per_second(stock, target, 0, _LEAST)
+    theirs = torch_loader(torch_workers)
+    samples_per_second(theirs, target, 0, _LEAST)
 
-    stock_rates: list[float] = []
+    torch_rates: list[float] = []
     our_rates: list[float] = []
     for _ in range(rounds):
-        for timed, rates in ((stock, stock_rates), (ours, our_rates)):
+        for timed, rates in ((theirs, torch_rates), (ours, our_rates)):
             time.sleep(_PAUSE)
             rates.append(samples_per_second(timed, target, _LEAST, _MOST))
-    stock_epoch, our_epoch = (len(dataset) / statistics.median(rates) for rates in (stock_rates, our_rates))
+    torch_epoch, our_epoch = (len(dataset) / statistics.median(rates) for rates in (torch_rates, our_rates))
     return {
         "source": name,
         "samples": len(dataset),
@@ -104,22 +86,22 @@ def _compare(
         **limits,
         "cores": machine.cores(),
         "versions": {"cachedata": __version__, "torch": str(torch.__version__)},
-        "stock": _figures(stock_rates, stock_workers, stock_memory),
+        "stock": _figures(torch_rates, torch_workers, torch_memory),
         "cachedata": _figures(our_rates, our_workers, our_memory),
-        "ratio": stock_epoch / our_epoch,
+        "ratio": torch_epoch / our_epoch,
         "build_seconds": build_seconds,
-        "build_in_stock_epochs": build_seconds / stock_epoch,
+        "build_in_stock_epochs": build_seconds / torch_epoch,
         "cache_bytes": cached.explain().nbytes,
-        "break_even_epoch": break_even(build_seconds, stock_epoch, our_epoch),
+        "break_even_epoch": break_even(build_seconds, torch_epoch, our_epoch),
     }
 
 
-def break_even(build: float, stock_epoch: float, our_epoch: float) -> int | None:
-    """The first epoch by whose end the build and our epochs have taken no longer than the stock epochs."""
-    return max(1, math.ceil(build / (stock_epoch - our_epoch))) if our_epoch < stock_epoch else None
+def break_even(build: float, torch_epoch: float, our_epoch: float) -> int | None:
+    """Return the first epoch by whose end the build and our epochs have taken no longer than PyTorch's."""
+    return max(1, math.ceil(build / (torch_epoch - our_epoch))) if our_epoch < torch_epoch else None
 
 
-def _best_workers(make: Callable[[int], Any], device: torch.device) -> int:
+def _best_workers(make: Callable[[int], data.DataLoader], device: torch.device) -> int:
     def rate(workers: int) -> float:
         loader = make(workers)
         # A whole epoch if there is time, since the next one must wait for batches that were left half made.

@@ -17,16 +17,12 @@ from torchvision.transforms import InterpolationMode, v2
 from ...introspect.marks import stochastic
 from ..bench.workloads import clouds, train_transform, with_tail
 
-_NEAREST, _BILINEAR, _BICUBIC = (
-    InterpolationMode.NEAREST,
-    InterpolationMode.BILINEAR,
-    InterpolationMode.BICUBIC,
-)
+_NEAREST, _BILINEAR, _BICUBIC = map(InterpolationMode, ("nearest", "bilinear", "bicubic"))
 _COUNT, _HEIGHT, _WIDTH = 6, 61, 75
 
 
 class Samples(Dataset[Any]):
-    """Each item is the arguments of the transform. They repeat until there are `count`."""
+    """A dataset whose items, each the arguments of the transform, repeat until there are `count`."""
 
     def __init__(self, items: list[tuple[Any, ...]], transform: Any, count: int) -> None:
         self.items, self.transform, self.count = items, transform, count
@@ -49,7 +45,7 @@ class Primitive(NamedTuple):
     steps: list[Any]
     #: How many grey levels it may be off by, and what share of its values by more.
     levels: int = 0
-    strays: float = 0
+    outliers: float = 0
     #: For a step that cannot be given equal parameters: torchvision's result, from the inputs and ours.
     expected: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
 
@@ -69,15 +65,15 @@ class Primitive(NamedTuple):
 
 def _erased_alike(inputs: torch.Tensor, ours: torch.Tensor) -> torch.Tensor:
     def erased(image: torch.Tensor, changed: torch.Tensor) -> torch.Tensor:
-        places = changed.any(0).nonzero()
-        (top, left), (bottom, right) = places.amin(0).tolist(), (places.amax(0) + 1).tolist()
+        positions = changed.any(0).nonzero()
+        (top, left), (bottom, right) = positions.amin(0).tolist(), (positions.amax(0) + 1).tolist()
         return v2.functional.erase(image, top, left, bottom - top, right - left, torch.tensor(2.0))
 
     return torch.stack([*map(erased, inputs, ours != inputs)])
 
 
 def _noise_of_equal_rank(inputs: torch.Tensor, ours: torch.Tensor) -> torch.Tensor:
-    """Torchvision's noise, put in the order of ours. The two then agree if their distributions do."""
+    """Add torchvision's noise in the order of ours. The two then agree if their distributions do."""
     noise = (v2.functional.gaussian_noise(inputs, 0.1, 0.03, clip=False) - inputs).flatten().sort().values
     return inputs + noise[(ours - inputs).flatten().argsort().argsort()].view_as(inputs)
 
@@ -96,6 +92,7 @@ def primitives() -> list[Primitive]:
         ("sharpen", v2.RandomAdjustSharpness(1.7, 1), 1),
         ("blur", v2.GaussianBlur(9, (1.3, 1.3)), 1),
     ]
+    affine = v2.RandomAffine((10, 10), shear=(8, 8), interpolation=_BILINEAR, fill=0.5)
     to_long = v2.ToDtype({tv_tensors.Mask: torch.int64, "others": None})
     return [
         Primitive("crop, flip, normalize", "uint8", [v2.CenterCrop((40, 50)), *flips, *tail]),
@@ -115,9 +112,7 @@ def primitives() -> list[Primitive]:
         Primitive("nearest warp", "PIL", [v2.RandomRotation((25, 25), fill=99)], 0, 0.005),
         Primitive("bilinear warp", "PIL", [v2.RandomRotation((25, 25), _BILINEAR)], 1, 0.001),
         Primitive("bicubic warp", "PIL", [v2.RandomRotation((25, 25), _BICUBIC)], 2, 0.001),
-        Primitive(
-            "bilinear warp", "float32", [v2.RandomAffine((10, 10), None, None, (8, 8), _BILINEAR, 0.5)]
-        ),
+        Primitive("bilinear warp", "float32", [affine]),
         Primitive("erase", "float32", [v2.RandomErasing(1, value=2.0)], expected=_erased_alike),
         Primitive("noise", "float32", [v2.GaussianNoise(0.1, 0.03, False)], 1, 0.005, _noise_of_equal_rank),
         Primitive("nearest resize", "mask", [v2.Resize((37, 90), _NEAREST), to_long]),
@@ -126,7 +121,7 @@ def primitives() -> list[Primitive]:
 
 
 def workloads() -> dict[str, tuple[Samples, int]]:
-    """Smaller versions of the benchmarks', each with its batch size."""
+    """Return smaller versions of the benchmarks' workloads, each with its batch size."""
     small = with_tail(v1.RandomCrop(32, padding=4), v1.RandomHorizontalFlip())
     heavy = train_transform()
     heavy.transforms.insert(2, v1.TrivialAugmentWide())

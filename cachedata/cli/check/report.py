@@ -17,11 +17,8 @@ def as_text(result: dict[str, Any]) -> str:
     failures = [
         f"{device}, {check['name']}: {check['problem']}" for device, check in checks if not check["passed"]
     ]
-    verdict = (
-        f"{len(failures)} of {len(checks)} checks failed."
-        if failures
-        else f"All {len(checks)} checks passed."
-    )
+    total = len(checks)
+    verdict = f"{len(failures)} of {total} checks failed." if failures else f"All {total} checks passed."
     return "\n".join([*lines, "", *failures, verdict])
 
 

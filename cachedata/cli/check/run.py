@@ -1,4 +1,4 @@
-"""Runs the cases on each device, through the public loader, and compares them with torchvision."""
+"""The checks: each case runs on each device, through the public loader, and is compared with torchvision."""
 
 import os
 import platform
@@ -28,7 +28,7 @@ _FLOAT_TOLERANCE = 1e-5
 #: One grey level after the workloads' `Normalize`.
 _NORMALIZED_LEVEL = 1.01 / 255 / 0.224
 #: Equalizing or solarizing magnifies a level that resampling has rounded the other way.
-_WORKLOAD_STRAYS = 0.005
+_WORKLOAD_OUTLIERS = 0.005
 _SECONDS = 0.3
 
 
@@ -42,30 +42,28 @@ def found_devices() -> list[torch.device]:
 
 
 def check(devices: list[torch.device], progress: bool) -> dict[str, Any]:
-    """The report, ready for JSON. It names no path and no host."""
+    """Run the checks, and return a report that is ready for JSON. It names no path and no host."""
     fused = wants_fused()
-    trials: list[tuple[torch.device, str, Callable[[], float | None]]] = []
+    pending: list[tuple[torch.device, str, Callable[[], float | None]]] = []
     for case in primitives():
         cached = cache(partial(_cached, dataset := case.dataset()))
         name = f"{case.name} ({case.input})"
-        trials += [
-            (device, name, partial(_try_primitive, case, dataset, cached, device)) for device in devices
-        ]
+        for device in devices:
+            pending.append((device, name, partial(_try_primitive, case, dataset, cached, device)))
     for name, (dataset, batch_size) in workloads().items():
         cached = cache(partial(_cached, dataset))
         for device in devices:
-            ways = {", resident": True, ", streamed": False} if streams.serves(device) else {"": False}
-            for way, resident in ways.items():
-                trial = partial(_try_loader, dataset, cached, batch_size, device, resident)
-                trials.append((device, f"loader: {name}{way}", trial))
+            modes = {", resident": True, ", streamed": False} if streams.serves(device) else {"": False}
+            for mode, resident in modes.items():
+                loader_check = partial(_try_loader, dataset, cached, batch_size, device, resident)
+                pending.append((device, f"loader: {name}{mode}", loader_check))
     if fused and torch.version.hip is None:
-        trials += [
-            (gpu, "fused kernels", partial(_require_fused, gpu)) for gpu in devices if streams.serves(gpu)
-        ]
+        for gpu in filter(streams.serves, devices):
+            pending.append((gpu, "fused kernels", partial(_require_fused, gpu)))
     checks: dict[torch.device, list[dict[str, Any]]] = {device: [] for device in devices}
-    with progress_bar(len(trials), progress, verb="checking") as bar, rng.fork_rng(0):
+    with progress_bar(len(pending), progress, verb="checking") as bar, rng.fork_rng(0):
         bar.unit = " checks"
-        for device, name, run in trials:
+        for device, name, run in pending:
             checks[device].append(_outcome(name, run))
             bar.update()
     return {
@@ -98,26 +96,28 @@ def _cached(dataset: Samples) -> CachedDataset:
 
 
 def _try_primitive(
-    case: Primitive, dataset: Samples, cached: Callable[[], Any], device: torch.device
+    case: Primitive, dataset: Samples, cached: Callable[[], CachedDataset], device: torch.device
 ) -> None:
-    (ours, _), (theirs, _) = (
-        *DataLoader(cached(), len(dataset), device=device),
-        *data.DataLoader(dataset, len(dataset)),
-    )
+    [(ours, _)] = DataLoader(cached(), len(dataset), device=device)
+    [(theirs, _)] = data.DataLoader(dataset, len(dataset))
     if case.expected:
         theirs = case.expected(torch.stack([image for (image,) in dataset.items]), ours.cpu())
     tolerance: float = case.levels
     if case.input == "float32":
         tolerance = case.levels / 255 if case.expected else _FLOAT_TOLERANCE
-    _compare(ours, theirs, device, tolerance, case.strays, "torchvision's")
+    _compare(ours, theirs, device, tolerance, case.outliers, "torchvision's")
 
 
 def _try_loader(
-    dataset: Samples, cached: Callable[[], Any], batch_size: int, device: torch.device, resident: bool
+    dataset: Samples,
+    cached: Callable[[], CachedDataset],
+    batch_size: int,
+    device: torch.device,
+    resident: bool,
 ) -> float:
-    """The order is the stock loader's. So are the pixels, or for random steps those of the torch ops."""
+    """Compare the order and pixels with PyTorch's (random steps: the torch ops'), and return the speed."""
 
-    def shuffled(make: Any, source: Any, **options: Any) -> Any:
+    def shuffled(make: type[data.DataLoader], source: Any, **options: Any) -> data.DataLoader:
         return make(source, batch_size, True, generator=torch.Generator().manual_seed(0), **options)
 
     ours = shuffled(DataLoader, cached(), device=device, resident=resident)
@@ -128,13 +128,13 @@ def _try_loader(
             expected, whose = next(iter(shuffled(DataLoader, cached(), device="cpu"))), "the torch ops'"
     else:
         expected, whose = next(iter(shuffled(data.DataLoader, dataset))), "the stock loader's"
-    _compare(batches[0], expected, device, _NORMALIZED_LEVEL, _WORKLOAD_STRAYS, whose)
+    _compare(batches[0], expected, device, _NORMALIZED_LEVEL, _WORKLOAD_OUTLIERS, whose)
     del batches
     return samples_per_second(ours, device, _SECONDS, 10 * _SECONDS)
 
 
 def _compare(
-    ours: Any, theirs: Any, device: torch.device, tolerance: float, strays: float, whose: str
+    ours: Any, theirs: Any, device: torch.device, tolerance: float, outliers: float, whose: str
 ) -> None:
     for one, other in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
         if one.device.type != device.type or (one.shape, one.dtype) != (other.shape, other.dtype):
@@ -143,7 +143,7 @@ def _compare(
                 f"in place of {other.dtype} {list(other.shape)} on {device}"
             )
         errors = (one.cpu().double() - other.double()).abs()
-        if (share := float((~(errors <= tolerance)).double().mean())) > strays:
+        if (share := float((~(errors <= tolerance)).double().mean())) > outliers:
             raise Mismatch(f"{share:.1%} of the values differ from {whose}, by up to {errors.max():.3g}")
 
 
@@ -160,22 +160,14 @@ def _kernels(device: torch.device, fused: bool) -> str:
 
 def _name(device: torch.device) -> str:
     if device.type == "cuda":
-        return "{}, sm_{}{}".format(
-            torch.cuda.get_device_name(device), *torch.cuda.get_device_capability(device)
-        )
+        major, minor = torch.cuda.get_device_capability(device)
+        return f"{torch.cuda.get_device_name(device)}, sm_{major}{minor}"
     return f"{get_host_cpu_name()}, {machine.cores()} cores" if device.type == "cpu" else device.type
 
 
 def _versions() -> dict[str, str | None]:
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
-    installed = {
-        name: next((d.version for d in metadata.distributions(name=name)), None) for name in _PACKAGES
-    }
+    basics = {"cachedata": __version__, "Python": platform.python_version(), "system": system}
+    found = {name: next((d.version for d in metadata.distributions(name=name)), None) for name in _PACKAGES}
     runtime = {"CUDA": torch.version.cuda} if torch.version.hip is None else {"ROCm": torch.version.hip}
-    return {
-        "cachedata": __version__,
-        "Python": platform.python_version(),
-        "system": system,
-        **installed,
-        **runtime,
-    }
+    return {**basics, **found, **runtime}

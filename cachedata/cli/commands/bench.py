@@ -1,8 +1,7 @@
-"""`cachedata bench`: the stock loader against ours, on the same work."""
+"""`cachedata bench`: PyTorch's DataLoader against ours, on the same work."""
 
 import argparse
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 from ...storage.manifest import BACKENDS
@@ -21,16 +20,11 @@ def register(commands: Commands) -> None:
         "Times the stock DataLoader, at its best worker count, and cachedata on one dataset. "
         "An image folder is given RandomResizedCrop(224), a flip, ToTensor and Normalize.",
     )
-    parser.add_argument(
-        "source", metavar="SOURCE", nargs="?", help=f"{source.HELP}; left out, JPEGs made for the purpose"
-    )
+    help = f"{source.HELP}; left out, JPEGs made for the purpose"
+    parser.add_argument("source", metavar="SOURCE", nargs="?", help=help)
     parser.add_argument("--device", default="auto", help="where batches go (default: a GPU if there is one)")
-    parser.add_argument(
-        "--backend",
-        default="memory",
-        choices=["memory", *BACKENDS],
-        help="where the cache lives (default: memory)",
-    )
+    help = "where the cache lives (default: memory)"
+    parser.add_argument("--backend", default="memory", choices=["memory", *BACKENDS], help=help)
     parser.add_argument("--batch-size", type=at_least(1), default=64, metavar="N", help="default: 64")
     add_limits(parser)
 
@@ -42,16 +36,16 @@ def run(arguments: argparse.Namespace) -> int:
     from ..bench.workloads import train_transform, write_jpegs
 
     check_device(arguments.device)
-    with ExitStack() as stack:
-        stack.enter_context(users_code())
-        place = name = arguments.source
-        if place is None:
+    with users_code(), tempfile.TemporaryDirectory(prefix="cachedata-bench-") as scratch:
+        location = name = arguments.source
+        if location is None:
             name = f"{_OWN_IMAGES:,} synthetic JPEGs of about 500x375"
             print(f"No SOURCE given: making {name} in a temporary folder.")
-            place = stack.enter_context(tempfile.TemporaryDirectory(prefix="cachedata-bench-"))
-            write_jpegs(Path(place), _OWN_IMAGES)
-        dataset, _ = source.load_source(place, train_transform())
-        limits = {"max_bytes": arguments.max_bytes, "short_side": arguments.short_side}
-        result = compare(dataset, name, arguments.batch_size, arguments.device, arguments.backend, **limits)
+            location = f"{scratch}/images"
+            write_jpegs(Path(location), _OWN_IMAGES)
+        dataset, _ = source.load_source(location, train_transform())
+        path = None if arguments.backend == "memory" else f"{scratch}/cache"
+        options = {key: getattr(arguments, key) for key in ("device", "backend", "max_bytes", "short_side")}
+        result = compare(dataset, name, arguments.batch_size, path=path, **options)
     show(arguments, result, as_text(result))
     return 0

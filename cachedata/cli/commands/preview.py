@@ -28,24 +28,25 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ...tracing.transformed_dataset import TransformedDataset
     from ..preview import grid
-    from ..preview.rows import rows_of
+    from ..preview.rows import preview_rows
 
     path = Path(arguments.output)
     grid.check_target(path)
     with users_code():
         dataset, transform, _ = source.load_with_transform(arguments.source, arguments.transform)
         dataset = dataset if transform is None else TransformedDataset(dataset, transform)
-        rows, declined = rows_of(dataset, arguments.samples, arguments.draws, arguments.seed)
+        rows, declined = preview_rows(dataset, arguments.samples, arguments.draws, arguments.seed)
     if not any(any(row.draws) for row in rows):
         raise CacheError(
             f"{arguments.source} has nothing to draw. That takes samples with PIL images, or with arrays or "
             "tensors of two to four dimensions. `cachedata explain` shows the split of any dataset."
         )
-    grid.save(grid.drawn(rows), path)
-    frozen = all(row.draws[0] == draw for row in rows for draw in row.draws) and arguments.draws > 1
+    grid.save(grid.draw_grid(rows), path)
     text = f"{path}: {len(rows)} samples, each as cached and in {arguments.draws} draws"
-    text += "\nAll draws of a sample are equal: nothing random changes these images." * frozen
-    text += f"\nThis dataset would run uncached: {declined}" * bool(declined)
+    if arguments.draws > 1 and all(row.draws[0] == draw for row in rows for draw in row.draws):
+        text += "\nAll draws of a sample are equal: nothing random changes these images."
+    if declined:
+        text += f"\nThis dataset would run uncached: {declined}"
     result = {"path": str(path), "samples": [row.index for row in rows], "draws": arguments.draws}
     show(arguments, {**result, "uncached_because": declined}, text)
     return 0

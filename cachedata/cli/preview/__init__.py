@@ -1,1 +1,1 @@
-"""Draws samples as they are cached, and as they come out."""
+"""Pictures of samples as they are cached, and as they come out."""

@@ -1,4 +1,4 @@
-"""Lays the rows of a preview out in one picture, and saves that."""
+"""The layout of a preview's rows in one picture, and its PNG file."""
 
 import io
 import os
@@ -15,7 +15,7 @@ LEFT, TOP = 64, 20
 _SIGNATURE = "Software", "cachedata preview"
 
 
-def drawn(rows: list[Row]) -> Image.Image:
+def draw_grid(rows: list[Row]) -> Image.Image:
     columns = list(zip(*([row.cached, *row.draws] for row in rows), strict=True))
     widths = [max(1, *map(len, column)) * (CELL + GAP) + 2 * GAP for column in columns]
     grid = Image.new("RGB", (LEFT + sum(widths), TOP + len(rows) * (CELL + GAP)), "white")
@@ -25,8 +25,8 @@ def drawn(rows: list[Row]) -> Image.Image:
     for draw, (column, width) in enumerate(zip(columns, widths, strict=True)):
         pen.text((left, GAP), f"draw {draw}" if draw else "cached" if any(column) else "not cached", "black")
         for number, pictures in enumerate(column):
-            for place, picture in enumerate(pictures):
-                grid.paste(_fitted(picture), (left + place * (CELL + GAP), TOP + number * (CELL + GAP)))
+            for slot, picture in enumerate(pictures):
+                grid.paste(_fitted(picture), (left + slot * (CELL + GAP), TOP + number * (CELL + GAP)))
         left += width
     return grid
 
@@ -38,15 +38,14 @@ def _fitted(picture: Image.Image) -> Image.Image:
 
 
 def check_target(path: Path) -> None:
-    """Raises CacheError unless the file is new, or an earlier preview."""
+    """Raise CacheError unless the file is new, or an earlier preview."""
     if path.suffix.lower() != ".png":
         raise CacheError(f"A preview is a PNG file. Name it {path.stem or 'grid'}.png, and not {path.name}.")
     if not path.parent.is_dir():
         raise CacheError(f"There is no folder {path.parent}. Make it, or pass another file to -o.")
     if os.path.lexists(path) and not _is_preview(path):
-        raise CacheError(
-            f"{path} exists, and is not an earlier preview. Remove it, or pass another file to -o."
-        )
+        fix = "Remove it, or pass another file to -o."
+        raise CacheError(f"{path} exists, and is not an earlier preview. {fix}")
 
 
 def _is_preview(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Turns the images, masks, volumes and spectrograms of a sample into RGB pictures."""
+"""RGB pictures of the images, masks, volumes and spectrograms of a sample."""
 
 from contextlib import suppress
 from itertools import islice
@@ -22,11 +22,11 @@ _SLACK = 0.02
 
 
 def normalizations(dataset: Any) -> list[Normalization]:
-    """The mean and deviation of each step that has them: torchvision's, albumentations' or the user's."""
+    """Return the mean and deviation of each step that has them: torchvision's, albumentations' or the user's."""
     found = []
-    for thing in filter(callable, reachable(dataset)):
-        own = own_dict(thing) or {}
-        if not isinstance(thing, type) and own.get("mean") is not None and own.get("std") is not None:
+    for step in filter(callable, reachable(dataset)):
+        own = own_dict(step) or {}
+        if not isinstance(step, type) and own.get("mean") is not None and own.get("std") is not None:
             with suppress(TypeError, ValueError):
                 mean, std = (np.asarray(np.asarray(own[n]).tolist(), float).ravel() for n in ("mean", "std"))
                 found.append((mean, std))
@@ -34,18 +34,17 @@ def normalizations(dataset: Any) -> list[Normalization]:
 
 
 def pictures_in(sample: Any, undoable: list[Normalization]) -> list[Image.Image]:
-    """The first few. Boxes are drawn on the first."""
+    """Return a sample's first few pictures, with its boxes drawn on the first."""
     leaves = {id(leaf): leaf for _, leaf in tree.leaves(sample)}.values()
     boxes = [leaf for leaf in leaves if role_of(leaf) == "boxes"]
     drawn = (_picture(leaf, undoable) for leaf in leaves if role_of(leaf) in ("image", "mask", "array"))
     pictures = list(islice(filter(None, drawn), _MOST_PICTURES))
-    for group in boxes if pictures else ():
-        if group.shape[-1] == 4:
+    for group in boxes:
+        if pictures and group.shape[-1] == 4:
+            pen, width = ImageDraw.Draw(pictures[0]), 1 + pictures[0].width // 200
             for x, y, other_x, other_y in convert_bounding_box_format(group, new_format="XYXY").tolist():
                 corners = min(x, other_x), min(y, other_y), max(x, other_x), max(y, other_y)
-                ImageDraw.Draw(pictures[0]).rectangle(
-                    corners, outline="red", width=1 + pictures[0].width // 200
-                )
+                pen.rectangle(corners, outline="red", width=width)
     return pictures
 
 
@@ -69,7 +68,7 @@ def _picture(value: Any, undoable: list[Normalization]) -> Image.Image | None:
 
 
 def _as_hwc(array: np.ndarray, planar: bool) -> np.ndarray:
-    """A volume or a video is shown by its middle slice."""
+    """Put the channels last. A volume or a video is reduced to its middle slice."""
     if array.ndim == 4:
         array = array[:, array.shape[1] // 2] if len(array) <= 4 < array.shape[1] else array[len(array) // 2]
     if array.ndim == 2:
@@ -81,13 +80,14 @@ def _as_hwc(array: np.ndarray, planar: bool) -> np.ndarray:
 
 
 def _from_0_to_1(array: np.ndarray, undoable: list[Normalization]) -> np.ndarray:
-    """Undoes a normalization if that explains the values. Otherwise they are stretched, if need be."""
+    """Scale to [0, 1]: undo a normalization if that explains the values, or else stretch them if need be."""
     is_float = array.dtype.kind == "f"
     array = np.nan_to_num(array.astype(float), posinf=0, neginf=0)
-    fitting = [(m, s) for m, s in undoable if {len(m), len(s)} <= {1, array.shape[2]}] if is_float else []
-    for restored in (*(array * std + mean for mean, std in fitting), *[array] * is_float):
-        for top in (1, 255) if restored is not array else (1,):
-            # Not all of them: an erased patch may be noise.
-            if np.mean(abs(restored / top - 0.5) <= 0.5 + _SLACK) > (0.999 if restored is array else 0.9):
-                return (restored / top).clip(0, 1)
+    if is_float:
+        fitting = [(m, s) for m, s in undoable if {len(m), len(s)} <= {1, array.shape[2]}]
+        # Only a share of the values has to be in range, since an erased patch may be noise.
+        candidates = [((array * std + mean) / top, 0.9) for mean, std in fitting for top in (1, 255)]
+        for candidate, share in (*candidates, (array, 0.999)):
+            if np.mean(abs(candidate - 0.5) <= 0.5 + _SLACK) > share:
+                return candidate.clip(0, 1)
     return (array - array.min()) / (np.ptp(array) or 1)

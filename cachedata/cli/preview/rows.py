@@ -23,8 +23,8 @@ class Row(NamedTuple):
     draws: list[list[Image.Image]]
 
 
-def rows_of(dataset: Any, samples: int, draws: int, seed: int) -> tuple[list[Row], str | None]:
-    """Also returns why the dataset would run uncached, if it would."""
+def preview_rows(dataset: Any, samples: int, draws: int, seed: int) -> tuple[list[Row], str | None]:
+    """Return a row for each sample, and why the dataset would run uncached, if it would."""
     count, undoable = len(dataset), normalizations(dataset)
     indices = spread(count, max(samples, 2))[:samples]
 

@@ -45,7 +45,7 @@ def lock(fd: int) -> None:
 
 
 def try_lock(fd: int, shared: bool = False) -> bool:
-    """Like `lock`, but return False instead of waiting."""
+    """Take a lock as `lock` does, but return False instead of waiting."""
     try:
         fcntl.lockf(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except OSError as error:
@@ -72,11 +72,10 @@ def sync_folder(folder: Path) -> None:
 
 
 def user_cache_folder() -> str:
-    return os.environ.get("XDG_CACHE_HOME") or (
-        "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    )
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return os.environ.get("XDG_CACHE_HOME") or default
 
 
 def free_shared_memory() -> int:
-    """The free bytes in the folder through which torch's workers send tensors."""
+    """Return the free bytes in the folder through which torch's workers send tensors."""
     return shutil.disk_usage("/dev/shm").free

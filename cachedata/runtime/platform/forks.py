@@ -19,7 +19,7 @@ register_at_fork = os.register_at_fork
 
 
 def fork() -> int:
-    """Like `os.fork`, for a child that leaves signals to its parent and ends with it."""
+    """Fork a child that leaves signals to its parent and ends with it. Return what `os.fork` does."""
     parent, child = os.getpid(), os.fork()
     if not child:
         try:

@@ -12,7 +12,7 @@ CGROUP_LIST = Path("/proc/self/cgroup")
 
 
 def all_cores() -> int:
-    """The cores that affinity and cgroup quotas allow."""
+    """Return the number of cores that affinity and cgroup quotas allow."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or (
@@ -24,7 +24,7 @@ def all_cores() -> int:
 
 
 def free_memory() -> int:
-    """The bytes that can still be taken without swapping or meeting a cgroup limit."""
+    """Return the bytes that can still be taken without swapping or reaching a cgroup limit."""
     free = psutil.virtual_memory().available
     for group in _cgroups("memory"):
         limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
@@ -35,7 +35,7 @@ def free_memory() -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's cgroup folders (v1 and v2) and their parents, whose limits bind it too."""
+    """Yield this process's cgroup folders (v1 and v2) and their parents, whose limits bind it too."""
     for line in _text(CGROUP_LIST).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -45,14 +45,14 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _page_cache(group: Path) -> int:
-    """File pages count as used, but the kernel gives them up on demand."""
+    """Return the bytes of file pages, which count as used although the kernel gives them up on demand."""
     words = _text(group / "memory.stat").split()
     stat = dict(zip(words[::2], words[1::2], strict=False))
     return sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in ("active_file", "inactive_file"))
 
 
 def _numbers(file: Path) -> list[int]:
-    """The numbers in a cgroup file; none if it is absent or says "no limit" (max, or -1)."""
+    """Return the numbers in a cgroup file; none if it is absent or says "no limit" (max, or -1)."""
     words = _text(file).split()
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 

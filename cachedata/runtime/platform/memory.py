@@ -1,11 +1,10 @@
-"""Maps files at chosen addresses, reads them ahead, and counts this process's trips to the disk."""
+"""Memory maps at chosen addresses, reading ahead in them, and counts of this process's disk reads."""
 
 import ctypes
 import mmap
 import os
 import resource
 import weakref
-from typing import Any
 
 # Python's mmap cannot choose an address, and keeps a descriptor open for each file.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -16,10 +15,10 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 #: Linux silently cuts a request short at a limit of the device's, which is seldom below this.
-_SURELY_READ = 128 << 10
+_READ_AHEAD_STEP = 128 << 10
 
 
-def reserve(size: int) -> Any:
+def reserve(size: int) -> ctypes.Array[ctypes.c_uint8]:
     """Return a read-only buffer to map files into. They are unmapped when it is collected."""
     address = _map(None, size, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
     buffer = (ctypes.c_uint8 * size).from_address(address)
@@ -34,7 +33,7 @@ def map_file(fd: int, size: int, address: int) -> None:
 
 def read_ahead(first: int, end: int) -> None:
     """Start to read the mapped pages between two addresses, without waiting."""
-    for start in range(first, end, _SURELY_READ):
+    for start in range(first, end, _READ_AHEAD_STEP):
         _libc.madvise(start, end - start, mmap.MADV_WILLNEED)
 
 

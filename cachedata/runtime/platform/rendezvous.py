@@ -1,6 +1,6 @@
-"""Where the ranks of one run on one machine meet, and pass each other open files.
+"""The rendezvous at which the ranks of one run on one machine pass each other open files.
 
-The place is a socket in Linux's abstract namespace. It has no file, only one process can hold its name, and
+It is a socket in Linux's abstract namespace. It has no file, only one process can hold its name, and
 the kernel frees the name when that process ends, however that happens. No collective is involved.
 """
 
@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 #: What launchers give to all ranks of a run, and to no other run at the same time.
-_RUN = (
+_RUN_VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
     "TORCHELASTIC_RUN_ID",
@@ -31,13 +31,13 @@ _hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
 
 
 def run_id() -> list[object]:
-    """Ranks that no launcher has named are taken to be the children of one process."""
-    names = [os.environ.get(name) for name in _RUN]
+    """Return what identifies this run. Without a launcher, its ranks are the children of one process."""
+    names = [os.environ.get(name) for name in _RUN_VARIABLES]
     return [os.getuid(), names if any(names[1:]) else os.getppid()]
 
 
 class Host:
-    """Holds a name. Guests wait until it has served or refused them, or is gone."""
+    """The process that holds a name. Clients wait until it has served or refused them, or is gone."""
 
     def __init__(self, listener: socket.socket) -> None:
         self._listener, self._pid = listener, os.getpid()
@@ -46,16 +46,16 @@ class Host:
         _hosts.add(self)
 
     def serve(self, files: list[int]) -> None:
-        """Takes over the descriptors, and gives them to every guest until `close`."""
+        """Take over the descriptors, and give them to every client until `close`."""
         self._files = files
         # Those who wait already do not depend on this process living any longer.
         self._answer(wait=False)
-        # A late guest must not need this process's main thread, which may be in a barrier waiting for it.
+        # A late client must not need this process's main thread, which may be in a barrier waiting for it.
         self._thread = threading.Thread(target=self._keep_answering, name="cachedata-sharing", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
-        """Guests who still wait are sent away with no files."""
+        """Give up the name. Clients that still wait get no files."""
         if os.getpid() != self._pid:
             return
         if self._thread is None:
@@ -80,14 +80,14 @@ class Host:
         with suppress(OSError):
             self._listener.setblocking(wait)
             while True:
-                guest, _ = self._listener.accept()
-                with guest, suppress(OSError):
-                    if _is_ours(guest):
-                        socket.send_fds(guest, [b"."], self._files)
+                client, _ = self._listener.accept()
+                with client, suppress(OSError):
+                    if _is_same_user(client):
+                        socket.send_fds(client, [b"."], self._files)
 
 
 def claim(name: str) -> Host | None:
-    """None if someone else has the name."""
+    """Take a name, or return None if another process has it."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(_address(name))
@@ -99,22 +99,22 @@ def claim(name: str) -> Host | None:
 
 
 def meet(name: str, before_waiting: Callable[[], None]) -> Host | list[int]:
-    """The first to come is the host. The others get its files, or none if they have to do without."""
+    """Become the host if the name is free. Otherwise return the host's files, or none if it gives none."""
     for _ in range(_ATTEMPTS):
         if host := claim(name):
             return host
-        # If the host has died, one of its guests takes its place.
-        with socket.socket(socket.AF_UNIX) as guest, suppress(OSError):
-            guest.settimeout(_QUIET_SECONDS)
-            guest.connect(_address(name))
-            if not _is_ours(guest):
+        # If the host has died, one of its clients takes over.
+        with socket.socket(socket.AF_UNIX) as client, suppress(OSError):
+            client.settimeout(_QUIET_SECONDS)
+            client.connect(_address(name))
+            if not _is_same_user(client):
                 break
             try:
-                guest.recv(1, socket.MSG_PEEK)
+                client.recv(1, socket.MSG_PEEK)
             except TimeoutError:
                 before_waiting()
-            guest.settimeout(None)
-            answer, files, *_ = socket.recv_fds(guest, 1, _MOST_FILES)
+            client.settimeout(None)
+            answer, files, *_ = socket.recv_fds(client, 1, _MOST_FILES)
             for file in files:
                 os.set_inheritable(file, False)
             if answer:
@@ -127,14 +127,14 @@ def _address(name: str) -> str:
     return f"\0cachedata-{name}"
 
 
-def _is_ours(connection: socket.socket) -> bool:
-    """An abstract socket has no permissions, so each side checks that the other is the same user."""
+def _is_same_user(connection: socket.socket) -> bool:
+    """Return whether the other side is the same user. An abstract socket has no permissions to ensure it."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
     return struct.unpack("iII", credentials)[1] == os.geteuid()
 
 
 def _forget_hosts() -> None:
-    """A worker that kept the socket would keep guests waiting after its parent's death."""
+    """Close a forked child's copies of the sockets, which would keep clients waiting if its parent died."""
     for host in list(_hosts):
         host._release()
 
