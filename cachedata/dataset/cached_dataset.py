@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self, SupportsIndex
 
@@ -18,6 +17,7 @@ from ..builder.options import Options
 from ..builder.placing import placed
 from ..errors import CacheError, CacheWarning
 from ..runtime import pickling
+from ..runtime.log import log_ignored
 from ..runtime.progress import say
 from ..tracing.copies import shallow_copy, transform_reading
 from .explanation import FOR_LABELS, Explanation
@@ -123,9 +123,11 @@ class CachedDataset(Wrapping, Dataset[Any]):
     def __len__(self) -> int:
         # Samplers, schedulers and progress bars ask before the epoch starts.
         self._follow_original()
-        resized = False
-        with suppress(Exception):  # The cache outlives a source that has been closed.
+        try:
             resized = len(self._wrapped) != self._source_length
+        except Exception:  # The cache outlives a source that has been closed.
+            log_ignored("asking the source for its length")
+            resized = False
         if resized and get_worker_info() is None:
             self._for_epoch()
         return self._pipeline.length

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import ChainMap
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
@@ -16,6 +16,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
+
+from .log import ignoring_errors
 
 _Ints = tuple[int, ...]
 _state = threading.local()
@@ -43,7 +45,7 @@ def dumps_for_cluster(value: Any) -> bytes:
 def needs_packing(value: Any) -> bool:
     """Return whether a value refers to a function or a class that another process could not import."""
     finder = _LocalCodeFinder()
-    with _packing(), suppress(Exception):  # The real pickler will say what is wrong.
+    with _packing(), ignoring_errors("looking for local code"):  # The real pickler will say what is wrong.
         finder.dump(value)
     return finder.found
 

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..errors import CacheError
 from . import pickling
+from .log import ignoring_errors
 from .platform import forks
 
 
@@ -176,14 +177,13 @@ def _start_worker(worker: int) -> None:
 def _picklable_copy(error: BaseException | None) -> BaseException | None:
     if error is None:
         return None
-    try:
+    with ignoring_errors("pickling a worker's exception"):
         copy = pickle.loads(pickle.dumps(error))
         # Once Dask is imported, tblib pickles these too. The frames that it makes up for them lead to those
         # of whoever unpickles, which would keep the workers' queues open.
         copy.__traceback__ = copy.__cause__ = copy.__context__ = None
-    except Exception:
-        return None
-    return copy
+        return copy
+    return None
 
 
 def _unchanged(result: Any) -> Any:

@@ -9,6 +9,7 @@ import stat
 import sys
 from contextlib import suppress
 
+from ..log import log_ignored
 from .files import reopen
 
 #: macOS can fork too, but its system libraries then crash.
@@ -28,8 +29,11 @@ def fork() -> int:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             start_worker()
-        except BaseException:  # The child must never return into its parent's code.
-            os._exit(1)
+        except BaseException:
+            try:
+                log_ignored("setting up a forked child")
+            finally:  # The child must never return into its parent's code.
+                os._exit(1)
     return child
 
 
