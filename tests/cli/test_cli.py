@@ -41,15 +41,14 @@ def quick(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("source", ["mine.py:ready", "mine:make", "mine.py:wrapped"])
 def test_json(capsys, source):
-    assert (
-        main(["bench", source, "--json", "--batch-size", "8", "--device", "cpu", "--backend", "memory"]) == 0
-    )
+    options = "--json", "--batch-size", "8", "--device", "cpu", "--backend", "memory"
+    assert main(["bench", source, *options]) == 0
     result = json.loads(capsys.readouterr().out)
-    stock, ours = result["stock"], result["cachedata"]
+    theirs, ours = result["stock"], result["cachedata"]
     assert (result["samples"], result["batch_size"], result["device"]) == (30, 8, "cpu")
-    assert result["ratio"] == pytest.approx(ours["samples_per_second"] / stock["samples_per_second"])
+    assert result["ratio"] == pytest.approx(ours["samples_per_second"] / theirs["samples_per_second"])
     assert 30 * 12 * 14 * 3 <= result["cache_bytes"] < 30 * 12 * 14 * 4
-    assert min(stock["peak_memory_bytes"], ours["peak_memory_bytes"]) > 10**7
+    assert min(theirs["peak_memory_bytes"], ours["peak_memory_bytes"]) > 10**7
 
 
 def test_a_folder(capsys, folder):
@@ -60,8 +59,9 @@ def test_a_folder(capsys, folder):
 
 
 def test_without_a_source_it_says_what_it_made(capsys):
-    assert main(["bench"]) == 0
-    assert "12 synthetic JPEGs" in capsys.readouterr().out
+    assert main(["bench", "--backend", "lmdb"]) == 0
+    out = capsys.readouterr().out
+    assert "12 synthetic JPEGs" in out and "(lmdb)" in out
 
 
 @pytest.mark.parametrize(("build", "ours", "epoch"), [(0.5, 1, 1), (18, 1, 2), (19, 1, 3), (1, 10, None)])
@@ -80,7 +80,7 @@ def test_break_even(build, ours, epoch):
         (["mine.py:number"], "not a dataset"),
         (["mine.py:broken"], "mine.py, line 9): ZeroDivisionError"),
         (["mine.py:empty"], "no samples"),
-        (["mine.py:ragged"], "stock loader cannot load"),
+        (["mine.py:ragged"], "PyTorch's DataLoader cannot load"),
         (["--device", "gpu"], "not a device"),
     ],
 )

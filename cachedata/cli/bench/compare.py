@@ -48,11 +48,12 @@ def compare(
         return loader(data.DataLoader, dataset, workers, pin_memory=target.type == "cuda")
 
     # First, so that neither the cache nor the kernels count toward the memory of PyTorch's DataLoader.
-    _say("Finding the stock loader's best worker count...")
+    _say("Finding the best worker count for PyTorch's DataLoader...")
     try:
         torch_workers = _best_workers(torch_loader, target)
     except Exception as error:
-        raise CacheError(f"The stock loader cannot load {name}: {type(error).__name__}: {error}") from error
+        problem = f"{type(error).__name__}: {error}"
+        raise CacheError(f"PyTorch's DataLoader cannot load {name}: {problem}") from error
     torch_memory = peak_memory(torch_loader(torch_workers), target, _MOST / 2)
 
     start = time.perf_counter()

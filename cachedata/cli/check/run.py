@@ -122,12 +122,12 @@ def _try_loader(
 
     ours = shuffled(DataLoader, cached(), device=device, resident=resident)
     batches, order = list(ours), list(shuffled(data.DataLoader, range(len(dataset))))
-    _compare([indices for _, indices in batches], order, device, 0, 0, "the stock loader's order")
+    _compare([indices for _, indices in batches], order, device, 0, 0, "the order of PyTorch's DataLoader")
     if any(step.startswith("Random") for step in cached().explain().live):
         with mock.patch.dict(os.environ, CACHEDATA_KERNELS="torch"):
             expected, whose = next(iter(shuffled(DataLoader, cached(), device="cpu"))), "the torch ops'"
     else:
-        expected, whose = next(iter(shuffled(data.DataLoader, dataset))), "the stock loader's"
+        expected, whose = next(iter(shuffled(data.DataLoader, dataset))), "those of PyTorch's DataLoader"
     _compare(batches[0], expected, device, _NORMALIZED_LEVEL, _WORKLOAD_OUTLIERS, whose)
     del batches
     return samples_per_second(ours, device, _SECONDS, 10 * _SECONDS)

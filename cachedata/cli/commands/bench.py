@@ -16,8 +16,8 @@ def register(commands: Commands) -> None:
         commands,
         "bench",
         run,
-        "compare with the stock DataLoader",
-        "Times the stock DataLoader, at its best worker count, and cachedata on one dataset. "
+        "compare with PyTorch's DataLoader",
+        "Times PyTorch's DataLoader, at its best worker count, and cachedata on one dataset. "
         "An image folder is given RandomResizedCrop(224), a flip, ToTensor and Normalize.",
     )
     help = f"{source.HELP}; left out, JPEGs made for the purpose"
