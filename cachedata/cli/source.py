@@ -29,9 +29,7 @@ def load_source(source: str, folder_transform: Callable[[Any], Any] | None) -> t
         from .folder import image_folder
 
         return image_folder(source, folder_transform)
-    dataset, name = _import_object(
-        source, f"{source!r} is not a folder, and names no object. SOURCE is {HELP}."
-    )
+    dataset, name = _look_up(source, f"{source!r} is not a folder, and names no object. SOURCE is {HELP}.")
     if isinstance(dataset, type) or (callable(dataset) and not hasattr(dataset, "__getitem__")):
         with _reporting_errors(f"Calling {name}()"):
             dataset = dataset()
@@ -56,9 +54,7 @@ def load_with_transform(source: str, transform: str | None) -> tuple[Any, Any, l
 
 
 def load_transform(text: str) -> Any:
-    transform, name = _import_object(
-        text, f"--transform is {text!r}. Write it as module:name or file.py:name."
-    )
+    transform, name = _look_up(text, f"--transform is {text!r}. Write it as module:name or file.py:name.")
     if isinstance(transform, type) or (inspect.isfunction(transform) and not _takes_a_sample(transform)):
         with _reporting_errors(f"Calling {name}()"):
             transform = transform()
@@ -74,16 +70,15 @@ def _takes_a_sample(function: Callable[..., Any]) -> bool:
     return any(parameter.default is parameter.empty for parameter in parameters)
 
 
-def _import_object(text: str, usage_error: str) -> tuple[Any, str]:
-    location, _, name = text.rpartition(":")
-    if not location or not name.isidentifier():
+def _look_up(text: str, usage_error: str) -> tuple[Any, str]:
+    """Import `module:name` or `file.py:name`, and return the object with its name."""
+    where, _, name = text.rpartition(":")
+    if not where or not name.isidentifier():
         raise CacheError(usage_error)
-    with _reporting_errors(f"Importing {location}"):
-        module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
+    with _reporting_errors(f"Importing {where}"):
+        module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
     if not hasattr(module, name):
-        raise CacheError(
-            f"{location} has no {name!r} at its top level. Name something that is defined there."
-        )
+        raise CacheError(f"{where} has no {name!r} at its top level. Name something that is defined there.")
     return getattr(module, name), name
 
 

@@ -14,7 +14,7 @@ _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionErro
 
 
 def pack_extras(image: Image.Image) -> bytes:
-    """Return the palette and `info` as JSON, or b"" if there are none. Values of unusual types become None."""
+    """Return the palette and `info` as JSON, or b"" without any. Values of unusual types become None."""
     palette = [image.palette.mode, image.getpalette(image.palette.mode)] if image.palette else None
     if not palette and not image.info:
         return b""

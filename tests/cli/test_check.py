@@ -31,29 +31,26 @@ def narrow(monkeypatch, *names):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_everything_passes_and_every_primitive_is_tried(capsys, monkeypatch, device):
-    edits, edit = [], Lowering.edit
-    monkeypatch.setattr(Lowering, "edit", lambda self, one: (edits.append(one), edit(self, one)))
+    applied, apply = [], Lowering.edit
+    monkeypatch.setattr(Lowering, "edit", lambda self, op: (applied.append(op), apply(self, op)))
     code, result = main(["check", "--json", "--device", device]), json.loads(capsys.readouterr().out)
     (report,) = result["devices"]
     assert [check for check in report["checks"] if not check["passed"]] == []
-    assert (code, result["passed"], report["kernels"]) == (
-        0,
-        True,
-        "numba" if device == "cpu" else "fused CUDA",
-    )
+    assert (code, result["passed"]) == (0, True)
+    assert report["kernels"] == ("numba" if device == "cpu" else "fused CUDA")
     assert torch.__version__.startswith(result["versions"]["torch"])
     assert all(check["samples_per_second"] > 0 for check in report["checks"] if "loader" in check["name"])
-    assert set(map(type, edits)) == set(InPlaceOp.__subclasses__())
-    assert {one.interpolation for one in edits if type(one) is Warp} == set(Interpolation)
-    ops = {op for one in edits if type(one) is Colour for op in one.numbers[..., 0].flat}
+    assert set(map(type, applied)) == set(InPlaceOp.__subclasses__())
+    assert {one.interpolation for one in applied if type(one) is Warp} == set(Interpolation)
+    ops = {op for one in applied if type(one) is Colour for op in one.numbers[..., 0].flat}
     assert ops == set(Op) - {Op.SOLARIZE_ADD}, "torchvision has every operation but timm's"
 
 
 def test_a_wrong_kernel_and_an_error_are_reported_and_the_rest_goes_on(capsys, monkeypatch):
-    def prepare(images, edit, right=fused.prepare_edit):
-        if type(edit) is Warp:
+    def prepare(images, op, right=fused.prepare_edit):
+        if type(op) is Warp:
             raise OSError("no room")
-        return (lambda first, last: None) if type(edit) is Blur else right(images, edit)
+        return (lambda first, last: None) if type(op) is Blur else right(images, op)
 
     narrow(monkeypatch, "blur", "bilinear warp", "hue")
     monkeypatch.setattr(fused, "prepare_edit", prepare)

@@ -61,11 +61,11 @@ def test_any_pipeline(data, module, kind, channels):
         module.RandomRotation(20),
         module.RandomOrder([module.RandomInvert()] * 2),
     ]
-    steps = data.draw(
-        st.lists(moves(module) | resizes(module) | st.sampled_from(others), min_size=1, max_size=4)
-    )
-    place = data.draw(st.integers(0, len(steps) + 1))
-    steps[place:place] = tail(module, kind, channels) if place <= len(steps) else []
+    any_step = moves(module) | resizes(module) | st.sampled_from(others)
+    steps = data.draw(st.lists(any_step, min_size=1, max_size=4))
+    position = data.draw(st.integers(0, len(steps) + 1))
+    if position <= len(steps):
+        steps[position:position] = tail(module, kind, channels)
     nested = module.Compose([module.Compose(steps[:2]), *steps[2:]])
     dataset = Listed([as_kind(pixels(*shape, channels), kind) for shape in shapes], nested, float)
     try:
@@ -184,11 +184,11 @@ def test_a_local_class_in_samples():
     assert_same_samples(cache(dataset, num_workers=2), dataset)
 
 
-@pytest.mark.parametrize("place", [0, 37])
-def test_an_unsupported_type_names_its_field(place):
+@pytest.mark.parametrize("position", [0, 37])
+def test_an_unsupported_type_names_its_field(position):
     items = [{"meta": [1, "x"]} for _ in range(80)]
-    items[place]["meta"][1] = {3}
-    with pytest.raises(CacheError, match=rf"sample {place} .*\[0\]\['meta'\]\[1\] of the sample is a set"):
+    items[position]["meta"][1] = {3}
+    with pytest.raises(CacheError, match=rf"sample {position} .*\[0\]\['meta'\]\[1\] of the sample is a set"):
         cache(Listed(items))
 
 
@@ -236,12 +236,11 @@ def test_an_argument_edited_in_place_and_returned():
 @pytest.mark.parametrize("make", [lambda x: (x, 1), lambda x: [x, 1], lambda x: Pair(x, 1), lambda x: x])
 @pytest.mark.parametrize("own", [v1.CenterCrop(11), v1.RandomVerticalFlip()])
 def test_transform_argument_goes_after_the_datasets_own(make, own):
-    items = pictures()
-    cached = cache(Custom(lambda self, i: make(self.transform(self.items[i])), items, own), augmentation())
-    truth = Custom(
-        lambda self, i: make(self.transform(self.items[i])), items, v1.Compose([own, augmentation()])
-    )
-    assert_same_samples(cached, truth)
+    def dataset(transform):
+        return Custom(lambda self, i: make(self.transform(self.items[i])), pictures(), transform)
+
+    cached = cache(dataset(own), augmentation())
+    assert_same_samples(cached, dataset(v1.Compose([own, augmentation()])))
     assert "per sample" not in str(cached.explain())
 
 
@@ -282,7 +281,7 @@ def test_copies_outlive_the_original(duplicate):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_wrapping_changes_nothing(workers):
-    """Not the dataset's attributes, not its memory under in-place steps, and not the RNG streams."""
+    """The dataset's attributes, its memory under in-place steps, and the RNG streams stay as they were."""
     items = pictures(kind="float")
     steps = v1.Compose([v1.Normalize([0.5], [0.5], inplace=True), v1.RandomErasing(1, inplace=True)])
     dataset = Listed([item.clone() for item in items], steps)

@@ -26,13 +26,13 @@ from tests.support.common import (
 )
 from tests.tracing.test_joint import Views
 
-#: Has an entry for each trip to a source.
+#: Has an entry for each read of a source.
 READS = deque()
 SHAPES = {}
 
 
 def shape(cached, live):
-    """Registers what makes a dataset, with the names of its cached steps and its first live one."""
+    """Register a function that makes a dataset, with the names of its cached steps and its first live one."""
     return lambda make: SHAPES.setdefault(make.__name__, (make, cached, live))
 
 
@@ -51,7 +51,7 @@ def resized():
 
 
 class Plain:
-    """It does not inherit from torch's class, and keeps its attributes under any names."""
+    """A dataset that does not inherit from torch's class, and keeps its attributes under any names."""
 
     def __init__(self, **attributes):
         self.items = Source(pictures(8))
@@ -131,7 +131,7 @@ def views(folder):
 
 
 class Coco(datasets.CocoDetection):
-    """Without pycocotools."""
+    """A CocoDetection that needs no pycocotools."""
 
     def __init__(self, transforms):
         datasets.VisionDataset.__init__(self, "", transforms)

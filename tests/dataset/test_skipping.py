@@ -25,7 +25,7 @@ from tests.support.common import (
 )
 from tests.support.disk import Logged, builds, every_store, lasting, on_read
 
-#: Probes, a whole shard, and one that only the build meets.
+#: Probes, a whole shard, and one that only the build reads.
 BROKEN = [0, *range(16, 24), 37, 63]
 KEPT = [index for index in range(64) if index not in BROKEN]
 
@@ -49,9 +49,8 @@ def test_they_are_left_out_and_listed(dataset, tmp_path, kind, workers, capsys):
         cached = lasting(dataset, tmp_path / "root", kind, on_error="skip", num_workers=workers)
         assert_same_samples(cached, Subset(dataset, KEPT))
         skipped = cached.explain().skipped
-        assert [(entry.index, entry.file) for entry in skipped] == [
-            (n, dataset.samples[n][0]) for n in BROKEN
-        ]
+        listed = [(entry.index, entry.file) for entry in skipped]
+        assert listed == [(n, dataset.samples[n][0]) for n in BROKEN]
         assert "cannot identify image file" in skipped[0].error
         for text in (capsys.readouterr().err, str(cached.explain())):
             assert "left out 11 unreadable samples" in text
@@ -126,7 +125,7 @@ def test_a_fault_in_the_transform_is_not_skipped():
         cache([{1} if index == 37 else 1 for index in range(80)], on_error="skip")
 
 
-def test_a_sample_that_only_fails_with_a_stand_in_is_not_skipped():
+def test_a_sample_that_only_fails_with_a_placeholder_is_not_skipped():
     def getitem(self, index):
         result = self.transform(self.items[index])
         return {float: result}[type(result)] if index == 37 else result

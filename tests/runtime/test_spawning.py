@@ -47,7 +47,7 @@ def test_a_notebooks_definitions_under_spawn(ours, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "__main__", notebook)
     exec(NOTEBOOK, vars(notebook))
     cached = cache(notebook.dataset, path=tmp_path if ours else None)
-    # The stock loader sends batches back by itself, so they must be of classes that it can pickle.
+    # PyTorch's DataLoader sends batches back by itself, so they must be of classes that it can pickle.
     make, collate = (loader, lambda samples: samples) if ours else (torch.utils.data.DataLoader, images_of)
     context = "spawn" if ours else "forkserver"
     batches = make(cached, 3, num_workers=1, multiprocessing_context=context, collate_fn=collate)

@@ -1,1 +1,1 @@
-"""Measurements of cachedata against PyTorch's DataLoader, for `cachedata bench` and the scripts in benchmarks/."""
+"""Measurements of cachedata against PyTorch's DataLoader, for `cachedata bench` and benchmarks/."""

@@ -22,7 +22,7 @@ _SLACK = 0.02
 
 
 def normalizations(dataset: Any) -> list[Normalization]:
-    """Return the mean and deviation of each step that has them: torchvision's, albumentations' or the user's."""
+    """Return the mean and std of each step that has them: torchvision's, albumentations' or the user's."""
     found = []
     for step in filter(callable, reachable(dataset)):
         own = own_dict(step) or {}

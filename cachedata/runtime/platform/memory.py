@@ -5,6 +5,7 @@ import mmap
 import os
 import resource
 import weakref
+from typing import Any
 
 # Python's mmap cannot choose an address, and keeps a descriptor open for each file.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -18,7 +19,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _READ_AHEAD_STEP = 128 << 10
 
 
-def reserve(size: int) -> ctypes.Array[ctypes.c_uint8]:
+def reserve(size: int) -> Any:  # A ctypes array, which numpy's stubs do not accept as a buffer.
     """Return a read-only buffer to map files into. They are unmapped when it is collected."""
     address = _map(None, size, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
     buffer = (ctypes.c_uint8 * size).from_address(address)
