@@ -14,6 +14,7 @@ from figures import spread
 from cachedata import CachedDataset, DataLoader
 from cachedata.cli.bench.measure import samples_per_second
 from cachedata.kernels import runner
+from cachedata.kernels.primitives import Window
 
 
 def speed(loader, seconds, cores):
@@ -26,13 +27,13 @@ def speed(loader, seconds, cores):
 
 
 def python_time(loader, seconds):
-    """Microseconds for a batch whose kernels never run. Nearly all of that holds the GIL."""
+    """Return the microseconds for a batch whose kernels never run. Nearly all of that holds the GIL."""
     with patch.object(runner.Runner, "share", lambda *arguments: []):
         return loader.batch_size / speed(loader, seconds, 1) * 1e6
 
 
 def pass_times(loader):
-    """Microseconds for a sample in each pass, all on this thread."""
+    """Return the microseconds for a sample in each pass, all on this thread."""
     times, run = Counter(), runner._run
 
     def timed(kernel, name):
@@ -57,8 +58,9 @@ def pass_times(loader):
 
 
 def _name(work):
-    name = type(work).__name__.lower()
-    return name if name != "window" else "resample" if work.filter else "copy and finish"
+    if isinstance(work, Window):
+        return "resample" if work.filter else "copy and finish"
+    return type(work).__name__.lower()
 
 
 def row(name, loader, rounds, seconds):

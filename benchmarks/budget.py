@@ -1,4 +1,4 @@
-"""The train workload under `max_bytes` and `short_side`, against the best stock loader."""
+"""The train workload under `max_bytes` and `short_side`, against PyTorch's DataLoader at its best."""
 
 import statistics
 import tempfile
@@ -17,7 +17,7 @@ _BATCH = workloads.BATCH_SIZES["train"]
 _CPU = torch.device("cpu")
 
 
-def best_stock(dataset):
+def best_torch_loader(dataset):
     loaders = [
         data.DataLoader(dataset, _BATCH, True, num_workers=workers, persistent_workers=workers > 0)
         for workers in sorted({0, machine.cores() // 2, machine.cores()})
@@ -46,9 +46,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         workloads.write_folder(folder, options)
         dataset = workloads.dataset("train", folder)
-        stock = best_stock(dataset)
-        base = f"Stock, {stock.num_workers} workers"
-        loaders, sizes = {base: stock}, {base: ""}
+        theirs = best_torch_loader(dataset)
+        base = f"PyTorch's DataLoader, {theirs.num_workers} workers"
+        loaders, sizes = {base: theirs}, {base: ""}
         for name, cached in caches(dataset).items():
             loaders[name] = cachedata.DataLoader(cached, _BATCH, True, device=_CPU)
             sizes[name] = format_bytes(cached.explain().nbytes)
@@ -62,7 +62,7 @@ def main():
         (name, sizes[name], spread(each), times(statistics.median(each) / usual))
         for name, each in rates.items()
     ]
-    print(table(("", "Cache", "Samples a second", "Against stock"), rows))
+    print(table(("", "Cache", "Samples a second", "Against PyTorch's DataLoader"), rows))
 
 
 if __name__ == "__main__":

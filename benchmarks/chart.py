@@ -15,7 +15,7 @@ TITLES = {
     "train": "JPEGs, resized crop",
     "heavy": "JPEGs, TrivialAugment",
 }
-NAMES, PANEL, BAR, TOP, ROW = 128, 196, 110, 50, 21
+NAMES, PANEL, BAR, TOP, ROW = 140, 196, 110, 50, 21
 # An image cannot know its page's colours, so these have a contrast of about 4:1 on white and on near-black.
 TEXT, PEER, OURS = "#777d86", "#8b949e", "#2f7de1"
 

@@ -10,9 +10,9 @@ def table(head, rows):
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
 
 
-def spread(values, form=",.0f", centre=statistics.median):
-    """The centre, then the least and the most."""
-    middle, least, most = (format(pick(values), form) for pick in (centre, min, max))
+def spread(values, spec=",.0f", centre=statistics.median):
+    """Format the centre, then the least and the most."""
+    middle, least, most = (format(pick(values), spec) for pick in (centre, min, max))
     return f"{middle} ({least}\N{EN DASH}{most})"
 
 

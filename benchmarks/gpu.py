@@ -1,5 +1,6 @@
 """Checks a GPU, runs the CUDA tests, then measures loading and training. It downloads nothing."""
 
+import itertools
 import json
 import os
 import statistics
@@ -23,13 +24,13 @@ from cachedata.runtime import machine
 
 START = time.perf_counter()
 DEVICE = torch.device("cuda", 0)
-WAYS = {"resident": True, "streamed": False}
+MODES = {"resident": True, "streamed": False}
 #: Seconds for each batch size. Small batches keep the host busy and not the GPU, and that is noisier.
 TRAINING = {64: 45, 256: 10}
 KERNELS = {"fused": "numba", "torch ops": "torch"}
 
 
-def stock_loader(dataset, batch_size):
+def torch_loader(dataset, batch_size):
     return data.DataLoader(
         dataset, batch_size, True, num_workers=machine.cores(), pin_memory=True, persistent_workers=True
     )
@@ -45,7 +46,7 @@ def summary(values):
 
 
 def copy_rate():
-    """Bytes a second from pinned memory to the GPU."""
+    """Return the bytes a second from pinned memory to the GPU."""
     host, rates = torch.ones(1 << 28, dtype=torch.uint8).pin_memory(), []
     for _ in range(9):
         start = time.perf_counter()
@@ -56,12 +57,15 @@ def copy_rate():
 
 
 def work_of(loader):
-    """For each batch of an epoch: kernels and copies, the GPU's time in kernels, and the bytes uploaded."""
+    """Return the mean for a batch of kernels and copies, the GPU's time in kernels, and bytes uploaded."""
     uploaded, upload = [], streams.upload
+
+    def counted(tensor, device):
+        uploaded.append(tensor.nbytes)
+        return upload(tensor, device)
+
     with (
-        patch.object(
-            streams, "upload", lambda tensor, to: (uploaded.append(tensor.nbytes), upload(tensor, to))[1]
-        ),
+        patch.object(streams, "upload", counted),
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile,
     ):
         samples_per_second(loader, DEVICE, 0, 10)
@@ -74,36 +78,37 @@ def work_of(loader):
 
 
 def loading(name, dataset, cached, options):
-    """Yields a row for each loader, and the loader, whose work is counted once all timing is over."""
+    """Yield a row for each loader, and the loader, whose work is counted once all timing is over."""
     batch_size = workloads.BATCH_SIZES[name]
-    loaders = {("stock", None): stock_loader(dataset, batch_size)}
+    loaders = {("stock", None): torch_loader(dataset, batch_size)}
     for kernels in KERNELS:
-        loaders |= {(way, kernels): our_loader(cached, batch_size, resident=on) for way, on in WAYS.items()}
+        for mode, resident in MODES.items():
+            loaders[mode, kernels] = our_loader(cached, batch_size, resident=resident)
     if options.dali:
         from contenders import dali_gpu
 
-        loaders |= {(way, None): loader for way, loader in dali_gpu.loaders(name, dataset, DEVICE)}
+        loaders |= {(mode, None): loader for mode, loader in dali_gpu.loaders(name, dataset, DEVICE)}
     rates = {key: [] for key in loaders}
     for _ in range(1 + options.rounds):
-        for (way, kernels), loader in loaders.items():
+        for (mode, kernels), loader in loaders.items():
             with patch.dict("os.environ", CACHEDATA_KERNELS=KERNELS.get(kernels, "")):
-                rates[way, kernels].append(samples_per_second(loader, DEVICE, 0.3, 2))
-    stock = statistics.median(rates["stock", None][1:])
-    for (way, kernels), (_, *warm) in rates.items():
-        row = {"workload": name, "loader": way, **summary(warm), "ratio": statistics.median(warm) / stock}
-        yield (row, None) if kernels is None else ({**row, "kernels": kernels}, loaders[way, kernels])
+                rates[mode, kernels].append(samples_per_second(loader, DEVICE, 0.3, 2))
+    baseline = statistics.median(rates["stock", None][1:])
+    for (mode, kernels), (_, *warm) in rates.items():
+        row = {"workload": name, "loader": mode, **summary(warm), "ratio": statistics.median(warm) / baseline}
+        yield (row, None) if kernels is None else ({**row, "kernels": kernels}, loaders[mode, kernels])
 
 
 def training(name, cached, batch_size, seconds):
-    """Whole epochs of SGD under bfloat16 autocast, channels last. The feeds take turns for `seconds`."""
+    """Time whole epochs of SGD under bfloat16 autocast, channels last. Loaders take turns for `seconds`."""
     model = getattr(models, name)(num_classes=10).to(DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.001, 0.9)
     format = {"memory_format": torch.channels_last}
-    feeds = {way: our_loader(cached, batch_size, resident=on, **format) for way, on in WAYS.items()}
-    feeds = {"one batch": [next(iter(feeds["streamed"]))] * len(feeds["streamed"]), **feeds}
+    loaders = {mode: our_loader(cached, batch_size, resident=on, **format) for mode, on in MODES.items()}
+    loaders = {"one batch": [next(iter(loaders["streamed"]))] * len(loaders["streamed"]), **loaders}
 
     def milliseconds_per_step(batches):
-        """In all, and inside the loader."""
+        """Return the time of a whole step, and the part of it inside the loader."""
         start = asked = time.perf_counter()
         waited = 0
         for images, labels in batches:
@@ -117,23 +122,25 @@ def training(name, cached, batch_size, seconds):
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / len(batches) * 1000, waited / len(batches) * 1000
 
-    for batches in feeds.values():
+    for batches in loaders.values():
         milliseconds_per_step(batches)
-    times, end = {way: [] for way in feeds}, time.perf_counter() + seconds
+    times, end = {mode: [] for mode in loaders}, time.perf_counter() + seconds
     while (rounds := len(times["streamed"])) < 3 or time.perf_counter() < end:
-        for way in list(feeds)[rounds % 3 :] + list(feeds)[: rounds % 3]:
-            times[way].append(milliseconds_per_step(feeds[way]))
-    for way, runs in times.items():
+        for mode in list(loaders)[rounds % 3 :] + list(loaders)[: rounds % 3]:
+            times[mode].append(milliseconds_per_step(loaders[mode]))
+    for mode, runs in times.items():
         slower = [100 * (ours[0] / best[0] - 1) for ours, best in zip(runs, times["one batch"], strict=True)]
         step, in_loader = map(statistics.median, zip(*runs, strict=True))
-        row = {"model": name, "batch": batch_size, "loader": way, "rounds": rounds, "ms": step}
+        row = {"model": name, "batch": batch_size, "loader": mode, "rounds": rounds, "ms": step}
         yield {**row, "ms_in_loader": in_loader, "percent_slower": summary(slower)}
 
 
+def _rounded(number):
+    return round(number, 2 if number < 999 else None)
+
+
 def report(row):
-    rounded = json.loads(
-        json.dumps(row), parse_float=lambda text: round(float(text), 2 if float(text) < 999 else None)
-    )
+    rounded = json.loads(json.dumps(row), parse_float=lambda x: _rounded(float(x)))
     print(json.dumps({"at_seconds": round(time.perf_counter() - START), **rounded}), flush=True)
 
 
@@ -150,8 +157,8 @@ def main():
     if not options.no_tests:
         tests = ["pytest", "-q", "-m", "cuda", "-n", str(min(8, machine.cores())), "--disable-warnings"]
         for command in (["cachedata", "check"], tests):
-            place, variables = Path(__file__).parent.parent, {**os.environ, "OMP_NUM_THREADS": "1"}
-            if subprocess.run([sys.executable, "-m", *command], cwd=place, env=variables).returncode:
+            root, variables = Path(__file__).parent.parent, {**os.environ, "OMP_NUM_THREADS": "1"}
+            if subprocess.run([sys.executable, "-m", *command], cwd=root, env=variables).returncode:
                 raise SystemExit(f"{command[0]} failed, so nothing was measured.")
     warnings.filterwarnings("ignore", module="torch.profiler")
     bus = copy_rate()
@@ -165,9 +172,10 @@ def main():
             cached = CachedDataset(dataset, progress=False)
             for row, loader in loading(name, dataset, cached, options):
                 report(row)
-                rows += [(row, loader)] * (loader is not None)
-            for model in options.models if name == "train" else ():
-                for batch_size, seconds in TRAINING.items():
+                if loader is not None:
+                    rows.append((row, loader))
+            if name == "train":
+                for model, (batch_size, seconds) in itertools.product(options.models, TRAINING.items()):
                     for row in training(model, cached, batch_size, seconds):
                         report(row)
         # Last, because the profiler leaves every later launch slower.
@@ -175,9 +183,8 @@ def main():
             with patch.dict("os.environ", CACHEDATA_KERNELS=KERNELS[row["kernels"]]):
                 work = work_of(loader)
             share = row["median"] / loader.batch_size * work["uploaded_bytes"] / bus
-            report(
-                {key: row[key] for key in ("workload", "loader", "kernels")} | work | {"share_of_bus": share}
-            )
+            names = {key: row[key] for key in ("workload", "loader", "kernels")}
+            report({**names, **work, "share_of_bus": share})
 
 
 if __name__ == "__main__":

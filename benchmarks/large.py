@@ -82,7 +82,7 @@ def counts(options, scratch):
 
 
 def costs(dataset, store, scratch):
-    """Seconds to build, to open and for an epoch; and the bytes that the opened cache holds."""
+    """Return the seconds to build, to open and for an epoch, and the bytes that the opened cache holds."""
     with tempfile.TemporaryDirectory(dir=scratch) as root:
         cache, build = timed(cached, dataset, store, root)
         before, opening = private_memory(), 0
@@ -101,7 +101,7 @@ def private_memory():
 
 
 def drop(files):
-    """Takes just these files out of the page cache. Nobody may have them mapped."""
+    """Take just these files out of the page cache. Nobody may have them mapped."""
     for path in files:
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -123,12 +123,12 @@ def sequential(files):
 
 
 def in_workers(dataset, size):
-    """A `collate_fn` makes workers start. This one sends little back, so that the disk is the limit."""
+    # A `collate_fn` makes workers start. This one sends little back, so that the disk is the limit.
     return DataLoader(dataset, size, True, num_workers=machine.cores(), collate_fn=len, device="cpu")
 
 
 def own_sampler(dataset, size):
-    """One that may not be read early."""
+    """Return a loader whose sampler may not be read ahead."""
     return DataLoader(dataset, size, sampler=np.random.permutation(len(dataset)).tolist(), device="cpu")
 
 
@@ -142,7 +142,7 @@ WAYS = {
 
 
 def cold_and_warm(root, files, transform, size, way, fits):
-    """The seconds of two epochs. "faults" is our loader without reading ahead."""
+    """Return the seconds of two epochs. "faults" is our loader without reading ahead."""
     unaided = patch.object(ReadAhead, "is_wanted", lambda self: False) if way == "faults" else nullcontext()
     # Unless it `fits`, the cache is read as on a machine that has no room for it.
     with unaided, nullcontext() if fits else patch.object(limits, "free_memory", lambda: 0):
@@ -161,9 +161,8 @@ def streaming(options, scratch):
         crop = transforms.Compose([transforms.RandomCrop(224), transforms.PILToTensor()])
         transform, size = train_transform() if options.workload == "train" else crop, 64
     count = int(options.gigabytes * 1e9 / np.mean([np.asarray(image).nbytes for image in images]))
-    epoch(
-        DataLoader(cached(Repeated(images, size, stochastic(transform)), "memory", None), size, device="cpu")
-    )
+    warm_up = cached(Repeated(images, size, stochastic(transform)), "memory", None)
+    epoch(DataLoader(warm_up, size, device="cpu"))
     for store in options.stores or ("lmdb", "zarr"):
         root = scratch / f"{store}-{count}"
         in_new_process(lambda *given: len(cached(*given)), Repeated(images, count), store, root)

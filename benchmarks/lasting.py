@@ -33,9 +33,8 @@ def epochs(options, scratch):
         loaders, notes = {}, {}
         for store, settings in {"memory": {}, **STORES}.items():
             start = time.perf_counter()
-            cached = CachedDataset(
-                dataset, path=scratch / name / store if settings else None, progress=False, **settings
-            )
+            path = scratch / name / store if settings else None
+            cached = CachedDataset(dataset, path=path, progress=False, **settings)
             seconds = time.perf_counter() - start
             notes[store] = f", built in {seconds:.1f} s, {format_bytes(cached.explain().nbytes)}"
             loaders[store] = DataLoader(cached, size, shuffle=True, device="cpu")
@@ -49,11 +48,9 @@ def epochs(options, scratch):
         medians = {store: statistics.median(runs[1:]) for store, runs in rates.items()}
         for store, runs in rates.items():
             share, gain = (medians[store] / medians[other] for other in ("memory", "stock"))
-            ratios = f"{share:.0%} of memory, {gain:.1f}x stock"
-            print(
-                f"{name}, {store}: {spread(runs[1:], ',.0f')} samples/s, {ratios}{notes.get(store, '')}",
-                flush=True,
-            )
+            ratios = f"{share:.0%} of memory, {gain:.1f}x PyTorch's DataLoader"
+            note = notes.get(store, "")
+            print(f"{name}, {store}: {spread(runs[1:])} samples/s, {ratios}{note}", flush=True)
 
 
 def reopening(options, scratch):
@@ -81,7 +78,7 @@ def wrap_folder(folder, root, backend):
 
 
 class Generated:
-    """Holds nothing for each sample, so any growth in memory is the builder's."""
+    """A dataset that holds nothing for each sample, so any growth in memory is the builder's."""
 
     def __init__(self, count):
         self.count = count
@@ -117,7 +114,7 @@ def build(count, scratch, backend):
 
 
 def in_new_process(function, *arguments):
-    """Forked before anything was cached, so each run starts as a script does after its imports."""
+    """Call a function in a fork. Nothing is cached here, so it starts as a script does after its imports."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=lambda: sender.send(function(*arguments)))
@@ -136,9 +133,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=list(parts), default=list(parts))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--files", type=int, default=100_000, help="for reopening")
-    parser.add_argument(
-        "--samples", type=int, default=20_000, help="for scaling, which also takes ten times that"
-    )
+    parser.add_argument("--samples", type=int, default=20_000, help="for scaling, with ten times that too")
     options = parser.parse_args()
     for name, part in parts.items():
         if name in options.parts:

@@ -1,4 +1,4 @@
-"""The workloads through the stock loader, each peer that is installed, cachedata and the limit, in turns."""
+"""The workloads through PyTorch's DataLoader, each installed peer, cachedata and the limit, in turns."""
 
 import contextlib
 import importlib.metadata
@@ -18,8 +18,8 @@ import numpy as np
 import workloads
 from contenders import CONTENDERS
 from contenders.common import CORES, Data
+from contenders.process import ContenderProcess
 from contenders.report import as_markdown
-from contenders.ring import Corner
 from torchvision.transforms import Compose
 
 NAMES = ["small", "eval", "train", "heavy"]
@@ -31,13 +31,9 @@ def parse():
     parser.set_defaults(images=1000)
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.6, help="of a run; a setting's trial takes half")
-    parser.add_argument(
-        "--data", type=Path, help="a folder in which to keep the JPEGs and stores for next time"
-    )
-    parser.add_argument(
-        "--settings", type=Path, help="an earlier run's JSON, whose settings replace the trials"
-    )
+    parser.add_argument("--seconds", type=float, default=0.6, help="of a run; trying a setting takes half")
+    parser.add_argument("--data", type=Path, help="a folder that keeps the JPEGs and stores for next time")
+    parser.add_argument("--settings", type=Path, help="an earlier run's JSON, whose settings are used again")
     parser.add_argument("--json", default="build/peers.json", help="where to save the figures")
     options = parser.parse_args()
     if options.rounds < 1 or options.images < 64:
@@ -46,7 +42,7 @@ def parse():
 
 
 def jpegs_in(folder, options):
-    """Writes them, unless an earlier run did."""
+    """Return the folder of JPEGs, after writing them unless an earlier run did."""
     note, jpegs = folder / "jpegs.json", folder / "jpegs"
     wanted = {"images": options.images, "photos": [photo.name for photo in options.photos or ()]}
     if not jpegs.exists():
@@ -67,10 +63,10 @@ def load(folder, options):
             images = dataset.data
         else:
             dataset.samples[:] = [(file, index) for index, (file, _) in enumerate(dataset.samples)]
-            kind = name == "eval"
-            if kind not in decoded:
-                decoded[kind] = decode(dataset, dataset.transform.transforms[:2] if kind else [])
-            images = decoded[kind]
+            is_eval = name == "eval"
+            if is_eval not in decoded:
+                decoded[is_eval] = decode(dataset, dataset.transform.transforms[:2] if is_eval else [])
+            images = decoded[is_eval]
         datasets[name] = Data(name, dataset, images, folder)
     return datasets
 
@@ -87,19 +83,19 @@ def installed(package):
         return False
 
 
-def contest(name, corners, options):
+def measure(name, processes, options):
     earlier = json.loads(options.settings.read_text())["workloads"].get(name, {}) if options.settings else {}
     entries = {}
-    for key, corner in corners.items():
+    for key, process in processes.items():
         start = time.perf_counter()
-        entries[key] = corner.ask("prepare", name, options.seconds / 2, earlier.get(key, {}).get("setting"))
+        entries[key] = process.ask("prepare", name, options.seconds / 2, earlier.get(key, {}).get("setting"))
         outcome = next(iter(entries[key].values()))
         print(f"{name}, {key}: {outcome} ({time.perf_counter() - start:.0f} s)", file=sys.stderr)
     os.sync()  # Or the stores would be written back during the runs.
-    keys = [key for key in corners if "setting" in entries[key]]
+    keys = [key for key in processes if "setting" in entries[key]]
     for turn in range(options.rounds):
         for key in keys[:: -1 if turn % 2 else 1]:  # There and back, so that a drift favours nobody.
-            answer = corners[key].ask("run", options.seconds)
+            answer = processes[key].ask("run", options.seconds)
             if "rate" in answer:
                 entries[key].setdefault("runs", []).append(answer["rate"])
             else:
@@ -112,9 +108,8 @@ def machine():
     for name in VERSIONS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    models = [
-        line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")
-    ]
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line for line in lines if line.startswith("model name")]
     processor = models[0].partition(": ")[2] if models else platform.machine()
     return {"cores": CORES, "processor": processor, "versions": versions}
 
@@ -123,21 +118,16 @@ def main():
     options = parse()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stopped contenders cannot end themselves.
     absent = [key for key in options.contenders if not installed(CONTENDERS[key].package)]
-    results = {
-        **machine(),
-        "images": options.images,
-        "rounds": options.rounds,
-        "absent": absent,
-        "workloads": {},
-    }
+    results = dict(machine(), images=options.images, rounds=options.rounds, absent=absent, workloads={})
     with contextlib.ExitStack() as stack:
         folder = options.data or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.mkdir(parents=True, exist_ok=True)
-        datasets, corners = load(folder, options), {}
+        datasets, processes = load(folder, options), {}
         for key in (key for key in CONTENDERS if key in options.contenders and key not in absent):
-            corners[key] = stack.enter_context(contextlib.closing(Corner(CONTENDERS[key], datasets)))
+            processes[key] = ContenderProcess(CONTENDERS[key], datasets)
+            stack.callback(processes[key].close)
         for name in options.workloads:
-            results["workloads"][name] = contest(name, corners, options)
+            results["workloads"][name] = measure(name, processes, options)
             figures.save(results, options.json)
     print(as_markdown(results))
     return any("failed" in entry for each in results["workloads"].values() for entry in each.values())

@@ -1,4 +1,4 @@
-"""A cache under the stock loader, as accelerate and the Hugging Face Trainer run it, against no cache."""
+"""A cache under PyTorch's DataLoader, as accelerate and Hugging Face's Trainer run it, against none."""
 
 import statistics
 import tempfile
@@ -48,16 +48,14 @@ def main():
         workloads.write_folder(folder, options)
         for name in options.workloads:
             each = loaders(workloads.dataset(name, folder), workloads.BATCH_SIZES[name])
-            rates = {kind: [] for kind in each}
+            rates = {label: [] for label in each}
             for _ in range(options.rounds + 1):  # In turns, so that a busy spell slows all alike.
-                for kind, loader in each.items():
-                    rates[kind].append(samples_per_second(loader, torch.device("cpu"), 0.5, 1.5))
-            best = max(statistics.median(rates[kind][1:]) for kind in each if kind.startswith("no cache"))
+                for label, loader in each.items():
+                    rates[label].append(samples_per_second(loader, torch.device("cpu"), 0.5, 1.5))
+            best = max(statistics.median(rates[label][1:]) for label in each if label.startswith("no cache"))
             print(f"{name}: samples a second, and times the best without a cache")
-            for kind, (_, *warm) in rates.items():
-                print(
-                    f"  {kind:18} {spread(warm, ',.0f'):32} {spread([rate / best for rate in warm], '.1f')}"
-                )
+            for label, (_, *warm) in rates.items():
+                print(f"  {label:18} {spread(warm):32} {spread([rate / best for rate in warm], '.1f')}")
 
 
 if __name__ == "__main__":

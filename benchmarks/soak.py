@@ -26,12 +26,12 @@ WORKERS = {
 
 
 def in_use():
-    """Summed over this process and its children. Only the objects are counted after a collection."""
-    looks = []
+    """Return what this process and its children use. Only the objects are counted after a collection."""
+    readings = []
     for _ in range(3):  # A thread outlives its join() by a moment.
         time.sleep(0.02)
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        looks.append(
+        readings.append(
             {
                 "memory": sum(process.memory_info().rss for process in family),
                 "threads": sum(process.num_threads() for process in family),
@@ -40,13 +40,12 @@ def in_use():
             }
         )
     gc.collect()
-    return {name: min(look[name] for look in looks) for name in looks[0]} | {
-        "objects": sys.getallocatedblocks()
-    }
+    least = {name: min(reading[name] for reading in readings) for name in readings[0]}
+    return {**least, "objects": sys.getallocatedblocks()}
 
 
 def run_epoch(epoch, train, validate):
-    """Of five epochs, four end early or without asking past their last batch."""
+    """Run one epoch. Of every five, four end early or without asking past their last batch."""
     way, stop = epoch % 5, epoch % len(train)
     if way == 4:  # As Lightning does it.
         batches = iter(train)
@@ -67,24 +66,24 @@ def run_epoch(epoch, train, validate):
 
 
 def soak(train, validate, epochs=500):
-    """What is in use once the run has settled, and at its end. `validate` is called with the epoch."""
-    looks = []
+    """Return what is in use once the run has settled, and at its end. `validate` is given the epoch."""
+    readings = []
     for epoch in range(1, epochs + 1):
         run_epoch(epoch, train, validate)
         if epoch in (SETTLED, epochs):
-            looks.append(in_use())
-    return looks
+            readings.append(in_use())
+    return readings
 
 
 def unbatched(image):
-    """No rule covers this step, so it gives the workers something to do."""
+    """Do nothing. No rule covers this step, so it gives the workers something to run."""
     return image
 
 
 def datasets(count, workers):
     steps = [transforms.Lambda(unbatched)] if workers else []
     crop, flip = transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()
-    train, held_out = with_tail(crop, *steps, flip), with_tail(*[flip] * len(steps), *steps)
+    train, held_out = with_tail(crop, *steps, flip), with_tail(flip, *steps) if workers else with_tail()
     return workloads.Small(train, count), workloads.Small(held_out, count // 4)
 
 

@@ -1,4 +1,4 @@
-"""Warm epochs and build time against the best stock loader, on the standard workloads."""
+"""Warm epochs and build time against PyTorch's DataLoader at its best, on the standard workloads."""
 
 import json
 import tempfile

@@ -26,7 +26,7 @@ AUGMENT = transforms.Compose([transforms.RandomCrop(28, padding=2), transforms.R
 
 
 class Fashion(data.Dataset):
-    """Held and served as torchvision's FashionMNIST does it, but read from the gzipped files."""
+    """Fashion-MNIST, held and served as torchvision does it, but read from the gzipped files."""
 
     def __init__(self, folder, part, count, transform):
         def read(kind, header):
@@ -63,23 +63,22 @@ class Learner:
 
     @torch.no_grad()
     def accuracy(self, batches):
-        return (
-            torch.cat([self.model(images).argmax(1) == labels for images, labels in batches]).float().mean()
-        )
+        correct = [self.model(images).argmax(1) == labels for images, labels in batches]
+        return torch.cat(correct).float().mean()
 
 
-def ours(dataset):
+def our_loader(dataset):
     cached = cachedata.CachedDataset(dataset, progress=False)
     return cachedata.DataLoader(cached, BATCH_SIZE, shuffle=True, device="cpu")
 
 
-def stock(workers):
+def torch_loader(workers):
     options = {"shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
     return lambda dataset: data.DataLoader(dataset, BATCH_SIZE, **options)
 
 
 def train(make_loader, dataset, width, epochs, threads, seed=0):
-    """The seconds from having the dataset to having the trained model, and that model."""
+    """Return the seconds from having the dataset to having the trained model, and that model."""
     torch.manual_seed(seed)
     torch.set_num_threads(threads)
     learner = Learner(width, epochs * -(-len(dataset) // BATCH_SIZE))
@@ -91,21 +90,24 @@ def train(make_loader, dataset, width, epochs, threads, seed=0):
     return time.perf_counter() - start, learner
 
 
-def best_stock(dataset, width, samples):
-    """The fastest count of workers, and of the model's threads, which compete with them for the cores."""
+def best_counts(dataset, width, samples):
+    """Return the fastest counts of workers and of the model's threads, which compete for the cores."""
     cores, part = machine.cores(), data.Subset(dataset, range(min(samples, len(dataset))))
     fewer = max(1, cores // 2)
     choices = sorted({(0, cores), (fewer, fewer), (fewer, cores), (cores, fewer), (cores, cores)})
-    return min(choices, key=lambda choice: train(stock(choice[0]), part, width, 1, choice[1])[0])
+    return min(choices, key=lambda choice: train(torch_loader(choice[0]), part, width, 1, choice[1])[0])
 
 
-def compare(dataset, held_out, width, epochs, seeds, trial):
+def compare(dataset, held_out, width, epochs, seeds, tuning_samples):
     warm_up = data.Subset(dataset, range(2 * BATCH_SIZE))
-    train(ours, warm_up, width, 1, machine.cores())  # Loads torch's kernels and ours, or compiles them.
-    workers, threads = best_stock(dataset, width, trial)
+    train(our_loader, warm_up, width, 1, machine.cores())  # Loads torch's kernels and ours, or compiles them.
+    workers, threads = best_counts(dataset, width, tuning_samples)
     sides = {
-        f"Stock (workers: {workers}, model's threads: {threads})": (stock(workers), threads),
-        f"cachedata (model's threads: {machine.cores()})": (ours, machine.cores()),
+        f"PyTorch's DataLoader (workers: {workers}, model's threads: {threads})": (
+            torch_loader(workers),
+            threads,
+        ),
+        f"cachedata (model's threads: {machine.cores()})": (our_loader, machine.cores()),
     }
     results = {name: {"seconds": [], "accuracy": []} for name in sides}
     for seed, (name, (make_loader, threads)) in itertools.product(range(seeds), sides.items()):
@@ -118,16 +120,16 @@ def compare(dataset, held_out, width, epochs, seeds, trial):
 
 
 def interference(dataset, width, pairs):
-    """Milliseconds a step, in the model and in all, for epochs that take turns with one of ready batches."""
+    """Time a step in ms, in the model and in all, in epochs that take turns with ones of ready batches."""
     torch.set_num_threads(machine.cores())
-    loader = ours(dataset)
-    feeds = {"Ready batches": list(loader), "cachedata": loader}
+    loader = our_loader(dataset)
+    sources = {"Ready batches": list(loader), "cachedata": loader}
     learner = Learner(width, 2 * (pairs + 1) * len(loader))
-    results = {name: {"model": [], "all": []} for name in feeds}
+    results = {name: {"model": [], "all": []} for name in sources}
     for turn in range(pairs + 1):
-        for name in list(feeds)[:: -1 if turn % 2 else 1]:
+        for name in list(sources)[:: -1 if turn % 2 else 1]:
             start, in_model = time.perf_counter(), 0.0
-            for batch in feeds[name]:
+            for batch in sources[name]:
                 before = time.perf_counter()
                 learner.step(*batch)
                 in_model += time.perf_counter() - before
@@ -150,12 +152,11 @@ def runs_table(results):
 
 def steps_table(results):
     rows = []
-    for model, feeds in results.items():
-        ready, fed = feeds.values()
+    for model, sources in results.items():
+        ready, fed = sources.values()
         paired = (np.divide(fed[part], ready[part]).tolist() for part in ("model", "all"))
-        rows.append(
-            [model, figures.spread(ready["model"], ".1f"), *(figures.spread(x, ".2f") for x in paired)]
-        )
+        ratios = (figures.spread(values, ".2f") for values in paired)
+        rows.append([model, figures.spread(ready["model"], ".1f"), *ratios])
     head = "Model", "Step on ready batches, ms", "Under our loader, times that", "With the time in `next()`"
     return figures.table(head, rows)
 
@@ -193,7 +194,7 @@ def threads(options):
 
 
 def no_gain(options):
-    """One pass, so that nothing is read twice, over samples that need no decoding and no augmentation."""
+    """Time one pass, so that nothing is read twice, over samples that need no decoding or augmentation."""
     images = Fashion(options.folder, "train", options.samples // 4, None)
     tensors = data.TensorDataset(torch.from_numpy(images.data)[:, None] / 255, torch.tensor(images.targets))
     results = compare(tensors, None, 16, 1, options.seeds, 4096)

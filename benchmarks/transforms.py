@@ -102,10 +102,8 @@ def measure(name, dataset, options):
     runs = [[seconds_each(batches, options.seconds) for batches in loaders] for _ in range(options.rounds)]
     theirs, ours = (1e6 * statistics.median(times) for times in zip(*runs, strict=True))
     ratios = sorted(a / b for a, b in runs)
-    spread = f"({ratios[0]:.1f} to {ratios[-1]:.1f})"
-    print(
-        f"  {name:26} {theirs:7.0f} us {ours:7.1f} us {statistics.median(ratios):6.1f}x {spread}", flush=True
-    )
+    spread = f"{statistics.median(ratios):6.1f}x ({ratios[0]:.1f} to {ratios[-1]:.1f})"
+    print(f"  {name:26} {theirs:7.0f} us {ours:7.1f} us {spread}", flush=True)
 
 
 if __name__ == "__main__":

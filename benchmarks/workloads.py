@@ -13,16 +13,8 @@ from torchvision.transforms import v2
 
 from cachedata.cli.bench.workloads import clouds, train_transform, with_tail, write_jpegs
 
-BATCH_SIZES = {
-    "small": 256,
-    "eval": 64,
-    "train": 64,
-    "jitter": 64,
-    "heavy": 64,
-    "timm": 64,
-    "simclr": 64,
-    "segmentation": 64,
-}
+_FROM_JPEGS = "eval", "train", "jitter", "heavy", "timm", "simclr", "segmentation"
+BATCH_SIZES = {"small": 256, **dict.fromkeys(_FROM_JPEGS, 64)}
 
 
 class Small(Dataset):
@@ -71,10 +63,8 @@ def _mask_file(image_file):
 def _write_masks(folder):
     for file in Path(folder).glob("*/*.jpg"):
         image = Image.open(file).convert("L")
-        regions = (
-            image.reduce(32).resize(image.size, Image.Resampling.BILINEAR).point(lambda level: level // 13)
-        )
-        regions.save(_mask_file(file), "PNG")
+        blurred = image.reduce(32).resize(image.size, Image.Resampling.BILINEAR)
+        blurred.point(lambda level: level // 13).save(_mask_file(file), "PNG")
 
 
 def simclr_view():

@@ -21,8 +21,8 @@ def train(model, loader, rate):
 
 
 dataset = image_folder(sys.argv[1])
-stock = DataLoader(dataset, batch_size=64, shuffle=True)
+torch_loader = DataLoader(dataset, batch_size=64, shuffle=True)
 model = network(len(dataset.classes)).to("cuda" if torch.cuda.is_available() else "cpu")
 for rate in (1e-3, 3e-4, 1e-4):  # Only the first call builds the cache.
-    stats = train(model, stock, rate)
+    stats = train(model, torch_loader, rate)
 print(stats)

@@ -1,6 +1,6 @@
 """The contenders of peers.py.
 
-Each module has `settings(data)`, which yields the ways to run one workload that are worth a trial, or raises
+Each module has `settings(data)`, which yields the ways to run one workload that are worth trying, or raises
 `Unsupported`. Its `DIFFERS` says, by workload, where it does not compute what torchvision does.
 """
 
@@ -17,7 +17,7 @@ class Contender(NamedTuple):
 
 
 CONTENDERS = {
-    "stock": Contender("Stock DataLoader", "stock"),
+    "stock": Contender("PyTorch's DataLoader", "stock"),
     "monai": Contender("MONAI", "monai", "monai", "pip install monai"),
     "kornia": Contender("Kornia", "kornia", "kornia", "pip install kornia"),
     "dali": Contender("DALI", "dali", "nvidia.dali", "pip install nvidia-dali-cuda130"),

@@ -46,7 +46,7 @@ def settings(data):
 
 
 def _normalize_into(out, levels):
-    """ToTensor and Normalize for uint8 CHW or NCHW, with no memory taken."""
+    """Apply ToTensor and Normalize to uint8 CHW or NCHW, without allocating."""
     return out.copy_(levels).mul_(_SCALE).add_(_SHIFT)
 
 

@@ -1,4 +1,4 @@
-"""Sees that a contender really does the workload. A label is its sample's index."""
+"""The check that a contender really does the workload. A label is its sample's index."""
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ def _check_crops(levels, sources):
 
 
 def _check_colours(levels, sources):
-    """A random crop has much the colour of its whole image, even after most of a policy's operations."""
+    # A random crop has much the colour of its whole image, even after most of a policy's operations.
     ours, theirs = levels.mean((1, 2)), np.array([source[::8, ::8].mean((0, 1)) for source in sources])
     if np.corrcoef((ours - ours.mean(0)).ravel(), (theirs - theirs.mean(0)).ravel())[0, 1] < 0.3:
         raise Wrong("its images do not resemble their samples")

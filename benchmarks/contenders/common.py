@@ -30,7 +30,7 @@ class Setting(NamedTuple):
     #: Runs an epoch of about this many batches. No work may start before the call, or outlast the last batch.
     epoch: Callable[[int], Iterable]
     #: How many batches are made side by side. An epoch has a multiple of that, so that no worker idles.
-    lanes: int = 1
+    parallel: int = 1
 
 
 @dataclass
@@ -52,14 +52,14 @@ class Data:
         return 32 if self.name == "small" else 224
 
     def order(self, batches):
-        """Shuffled passes over the samples, cut into that many batches of indices."""
+        """Return shuffled passes over the samples, cut into that many batches of indices."""
         count, random = batches * self.batch_size, np.random.default_rng()
         passes = [random.permutation(len(self.images)) for _ in range(-(-count // len(self.images)))]
         return np.concatenate(passes)[:count].reshape(batches, -1)
 
 
 def through_loader(label, data, dataset, workers, cls=torch.utils.data.DataLoader, whole=False, **options):
-    """A setting for a DataLoader. With `whole`, the dataset is given the indices of a whole batch."""
+    """Return a setting for a DataLoader. With `whole`, the dataset is given the indices of a whole batch."""
     order = []
     sampling = {"sampler": order, "batch_size": None} if whole else {"batch_sampler": order}
     loader = cls(dataset, num_workers=workers, persistent_workers=workers > 0, **sampling, **options)
@@ -73,7 +73,7 @@ def through_loader(label, data, dataset, workers, cls=torch.utils.data.DataLoade
 
 
 def random_resized_crop(image):
-    """v2's, for a CHW view of HWC bytes. v2 itself misses ATen's channels-last path for a crop."""
+    """Crop a CHW view of HWC bytes as v2 does. v2 itself misses ATen's channels-last path for a crop."""
     box = _CROP.make_params([image])
     crop = image.permute(1, 2, 0).narrow(0, box["top"], box["height"]).narrow(1, box["left"], box["width"])
     return interpolate(crop[None].permute(0, 3, 1, 2), _CROP.size, mode="bilinear", antialias=True)[0]

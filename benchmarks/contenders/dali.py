@@ -54,12 +54,12 @@ def _graph(source, name, side, layout):
 
 
 def augmented(images, name, side, layout, cropped=False):
-    """On the device that the images are on. `cropped` says that the decoder has drawn the box."""
+    """Add a workload's steps, on the images' device. `cropped` says that the decoder has drawn the box."""
     interpolation = types.INTERP_CUBIC if name == "timm" else types.INTERP_LINEAR
     window = {} if name == "eval" else {"mirror": fn.random.coin_flip()}
     if name == "small":
-        place = partial(fn.random.uniform, values=[step / 8 for step in range(9)])
-        window.update(crop=(side, side), crop_pos_x=place(), crop_pos_y=place())
+        offset = partial(fn.random.uniform, values=[step / 8 for step in range(9)])
+        window.update(crop=(side, side), crop_pos_x=offset(), crop_pos_y=offset())
     elif cropped:
         images = fn.resize(images, size=(side, side), interp_type=interpolation, antialias=True)
     elif name != "eval":

@@ -14,7 +14,7 @@ BATCH_SIZE, SIDE = 64, 224
 
 
 def loaders(name, dataset, device):
-    """For an ImageFolder of a workload with a random resized crop."""
+    """Yield DALI's loaders for an ImageFolder, if the workload has a random resized crop."""
     if name not in ("train", "heavy", "timm"):
         return
     files = [file for file, _ in dataset.samples]
@@ -25,12 +25,12 @@ def loaders(name, dataset, device):
         jpegs, _ = fn.readers.file(files=files, random_shuffle=True)
         return fn.decoders.image_random_crop(jpegs, device="mixed", random_area=(0.08, 1.0), num_attempts=10)
 
-    def from_memory(images, place):
+    def from_memory(images, location):
         @do_not_convert
         def source():
             return [images[index] for index in np.random.randint(len(images), size=BATCH_SIZE).tolist()]
 
-        options = {"no_copy": True, "layout": "HWC", "dtype": types.UINT8, "device": place}
+        options = {"no_copy": True, "layout": "HWC", "dtype": types.UINT8, "device": location}
         return lambda: fn.external_source(source, batch=True, **options).gpu()
 
     host = from_memory([image.numpy() for image in decoded], "cpu")
@@ -41,7 +41,7 @@ def loaders(name, dataset, device):
 
 
 class Loader:
-    """What `samples_per_second` needs. The pipeline never ends, so an epoch has no start to pay for."""
+    """A loader for `samples_per_second`. The pipeline never ends, so an epoch has no start to pay for."""
 
     batch_size, pin_memory = BATCH_SIZE, False
 

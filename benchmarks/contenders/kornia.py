@@ -30,9 +30,8 @@ def settings(data):
     images = data.images
     if data.name in DIFFERS:
         images = [Image.fromarray(image).resize((500, 375), Image.Resampling.NEAREST) for image in images]
-    images = torch.from_numpy(
-        np.stack([np.asarray(image).transpose(2, 0, 1) for image in images])
-    ).contiguous()
+    planar = [np.asarray(image).transpose(2, 0, 1) for image in images]
+    images = torch.from_numpy(np.stack(planar)).contiguous()
     for label, steps, piece in _pipelines(data):
         for workers in (0, CORES):
             batches = Batches(images, steps, piece)

@@ -15,7 +15,7 @@ DIFFERS = {}
 
 
 class Load(Transform):
-    """MONAI caches the results of its own Transforms, up to the first other callable."""
+    """A MONAI Transform, since MONAI caches the results of those, up to the first other callable."""
 
     def __init__(self, images, convert):
         self.images, self.convert = images, convert
@@ -26,16 +26,16 @@ class Load(Transform):
 
 def settings(data):
     set_track_meta(False)
-    for kind, convert, live in _pipelines(data):
+    for label, convert, live in _pipelines(data):
         steps = [Load(data.images, convert), *([_on_image(live)] if live else [])]
         options = {"copy_cache": False, "as_contiguous": False, "progress": False, "num_workers": CORES}
         cached = CacheDataset(range(len(data.images)), Compose(steps, map_items=False), **options)
         plain = {"collate_fn": torch.utils.data.default_collate}
-        yield through_loader(f"{kind}, {CORES} workers", data, cached, CORES, DataLoader, **plain)
-        yield through_loader(f"{kind}, ThreadDataLoader", data, cached, 0, ThreadDataLoader, **plain)
+        yield through_loader(f"{label}, {CORES} workers", data, cached, CORES, DataLoader, **plain)
+        yield through_loader(f"{label}, ThreadDataLoader", data, cached, 0, ThreadDataLoader, **plain)
         threads = {"use_thread_workers": True, **plain}
         yield through_loader(
-            f"{kind}, {CORES} thread workers", data, cached, CORES, ThreadDataLoader, **threads
+            f"{label}, {CORES} thread workers", data, cached, CORES, ThreadDataLoader, **threads
         )
 
 

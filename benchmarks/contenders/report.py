@@ -44,12 +44,12 @@ def as_markdown(results):
 
 
 def ratios(rates):
-    def against(key, form=figures.times):
-        return form(rates["memory"] / rates[key]) if {"memory", key} <= rates.keys() else _NONE
+    def against(key, formatter=figures.times):
+        return formatter(rates["memory"] / rates[key]) if {"memory", key} <= rates.keys() else _NONE
 
     peer = max((key for key in rates if CONTENDERS[key].package), key=rates.get, default=None)
     return {
-        "Against stock": against("stock"),
+        "Against PyTorch's DataLoader": against("stock"),
         "Against the fastest peer library": against(peer) + (f" ({CONTENDERS[peer].title})" if peer else ""),
         "Against torch ops by hand": against("hand"),
         "Share of the limit": against("limit", "{:.0%}".format),

@@ -1,4 +1,4 @@
-"""Torch's DataLoader on the dataset as it is, with persistent workers."""
+"""PyTorch's DataLoader on the dataset as it is, with persistent workers."""
 
 from .common import CORES, through_loader
 

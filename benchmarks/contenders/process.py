@@ -15,11 +15,11 @@ import warnings
 from .check import check
 from .common import Unsupported
 
-#: If the runner-up comes this close to the best setting, both get a second trial.
+#: If the runner-up comes this close to the best setting, both are tried again.
 _CLOSE = 0.8
 
 
-class Corner:
+class ContenderProcess:
     """The driver's handle on a contender."""
 
     def __init__(self, contender, datasets):
@@ -32,7 +32,7 @@ class Corner:
         self._signal(signal.SIGSTOP)
 
     def ask(self, method, *arguments):
-        """The answer of that method of `Runner`. Any failure is a dict with "failed"."""
+        """Return the result of a method of `Runner` in the process. Any failure is a dict with "failed"."""
         self._signal(signal.SIGCONT)
         try:
             self._pipe.send((method, arguments))
@@ -73,7 +73,7 @@ def _serve(pipe, drivers_end, contender, datasets):
 
 
 def _die(failure):
-    """A loader would wait for ever for its dead thread."""
+    """End the process, since a loader would wait for ever for its dead thread."""
     traceback.print_exception(failure.exc_value)
     os._exit(1)
 
@@ -84,41 +84,42 @@ class Runner:
         self._setting = self._data = self._rate = None
 
     def prepare(self, name, seconds, only=None):
-        """Checks and tries each setting, or only the one with that label, and keeps the fastest."""
+        """Check and time each setting, or only the one with that label, and keep the fastest."""
         module = importlib.import_module(f"{__package__}.{self._contender.module}")
         self._setting, self._data = None, self._datasets[name]
         gc.unfreeze()
-        trials, kept, dense = {}, {}, {}
+        rates, kept, dense = {}, {}, {}
         for setting in module.settings(self._data, *self._contender.arguments):
             if only in (None, setting.label):
                 dense[setting.label] = self._warm_up(setting)
-                first = _timed(setting, setting.lanes)
+                first = _timed(setting, setting.parallel)
                 rate = first[0] / first[1]
-                trials[setting.label] = [rate if first[1] > seconds else self._run(setting, rate, seconds)]
+                rates[setting.label] = [rate if first[1] > seconds else self._run(setting, rate, seconds)]
                 kept[setting.label] = setting
-                best = max(map(max, trials.values()))
-                kept = {label: each for label, each in kept.items() if trials[label][0] >= _CLOSE * best}
+                best = max(map(max, rates.values()))
+                kept = {label: each for label, each in kept.items() if rates[label][0] >= _CLOSE * best}
         if not kept:
             raise LookupError(f"it has no setting called {only!r}")
-        kept = {label: kept[label] for label in sorted(kept, key=trials.get)[-2:]}
-        for label, setting in kept.items() if len(kept) > 1 else ():
-            trials[label].append(self._run(setting, trials[label][0], seconds))
-        label = max(kept, key=lambda label: sum(trials[label]))
-        self._setting, self._rate = kept[label], max(trials[label])
+        kept = {label: kept[label] for label in sorted(kept, key=rates.get)[-2:]}
+        if len(kept) > 1:
+            for label, setting in kept.items():
+                rates[label].append(self._run(setting, rates[label][0], seconds))
+        label = max(kept, key=lambda label: sum(rates[label]))
+        self._setting, self._rate = kept[label], max(rates[label])
         del kept, setting
         gc.collect()
         gc.freeze()  # A full collection after these imports takes as long as a run.
         differs = [module.DIFFERS.get(name), None if dense[label] else "Batches lie channels last in memory."]
-        return {"setting": label, "trials": trials, "differs": " ".join(filter(None, differs))}
+        return {"setting": label, "trials": rates, "differs": " ".join(filter(None, differs))}
 
     def run(self, seconds):
         self._rate = self._run(self._setting, self._rate, seconds, 2)
         return {"rate": self._rate}
 
     def _warm_up(self, setting):
-        """Returns whether batches are contiguous."""
+        """Run a few batches, check the first, and return whether it is contiguous."""
         dense = None
-        for images, labels in setting.epoch(setting.lanes):
+        for images, labels in setting.epoch(setting.parallel):
             if dense is None:
                 dense = labels is None or images.is_contiguous()  # The limit has no samples to check.
                 if labels is not None:
@@ -126,13 +127,12 @@ class Runner:
         return dense
 
     def _run(self, setting, rate, seconds, fewest_turns=1):
-        """Samples a second over epochs that are sized, from the last rate, to take about that long."""
+        """Return the samples a second over epochs that are sized, from the last rate, to last `seconds`."""
         samples = elapsed = 0
         while elapsed < 0.7 * seconds:
-            turns = max(
-                fewest_turns, round(rate * (seconds - elapsed) / self._data.batch_size / setting.lanes)
-            )
-            count, taken = _timed(setting, turns * setting.lanes)
+            batches = rate * (seconds - elapsed) / self._data.batch_size
+            turns = max(fewest_turns, round(batches / setting.parallel))
+            count, taken = _timed(setting, turns * setting.parallel)
             samples, elapsed, rate = samples + count, elapsed + taken, count / taken
         return samples / elapsed
 
