@@ -91,7 +91,7 @@ class LoaderState:
         # Lightning loads a state from an epoch that it had cut short, and then names the next.
         if state is not None and resumes and epoch_state.samplers.told <= state["told"]:
             epoch_seed = self._resume(epoch_state, state)
-            following = state.get("next", 0)
+            following = state["next"]
         else:
             self._next += resumes
             resumes, following = False, 0
@@ -154,7 +154,6 @@ class LoaderState:
 
     def load(self, state: StateSnapshot, samplers: Samplers) -> None:
         state = copy.deepcopy(state)
-        state.setdefault("branch", 0)
         samplers.restore(state["held"])
         samplers.rewind(state["sampler_epoch"], state["told"])
         # Lightning gives the first rank's state to all. Those that are seeded apart must stay apart.
@@ -166,9 +165,9 @@ class LoaderState:
                 state.update(globals=rng.packed(rng.get_globals()), globals_at_start=None)
         self._loaded, self._loaded_seed = state, state["seed"]
         self._next, self._announced = state["epoch"], state["announced"]
-        self._named, self._aligned, self._late = False, True, state.get("late")
+        self._named, self._aligned, self._late = False, True, state["late"]
         self._restored_rng = (
-            restored_rng_for(state["globals"], state.get("loader")) if follows_torch else None
+            restored_rng_for(state["globals"], state["loader"]) if follows_torch else None
         )
         if self.epoch_state is not None and self.epoch_state.epoch_seed is None:
             self.epoch_state.drawn = self.epoch_state.start = None
