@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,7 +12,6 @@ import torch
 
 from ..batching.batch import Task
 from ..errors import CacheError
-from ..introspect import tree
 from ..runtime import rng
 from ..transforms.batch_rng import combine
 from .clock import Clock
@@ -153,11 +152,11 @@ def _indices(item: Any) -> Any:
 
 
 def _size(batch: Any) -> int | None:
-    """The length of its first tensor."""
-    tensors = (leaf for _, leaf in tree.leaves(batch) if isinstance(leaf, torch.Tensor))
-    return next(
-        (len(tensor) for tensor in tensors if tensor.ndim and not tensor.is_nested and len(tensor)), None
-    )
+    """Return the length of the first tensor. It runs for every batch, so it builds no tree."""
+    if isinstance(batch, torch.Tensor):
+        return len(batch) if batch.ndim and not batch.is_nested else None
+    parts = batch.values() if isinstance(batch, Mapping) else batch if type(batch) in (list, tuple) else ()
+    return next(filter(None, map(_size, parts)), None)
 
 
 def _checksum(item: Any) -> int:
