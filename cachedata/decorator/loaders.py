@@ -24,7 +24,7 @@ def like(stock: data.DataLoader[Any], dataset: Any, before: DataLoader | None, *
     loader = DataLoader(dataset, **settings, **options, stats=before.stats)
     loader._loader_state = before._loader_state
     if before.dataset is not dataset:
-        loader._loader_state.dataset = dataset
+        loader._loader_state.set_dataset(dataset)
         loader.stats.build_seconds += getattr(dataset, "_build_seconds", 0)
     return loader
 

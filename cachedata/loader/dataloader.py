@@ -18,7 +18,7 @@ from ..kernels.runner import Runner
 from ..runtime import machine
 from ..runtime.platform import forks
 from ..runtime.processes import Workers
-from . import streams
+from . import frameworks, streams
 from .batch_splitter import ON_CPU, BatchSplitter
 from .clock import Clock, TimedRunner, timed_collate
 from .device import Device, check_device, pick_device
@@ -128,9 +128,7 @@ class DataLoader(data.DataLoader[Any]):
         if stats is None:
             cached = find_cache(dataset)[0]
             self.stats.build_seconds = 0.0 if cached is None else cached._build_seconds
-        # Lightning does not pass `stats` to a subclass, or to a loader from a hook. It does repeat these.
-        carried = [((name, getattr(self, name)), setattr) for name in ("stats", "_loader_state")]
-        vars(self)["__pl_attrs_record"] = carried + vars(self).get("__pl_attrs_record", [])
+        frameworks.carry_through_rebuilds(self, "stats", "_loader_state")
 
     def set_epoch(self, epoch: int) -> None:
         """Numbers the next epoch, and tells the sampler if it has a `set_epoch`. Epochs count from 0."""
@@ -139,13 +137,9 @@ class DataLoader(data.DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, in a few kilobytes of plain values. After a last batch, at the next epoch."""
         cached = find_cache(self.dataset)[0] is not None
-        if (samplers := Samplers(self)).heard and length_of(self) is None:
-            message = (
-                "Lightning's Trainer reads ahead in a loader that has no length, so a run resumed from this "
-                "checkpoint may miss a batch or repeat epoch 0. Give the sampler or dataset a __len__."
-            )
-            warnings.warn(message, CacheWarning, stacklevel=2)
-        return {**self._loader_state.state(samplers, self.seed, cached), "sizes": self._sizes()}
+        if (samplers := Samplers(self)).told_by_lightning and length_of(self) is None:
+            frameworks.warn_of_reading_ahead()
+        return self._loader_state.state_dict(samplers, self.seed, cached, self._sizes())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Makes the next iterator yield the batches that remained, without making those before them.
@@ -153,44 +147,31 @@ class DataLoader(data.DataLoader[Any]):
         Raises:
             CacheError: The state is not a loader's, or is from within an epoch of other batches.
         """
-        check_state(state)
-        within, sizes = state["batches"] or state["beyond"], self._sizes()
-        for name, size in state["sizes"].items():
-            if within and None not in (size, sizes[name]) and size != sizes[name]:
-                raise CacheError(
-                    f"This state is from within an epoch whose {name} was {size}, and here it is "
-                    f"{sizes[name]}. Make the loader as it was, or use a state from between two epochs."
-                )
+        within = check_state(state, self._sizes())
         if within and not self.in_order and self.num_workers > 1 and find_cache(self.dataset)[0] is None:
             message = (
                 "With in_order=False and no CachedDataset, a resumed epoch may repeat or miss a few batches."
             )
             warnings.warn(f"{message} Wrap the dataset, or pass in_order=True.", CacheWarning, stacklevel=2)
-        self._loader_state.load(state, Samplers(self))
+        self._loader_state.load_state_dict(state, Samplers(self))
 
     def __iter__(self) -> Any:
         cached, subsets = find_cache(self.dataset)
-        epoch_state = self._loader_state.open(Samplers(self), self.seed, cached is not None)
+        epoch = self._loader_state.open(Samplers(self), self.seed, cached is not None)
         if cached is not None:
-            return DataLoaderIter(
-                partial(self._start, epoch_state, cached, subsets),
-                self.__len__,
-                self._loader_state,
-                epoch_state,
-            )
-        batches = None
-        if epoch_state.seed is None and not self._loader_state.resuming:
-            # The stock loader draws and starts its workers now.
-            with self._loader_state.note_start(epoch_state):
-                batches = self._stock_iterator(epoch_state)
-        return DataLoaderIter(
-            partial(self._start_stock, epoch_state, batches), self.__len__, self._loader_state, epoch_state
-        )
+            start = partial(self._start_cached, epoch, cached, subsets)
+        else:
+            batches = None
+            if epoch.seed is None and not self._loader_state.to_resume:
+                with epoch.start_early():  # PyTorch's DataLoader draws and starts its workers now.
+                    batches = self._torch_iterator(epoch)
+            start = partial(self._start_uncached, epoch, batches)
+        return DataLoaderIter(start, self.__len__, self._loader_state, epoch)
 
     @property
     def _index_sampler(self) -> Any:
         """Torch's iterators take their indices from here."""
-        return super()._index_sampler if self._tap.epoch_state is None else self._tap
+        return super()._index_sampler if self._tap.epoch is None else self._tap
 
     @property
     def _format(self) -> Format:
@@ -200,28 +181,26 @@ class DataLoader(data.DataLoader[Any]):
         samples = None if isinstance(self.dataset, data.IterableDataset) else length_of(self.dataset)
         return {"number of samples": samples, "batch size": self.batch_size and int(self.batch_size)}
 
-    def _begin(self, epoch_state: EpochState, making: str) -> tuple[EpochSeed, bool, torch.device]:
+    def _begin(self, epoch: EpochState, making: str) -> tuple[EpochSeed, torch.device]:
         device = pick_device(self.device if self._device_now is None else self._device_now())
-        epoch_state.clock.start(making)
-        epoch_seed, resumed = self._loader_state.begin(epoch_state)
-        self.stats._add(
-            epoch_state.clock, epoch_seed.epoch, resumed=bool(epoch_state.done or epoch_state.beyond)
-        )
-        return epoch_seed, resumed, device
+        epoch.clock.start(making)
+        epoch_seed = self._loader_state.begin(epoch)
+        self.stats._add(epoch.clock, epoch_seed.epoch, resumed=bool(epoch.done or epoch.beyond))
+        return epoch_seed, device
 
-    def _start(
-        self, epoch_state: EpochState, cached: CachedDataset, subsets: list[Sequence[int]]
+    def _start_cached(
+        self, epoch: EpochState, cached: CachedDataset, subsets: list[Sequence[int]]
     ) -> Producer:
         before, asked = cached._pipeline, time.perf_counter()
         if (pipeline := cached._for_epoch()) is not before:
             self.stats.build_seconds += time.perf_counter() - asked
-        if pipeline.reads_batches and not epoch_state.samplers.batched:
+        if pipeline.reads_batches and not epoch.samplers.batched:
             pipeline = pipeline.unbatched
         self.stats._describe(pipeline, self.num_workers)
-        epoch_seed, _, device = self._begin(epoch_state, _making(pipeline))
-        samplers, clock, format = epoch_state.samplers, epoch_state.clock, self._format
+        epoch_seed, device = self._begin(epoch, _making(pipeline))
+        samplers, clock, format = epoch.samplers, epoch.clock, self._format
         key = epoch_seed.key(samplers.rank)
-        work = epoch_state.remaining(tasks(samplers.order, samplers.batched, subsets, key))
+        work = epoch.remaining(tasks(samplers.order, samplers.batched, subsets, key))
         collate: Any = self.collate_fn if samplers.batched else partial(_convert_one, self.collate_fn)
         own_collate = self.collate_fn not in (data.default_collate, data.default_convert)
         stacks, gpu = collate is data.default_collate, self._gpu_for(pipeline, device, clock)
@@ -238,12 +217,12 @@ class DataLoader(data.DataLoader[Any]):
             job = Job(self.dataset, pipeline, collate, init, only_records=not python_workers)
             idle = self._idle[1] if self.persistent_workers else None
             work = Lookahead(pipeline, work, 0)  # Tasks wait in the workers' queues, which is early enough.
-            producer = FromWorkers(job, work, runner, key, self._worker_options(workers), idle, epoch_state)
+            producer = FromWorkers(job, work, runner, key, self._worker_options(workers), idle, epoch)
             depth = depth if stacks or python_workers else 0
         else:
             join = None if not stacks else gpu.join if gpu else None if runner.defers else ON_CPU
             # Only batches that follow each other can be drawn for in one go.
-            early = 0 if epoch_state.beyond else foresight(samplers, 2 * depth) - epoch_state.done
+            early = 0 if epoch.beyond else foresight(samplers, 2 * depth) - epoch.done
             producer = Prefetcher(pipeline, work, timed_collate(collate, clock), runner, depth, early, join)
             producer = BatchSplitter(producer) if join is ON_CPU else producer
             # The user's code may refill what it has returned, so nothing is held across a call to it.
@@ -261,22 +240,20 @@ class DataLoader(data.DataLoader[Any]):
             return DevicePrefetcher(producer, pack, depth if runner.defers else 0, clock, stage)
         return producer
 
-    def _start_stock(self, epoch_state: EpochState, batches: Any) -> Producer:
+    def _start_uncached(self, epoch: EpochState, batches: Any) -> Producer:
         self.stats._describe(None, self.num_workers)
         # A state that was loaded since `iter()` has taken the place of the start that was noted there.
-        batches = None if epoch_state.start is None else batches
-        _, resumed, device = self._begin(epoch_state, "dataset")
+        batches = None if epoch.start is None else batches
+        _, device = self._begin(epoch, "dataset")
         iterable = isinstance(self.dataset, data.IterableDataset)
         if batches is None:
-            with epoch_state.order_stream if resumed else epoch_state.data_stream:
-                batches = self._stock_iterator(epoch_state)
-                if iterable and epoch_state.done:
-                    read_past(batches, epoch_state.done)
-            if epoch_state.joins_data_stream:
-                epoch_state.order_stream = epoch_state.data_stream
-        epoch_state.length = length_of(self)
-        runner, clock = Runner(self._buffers, machine.cores()), epoch_state.clock
-        producer = TorchIterator(batches, epoch_state.data_stream, runner)
+            with epoch.making_torch_iterator():
+                batches = self._torch_iterator(epoch)
+                if iterable and epoch.done:
+                    read_past(batches, epoch.done)
+        epoch.set_length(length_of(self))
+        runner, clock = Runner(self._buffers, machine.cores()), epoch.clock
+        producer = TorchIterator(batches, epoch.data_stream, runner)
         # Never ahead: that would change the order in which the dataset and the trainer draw random numbers.
         if gpu := self._gpu_for(None, device, clock):
             fresh = self.pin_memory and self.num_workers > 0
@@ -288,12 +265,12 @@ class DataLoader(data.DataLoader[Any]):
             return producer
         return DevicePrefetcher(producer, pack, 0, clock, "device")
 
-    def _stock_iterator(self, epoch_state: EpochState) -> Any:
-        self._tap.epoch_state = None if isinstance(self.dataset, data.IterableDataset) else epoch_state
+    def _torch_iterator(self, epoch: EpochState) -> Any:
+        self._tap.epoch = None if isinstance(self.dataset, data.IterableDataset) else epoch
         try:
             return super().__iter__()
         finally:
-            self._tap.epoch_state = None
+            self._tap.epoch = None
 
     def _gpu_for(self, pipeline: Pipeline | None, device: torch.device, clock: Clock) -> Gpu | None:
         key = pipeline, device, self.resident

@@ -1,9 +1,9 @@
-"""One pass over a loader: what decides its batches, and which of them have been handed over."""
+"""One pass over a loader: what decides its batches, and which of them have been delivered."""
 
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,16 +12,24 @@ import torch
 
 from ..batching.batch import Task
 from ..errors import CacheError
-from ..runtime import rng
+from ..runtime import machine, rng
 from ..transforms.batch_rng import combine
 from .clock import Clock
+from .restored_rng import GlobalRNG
 from .samplers import Samplers
 
+StateDict = dict[str, Any]
 _END = object()
+_OTHER_ORDER = (
+    "This epoch cannot be resumed: the sampler does not repeat the batches that came before the state "
+    "was saved.\nMake the loader with the sampler and the number of ranks that it had then. A sampler "
+    "that draws as it goes needs seed=, and one with other state needs state_dict and load_state_dict. "
+    "To give up the rest of the epoch, call set_epoch with the next one's number."
+)
 
 
 class EpochSeed(NamedTuple):
-    """What an epoch's batches follow from, beside the generators."""
+    """The numbers that determine an epoch's batches, together with the generators."""
 
     epoch: int
     #: The last epoch that was named to the loader.
@@ -29,6 +37,7 @@ class EpochSeed(NamedTuple):
     #: From torch's generator, at `iter()`.
     drawn: int
     seed: int | None
+    #: `Samplers.epoch` and `Samplers.told`, when the epoch began.
     sampler_epoch: int | None
     told: int
     #: Not 0 where `epoch` may be a number that an earlier run has used.
@@ -36,84 +45,175 @@ class EpochSeed(NamedTuple):
 
     def key(self, rank: str) -> int:
         if self.seed is None:
-            # Not the running count: reseeding torch must repeat an epoch, as it does under the stock loader.
+            # Not the running count: reseeding torch must repeat an epoch, as with PyTorch's DataLoader.
             return combine(self.drawn, self.announced, rank)
-        return combine(self.seed, self._number, rank)
-
-    def shuffle(self, torch_only: bool) -> rng.Stream | None:
-        # Ranks share the shuffle, since a sampler may count on that to shard the data.
-        return None if self.seed is None else rng.Stream(combine(self.seed, self._number), torch_only)
+        return combine(self.seed, self.number, rank)
 
     @property
-    def _number(self) -> int:
+    def number(self) -> int:
         return combine(self.epoch, self.branch) if self.branch else self.epoch
 
 
 class EpochState:
-    """Made at `iter()`. The course fills it in at the first `next()`."""
+    """One epoch's random streams and delivered batches. Its `EpochSeed` is set at the first `next()`.
 
-    def __init__(self, samplers: Samplers, seed: int | None, cached: bool) -> None:
-        self.samplers, self.seed, self.cached = samplers, seed, cached
-        self.told_at_first = samplers.told
+    `previous` is the epoch that was current at `iter()`, and the first `skip` batches count as delivered.
+    """
+
+    def __init__(
+        self,
+        samplers: Samplers,
+        seed: int | None,
+        cached: bool,
+        global_rng: GlobalRNG,
+        previous: "EpochState | None" = None,
+        skip: int = 0,
+    ) -> None:
+        self.samplers, self.seed, self.cached, self.clock = samplers, seed, cached, Clock()
+        self._global_rng, self._previous = global_rng, previous
+        # Lightning drops the first iterator of a loader that it has asked for again.
+        self.told_at_iter: int = previous.told_at_iter if previous and not previous.begun else samplers.told
         #: None if `iter()` made no draw, because an epoch was waiting to be resumed.
         self.drawn: int | None = None
         self.epoch_seed: EpochSeed | None = None
-        #: The trip that was current at `iter()`, and whether this one's iterator is gone.
-        self.previous: EpochState | None = None
-        self.left = False
-        self.clock = Clock()
+        self.complete = self._closed = self._resumed = False
         #: What the sampler draws from, and the dataset of a loader that has no cache.
-        self.order_stream: AbstractContextManager[None] = nullcontext()
+        self._order_stream: AbstractContextManager[None] = nullcontext()
         self.data_stream: AbstractContextManager[None] = nullcontext()
         #: Whether the sampler, once torch's iterator is made, goes on to draw from the dataset's stream.
-        self.joins_data_stream = False
-        #: The global and the held generators, before the sampler was read.
+        self._joins_data_stream = False
+        #: The states of the global generators and of the samplers, before those were read.
         self.start: tuple[tuple[Any, ...] | None, list[Any]] | None = None
-        #: Handed over are the first `done` batches and, if they come in any order, those in `beyond`.
-        self.done = 0
+        #: Delivered are the first `done` batches and, if they come in any order, those in `beyond`.
+        self.done = skip
         self.beyond: set[int] = set()
-        self.complete = False
-        #: The number of batches, where nothing else tells which is the last.
-        self.length: int | None = None
-        #: The number and checksum of a batch, by which a resumed epoch knows that its order is the same.
-        self.witness: list[int] | None = None
+        self._length: int | None = None
+        self._loaded_witness: list[int] | None = None
+        #: Batches by number: the last one delivered, those taken from the sampler, and those due next.
         self._last: tuple[int, Any] | None = None
         self._taken: deque[tuple[int, Any]] = deque()
         self._due = self._taken
         self._order: Iterator[Any] = iter(())
 
+    @property
+    def begun(self) -> bool:
+        return self.epoch_seed is not None
+
+    @property
+    def witness(self) -> list[int] | None:
+        """The last batch's number and checksum, by which a resumed epoch knows that its order is the same."""
+        return [self._last[0], _checksum(self._last[1])] if self._last else self._loaded_witness
+
+    def set_default_seed(self, seed: int | None) -> None:
+        if self.seed is None:
+            self.seed = seed
+
+    def draw(self) -> None:
+        """Draw once, as PyTorch's DataLoader does before its shuffle even when it has no use for it."""
+        if self.drawn is None:
+            self.drawn = 0
+            if self.cached and (self.seed is None or self.samplers.generator is not None):
+                with self._global_rng.stream():
+                    self.drawn = rng.draw_seed(self.samplers.generator)
+
+    def start_early(self) -> AbstractContextManager[None]:
+        """Save the generators for a sampler that is read at `iter()`, and return what to read it under."""
+        self.start = self._generators()
+        return self._global_rng.stream()
+
+    def forget_start(self) -> None:
+        self.drawn = self.start = None
+
+    def begin(self, epoch_seed: EpochSeed) -> None:
+        stream = self._seeded_stream(epoch_seed) or self._global_rng.stream()
+        if self.cached:
+            self._order_stream = stream
+        else:
+            self.data_stream = stream
+        self.start = self.start or self._generators()
+        self.epoch_seed, self._resumed = epoch_seed, False
+
+    def resume(self, state: StateDict) -> EpochSeed:
+        """Begin as the rest of a saved epoch. The sampler repeats its order, and `remaining` skips."""
+        samplers, seed = self.samplers, self.seed
+        if state["rank"] == [machine.rank(), samplers.rank]:
+            self._loaded_witness, seed = state["witness"], state["seed"]
+        keys = "epoch", "announced", "drawn", "sampler_epoch", "told", "branch"
+        epoch_seed = EpochSeed(seed=seed, **{key: state[key] for key in keys})
+        samplers.rewind(epoch_seed.sampler_epoch, epoch_seed.told)
+        self.drawn, self.done, self.beyond = state["drawn"], state["batches"], set(state["beyond"])
+        self._global_rng.accept_reseeding()
+        unseeded = self._global_rng.stream()
+        start = state["globals_at_start"] and rng.unpacked(state["globals_at_start"])
+        if state["held_at_start"] is not None:
+            samplers.restore(state["held_at_start"])
+        self.start = start or self._generators()[0], samplers.states()
+        self._order_stream = self._seeded_stream(epoch_seed) or (rng.Stream(start) if start else unseeded)
+        if not self.cached:
+            if seed is None:
+                self.data_stream = unseeded
+            elif not state["begun"]:
+                self.data_stream = self._order_stream
+            elif (state["seed"], state["rank"][1]) == (seed, samplers.rank):
+                self.data_stream = rng.Stream(rng.unpacked(state["globals"]))
+            else:
+                self.data_stream = rng.Stream(combine(epoch_seed.key(samplers.rank), self.done))
+            self._joins_data_stream = not state["begun"]
+        self.epoch_seed, self._resumed = epoch_seed, True
+        return epoch_seed
+
+    @contextmanager
+    def making_torch_iterator(self) -> Iterator[None]:
+        with self._order_stream if self._resumed else self.data_stream:
+            yield
+        if self._joins_data_stream:
+            self._order_stream = self.data_stream
+
+    def get_globals(self) -> tuple[Any, ...] | None:
+        """Return the global generators as this epoch sees them, or None if its seed determines them."""
+        in_dataset = self.begun and not self.cached
+        seed = self.seed if self.epoch_seed is None else self.epoch_seed.seed
+        if seed is not None and not in_dataset:
+            return None
+        with self.data_stream if in_dataset else self._global_rng.stream():
+            return rng.get_globals(self._torch_only())
+
     def remaining(self, order: Iterator[Any]) -> Iterator[Any]:
-        """The tasks or indices of the batches that have not been handed over."""
-        number, skipped, beyond, witness = 0, self.done, set(self.beyond), self.witness
+        """Yield the tasks or indices of the batches that have not been delivered."""
+        number, skipped, beyond, witness = 0, self.done, set(self.beyond), self._loaded_witness
         self._order = order
         while (item := self.clock.timed("sampler", self._pull)) is not _END:
             if witness and number == witness[0] and _checksum(item) != witness[1]:
-                raise _other_order()
+                raise CacheError(_OTHER_ORDER)
             if number >= skipped and number not in beyond:
                 self._taken.append((number, item))
                 yield item
             number += 1
         if witness and number <= witness[0]:
-            raise _other_order()
+            raise CacheError(_OTHER_ORDER)
 
-    def finish_order(self) -> None:
-        """A sampler may draw or count after its last batch, and torch's iterator gets there a step later."""
+    def exhaust_sampler(self) -> None:
+        """Let the sampler draw or count after its last batch. Torch's iterator gets there a step later."""
         with self.data_stream:
             if (item := self._pull()) is not _END:
                 self._order = chain([item], self._order)
 
-    def in_any_order(self) -> None:
-        """From now on a batch is due only when it has `arrived`."""
+    def set_length(self, batches: int | None) -> None:
+        """Set the number of batches, where nothing else tells which is the last."""
+        self._length = batches
+
+    def allow_any_order(self) -> None:
+        """From now on, make a batch due only at `mark_arrived`."""
         self._due = deque()
 
-    def arrived(self, task: Task) -> None:
+    def mark_arrived(self, task: Task) -> None:
         if self._due is not self._taken:
-            place = next(place for place, (_, item) in enumerate(self._taken) if item is task)
-            self._due.append(self._taken[place])
-            del self._taken[place]
+            position = next(n for n, (_, item) in enumerate(self._taken) if item is task)
+            self._due.append(self._taken[position])
+            del self._taken[position]
 
-    def hand_over(self) -> Any:
-        """Counts the batch that is due, and returns its indices. None if there was none."""
+    def advance(self) -> Any:
+        """Count the batch that is due as done, and return its indices, or None if none is due."""
         if not self._due:
             return None
         number, item = self._last = self._due.popleft()
@@ -123,12 +223,12 @@ class EpochState:
             self.done += 1
         return _indices(item)
 
-    def count(self, batch: Any) -> int:
-        """Notes that a batch is handed over, and returns the number of its samples."""
-        if (indices := self.hand_over()) is None:  # From an iterable dataset.
+    def deliver(self, batch: Any) -> int:
+        """Count a batch as delivered, and return the number of its samples."""
+        if (indices := self.advance()) is None:  # From an iterable dataset.
             self.done += 1
-        if self.length is not None:
-            self.complete = self.done == self.length
+        if self._length is not None:
+            self.complete = self.done == self._length
         if not self.samplers.batched:
             return 1
         if indices is not None:
@@ -136,15 +236,38 @@ class EpochState:
         most = self.samplers.order.batch_size
         return min(_size(batch) or most, most)
 
-    def latest_witness(self) -> list[int] | None:
-        return [self._last[0], _checksum(self._last[1])] if self._last else self.witness
+    def finish(self) -> None:
+        self.complete = self.clock.completed = True
+
+    def close(self) -> "EpochState | None":
+        """Note that the iterator is gone. If it took one batch inside another epoch, return that epoch."""
+        outer, self._previous, self._closed = self._previous, None, True
+        under_way = outer and outer.begun and not (outer._closed or outer.complete)
+        return outer if under_way and self.done == self.clock.batches == 1 else None
 
     def _pull(self) -> Any:
-        with self.order_stream:
+        with self._order_stream:
             return next(self._order, _END)
 
+    def _generators(self) -> tuple[tuple[Any, ...] | None, list[Any]]:
+        with self._global_rng.stream():
+            torch_only = self.samplers.torch_sampler is not None
+            return rng.get_globals(torch_only) if self.seed is None else None, self.samplers.states()
+
+    def _seeded_stream(self, epoch_seed: EpochSeed) -> rng.Stream | None:
+        """Return what the sampler draws from under a seed and, where there is no cache, the dataset too."""
+        if epoch_seed.seed is None:
+            return None
+        if not self.cached and self.samplers.rank != "0" and self.samplers.shards_alone:
+            return rng.Stream(epoch_seed.key(self.samplers.rank))
+        # Ranks share the shuffle, since a sampler may count on that to shard the data.
+        return rng.Stream(combine(epoch_seed.seed, epoch_seed.number), self._torch_only())
+
+    def _torch_only(self) -> bool:
+        return self.cached and self.samplers.torch_sampler is not None
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_order": iter(()), "previous": None}
+        return {**vars(self), "_order": iter(()), "_previous": None}
 
 
 def _indices(item: Any) -> Any:
@@ -164,12 +287,3 @@ def _checksum(item: Any) -> int:
         return zlib.crc32(np.array(_indices(item), np.int64).tobytes())
     except (TypeError, ValueError, OverflowError):  # Keys that only the dataset understands.
         return 0
-
-
-def _other_order() -> CacheError:
-    return CacheError(
-        "This epoch cannot be resumed: the sampler does not repeat the batches that came before the state "
-        "was saved.\nMake the loader with the sampler and the number of ranks that it had then. A sampler "
-        "that draws as it goes needs seed=, and one with other state needs state_dict and load_state_dict. "
-        "To give up the rest of the epoch, call set_epoch with the next one's number."
-    )

@@ -31,14 +31,10 @@ class DataLoaderIter:
     """
 
     def __init__(
-        self,
-        start: Callable[[], Producer],
-        length: Callable[[], int],
-        loader_state: LoaderState,
-        epoch_state: EpochState,
+        self, start: Callable[[], Producer], length: Callable[[], int], state: LoaderState, epoch: EpochState
     ) -> None:
-        self._start: Any = start
-        self._length, self._loader_state, self._epoch_state = length, loader_state, epoch_state
+        self._start: Callable[[], Producer] | None = start
+        self._length, self._loader_state, self._epoch = length, state, epoch
         self._producer: Producer | None = None
         #: Whether the batch that is due has failed. It is passed over only if the caller goes on.
         self._failed = False
@@ -51,7 +47,7 @@ class DataLoaderIter:
         return self._length()
 
     def __next__(self) -> Any:
-        epoch_state, clock = self._epoch_state, self._epoch_state.clock
+        epoch, clock = self._epoch, self._epoch.clock
         if self._start is not None:
             self._producer = self._start()
             self._start = None
@@ -60,14 +56,14 @@ class DataLoaderIter:
             raise StopIteration
         else:
             clock.wait()
-        self._loader_state.epoch_state = epoch_state
+        self._loader_state.make_current(epoch)
         if self._failed:
             self._failed = False
-            epoch_state.hand_over()
+            epoch.advance()
         try:
             batch = self._producer.next()
         except StopIteration:
-            epoch_state.complete = clock.completed = True
+            epoch.finish()
             self.close()
             raise
         except BaseException as error:
@@ -76,16 +72,16 @@ class DataLoaderIter:
             self._producer.pause()
             clock.stop()
             raise
-        samples = epoch_state.count(batch)
+        samples = epoch.deliver(batch)
         if self._producer.exhausted:
-            epoch_state.complete = True
+            epoch.finish()
             self._end()
-        clock.hand_over(samples, epoch_state.complete)
+        clock.hand_over(samples, epoch.complete)
         return batch
 
     def close(self) -> None:
-        self._epoch_state.clock.stop()
-        self._loader_state.leave(self._epoch_state)
+        self._epoch.clock.stop()
+        self._loader_state.close(self._epoch)
         self._end()
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

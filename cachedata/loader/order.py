@@ -17,7 +17,7 @@ def foresight(samplers: Samplers, lead: int) -> int:
 
     The loader runs `lead` batches ahead in any case, and takes many that are joined for one.
     """
-    inner = samplers.torchs_own
+    inner = samplers.torch_sampler
     if inner is None or _draws_as_it_goes(inner):
         return 0
     # Reaching its end makes a RandomSampler draw once more.

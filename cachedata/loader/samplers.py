@@ -3,10 +3,7 @@
 import copy
 import numbers
 import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from types import FrameType
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,16 +12,17 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ..errors import CacheError
 from ..runtime import rng
+from .frameworks import is_ignite_sampler, recorder_of, wrapped_sampler
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Samplers:
-    """Those of one loader. `order` yields a list of indices for each batch, or one index if not `batched`."""
+    """A loader's samplers. `order` yields a list of indices for each batch, or one if not `batched`."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.batched = loader.batch_sampler is not None
-        self._sampler: Any = loader.sampler
+        self.sampler: Any = loader.sampler
         self.order: Any = loader.batch_sampler if self.batched else loader.sampler
         self.generator = loader.generator
 
@@ -33,7 +31,7 @@ class Samplers:
         return str(self._attribute("rank") or 0)
 
     @property
-    def torchs_own(self) -> Any:
+    def torch_sampler(self) -> Any:
         """The sampler of indices, if it is one of torch's, batched by torch or not at all."""
         inner = self.order.sampler if type(self.order) is BatchSampler else self.order
         is_torchs = type(inner).__module__.startswith("torch.utils.data.")
@@ -44,13 +42,13 @@ class Samplers:
         """Whether it is known that the ranks need no common random stream to get separate shards."""
         *outer, inner = self._chain()
         return type(inner) is DistributedSampler and all(
-            type(sampler) is BatchSampler or _is_ignites(sampler) for sampler in outer
+            type(sampler) is BatchSampler or is_ignite_sampler(sampler) for sampler in outer
         )
 
     @property
-    def heard(self) -> bool:
-        """Whether someone other than the loader has named an epoch to the sampler since `listen`."""
-        return self._note is not None and self._note.heard
+    def told_by_lightning(self) -> bool:
+        """Whether Lightning is in use, and someone other than the loader has told the sampler an epoch."""
+        return recorder_of(self.sampler).called
 
     @property
     def epoch(self) -> int | None:
@@ -59,52 +57,21 @@ class Samplers:
 
     @property
     def told(self) -> int:
-        """The epoch that a framework or the user has named to the sampler."""
-        return max(self.epoch or 0, note.epoch if (note := self._note) else 0)
+        """The epoch that a framework or the user has told the sampler."""
+        return max(self.epoch or 0, recorder_of(self.sampler).epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        heard = self.heard
         if set_epoch := self._attribute("set_epoch"):
-            set_epoch(epoch)
-        if note := self._note:
-            note.heard = heard
+            recorder_of(self.sampler).call_unnoticed(set_epoch, epoch)
 
     def rewind(self, epoch: int | None, told: int) -> None:
-        """To what `epoch` and `told` once were."""
+        """Set `epoch` and `told` back to what they once were."""
         if epoch is not None and epoch != self.epoch:
             self.set_epoch(epoch)
-        if note := self._note:
-            note.epoch = told
-
-    def take_skip(self) -> int:
-        """To resume, ignite has its sampler drop batches. If we skip them, the rest keep their place."""
-        if not _is_ignites(self.order):
-            return 0
-        skip, self.order.start_iteration = self.order.start_iteration, None
-        return skip or 0
-
-    def ignites_pass(self) -> int:
-        """How many passes lie behind the engine that is asking for an iterator. It tells nobody."""
-        frame: FrameType | None = sys._getframe() if _is_ignites(self.order) else None
-        while frame is not None:
-            if frame.f_code.co_name == "_setup_engine" and frame.f_globals["__name__"].startswith("ignite."):
-                return frame.f_locals["self"].state.iteration // max(1, len(self.order))
-            frame = frame.f_back
-        return 0
-
-    def listen(self) -> None:
-        """Lightning names the epoch to samplers only, and torch's plain ones have no `set_epoch`. Where there
-        is one, its `epoch` does not show whether it was told 0 or nothing.
-
-        Nobody else gets one, since accelerate would then call it in place of the dataset's.
-        """
-        lightning = "lightning" in sys.modules or "pytorch_lightning" in sys.modules
-        if lightning and self._note is None:
-            with suppress(AttributeError):  # A list.
-                self._sampler.set_epoch = _Note(getattr(self._sampler, "set_epoch", None))
+        recorder_of(self.sampler).rewind(told)
 
     def states(self) -> list[Any]:
-        """Of the generators that the loader and its samplers hold, and of samplers that save themselves."""
+        """Return the states of the loader's and samplers' generators, and of samplers that save their own."""
         return [
             rng.state_of(thing) if isinstance(thing, _GENERATORS) else copy.deepcopy(thing.state_dict())
             for thing in self._held()
@@ -122,11 +89,6 @@ class Samplers:
                 rng.set_state(thing, state)
             else:
                 thing.load_state_dict(copy.deepcopy(state))
-
-    @property
-    def _note(self) -> "_Note | None":
-        note = getattr(self._sampler, "set_epoch", None)
-        return note if isinstance(note, _Note) else None
 
     def _held(self) -> list[Any]:
         held: list[Any] = [] if self.generator is None else [self.generator]
@@ -146,29 +108,7 @@ class Samplers:
         sampler = self.order
         while sampler is not None:
             yield sampler
-            if hasattr(sampler, "batch_sampler"):
-                sampler = sampler.batch_sampler
-            elif type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's.
-                sampler = getattr(sampler.dataset, "_sampler", None)
-            else:
-                sampler = getattr(sampler, "sampler", None)
-
-
-class _Note:
-    """A `set_epoch` that remembers, in front of the sampler's own if it has one."""
-
-    def __init__(self, own: Callable[[int], None] | None) -> None:
-        self._own = own
-        self.epoch, self.heard = 0, False
-
-    def __call__(self, epoch: int) -> None:
-        self.epoch, self.heard = int(epoch), True
-        if self._own is not None:
-            self._own(epoch)
-
-
-def _is_ignites(sampler: Any) -> bool:
-    return type(sampler).__name__ == "ReproducibleBatchSampler"
+            sampler = wrapped_sampler(sampler)
 
 
 def _epoch_of(sampler: Any) -> int | None:

@@ -34,13 +34,13 @@ class IndexTracker:
     """Lets a trip count and skip the indices on their way to that iterator. Persistent workers keep it."""
 
     #: Set only while an iterator is made or reset.
-    epoch_state: EpochState | None = None
+    epoch: EpochState | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        assert self.epoch_state is not None
-        order = iter(self.epoch_state.samplers.order)
+        assert self.epoch is not None
+        order = iter(self.epoch.samplers.order)
         # A batch sampler may refill one list.
-        return self.epoch_state.remaining(map(_kept, order) if self.epoch_state.samplers.batched else order)
+        return self.epoch.remaining(map(_kept, order) if self.epoch.samplers.batched else order)
 
 
 def _kept(indices: Any) -> Any:

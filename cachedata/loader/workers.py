@@ -76,11 +76,11 @@ class FromWorkers:
         seed: int,
         options: dict[str, Any],
         idle: list[Workers] | None,
-        epoch_state: EpochState,
+        epoch: EpochState,
     ) -> None:
-        self._epoch_state = epoch_state
+        self._epoch = epoch
         if not options["in_order"]:
-            epoch_state.in_any_order()
+            epoch.allow_any_order()
         self._job, self._runner, self._seed, self._options, self._idle = job, runner, seed, options, idle
         self._feed = _Feed(tasks)
         self._workers: Workers | None = None
@@ -90,7 +90,7 @@ class FromWorkers:
         return self._feed.ended and not self._feed.sent and self._feed.error is None
 
     def next(self) -> Any:
-        feed, clock = self._feed, self._epoch_state.clock
+        feed, clock = self._feed, self._epoch.clock
         try:
             if self._workers is None:
                 self._workers = (
@@ -114,7 +114,7 @@ class FromWorkers:
                 f"Pass num_workers=0{both} to run the steps in this process and see what goes wrong."
             ) from error
         task = feed.sent.pop(number)
-        self._epoch_state.arrived(task)
+        self._epoch.mark_arrived(task)
         if isinstance(result, Failure):
             raise result.rebuilt()
         finished, content, share = result
@@ -126,10 +126,10 @@ class FromWorkers:
 
     def _finish(self, task: Task, made: Any, progress: Any) -> Any:
         start = partial(Batch, self._job.pipeline, task, self._runner, made)
-        batch = start() if made is None else self._epoch_state.clock.timed("dataset", start)
+        batch = start() if made is None else self._epoch.clock.timed("dataset", start)
         if progress is not None:
             batch.take_over(progress)
-        return batch.launch().collated(timed_collate(self._job.collate, self._epoch_state.clock))
+        return batch.launch().collated(timed_collate(self._job.collate, self._epoch.clock))
 
     def pause(self) -> None:
         """Ends the workers. New ones take up their tasks if `next` is called again."""
