@@ -1,1 +1,1 @@
-"""`@accelerated`: swaps the loaders that a training function is called with."""
+"""`@accelerated`, which swaps the loaders that a training function is called with."""

@@ -20,8 +20,8 @@ from ..loader.formats import check_format
 from ..loader.torch_iterator import length_of
 from ..transforms.batch_rng import combine
 from .arguments import Swap
-from .caches import Caches, Kept, drop_orphans
-from .loaders import like
+from .caches import CacheEntry, drop_orphans
+from .loaders import TorchLoader, replacement
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,6 +30,10 @@ _FOR_CACHE = [
     name for name in inspect.signature(CachedDataset).parameters if name not in ("dataset", "transform")
 ]
 _FOR_LOADER = ("device", "seed", "dtype", "memory_format", "resident")
+_Loaders = dict[tree.Path, TorchLoader]
+_Modules = list[weakref.ref[nn.Module]]
+#: One of our loaders, with the cache that it keeps alive.
+_Replacement = tuple[DataLoader, CacheEntry | None]
 
 
 @overload
@@ -37,7 +41,7 @@ def accelerated(function: Callable[P, R], /, **options: Any) -> Callable[P, R]: 
 @overload
 def accelerated(**options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def accelerated(function: Any = None, /, **options: Any) -> Any:
-    """Replaces each stock DataLoader among a function's arguments with a cached one of the same settings.
+    """Replace each PyTorch DataLoader among a function's arguments with a cached one, set up alike.
 
     It looks inside lists, tuples and dicts. Later calls reuse a cache while its dataset is unchanged. Batches
     arrive on the device of the first `nn.Module` among the arguments, or else stay on the CPU.
@@ -46,10 +50,9 @@ def accelerated(function: Any = None, /, **options: Any) -> Any:
         options: The keywords of CachedDataset, such as `path`, and `device`, `seed`, `dtype`,
             `memory_format` and `resident` for the loaders.
     """
-    if unknown := [name for name in options if name not in (*_FOR_CACHE, *_FOR_LOADER)]:
-        raise CacheError(
-            f"accelerated has no option {unknown[0]!r}. It takes {', '.join([*_FOR_CACHE, *_FOR_LOADER])}."
-        )
+    known = [*_FOR_CACHE, *_FOR_LOADER]
+    if unknown := [name for name in options if name not in known]:
+        raise CacheError(f"accelerated has no option {unknown[0]!r}. It takes {', '.join(known)}.")
     check_device(options.get("device"))
     check_format(options.get("dtype"), options.get("memory_format"))
     if function is None:
@@ -74,65 +77,67 @@ def accelerated(function: Any = None, /, **options: Any) -> Any:
 
 
 class _Replacer:
-    """Keeps a replacement while its stock loader lives, and the last at each place while its dataset does."""
+    """A function's replacements. Each lasts as its original does, and the last at a path as its dataset."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
         self._name = name
-        self._caches = Caches({name: options[name] for name in _FOR_CACHE if name in options})
+        self._cache_options = {name: options[name] for name in _FOR_CACHE if name in options}
         self._options = {name: options[name] for name in _FOR_LOADER if name in options}
-        self._by_stock: weakref.WeakKeyDictionary[Any, tuple[DataLoader, Kept | None]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._last: dict[int, tuple[Any, dict[tree.Path, tuple[DataLoader, Kept | None]]]] = {}
+        #: These two go by the id of the dataset.
+        self._caches = weakref.WeakValueDictionary[int, CacheEntry]()
+        self._last: dict[int, tuple[Any, dict[tree.Path, _Replacement]]] = {}
+        self._by_original = weakref.WeakKeyDictionary[TorchLoader, _Replacement]()
         #: How many replacements have begun at epoch 0.
         self._begun = 0
 
     def replacements(self, call: Any) -> dict[tree.Path, DataLoader]:
         found = list(tree.leaves(call, _is_leaf))
-        stocks = self._stock_loaders(
-            {place: thing for place, thing in found if isinstance(thing, data.DataLoader)}
-        )
-        modules = [weakref.ref(thing) for _, thing in found if isinstance(thing, nn.Module)]
-        datasets = {id(stock.dataset): stock.dataset for stock in stocks.values()}
-        datasets = {key: dataset for key, dataset in datasets.items() if self._wants_cache(dataset)}
-        kept = {key: self._caches.current(dataset) for key, dataset in datasets.items()}
-        used = {id(stock.dataset) for stock in stocks.values()}
-        if used - self._last.keys() or None in kept.values():
-            drop_orphans(self._last, used)
-        made: dict[Any, tuple[DataLoader, Kept | None]] = {}
-        for place, stock in stocks.items():
-            key = id(stock.dataset)
-            _, places = self._last.setdefault(key, (stock.dataset, {}))
-            if stock not in made:
-                if key in kept:
-                    kept[key] = kept[key] or self._caches.build(stock.dataset)
-                before = self._by_stock.get(stock) or self._successor(places.get(place), stocks)
-                made[stock] = self._replacement(stock, kept.get(key), before, modules)
-            places[place] = made[stock]
-        self._by_stock.update(made)
-        return {place: made[stock][0] for place, stock in stocks.items()}
+        originals = self._replaceable({path: it for path, it in found if isinstance(it, data.DataLoader)})
+        modules = [weakref.ref(it) for _, it in found if isinstance(it, nn.Module)]
+        datasets = {id(original.dataset): original.dataset for original in originals.values()}
+        wanted = [key for key, dataset in datasets.items() if self._wants_cache(dataset)]
+        caches = {key: self._current_cache(key) for key in wanted}
+        if datasets.keys() - self._last.keys() or None in caches.values():
+            drop_orphans(self._last, set(datasets))
+        made: dict[TorchLoader, _Replacement] = {}
+        for path, original in originals.items():
+            key = id(original.dataset)
+            _, by_path = self._last.setdefault(key, (original.dataset, {}))
+            if original not in made:
+                if key in caches and caches[key] is None:
+                    caches[key] = self._caches[key] = CacheEntry(original.dataset, self._cache_options)
+                last = self._by_original.get(original) or self._predecessor(by_path.get(path), originals)
+                made[original] = self._replace(original, caches.get(key), last[0] if last else None, modules)
+            by_path[path] = made[original]
+        self._by_original.update(made)
+        return {path: made[original][0] for path, original in originals.items()}
 
-    def _successor(self, pair: Any, stocks: dict[tree.Path, Any]) -> Any:
-        """A loader made anew for each call carries on from the last, unless that is in this call too."""
-        return None if any(self._by_stock.get(other) is pair for other in stocks.values()) else pair
+    def _current_cache(self, key: int) -> CacheEntry | None:
+        cache = self._caches.get(key)
+        return cache if cache is not None and cache.is_current() else None
 
-    def _replacement(
-        self, stock: Any, kept: Kept | None, before: Any, modules: list["weakref.ref[nn.Module]"]
-    ) -> tuple[DataLoader, Kept | None]:
+    def _predecessor(self, last: _Replacement | None, originals: _Loaders) -> _Replacement | None:
+        """Return what a loader made anew for each call goes on from: `last`, unless that is in this call."""
+        return None if any(self._by_original.get(other) is last for other in originals.values()) else last
+
+    def _replace(
+        self, original: TorchLoader, cache: CacheEntry | None, before: DataLoader | None, modules: _Modules
+    ) -> _Replacement:
         options = {"device": _device_of(modules), **self._options}
-        if before:
-            options["seed"] = before[0].seed
+        if before is not None:
+            options["seed"] = before.seed
         elif self._begun and options.get("seed") is not None:
             # With one seed, it would repeat the draws of the first.
             options["seed"] = combine(int(options["seed"]), self._begun)
-        loader = like(stock, kept.cached if kept else stock.dataset, before and before[0], **options)
-        self._begun += not before
+        loader = replacement(original, cache.cached if cache else original.dataset, before, **options)
+        if before is None:
+            self._begun += 1
         loader.device = options["device"]
         # The function may move its model only after it has been called.
         loader._device_now = None if "device" in self._options else functools.partial(_device_of, modules)
-        return loader, kept
+        return loader, cache
 
-    def _stock_loaders(self, loaders: dict[tree.Path, Any]) -> dict[tree.Path, Any]:
+    def _replaceable(self, loaders: _Loaders) -> _Loaders:
         if not loaders:
             _warn(
                 f"{self._name} was given no DataLoader, so accelerated has nothing to replace. Pass the "
@@ -144,7 +149,7 @@ class _Replacer:
                     f"accelerated leaves the {cls.__name__} of {self._name} as it is, since ours would not "
                     "do what that class does. Give it a CachedDataset."
                 )
-        return {place: loader for place, loader in loaders.items() if type(loader) is data.DataLoader}
+        return {path: loader for path, loader in loaders.items() if type(loader) is data.DataLoader}
 
     def _wants_cache(self, dataset: Any) -> bool:
         if isinstance(dataset, data.IterableDataset) or length_of(dataset) is None:
@@ -153,8 +158,8 @@ class _Replacer:
         return not isinstance(dataset, CachedDataset) and find_cache(dataset)[0] is None
 
 
-def _device_of(modules: list["weakref.ref[nn.Module]"]) -> Device:
-    """Parameters come first, since a loss may hold a buffer that stays on the CPU."""
+def _device_of(modules: _Modules) -> Device:
+    """Return the first tensor's device. Parameters come first, since a loss may keep a buffer on the CPU."""
     alive = [module for reference in modules if (module := reference()) is not None]
     tensors = chain(*(module.parameters() for module in alive), *(module.buffers() for module in alive))
     return next((tensor.device for tensor in tensors), "cpu")
@@ -165,5 +170,5 @@ def _warn(message: str) -> None:
 
 
 def _is_leaf(value: Any) -> bool:
-    """A long list of numbers or names is not worth a search."""
+    """Return whether to look no further. A long list of numbers or names is not worth a search."""
     return tree.is_not_builtin(value) or (type(value) is list and set(map(type, value)) <= {int, float, str})

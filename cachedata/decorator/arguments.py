@@ -1,16 +1,15 @@
-"""Replaces things among a call's arguments without changing the caller's containers."""
+"""Replacement of values among a call's arguments, without changing the caller's containers."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ..introspect import tree
 
 
 class Swap:
-    """Only the containers on the way to a replacement are copied."""
+    """One call's replacements. Only the containers on the way to one are copied."""
 
     def __init__(self) -> None:
-        #: By the id of each stand-in: it, and what it stands for.
+        #: By the id of each replacement: it, and the original.
         self._originals: dict[int, tuple[Any, Any]] = {}
         self._copies: list[tuple[Any, Any, list[Any]]] = []
 
@@ -20,7 +19,7 @@ class Swap:
         return result
 
     def write_back(self) -> None:
-        """What the function did to a copy, such as noting its best score there, reaches the original."""
+        """Apply to each original what the function did to its copy, such as noting its best score there."""
         for original, changed, before in self._copies:
             items = _items(changed)
             if len(items) != len(before) or any(
@@ -29,15 +28,15 @@ class Swap:
             ):
                 restored = {key: self._originals.get(id(item), (item, item))[1] for key, item in items}
                 original.clear()
-                extend: Callable[[Any], None] = (
-                    original.update if isinstance(original, dict) else original.extend
-                )
-                extend(restored if isinstance(original, dict) else restored.values())
+                if isinstance(original, dict):
+                    original.update(restored)
+                else:
+                    original.extend(restored.values())
 
     def _copied(self, container: Any, replacements: dict[tree.Path, Any]) -> Any:
         items = dict(_items(container))
-        for key in dict.fromkeys(place[0] for place in replacements):
-            below = {place[1:]: new for place, new in replacements.items() if place[0] == key}
+        for key in dict.fromkeys(path[0] for path in replacements):
+            below = {path[1:]: new for path, new in replacements.items() if path[0] == key}
             items[key] = self.replaced(items[key], below)
         changed = tree.rebuilder(container, list(items))(list(items.values()))
         if not isinstance(container, tuple):

@@ -15,7 +15,7 @@ _PARKED = "_cachedata_parked"
 
 
 class SharedDataset(CachedDataset):
-    """Assignments reach the caller's dataset, as they would without the decorator."""
+    """A cached dataset whose assignments reach the caller's dataset, as they would without the decorator."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_") or get_worker_info() is not None or hasattr(self._wrapped, name):
@@ -28,8 +28,8 @@ class SharedDataset(CachedDataset):
         self._for_epoch()
 
 
-class Kept:
-    """A cache follows changes to its dataset by itself, but not those to the dataset's files."""
+class CacheEntry:
+    """A cache with its files' stamps. It follows changes to its dataset by itself, but not to the files."""
 
     def __init__(self, dataset: Any, options: dict[str, Any]) -> None:
         self.dataset, self._stamps = dataset, _stamps(dataset)
@@ -41,24 +41,8 @@ class Kept:
         return self.cached._for_epoch().length + len(self.cached.explain().skipped) == len(self.dataset)
 
 
-class Caches:
-    """By dataset. A cache lasts while someone holds its `Kept`."""
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
-        self._kept: weakref.WeakValueDictionary[int, Kept] = weakref.WeakValueDictionary()
-
-    def current(self, dataset: Any) -> Kept | None:
-        kept = self._kept.get(id(dataset))
-        return kept if kept is not None and kept.is_current() else None
-
-    def build(self, dataset: Any) -> Kept:
-        kept = self._kept[id(dataset)] = Kept(dataset, self._options)
-        return kept
-
-
 def drop_orphans(entries: dict[int, tuple[Any, Any]], wanted: set[int]) -> None:
-    """Of the (dataset, what is kept for it) by id, drops those whose dataset nobody else holds.
+    """Drop those entries, (dataset, what is kept for it) by id, whose dataset nobody else holds.
 
     What is kept holds its dataset, so a weak reference alone would never die. For one collection the dataset
     is made the only owner of its entry, and the two go or stay together.
@@ -83,7 +67,7 @@ def _park(entry: tuple[Any, Any]) -> "weakref.ref[Any] | None":
 
 
 def _stamps(dataset: Any) -> str:
-    """Of the files that the dataset lists for its samples."""
+    """Return a hash of the stamps of the files that the dataset lists for its samples."""
     if not len(dataset) or not files_of(dataset, 0):
         return ""
     return hash_of([stamp_of(file) for index in range(len(dataset)) for file in files_of(dataset, index)])

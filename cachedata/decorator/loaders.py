@@ -1,4 +1,4 @@
-"""Our loader in the place of a stock one."""
+"""Our loader with the settings of one of PyTorch's."""
 
 import inspect
 from typing import Any
@@ -8,18 +8,17 @@ from torch.utils import data
 from ..errors import CacheError
 from ..loader.dataloader import DataLoader
 
+TorchLoader = data.DataLoader[Any]
 _ORDER = ("dataset", "shuffle", "batch_size", "sampler", "batch_sampler", "drop_last")
 _SETTINGS = [name for name in inspect.signature(data.DataLoader).parameters if name not in _ORDER]
 
 
-def like(stock: data.DataLoader[Any], dataset: Any, before: DataLoader | None, **options: Any) -> DataLoader:
-    """`before` stood in its place in the last call. The new one counts on, so that seed= repeats no epoch."""
-    settings = {name: getattr(stock, name) for name in _SETTINGS} | _order(stock, dataset)
+def replacement(original: TorchLoader, dataset: Any, before: DataLoader | None, **options: Any) -> DataLoader:
+    """Return our loader. It counts on from `before`, that of the last call, so seed= repeats no epoch."""
+    settings = {name: getattr(original, name) for name in _SETTINGS} | _order(original, dataset)
     if before is None:
         return DataLoader(dataset, **settings, **options)
-    if before.dataset is dataset and all(
-        _same(getattr(before, name), value) for name, value in settings.items()
-    ):
+    if before.dataset is dataset and all(_same(getattr(before, key), settings[key]) for key in settings):
         return before
     loader = DataLoader(dataset, **settings, **options, stats=before.stats)
     loader._loader_state = before._loader_state
@@ -33,25 +32,21 @@ def _same(one: Any, other: Any) -> bool:
     return one is other or (type(one) in (int, float, str) and one == other)
 
 
-def _order(stock: data.DataLoader[Any], dataset: Any) -> dict[str, Any]:
-    """The same sampler objects, so that the caller's `sampler.set_epoch` still reaches the loader."""
-    batching = {"batch_size": stock.batch_size, "drop_last": stock.drop_last}
+def _order(original: TorchLoader, dataset: Any) -> dict[str, Any]:
+    """Return the order's arguments, with the same samplers, so that the caller's `set_epoch` still works."""
+    batching = {"batch_size": original.batch_size, "drop_last": original.drop_last}
     if isinstance(dataset, data.IterableDataset):
         return batching
-    own_batches = stock.batch_size is None and stock.batch_sampler is not None
-    if dataset is stock.dataset or len(dataset) == len(stock.dataset):  # type: ignore[arg-type]
-        return (
-            {"batch_sampler": stock.batch_sampler} if own_batches else {**batching, "sampler": stock.sampler}
-        )
-    sampler = stock.sampler
+    own_batches = original.batch_size is None and original.batch_sampler is not None
+    sampler = original.sampler
+    if dataset is original.dataset or len(dataset) == len(original.dataset):  # type: ignore[arg-type]
+        return {"batch_sampler": original.batch_sampler} if own_batches else {**batching, "sampler": sampler}
     if not own_batches and type(sampler) is data.SequentialSampler:
         return batching
     if not own_batches and type(sampler) is data.RandomSampler:
         count = None if sampler.num_samples == len(sampler.data_source) else sampler.num_samples
-        return {
-            **batching,
-            "sampler": data.RandomSampler(dataset, sampler.replacement, count, sampler.generator),
-        }
+        shorter = data.RandomSampler(dataset, sampler.replacement, count, sampler.generator)
+        return {**batching, "sampler": shorter}
     raise CacheError(
         "Some samples were skipped, so the loader's sampler no longer lines up with the dataset. Wrap the "
         'dataset with CachedDataset(dataset, on_error="skip") yourself, and make the sampler from that.'

@@ -1,4 +1,4 @@
-"""Hands out, one by one, small batches that the CPU made together."""
+"""Small batches that the CPU made together, delivered one by one."""
 
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
@@ -17,7 +17,7 @@ _COPIED = 32 << 10
 
 
 class BatchSplitter:
-    """Each batch's tensors are made when it is due, so that they take on no earlier inference mode."""
+    """A producer that splits `Joined` batches. Each is made when due, so it has no earlier inference mode."""
 
     def __init__(self, producer: Producer) -> None:
         self._producer = producer
@@ -33,10 +33,10 @@ class BatchSplitter:
             self._batches = iter(())
             if type(made := self._producer.next()) is not Joined:
                 return made
-            structure = movable_parts(made.batch, unfinished=True)
+            tree = movable_parts(made.batch, unfinished=True)
             spans = list(pairwise(accumulate(made.sizes, initial=0)))
-            parts = zip(*(_parts(leaf, spans) for leaf in structure.leaves), strict=True)
-            self._batches, self._left = map(structure.unflatten, parts), len(spans)
+            parts = zip(*(_parts(leaf, spans) for leaf in tree.leaves), strict=True)
+            self._batches, self._left = map(tree.unflatten, parts), len(spans)
         self._left -= 1
         return next(self._batches)
 
@@ -49,7 +49,7 @@ class BatchSplitter:
 
 
 def _parts(tensor: torch.Tensor, spans: list[tuple[int, int]]) -> Iterator[torch.Tensor]:
-    """Through numpy, so that each has a storage of its own, which reaches nothing of the others."""
+    """Split through numpy, so that each part has a storage of its own, which reaches none of the others."""
     try:
         array = tensor.numpy()
     except TypeError:  # Numpy lacks the dtype.

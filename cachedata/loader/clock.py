@@ -1,15 +1,14 @@
-"""Shares an epoch's time out among the training loop and the stages that it waits for.
-
-It reads the host's clock only, so it never waits for a device.
-"""
+"""Timing of an epoch's stages. It reads the host's clock only, so it never waits for a device."""
 
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 from torch.utils.data import default_collate
 
+from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 
 LOOP = "loop"
@@ -17,30 +16,30 @@ STAGES = ("start", "sampler", "dataset", "steps", "kernels", "collate_fn", "devi
 
 
 class Clock:
-    """Every moment from `start` to `stop` belongs to one stage, or to the loop."""
+    """A stopwatch that gives every moment from `start` to `stop` to one stage, or to the training loop."""
 
     def __init__(self) -> None:
         self.seconds = dict.fromkeys((LOOP, *STAGES), 0.0)
         self.samples = self.batches = 0
         self.completed = False
         #: The stage that gets the time in `next()` which no other claims.
-        self.making = "kernels"
+        self.default_stage = "kernels"
         self._stage: str | None = None
         self._since = self._longest_step = 0.0
 
-    def start(self, making: str) -> None:
-        self.making = making
-        self._switch(making)
+    def start(self, default_stage: str) -> None:
+        self.default_stage = default_stage
+        self._switch(default_stage)
 
     def wait(self) -> None:
-        """The loop asks for a batch."""
+        """Note that the loop asks for a batch."""
         before = self.seconds[LOOP]
         if self.completed:
             self.stop()
-        self._switch(self.making)
+        self._switch(self.default_stage)
         self._longest_step = max(self._longest_step, self.seconds[LOOP] - before)
 
-    def hand_over(self, samples: int, last: bool) -> None:
+    def deliver(self, samples: int, last: bool) -> None:
         self.samples += samples
         self.batches += 1
         self.completed = last
@@ -70,22 +69,19 @@ class Clock:
 
 
 def timed_collate(collate: Callable[..., Any], clock: Clock) -> Callable[..., Any]:
-    """Batches recognize `default_collate`, and do its work their own way."""
+    """Time `collate`, unless it is `default_collate`, which batches recognize and do their own way."""
     return collate if collate is default_collate else partial(clock.timed, "collate_fn", collate)
 
 
 class TimedRunner(Runner):
-    """Tells the waits for kernels from the Python steps between them."""
+    """A runner that times the waits for kernels apart from the Python steps between them."""
 
-    def __init__(self, clock: Clock, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(self, clock: Clock, buffers: BufferPool, cores: int, defers: bool) -> None:
+        super().__init__(buffers, cores, defers)
         self._clock = clock
 
-    def share(self, *arguments: Any, **options: Any) -> list[Any]:
-        jobs = super().share(*arguments, **options)
-        return [_TimedJob(job, self._clock) for job in jobs] if self._clock.making == "steps" else jobs
-
-
-class _TimedJob:
-    def __init__(self, job: Any, clock: Clock) -> None:
-        self.wait = partial(clock.timed, "kernels", job.wait)
+    def share(self, work: Callable[[int, int], None], count: int, parts: int) -> list[Any]:
+        jobs = super().share(work, count, parts)
+        if self._clock.default_stage != "steps":
+            return jobs
+        return [SimpleNamespace(wait=partial(self._clock.timed, "kernels", job.wait)) for job in jobs]

@@ -1,9 +1,9 @@
-"""The DataLoader: torch's, with a faster way through cached datasets."""
+"""The DataLoader: PyTorch's, with a faster path for cached datasets."""
 
 import multiprocessing
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -22,30 +22,30 @@ from . import frameworks, streams
 from .batch_splitter import ON_CPU, BatchSplitter
 from .clock import Clock, TimedRunner, timed_collate
 from .device import Device, check_device, pick_device
-from .device_prefetcher import DevicePrefetcher
+from .device_prefetcher import DevicePrefetcher, Pack
 from .epoch_state import EpochSeed, EpochState
 from .formats import Format, check_format, transform_results
 from .gpu import Gpu
 from .host import HostPendingBatch
 from .iterator import DataLoaderIter, Producer
 from .lookahead import Lookahead
-from .order import foresight, tasks
+from .order import Subsets, max_early, tasks
 from .prefetch import Prefetcher
 from .samplers import Samplers
 from .state import check_state
 from .stats import Stats
 from .torch_iterator import IndexTracker, TorchIterator, length_of, read_past
-from .workers import FromWorkers, Job
+from .workers import WorkerJob, WorkerProducer
 
 _BATCHES_AHEAD = 2
 
 
 class DataLoader(data.DataLoader[Any]):
-    """Torch's DataLoader, with all its arguments, that batches the live steps of a CachedDataset.
+    """PyTorch's DataLoader, with all its arguments, that batches the live steps of a CachedDataset.
 
     A batch belongs to its caller, and its augmentation does not depend on workers, threads or timing.
     `num_workers` counts processes for Python steps and a `collate_fn`; when there are none, none start.
-    Any other dataset loads as under the stock loader, and is then moved to the device.
+    Any other dataset loads as with PyTorch's DataLoader, and is then moved to the device.
 
     Args:
         device: Where batches arrive. "auto" is the current CUDA device when iteration starts, else the CPU.
@@ -119,8 +119,8 @@ class DataLoader(data.DataLoader[Any]):
         self.resident = resident
         self.stats = stats or Stats()
         self._loader_state = self.stats._loader_state_for(dataset)
-        self._gpu: tuple[Any, Gpu] | None = None
-        self._tap = IndexTracker()
+        self._gpu: tuple[tuple[Pipeline | None, torch.device, bool | None], Gpu] | None = None
+        self._tracker = IndexTracker()
         self._buffers = BufferPool()
         self._idle: tuple[Pipeline | None, list[Workers]] = None, []
         #: Set by `accelerated`: the device is looked up there when an epoch starts.
@@ -131,18 +131,18 @@ class DataLoader(data.DataLoader[Any]):
         frameworks.carry_through_rebuilds(self, "stats", "_loader_state")
 
     def set_epoch(self, epoch: int) -> None:
-        """Numbers the next epoch, and tells the sampler if it has a `set_epoch`. Epochs count from 0."""
+        """Number the next epoch, and tell the sampler if it has a `set_epoch`. Epochs count from 0."""
         self._loader_state.set_epoch(epoch, Samplers(self))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader is, in a few kilobytes of plain values. After a last batch, at the next epoch."""
+        """Return the position, as a few kilobytes of plain values. After a last batch, the next epoch's."""
         cached = find_cache(self.dataset)[0] is not None
         if (samplers := Samplers(self)).told_by_lightning and length_of(self) is None:
             frameworks.warn_of_reading_ahead()
         return self._loader_state.state_dict(samplers, self.seed, cached, self._sizes())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Makes the next iterator yield the batches that remained, without making those before them.
+        """Make the next iterator yield the batches that remained, without making those before them.
 
         Raises:
             CacheError: The state is not a loader's, or is from within an epoch of other batches.
@@ -170,43 +170,36 @@ class DataLoader(data.DataLoader[Any]):
 
     @property
     def _index_sampler(self) -> Any:
-        """Torch's iterators take their indices from here."""
-        return super()._index_sampler if self._tap.epoch is None else self._tap
-
-    @property
-    def _format(self) -> Format:
-        return Format(self.dtype, self.memory_format)
+        """The source of indices for torch's iterators."""
+        return super()._index_sampler if self._tracker.epoch is None else self._tracker
 
     def _sizes(self) -> dict[str, int | None]:
         samples = None if isinstance(self.dataset, data.IterableDataset) else length_of(self.dataset)
         return {"number of samples": samples, "batch size": self.batch_size and int(self.batch_size)}
 
-    def _begin(self, epoch: EpochState, making: str) -> tuple[EpochSeed, torch.device]:
+    def _begin(self, epoch: EpochState, default_stage: str) -> tuple[EpochSeed, torch.device]:
         device = pick_device(self.device if self._device_now is None else self._device_now())
-        epoch.clock.start(making)
+        epoch.clock.start(default_stage)
         epoch_seed = self._loader_state.begin(epoch)
         self.stats._add(epoch.clock, epoch_seed.epoch, resumed=bool(epoch.done or epoch.beyond))
         return epoch_seed, device
 
-    def _start_cached(
-        self, epoch: EpochState, cached: CachedDataset, subsets: list[Sequence[int]]
-    ) -> Producer:
+    def _start_cached(self, epoch: EpochState, cached: CachedDataset, subsets: Subsets) -> Producer:
         before, asked = cached._pipeline, time.perf_counter()
         if (pipeline := cached._for_epoch()) is not before:
             self.stats.build_seconds += time.perf_counter() - asked
         if pipeline.reads_batches and not epoch.samplers.batched:
             pipeline = pipeline.unbatched
         self.stats._describe(pipeline, self.num_workers)
-        epoch_seed, device = self._begin(epoch, _making(pipeline))
-        samplers, clock, format = epoch.samplers, epoch.clock, self._format
+        epoch_seed, device = self._begin(epoch, _default_stage(pipeline))
+        samplers, clock, format = epoch.samplers, epoch.clock, Format(self.dtype, self.memory_format)
         key = epoch_seed.key(samplers.rank)
         work = epoch.remaining(tasks(samplers.order, samplers.batched, subsets, key))
         collate: Any = self.collate_fn if samplers.batched else partial(_convert_one, self.collate_fn)
         own_collate = self.collate_fn not in (data.default_collate, data.default_convert)
         stacks, gpu = collate is data.default_collate, self._gpu_for(pipeline, device, clock)
-        runner = TimedRunner(
-            clock, self._buffers, machine.cores(), defers=stacks and bool(gpu or format.changes_anything)
-        )
+        defers = stacks and bool(gpu or format.changes_anything)
+        runner = TimedRunner(clock, self._buffers, machine.cores(), defers)
         depth = self.prefetch_factor or _BATCHES_AHEAD
         producer: Producer
         python_workers = bool(self.num_workers and (pipeline.runs_python or own_collate))
@@ -214,15 +207,17 @@ class DataLoader(data.DataLoader[Any]):
             if self._idle[0] is not pipeline:
                 self._idle = pipeline, []
             init = self.worker_init_fn if self.num_workers else None
-            job = Job(self.dataset, pipeline, collate, init, only_records=not python_workers)
+            job = WorkerJob(self.dataset, pipeline, collate, init, only_records=not python_workers)
             idle = self._idle[1] if self.persistent_workers else None
             work = Lookahead(pipeline, work, 0)  # Tasks wait in the workers' queues, which is early enough.
-            producer = FromWorkers(job, work, runner, key, self._worker_options(workers), idle, epoch)
+            producer = WorkerProducer(job, work, runner, key, self._worker_options(workers), idle, epoch)
             depth = depth if stacks or python_workers else 0
         else:
-            join = None if not stacks else gpu.join if gpu else None if runner.defers else ON_CPU
+            join = gpu.join if stacks and gpu else None
+            if stacks and not defers:
+                join = ON_CPU
             # Only batches that follow each other can be drawn for in one go.
-            early = 0 if epoch.beyond else foresight(samplers, 2 * depth) - epoch.done
+            early = 0 if epoch.beyond else max_early(samplers, 2 * depth) - epoch.done
             producer = Prefetcher(pipeline, work, timed_collate(collate, clock), runner, depth, early, join)
             producer = BatchSplitter(producer) if join is ON_CPU else producer
             # The user's code may refill what it has returned, so nothing is held across a call to it.
@@ -230,47 +225,45 @@ class DataLoader(data.DataLoader[Any]):
         if format.changes_anything and not own_collate:
             format = format._replace(results=transform_results(pipeline))
         if gpu:
-            return DevicePrefetcher(
-                producer, partial(gpu.pack, runner=runner, format=format), depth, clock, "device"
-            )
+            pack: Pack = partial(gpu.pack, runner=runner, format=format)
+            return DevicePrefetcher(producer, pack, depth, clock, "device")
         pin = self.pin_memory and torch.cuda.is_available()
         if pin or device.type != "cpu" or format.changes_anything:
             pack = partial(HostPendingBatch, runner=runner, format=format, device=device, pin=pin)
             stage = "device" if pin or device.type != "cpu" else "kernels"
-            return DevicePrefetcher(producer, pack, depth if runner.defers else 0, clock, stage)
+            return DevicePrefetcher(producer, pack, depth if defers else 0, clock, stage)
         return producer
 
-    def _start_uncached(self, epoch: EpochState, batches: Any) -> Producer:
+    def _start_uncached(self, epoch: EpochState, batches: Iterator[Any] | None) -> Producer:
         self.stats._describe(None, self.num_workers)
-        # A state that was loaded since `iter()` has taken the place of the start that was noted there.
+        # A state that was loaded since `iter()` replaces the start that was saved there.
         batches = None if epoch.start is None else batches
         _, device = self._begin(epoch, "dataset")
-        iterable = isinstance(self.dataset, data.IterableDataset)
         if batches is None:
             with epoch.making_torch_iterator():
                 batches = self._torch_iterator(epoch)
-                if iterable and epoch.done:
+                if epoch.done and isinstance(self.dataset, data.IterableDataset):
                     read_past(batches, epoch.done)
         epoch.set_length(length_of(self))
-        runner, clock = Runner(self._buffers, machine.cores()), epoch.clock
+        runner, format = Runner(self._buffers, machine.cores()), Format(self.dtype, self.memory_format)
         producer = TorchIterator(batches, epoch.data_stream, runner)
         # Never ahead: that would change the order in which the dataset and the trainer draw random numbers.
-        if gpu := self._gpu_for(None, device, clock):
+        if gpu := self._gpu_for(None, device, epoch.clock):
             fresh = self.pin_memory and self.num_workers > 0
-            pack: Any = partial(gpu.pack, runner=runner, format=self._format, fresh=fresh)
-        elif device.type != "cpu" or self._format.changes_anything:
+            pack: Pack = partial(gpu.pack, runner=runner, format=format, fresh=fresh)
+        elif device.type != "cpu" or format.changes_anything:
             pin = self.pin_memory and device.type == "cpu" and torch.cuda.is_available()
-            pack = partial(HostPendingBatch, runner=runner, format=self._format, device=device, pin=pin)
+            pack = partial(HostPendingBatch, runner=runner, format=format, device=device, pin=pin)
         else:
             return producer
-        return DevicePrefetcher(producer, pack, 0, clock, "device")
+        return DevicePrefetcher(producer, pack, 0, epoch.clock, "device")
 
-    def _torch_iterator(self, epoch: EpochState) -> Any:
-        self._tap.epoch = None if isinstance(self.dataset, data.IterableDataset) else epoch
+    def _torch_iterator(self, epoch: EpochState) -> Iterator[Any]:
+        self._tracker.epoch = None if isinstance(self.dataset, data.IterableDataset) else epoch
         try:
             return super().__iter__()
         finally:
-            self._tap.epoch = None
+            self._tracker.epoch = None
 
     def _gpu_for(self, pipeline: Pipeline | None, device: torch.device, clock: Clock) -> Gpu | None:
         key = pipeline, device, self.resident
@@ -300,8 +293,8 @@ class DataLoader(data.DataLoader[Any]):
         self.stats._follow(self._loader_state)
 
 
-def find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]:
-    """The cache behind a dataset and the Subsets on the way to it, unless that would bypass a user's code."""
+def find_cache(dataset: Any) -> tuple[CachedDataset | None, Subsets]:
+    """Return the cache behind a dataset and the Subsets before it, unless that bypasses a user's code."""
     subsets = []
     while _is_plain(dataset, data.Subset):
         subsets.append(dataset.indices)
@@ -309,25 +302,23 @@ def find_cache(dataset: Any) -> tuple[CachedDataset | None, list[Sequence[int]]]
     return dataset if _is_plain(dataset, CachedDataset) else None, subsets
 
 
-def _making(pipeline: Pipeline) -> str:
-    """The stage that gets all waiting which is not timed on its own."""
+def _default_stage(pipeline: Pipeline) -> str:
+    """Return the stage that gets all waiting which is not timed on its own."""
     if pipeline.store is not None and pipeline.runs_python:
         return "steps"
     return "dataset" if pipeline.store is None or pipeline.partial else "kernels"
 
 
 def _record_workers(pipeline: Pipeline, asked: int) -> int:
-    """The processes for the samples beyond `max_bytes`. Unless the loader has its own, as many as a build."""
+    """Return how many processes make the samples beyond `max_bytes`: the loader's, or else a build's."""
     if (store := pipeline.partial) is None:
         return 0
     return asked or store.maker.workers(pipeline.length - store.count)
 
 
 def _is_plain(dataset: Any, base: type) -> bool:
-    cls = type(dataset)
-    return issubclass(cls, base) and all(
-        getattr(cls, name) is getattr(base, name) for name in ("__getitem__", "__getitems__")
-    )
+    cls, names = type(dataset), ("__getitem__", "__getitems__")
+    return issubclass(cls, base) and all(getattr(cls, name) is getattr(base, name) for name in names)
 
 
 def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:

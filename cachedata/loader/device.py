@@ -1,4 +1,4 @@
-"""Picks the device, and moves finished batches to it with plain copies."""
+"""The choice of device, and plain copies of finished batches to it."""
 
 import multiprocessing
 from typing import Any
@@ -28,7 +28,7 @@ def check_device(device: Device) -> None:
 
 
 def pick_device(device: Device) -> torch.device:
-    """Call this on the consumer's thread, when iteration starts."""
+    """Resolve the loader's `device`. Call this on the consumer's thread, when iteration starts."""
     if device is not None and device != "auto":
         chosen = _parsed(device)
         return torch.device("cuda", torch.cuda.current_device()) if chosen == torch.device("cuda") else chosen
@@ -38,9 +38,9 @@ def pick_device(device: Device) -> torch.device:
 
 
 def _own_gpu() -> int:
-    """GPU 0 is current too for a rank that only ever names its GPU, as in `model.to(rank)`.
+    """Return the GPU that this rank is using, and the one of its own number if that leaves a choice.
 
-    So a rank gets the GPU that it is using, and the one of its own number if that leaves a choice.
+    GPU 0 is current too for a rank that only ever names its GPU, as in `model.to(rank)`.
     """
     spawned, count = multiprocessing.parent_process() is not None, torch.cuda.device_count()
     rank = machine.local_rank(spawned)
@@ -57,9 +57,9 @@ def _parsed(device: torch.device | str | int) -> torch.device:
 
 
 def deliver(batch: Any, device: torch.device, pin: bool) -> Any:
-    """The batch with its tensors on `device`. With `pin`, they go through pinned memory, or stay in it."""
-    structure = movable_parts(batch)
-    return structure.unflatten(move(leaf, device, pin) for leaf in structure.leaves)
+    """Move a batch's tensors to `device`. With `pin`, they go through pinned memory, or stay in it."""
+    tree = movable_parts(batch)
+    return tree.unflatten(move(leaf, device, pin) for leaf in tree.leaves)
 
 
 def move(leaf: Any, device: torch.device, pin: bool) -> Any:
@@ -68,6 +68,4 @@ def move(leaf: Any, device: torch.device, pin: bool) -> Any:
         return leaf.pin_memory().to(device, non_blocking=True) if pin and leaf.is_cpu else leaf.to(device)
     if pin and hasattr(leaf, "pin_memory"):
         leaf = leaf.pin_memory()
-    if hasattr(leaf, "to"):
-        return leaf.to(device)
-    return leaf
+    return leaf.to(device) if hasattr(leaf, "to") else leaf

@@ -1,4 +1,4 @@
-"""Keeps a cache in a GPU's memory, so that an epoch uploads no pixels."""
+"""A cache's copy in a GPU's memory, so that an epoch uploads no pixels."""
 
 import warnings
 import weakref
@@ -14,7 +14,7 @@ from ..runtime.sizes import format_bytes
 from . import streams
 
 #: Of the GPU's free memory. It is small because the model's activations are not there yet when we look.
-SHARE = 0.05
+_SHARE = 0.05
 
 
 class _Copy:
@@ -28,13 +28,13 @@ _copies: "weakref.WeakValueDictionary[tuple[int, torch.device], _Copy]" = weakre
 
 
 class DeviceCache:
-    """One loader's use of one store on one GPU. `wish` is the loader's `resident`."""
+    """One loader's use of one store on one GPU. `resident` is the loader's argument."""
 
-    def __init__(self, store: Store | None, device: torch.device, wish: bool | None) -> None:
-        self._buffer = None if store is None or wish is False else store.buffer
-        self._device, self._wish = device, wish
+    def __init__(self, store: Store | None, device: torch.device, resident: bool | None) -> None:
+        self._buffer = None if store is None or resident is False else store.buffer
+        self._device, self._resident = device, resident
         self._copy: _Copy | None = None
-        if wish and store is not None and self._buffer is None:
+        if resident and store is not None and self._buffer is None:
             _warn("A partial or compressed cache cannot be kept on the GPU")
 
     @property
@@ -46,10 +46,10 @@ class DeviceCache:
         return self.data.view(dtype)
 
     def holds(self, source: Images) -> bool:
-        """Whether `source` lies in the store, and that lives on the GPU. The first call moves it in."""
+        """Return whether `source` lies in the store and that is on the GPU. The first call uploads it."""
         if self._buffer is None or source.data.data_ptr() != self._buffer.ctypes.data:
             return False
-        self._copy = self._copy or self._move_in(self._buffer)
+        self._copy = self._copy or self._upload(self._buffer)
         if self.data is None:
             self._buffer = None
         return self.data is not None
@@ -59,11 +59,11 @@ class DeviceCache:
             self._copy.data = None
             _warn(f"{self._device} ran out of memory while it held the cache")
 
-    def _move_in(self, buffer: np.ndarray) -> _Copy | None:
+    def _upload(self, buffer: np.ndarray) -> _Copy | None:
         key = id(buffer), self._device
         if (copy := _copies.get(key)) and copy.data is not None:
             return copy
-        if not self._wish and buffer.nbytes > SHARE * torch.cuda.mem_get_info(self._device)[0]:
+        if not self._resident and buffer.nbytes > _SHARE * torch.cuda.mem_get_info(self._device)[0]:
             return None
         pixels = torch.from_numpy(buffer)
         try:

@@ -1,4 +1,4 @@
-"""Takes collated batches the last part of their way, ahead of the training loop."""
+"""The transfer of collated batches to their device, ahead of the training loop."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -17,26 +17,24 @@ class PendingBatch(Protocol):
     gathers: bool
 
     def send(self) -> None:
-        """Starts the device's work."""
+        """Start the device's work."""
 
     def receive(self) -> Any:
-        """The next of its batches, ready for the caller's use."""
+        """Return the next of its batches, ready for the caller's use."""
+
+
+Pack = Callable[[Any], PendingBatch]
 
 
 class DevicePrefetcher:
-    """Keeps at least `depth` batches sent ahead and, if threads gather them, as many more packed.
+    """A producer that keeps at least `depth` batches sent ahead and, if threads gather, as many packed."""
 
-    Its own time counts as `stage`.
-    """
-
-    def __init__(
-        self, producer: Producer, pack: Callable[[Any], PendingBatch], depth: int, clock: Clock, stage: str
-    ) -> None:
+    def __init__(self, producer: Producer, pack: Pack, depth: int, clock: Clock, stage: str) -> None:
         self._producer, self._pack, self._depth = producer, pack, depth
-        self._clock, self._stage = clock, stage
+        self._clock, self._stage = clock, stage  # Its own time counts as that stage.
         self._packed: deque[PendingBatch | Exception] = deque()
         self._sent: deque[PendingBatch | Exception] = deque()
-        self._current: Any = None
+        self._current: PendingBatch | None = None
         self._left = 0
         self._ended = False
 
@@ -48,14 +46,13 @@ class DevicePrefetcher:
         return self._clock.timed(self._stage, self._next)
 
     def _next(self) -> Any:
-        if not self._left:
+        if self._current is None or not self._left:
             self._fill()
             if not self._sent:
                 raise StopIteration
-            self._current = self._sent.popleft()
-            if isinstance(self._current, Exception):
-                raise self._current
-            self._left = self._current.count
+            if isinstance(due := self._sent.popleft(), Exception):
+                raise due
+            self._current, self._left = due, due.count
         self._left -= 1
         return self._current.receive()
 
@@ -74,7 +71,7 @@ class DevicePrefetcher:
     def _needs_packed(self, sending: bool) -> bool:
         if not self._packed:
             return sending
-        # Sending a parcel waits for its gathering. Those behind it are gathered meanwhile.
+        # Sending a batch waits for its gathering. Those behind it are gathered meanwhile.
         gathers = getattr(self._packed[0], "gathers", False)
         return gathers and _count(self._packed, skip=int(sending)) < self._depth
 
@@ -85,11 +82,11 @@ class DevicePrefetcher:
 
     def _pack_next(self) -> None:
         try:
-            self._packed.append(self._pack(self._clock.timed(self._clock.making, self._producer.next)))
+            self._packed.append(self._pack(self._clock.timed(self._clock.default_stage, self._producer.next)))
             self._ended = self._producer.exhausted
         except StopIteration:
             self._ended = True
-        except Exception as error:  # It waits its turn, as under the stock loader.
+        except Exception as error:  # It waits its turn, as with PyTorch's DataLoader.
             self._packed.append(error)
 
     def _send_next(self) -> None:
@@ -111,6 +108,6 @@ class DevicePrefetcher:
         self._current = None
 
 
-def _count(parcels: Iterable[PendingBatch | Exception], skip: int) -> int:
-    """The batches in all but the first `skip` parcels."""
-    return sum(getattr(pending, "count", 1) for pending in islice(parcels, skip, None))
+def _count(queue: Iterable[PendingBatch | Exception], skip: int) -> int:
+    """Return the number of batches in all but the first `skip` entries."""
+    return sum(getattr(pending, "count", 1) for pending in islice(queue, skip, None))

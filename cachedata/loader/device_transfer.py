@@ -1,4 +1,4 @@
-"""What a GPU does for one parcel: the gathering into pinned memory, the uploads and the last kernels."""
+"""A GPU's work for one pending batch: gathering into pinned memory, uploads and the last kernels."""
 
 import math
 from collections.abc import Callable
@@ -30,7 +30,7 @@ _GATHER_RATE = 1.5e9
 _Maker = Callable[[], Any]
 
 
-class Setting(NamedTuple):
+class Context(NamedTuple):
     device: torch.device
     device_cache: DeviceCache
     runner: Runner
@@ -42,18 +42,18 @@ class Setting(NamedTuple):
 
 
 class DeviceTransfer:
-    """Making this starts the gathering. `images` are the places of the leaves that take the format."""
+    """A batch's transfer, whose gathering starts at once. `images` index the leaves that take the format."""
 
-    def __init__(self, setting: Setting, leaves: list[Any], images: list[int], batch_size: int) -> None:
-        self._setting, self._params, self._batch_size = setting, ParamBuffer(), batch_size
+    def __init__(self, context: Context, leaves: list[Any], images: list[int], batch_size: int) -> None:
+        self._context, self._params, self._batch_size = context, ParamBuffer(), batch_size
         self.leaves = leaves
         self.jobs: list[Job] = []
         self.reads_resident = False
-        self._makers = [self._maker(leaf, place in images) for place, leaf in enumerate(leaves)]
+        self._makers = [self._maker(leaf, index in images) for index, leaf in enumerate(leaves)]
 
     def run(self) -> list[Any]:
-        """Queues it all on the side stream. Returns each leaf, or None for one that has to move itself."""
-        device, params = self._setting.device, self._params
+        """Queue it all on the side stream. Return each leaf, or None for one that has to move itself."""
+        device, params = self._context.device, self._params
         numbers = params.pack(streams.pinned(params.nbytes, device)) if params.nbytes else None
         for job in self.jobs:
             job.wait()
@@ -64,9 +64,9 @@ class DeviceTransfer:
             return [make() for make in self._makers]
 
     def _maker(self, leaf: Any, is_image: bool) -> _Maker:
-        format = self._setting.format
+        format = self._context.format
         if isinstance(leaf, PendingImages):
-            return self._kernels(format.of_recipe(leaf) if is_image else leaf)
+            return self._kernels(format.of_pending(leaf) if is_image else leaf)
         if isinstance(leaf, TVTensor) and _is_plain(plain := leaf.as_subclass(torch.Tensor)):
             return partial(_typed_like, leaf, self._maker(plain, is_image))
         if not _is_plain(leaf):
@@ -75,12 +75,12 @@ class DeviceTransfer:
         return (lambda: format.of_tensor(copy())) if is_image else copy
 
     def _copier(self, tensor: torch.Tensor) -> _Maker:
-        params, device = self._params, self._setting.device
-        if self._setting.fresh and tensor.is_pinned():
+        params, device = self._params, self._context.device
+        if self._context.fresh and tensor.is_pinned():
             return partial(streams.upload, tensor, device)
         if tensor.nbytes <= _SMALL and tensor.is_contiguous():
-            ticket = params.add(tensor)
-            return lambda: params[ticket].clone()
+            slot = params.add(tensor)
+            return lambda: params[slot].clone()
         # Dimensions in the order in which they lie, so that a channels-last tensor stays one.
         order = tensor.dim_order()
         dense, back = tensor.permute(order).contiguous(), sorted(range(tensor.ndim), key=order.__getitem__)
@@ -88,9 +88,9 @@ class DeviceTransfer:
         self._gather(partial(_copy_range, as_bytes(dense).numpy(), staged.numpy()), len(staged), len(staged))
         return partial(streams.upload, staged.view(dense.dtype).view(dense.shape).permute(back), device)
 
-    def _kernels(self, recipe: PendingImages) -> _Maker:
-        source, (first, *rest), _ = recipe
-        device, device_cache = self._setting.device, self._setting.device_cache
+    def _kernels(self, pending: PendingImages) -> _Maker:
+        source, (first, *rest), _ = pending
+        device, device_cache = self._context.device, self._context.device_cache
         assert isinstance(first, Window)
         if resident := device_cache.holds(source):
             self.reads_resident = True
@@ -107,14 +107,14 @@ class DeviceTransfer:
                 target = data if out is None else torch.empty(out.end, dtype=out.data.dtype, device=device)
                 kernel(data, target)
                 data = target
-            return recipe.stacked(last, data)
+            return pending.stacked(last, data)
 
         return make
 
     def _gather(self, copy: Callable[[int, int], None], count: int, nbytes: int) -> None:
-        """On no more threads than will finish in time: each costs the training loop turns at the GIL."""
-        part = max(_PART, _GATHER_RATE * self._setting.spare_seconds)
-        self.jobs += self._setting.runner.share(copy, count, math.ceil(nbytes / part))
+        """Copy on no more threads than will finish in time: each costs the loop turns at the GIL."""
+        part = max(_PART, _GATHER_RATE * self._context.spare_seconds)
+        self.jobs += self._context.runner.share(copy, count, math.ceil(nbytes / part))
 
 
 def _is_plain(leaf: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`dtype=` and `memory_format=`: finds the images in a batch, and gives them that form."""
+"""`dtype=` and `memory_format=`: finding the images in a batch, and converting them."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -17,15 +17,15 @@ from ..transforms import roles
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
+_IMAGE_TYPES = PendingImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video
 _SCHEMAS_SEARCHED = 64
 
 
 def check_format(dtype: Any, memory_format: Any) -> None:
     for name, value, choices in (("dtype", dtype, _DTYPES), ("memory_format", memory_format, _FORMATS)):
         if value is not None and not any(value is choice for choice in choices):
-            raise CacheError(
-                f"{name} is {value!r}. Pass one of {', '.join(map(str, choices))}, or leave it out."
-            )
+            listed = ", ".join(map(str, choices))
+            raise CacheError(f"{name} is {value!r}. Pass one of {listed}, or leave it out.")
 
 
 class Format(NamedTuple):
@@ -39,7 +39,7 @@ class Format(NamedTuple):
         return self.dtype is not None or self.memory_format is not None
 
     def images(self, batch: Tree) -> list[int]:
-        """The leaves to change: the likeliest image, and other views like it."""
+        """Return the indices of the leaves to change: the likeliest image, and other views like it."""
         if not self.changes_anything:
             return []
         leaves, paths = batch.leaves, batch.paths
@@ -58,11 +58,8 @@ class Format(NamedTuple):
 
         def is_view(path: Path) -> bool:
             beside = roles.is_listed(path) and path[:-1] == paths[best][:-1]
-            return (
-                path == paths[best]
-                or beside
-                or (transform is not None and self.results.get(path) == transform)
-            )
+            same_transform = transform is not None and self.results.get(path) == transform
+            return path == paths[best] or beside or same_transform
 
         return [n for n in signs if is_view(paths[n]) and _traits(leaves[n]) == _traits(leaves[best])]
 
@@ -70,16 +67,16 @@ class Format(NamedTuple):
         transformed = any(path[:length] in self.results for length in range(len(path) + 1))
         return roles.batch_image_signs(len(leaf.shape), path, transformed)
 
-    def of_recipe(self, recipe: PendingImages) -> PendingImages:
-        *passes, last = recipe.passes
+    def of_pending(self, pending: PendingImages) -> PendingImages:
+        *passes, last = pending.passes
         planar = self.memory_format is not torch.channels_last
         if not isinstance(last, Window):
-            if planar and self.dtype in (None, recipe.dtype):
-                return recipe
-            passes, last = recipe.passes, Window.copy_of(recipe.last_window.size, recipe.dtype)
+            if planar and self.dtype in (None, pending.dtype):
+                return pending
+            passes, last = pending.passes, Window.copy_of(pending.last_window.size, pending.dtype)
         if self.dtype not in (None, last.dtype):
             last = last.then(Convert(self.dtype, "none"))
-        return recipe._replace(passes=[*passes, last._replace(planar=planar)])
+        return pending._replace(passes=[*passes, last._replace(planar=planar)])
 
     def of_tensor(self, images: torch.Tensor) -> torch.Tensor:
         layout = self.memory_format if self.memory_format and images.ndim == 4 else torch.preserve_format
@@ -90,12 +87,12 @@ class Format(NamedTuple):
 
 
 def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
-    """For each place where a live transform's result lands: which transform that is, and which part.
+    """Map each path where a live transform's result lands to that transform and the part of its result.
 
-    Where a transform was given a Mask, the place for that part of its result has the class instead.
+    Where a transform was given a Mask, the path of that part of its result maps to the class instead.
     """
     results: dict[Path, Any] = {}
-    # Detection data can have a form for each sample, and they differ in their targets alone.
+    # Detection data can have a schema for each sample, and they differ in their targets alone.
     for schema in islice(pipeline.store.schemas if pipeline.store else (), _SCHEMAS_SEARCHED):
         *calls, sample = schema.children
         for path, node in _leaves(sample, ()):
@@ -122,16 +119,12 @@ def _leaves(schema: Schema, path: Path) -> Iterator[tuple[Path, Schema]]:
 
 
 def _may_be_images(leaf: Any, path: Path) -> bool:
-    if (
-        type(leaf) not in (PendingImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video)
-        or len(leaf.shape) < 3
-    ):
+    if type(leaf) not in _IMAGE_TYPES or len(leaf.shape) < 3:
         return False
     if isinstance(leaf, PendingImages) and leaf.leading:
         return False
-    return (leaf.dtype.is_floating_point or leaf.dtype == torch.uint8) and not roles.is_named(
-        path, roles.TARGET_NAMES
-    )
+    holds_pixels = leaf.dtype.is_floating_point or leaf.dtype == torch.uint8
+    return holds_pixels and not roles.is_named(path, roles.TARGET_NAMES)
 
 
 def _traits(images: Any) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Finishes batches on the CPU, for a loader that changes their format or moves them with plain copies."""
+"""Batches that the CPU finishes, for a loader that changes their format or moves them with plain copies."""
 
 from typing import Any
 
@@ -19,17 +19,17 @@ class HostPendingBatch:
         self._batch, self._device, self._pin = movable_parts(batch, runner.defers), device, pin
         self._jobs: list[Job] = []
         leaves, images = self._batch.leaves, format.images(self._batch)
-        for place, leaf in enumerate(leaves):
+        for index, leaf in enumerate(leaves):
             if isinstance(leaf, PendingImages):
-                recipe = format.of_recipe(leaf) if place in images else leaf
-                out, jobs = runner.launch(recipe.source, recipe.passes)
-                leaves[place] = recipe.stacked(out, out.data)
+                pending = format.of_pending(leaf) if index in images else leaf
+                out, jobs = runner.launch(pending.source, pending.passes)
+                leaves[index] = pending.stacked(out, out.data)
                 self._jobs += jobs
-            elif place in images:
-                leaves[place] = format.of_tensor(leaf)
+            elif index in images:
+                leaves[index] = format.of_tensor(leaf)
 
     def send(self) -> None:
-        """The kernels are running already."""
+        """Do nothing: the kernels are running already."""
 
     def receive(self) -> Any:
         for job in self._jobs:

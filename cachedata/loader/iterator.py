@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from ..runtime.processes import WorkersLost
@@ -11,6 +11,8 @@ from .state import LoaderState
 
 
 class Producer(Protocol):
+    """A source of one epoch's batches."""
+
     @property
     def exhausted(self) -> bool:
         """Whether the batch just made is known to be the last."""
@@ -18,16 +20,16 @@ class Producer(Protocol):
     def next(self) -> Any: ...
 
     def pause(self) -> None:
-        """Ends all threads and processes, but can go on."""
+        """End all threads and processes. `next` starts them again."""
 
     def close(self) -> None: ...
 
 
-class DataLoaderIter:
-    """Starts at the first `next()`, and cleans up at the last batch, at an error, or when dropped.
+class DataLoaderIter(Iterator[Any]):
+    """An iterator that starts at its first `next()`. It cleans up at the last batch, an error, or `del`.
 
     Frameworks call `iter()` before `set_epoch`, and never ask for the batch after the last.
-    As under the stock loader, a caller who catches an error can go on to the next batch.
+    As with PyTorch's DataLoader, a caller who catches an error can go on to the next batch.
     """
 
     def __init__(
@@ -39,9 +41,6 @@ class DataLoaderIter:
         #: Whether the batch that is due has failed. It is passed over only if the caller goes on.
         self._failed = False
         self._pid = os.getpid()
-
-    def __iter__(self) -> "DataLoaderIter":
-        return self
 
     def __len__(self) -> int:
         return self._length()
@@ -76,7 +75,7 @@ class DataLoaderIter:
         if self._producer.exhausted:
             epoch.finish()
             self._end()
-        clock.hand_over(samples, epoch.complete)
+        clock.deliver(samples, epoch.complete)
         return batch
 
     def close(self) -> None:

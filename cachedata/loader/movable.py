@@ -1,4 +1,4 @@
-"""Finds the parts of a batch that go to a device."""
+"""The parts of a batch that go to a device."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ def movable_parts(batch: Any, unfinished: bool = False) -> Tree:
     def is_leaf(value: Any) -> bool:
         if type(value) in (list, tuple, dict):
             return False
-        if isinstance(value, torch.Tensor | PendingImages):
+        if isinstance(value, (torch.Tensor, PendingImages)):
             return True
         # It knows best: a PackedSequence keeps one of its tensors on the host.
         if callable(getattr(value, "to", None)) and not unfinished and not isinstance(value, Mapping):

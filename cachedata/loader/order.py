@@ -1,4 +1,4 @@
-"""Turns a sampler into an epoch's tasks."""
+"""An epoch's tasks, from its sampler."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -11,30 +11,31 @@ from ..batching.batch import Task
 from ..runtime import rng
 from .samplers import Samplers
 
+#: The indices of each Subset between the loader and the cache, outermost first.
+Subsets = list[Sequence[int]]
 
-def foresight(samplers: Samplers, lead: int) -> int:
-    """How many batches can be taken from a sampler early, with nobody the wiser.
 
-    The loader runs `lead` batches ahead in any case, and takes many that are joined for one.
+def max_early(samplers: Samplers, lead: int) -> int:
+    """Return how many batches can be taken from a sampler early without changing anyone's draws.
+
+    The loader runs `lead` batches ahead in any case, and counts joined batches as one.
     """
     inner = samplers.torch_sampler
     if inner is None or _draws_as_it_goes(inner):
         return 0
-    # Reaching its end makes a RandomSampler draw once more.
-    return len(samplers.order) - (1 + lead) * (getattr(inner, "generator", None) is not None)
+    if getattr(inner, "generator", None) is None:
+        return len(samplers.order)
+    return len(samplers.order) - 1 - lead  # Reaching its end makes a RandomSampler draw once more.
 
 
 def _draws_as_it_goes(sampler: Any) -> bool:
-    """From a generator that others may be using."""
+    """Return whether it draws in mid-epoch from a generator that others may be using."""
     if type(sampler) is not RandomSampler or sampler.generator is None:
         return False
     return sampler.replacement or sampler.num_samples > len(sampler.data_source)
 
 
-def tasks(
-    sampler: Iterable[Any], batched: bool, subsets: Sequence[Sequence[int]], key: int
-) -> Iterator[Task]:
-    """`subsets` are the indices of each Subset between the loader and the cache, outermost first."""
+def tasks(sampler: Iterable[Any], batched: bool, subsets: Subsets, key: int) -> Iterator[Task]:
     position = 0
     for indices in _batches(sampler) if batched else ([index] for index in sampler):
         for subset in subsets:
@@ -46,14 +47,13 @@ def tasks(
 
 def _batches(sampler: Any) -> Iterator[Any]:
     inner = sampler.sampler if type(sampler) is BatchSampler else None
-    plain = (
-        type(inner) is RandomSampler and not inner.replacement and inner.num_samples == len(inner.data_source)
-    )
-    return _shuffled(sampler) if plain else map(list, sampler)
+    if type(inner) is RandomSampler and not inner.replacement and inner.num_samples == len(inner.data_source):
+        return _shuffled(sampler)
+    return map(list, sampler)
 
 
 def _shuffled(batches: Any) -> Iterator[np.ndarray]:
-    """What `shuffle=True` yields, draw for draw, without a Python object for each index."""
+    """Yield what `shuffle=True` does, draw for draw, without a Python object for each index."""
     count, size, generator = len(batches.sampler), batches.batch_size, batches.sampler.generator
     order = _permutation(count, generator or torch.Generator().manual_seed(rng.draw_seed())).cpu().numpy()
     whole = count - count % size

@@ -10,7 +10,7 @@ from ..batching.pipeline import Pipeline
 from .clock import LOOP, STAGES, Clock
 from .state import LoaderState
 
-#: Of an epoch. Below this, a faster loader would hardly show.
+#: If waiting takes less than this share of an epoch, a faster loader would hardly show.
 _WAITING = 0.1
 _ROWS = 10
 _CAUSES = {
@@ -47,16 +47,14 @@ class EpochRecord:
 
 
 class Stats:
-    """Reading it resets nothing and never waits for a device. It prints as a table and a verdict."""
-
-    _partial = False
+    """A loader's timings, as a table and a verdict. Reading them resets nothing and waits for no device."""
 
     def __init__(self) -> None:
         #: What it took to build or find the cache. No epoch includes that.
         self.build_seconds = 0.0
         self._clocks: list[tuple[Clock, int, bool]] = []
         self._steps: list[str] = []
-        self._workers = 0
+        self._workers, self._partial = 0, False
         # Weak, so that keeping the figures does not keep the cache.
         self._loader_state: Callable[[], LoaderState | None] | None = None
 
@@ -67,12 +65,12 @@ class Stats:
 
     @property
     def mean_epoch_seconds(self) -> float | None:
-        """Of the completed epochs, or None. The rest of a resumed one counts until there is a whole one."""
+        """The mean of the completed epochs, or None. A resumed one counts only until there is a whole one."""
         whole = _whole(self.epochs)
         return fmean(record.seconds for record in whole) if whole else None
 
     def as_dict(self, epochs: bool = False) -> dict[str, Any]:
-        """Flat numbers, as loggers want them. With `epochs`, also the records, under "records"."""
+        """Return flat numbers, as loggers want them. With `epochs`, add the records as "records"."""
         records = self.epochs
         numbers: dict[str, Any] = {
             "epochs": len(records),
@@ -83,23 +81,23 @@ class Stats:
             numbers[name] = sum(getattr(record, name) for record in records)
         numbers |= {f"wait_seconds_{stage}": sum(r.stages[stage] for r in records) for stage in STAGES}
         if records:
-            numbers |= {
-                f"last_epoch_{name}": getattr(records[-1], name) for name in ("seconds", "wait_seconds")
-            }
+            numbers["last_epoch_seconds"] = records[-1].seconds
+            numbers["last_epoch_wait_seconds"] = records[-1].wait_seconds
         if (mean := self.mean_epoch_seconds) is not None:
             numbers["mean_epoch_seconds"] = mean
         return {**numbers, "records": list(map(asdict, records))} if epochs else numbers
 
     def __repr__(self) -> str:
         records, build = self.epochs, f"The cache took {self.build_seconds:.2f} s to build or find."
-        lines = [build] * bool(self.build_seconds)
+        lines = [build] if self.build_seconds else []
         if not records:
             note = "No epoch has run on this loader. One that accelerate puts in its place reports nothing."
             return "\n".join([note, *lines])
         table = [f"{'Epoch':>5}  {'Seconds':>8}  {'Samples':>10}  {'Waiting':>7}"]
-        table += [f"  ... {len(records) - _ROWS:,} earlier"] * (len(records) > _ROWS)
+        if len(records) > _ROWS:
+            table.append(f"  ... {len(records) - _ROWS:,} earlier")
         for r in records[-_ROWS:]:
-            notes = "  resumed" * r.resumed + "  cut short, or under way" * (not r.completed)
+            notes = ("  resumed" if r.resumed else "") + ("" if r.completed else "  cut short, or under way")
             table.append(f"{r.epoch:5}  {r.seconds:8.2f}  {r.samples:10,}  {_share([r]):7.0%}{notes}")
         if (mean := self.mean_epoch_seconds) is not None:
             lines.insert(0, f"A completed epoch takes {mean:.2f} s on average.")
@@ -116,10 +114,8 @@ class Stats:
             cause, advice = "the samples beyond max_bytes", "Raise max_bytes, or see if short_side suits."
         if stage == "steps" and self._steps:
             cause += f" ({', '.join(self._steps)})"
-        return (
-            f"Training is waiting on data for {share:.0%} of its time, mostly on {cause}.\n"
-            + advice.format(workers=self._workers)
-        )
+        advice = advice.format(workers=self._workers)
+        return f"Training is waiting on data for {share:.0%} of its time, mostly on {cause}.\n{advice}"
 
     def _add(self, clock: Clock, epoch: int, resumed: bool) -> None:
         self._clocks.append((clock, epoch, resumed))
@@ -127,11 +123,11 @@ class Stats:
     def _describe(self, pipeline: Pipeline | None, workers: int) -> None:
         cuts = pipeline.plan.values() if pipeline else ()
         live = (pair for cut in cuts for pair in zip(cut.live, cut.fallback_reasons[cut.at :], strict=True))
-        self._steps, self._workers = [step.name for step, obstacle in live if obstacle], workers
+        self._steps, self._workers = [step.name for step, reason in live if reason], workers
         self._partial = bool(pipeline and pipeline.partial)
 
     def _loader_state_for(self, dataset: Any) -> LoaderState:
-        """A loader that is rebuilt from another goes on from its epoch."""
+        """Return the state to share, so that a loader that is rebuilt from another goes on from its epoch."""
         loader_state = self._loader_state and self._loader_state()
         if loader_state is None:
             self._follow(loader_state := LoaderState(dataset))
@@ -147,16 +143,8 @@ class Stats:
 def _record(clock: Clock, epoch: int, resumed: bool) -> EpochRecord:
     stages = {stage: clock.seconds[stage] for stage in STAGES}
     wait = sum(stages.values())
-    return EpochRecord(
-        epoch,
-        wait + clock.seconds[LOOP],
-        clock.samples,
-        clock.batches,
-        wait,
-        stages,
-        clock.completed,
-        resumed,
-    )
+    seconds = wait + clock.seconds[LOOP]
+    return EpochRecord(epoch, seconds, clock.samples, clock.batches, wait, stages, clock.completed, resumed)
 
 
 def _whole(records: list[EpochRecord]) -> list[EpochRecord]:

@@ -1,4 +1,4 @@
-"""The host's link to a GPU: its side stream, pinned memory and uploads."""
+"""A GPU's side stream, pinned memory and uploads."""
 
 from functools import cache
 
@@ -13,7 +13,7 @@ def serves(device: torch.device) -> bool:
 
 @cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all loaders, because torch's allocator keeps a pool of memory for each stream."""
+    """Return the stream that all loaders share, because torch's allocator keeps a pool for each stream."""
     return torch.cuda.Stream(device)
 
 
@@ -24,7 +24,7 @@ def kernel_set(device: torch.device) -> KernelSet:
 
 @cache
 def joined_bytes(device: torch.device) -> int:
-    """Batches are made several at a time, up to this size, since their cost is all in Python and launches.
+    """Return the size up to which batches are made together, as their cost is in Python and launches.
 
     It is a power of two because torch rounds pinned memory up to one.
     """
@@ -32,7 +32,7 @@ def joined_bytes(device: torch.device) -> int:
 
 
 def pinned(nbytes: int, device: torch.device) -> torch.Tensor:
-    """For an upload to `device`. Fill it once: torch's allocator then holds it back until that has ended."""
+    """Return memory for an upload to `device`. Fill it once: torch holds it back until the upload ends."""
     with torch.cuda.device(device):  # Pinning makes a context on the current GPU, if there is none yet.
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 

@@ -12,7 +12,7 @@ from .epoch_state import EpochState
 
 
 class TorchIterator:
-    """That iterator as a producer."""
+    """Torch's iterator as a `Producer`."""
 
     exhausted = False
 
@@ -24,14 +24,14 @@ class TorchIterator:
             return next(self._batches)
 
     def pause(self) -> None:
-        """Torch's iterator looks after its workers."""
+        """Stop the threads. Torch's iterator looks after its workers."""
         self._runner.stop()
 
     close = pause
 
 
 class IndexTracker:
-    """Lets a trip count and skip the indices on their way to that iterator. Persistent workers keep it."""
+    """A sampler through which an `EpochState` counts and skips indices. Persistent workers keep it."""
 
     #: Set only while an iterator is made or reset.
     epoch: EpochState | None = None
@@ -40,10 +40,10 @@ class IndexTracker:
         assert self.epoch is not None
         order = iter(self.epoch.samplers.order)
         # A batch sampler may refill one list.
-        return self.epoch.remaining(map(_kept, order) if self.epoch.samplers.batched else order)
+        return self.epoch.remaining(map(_snapshot, order) if self.epoch.samplers.batched else order)
 
 
-def _kept(indices: Any) -> Any:
+def _snapshot(indices: Any) -> Any:
     return indices if hasattr(indices, "__len__") and type(indices) is not list else list(indices)
 
 

@@ -1,4 +1,4 @@
-"""Keeps workers' batches out of a small /dev/shm, such as Docker's 64 MB.
+"""Transport of workers' batches that avoids a small /dev/shm, such as Docker's 64 MB.
 
 Torch sends every tensor through it, and one batch can fill that. A file with no name has no such limit.
 """
@@ -20,24 +20,24 @@ ROOMY = 4 << 30
 
 
 def avoid_small_shared_memory() -> None:
-    """Call this in a worker only: it changes how the whole process sends tensors."""
+    """Send tensors through files with no name. Call this in a worker only: it changes the whole process."""
     if not HAS_MEMORY_FILES or free_shared_memory() >= ROOMY:
         return
-    ForkingPickler.register(torch.UntypedStorage, _sent)
+    ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     # In a worker `default_collate` allocates there too, and a user's collate_fn may call it.
     torch.UntypedStorage._new_shared = torch.UntypedStorage  # type: ignore[method-assign, assignment]
 
 
-def _sent(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+def _reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     if not storage.nbytes():
         return torch.UntypedStorage, ()
     with io.BufferedWriter(anonymous_file("cachedata-batch")) as file:
         file.write(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data)
-        return _received, (DupFd(file.fileno()),)
+        return _rebuild_storage, (DupFd(file.fileno()),)
 
 
-class Shipped:
-    """Arrives in the loader's process as the `Made` that it was given, without its bytes crossing a pipe."""
+class SharedRecords:
+    """A wrapper that is unpickled as the `Made` that it was given, without its bytes crossing a pipe."""
 
     def __init__(self, made: Made | None) -> None:
         self._made = made
@@ -46,29 +46,35 @@ class Shipped:
         made = self._made
         if made is None or not HAS_MEMORY_FILES or not any(r and r.data for r in made.records.values()):
             return _same, (made,)
-        schemas: dict[Schema, Schema] = {}  # Equal forms are pickled once if they are one object.
+        schemas: dict[Schema, Schema] = {}  # Equal schemas are pickled once if they are one object.
         outline = {
-            place: record and (schemas.setdefault(record.schema, record.schema), len(record.data))
-            for place, record in made.records.items()
+            position: record and (schemas.setdefault(record.schema, record.schema), len(record.data))
+            for position, record in made.records.items()
         }
         with io.BufferedWriter(anonymous_file("cachedata-records")) as file:
             file.writelines(record.data for record in made.records.values() if record)
-            return _arrived, (DupFd(file.fileno()), outline, made.violation)
+            return _rebuild_records, (DupFd(file.fileno()), outline, made.violation)
 
 
 def _same(made: Made | None) -> Made | None:
     return made
 
 
-def _arrived(descriptor: Any, outline: dict[int, Any], violation: str | None) -> Made:
-    data: Any = torch.empty(0, dtype=torch.uint8, device="cpu").set_(_received(descriptor)).numpy().data
+def _rebuild_records(
+    descriptor: Any, outline: dict[int, tuple[Schema, int] | None], violation: str | None
+) -> Made:
+    data: Any = (
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(_rebuild_storage(descriptor)).numpy().data
+    )
     records: dict[int, Record | None] = dict.fromkeys(outline)
-    for place, (schema, length) in ((place, entry) for place, entry in outline.items() if entry):
-        records[place], data = Record(schema, data[:length]), data[length:]
+    for position, entry in outline.items():
+        if entry:
+            schema, length = entry
+            records[position], data = Record(schema, data[:length]), data[length:]
     return Made(records, violation)
 
 
-def _received(descriptor: Any) -> torch.UntypedStorage:
+def _rebuild_storage(descriptor: Any) -> torch.UntypedStorage:
     fd = descriptor.detach()
     try:
         return torch.frombuffer(mmap.mmap(fd, 0), dtype=torch.uint8).untyped_storage()

@@ -1,4 +1,4 @@
-"""Makes an epoch's batches with the Python steps in worker processes."""
+"""An epoch's batches, made with the Python steps in worker processes."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,6 +9,8 @@ from typing import Any
 from torch.utils.data import default_collate, get_worker_info
 
 from ..batching.batch import Batch, Task
+from ..batching.field_batch import Progress
+from ..batching.partial import Made
 from ..batching.pipeline import Pipeline
 from ..errors import CacheError
 from ..introspect.naming import name_samples
@@ -18,11 +20,11 @@ from ..kernels.runner import Runner
 from ..runtime.processes import Failure, Workers, WorkersLost
 from .clock import Clock, timed_collate
 from .epoch_state import EpochState
-from .transport import Shipped, avoid_small_shared_memory
+from .transport import SharedRecords, avoid_small_shared_memory
 
 
 @dataclass
-class Job:
+class WorkerJob:
     """What a worker does with a task."""
 
     dataset: Any
@@ -42,35 +44,34 @@ class Job:
         steps = [step.function for step in self.pipeline.plan.live]
         # A sample beyond a budget may have to run as written. A frozen step must draw as it did in the build.
         as_written = self.pipeline.partial and not self.pipeline.plan.freezes_randomness
-        RNGMonitor([self.pipeline.source] if as_written or not self.pipeline.store else steps).reseed(
-            info.seed
-        )
+        owners = [self.pipeline.source] if as_written or not self.pipeline.store else steps
+        RNGMonitor(owners).reseed(info.seed)
         if self.user_init is not None:
             self.user_init(worker)
 
     def __call__(self, task: Task) -> tuple[bool, Any, float]:
-        """Whether the batch is finished; the batch, or else how far it has come; and `collate_fn`'s share."""
+        """Return whether the batch is finished, the batch or its progress, and `collate_fn`'s time share."""
         clock = Clock()
         clock.start("steps")
         made = self.pipeline.make(task.indices)
         if self.only_records:
-            return False, (Shipped(made), None), 0
+            return False, (SharedRecords(made), None), 0
         batch = Batch(self.pipeline, task, Runner(self.buffers), made)
         # The last kernels usually widen uint8 to float, so stopping before them sends a quarter of the bytes.
         unfinished = self.collate is default_collate and self.pipeline.ends_in_kernels
         if unfinished and (progress := batch.hand_over()) is not None:
-            return False, (Shipped(made), progress), 0
+            return False, (SharedRecords(made), progress), 0
         collated = batch.launch().collated(timed_collate(self.collate, clock))
         clock.stop()
         return True, collated, clock.seconds["collate_fn"] / sum(clock.seconds.values())
 
 
-class FromWorkers:
-    """`idle` holds persistent workers between epochs; it is None when workers end with their epoch."""
+class WorkerProducer:
+    """A producer with worker processes. `idle` holds persistent ones between epochs, and is else None."""
 
     def __init__(
         self,
-        job: Job,
+        job: WorkerJob,
         tasks: Iterator[Task],
         runner: Runner,
         seed: int,
@@ -82,38 +83,34 @@ class FromWorkers:
         if not options["in_order"]:
             epoch.allow_any_order()
         self._job, self._runner, self._seed, self._options, self._idle = job, runner, seed, options, idle
-        self._feed = _Feed(tasks)
+        self._queue = _TaskQueue(tasks)
         self._workers: Workers | None = None
 
     @property
     def exhausted(self) -> bool:
-        return self._feed.ended and not self._feed.sent and self._feed.error is None
+        return self._queue.ended and not self._queue.sent and self._queue.error is None
 
     def next(self) -> Any:
-        feed, clock = self._feed, self._epoch.clock
+        job, queue, clock = self._job, self._queue, self._epoch.clock
         try:
             if self._workers is None:
-                self._workers = (
-                    self._idle.pop() if self._idle else Workers(self._job, self._job.init, **self._options)
-                )
-                clock.timed("start", self._workers.start, feed.restart(), self._seed)
+                self._workers = self._idle.pop() if self._idle else Workers(job, job.init, **self._options)
+                clock.timed("start", self._workers.start, queue.restart(), self._seed)
             before = clock.seconds["steps"]
-            number, result = clock.timed(
-                "dataset" if self._job.only_records else "steps", self._workers.receive
-            )
+            number, result = clock.timed("dataset" if job.only_records else "steps", self._workers.receive)
         except StopIteration:
-            error, feed.error = feed.error, None
+            error, queue.error = queue.error, None
             if error is None:
                 raise
             raise error from error.__cause__
         except WorkersLost as error:
-            held = [index for task in feed.sent.values() for index in task.indices]
-            both = " to the loader and to CachedDataset" * bool(self._job.pipeline.partial)
+            held = [index for task in queue.sent.values() for index in task.indices]
+            both = " to the loader and to CachedDataset" if job.pipeline.partial else ""
             raise CacheError(
-                f"{error}\nThe workers held {name_samples(self._job.pipeline.source, held)}. "
+                f"{error}\nThe workers held {name_samples(job.pipeline.source, held)}. "
                 f"Pass num_workers=0{both} to run the steps in this process and see what goes wrong."
             ) from error
-        task = feed.sent.pop(number)
+        task = queue.sent.pop(number)
         self._epoch.mark_arrived(task)
         if isinstance(result, Failure):
             raise result.rebuilt()
@@ -121,10 +118,10 @@ class FromWorkers:
         collating = (clock.seconds["steps"] - before) * share
         clock.seconds["steps"] -= collating
         clock.seconds["collate_fn"] += collating
-        stage = "steps" if self._job.only_records and self._job.pipeline.runs_python else "kernels"
+        stage = "steps" if job.only_records and job.pipeline.runs_python else "kernels"
         return content if finished else clock.timed(stage, self._finish, task, *content)
 
-    def _finish(self, task: Task, made: Any, progress: Any) -> Any:
+    def _finish(self, task: Task, made: Made | None, progress: list[list[Progress]] | None) -> Any:
         start = partial(Batch, self._job.pipeline, task, self._runner, made)
         batch = start() if made is None else self._epoch.clock.timed("dataset", start)
         if progress is not None:
@@ -132,7 +129,7 @@ class FromWorkers:
         return batch.launch().collated(timed_collate(self._job.collate, self._epoch.clock))
 
     def pause(self) -> None:
-        """Ends the workers. New ones take up their tasks if `next` is called again."""
+        """End the workers. New ones take up their tasks if `next` is called again."""
         workers, self._workers = self._workers, None
         if workers is not None:
             workers.close()
@@ -145,8 +142,8 @@ class FromWorkers:
         self.pause()
 
 
-class _Feed:
-    """Remembers which tasks are out, by the number that their results will bear."""
+class _TaskQueue:
+    """The tasks that workers hold, by the number that their results will bear."""
 
     def __init__(self, tasks: Iterator[Task]) -> None:
         self.sent: dict[int, Task] = {}
