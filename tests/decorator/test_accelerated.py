@@ -33,7 +33,7 @@ accelerated = cachedata.accelerated(progress=False, num_workers=0)
 
 
 def given(*args, **kwargs):
-    """Returns what it was called with."""
+    """Return what it was called with."""
     return args, kwargs
 
 
@@ -42,12 +42,12 @@ def batches_of(batches):
 
 
 @pytest.mark.parametrize("name", [name for name in ARGUMENTS if name != "collate in workers"])
-def test_the_settings_are_the_stock_loaders(name):
+def test_the_settings_are_the_original_loaders(name):
     results = []
     for function in (accelerated(batches_of), batches_of):
         seed_all(0)
-        stock = data.DataLoader(fixed(), **ARGUMENTS[name]())
-        results.append([function(stock), function(stock)])
+        original = data.DataLoader(fixed(), **ARGUMENTS[name]())
+        results.append([function(original), function(original)])
     assert_same(*results)
 
 
@@ -74,21 +74,21 @@ def test_what_the_function_writes_into_a_container_reaches_the_caller():
         loaders.append("done")
         raise KeyboardInterrupt
 
-    stock = data.DataLoader(fixed())
-    config, loaders = {"loader": stock}, [stock]
+    original = data.DataLoader(fixed())
+    config, loaders = {"loader": original}, [original]
     with pytest.raises(KeyboardInterrupt):
         train(config, loaders)
-    assert (config, loaders) == ({"loader": stock, "best": 1}, [stock, "done"])
+    assert (config, loaders) == ({"loader": original, "best": 1}, [original, "done"])
 
 
 @pytest.mark.parametrize("anew", [False, True])
 def test_a_second_call_reuses_the_cache_and_draws_afresh(anew):
     dataset = Listed(pictures(), augmentation())
-    stock = data.DataLoader(dataset, 12)
+    original = data.DataLoader(dataset, 12)
     train = accelerated(lambda batches: (batches, next(iter(batches))[0]), seed=1)
-    _, first = train(data.DataLoader(dataset, 12) if anew else stock)
+    _, first = train(data.DataLoader(dataset, 12) if anew else original)
     dataset.reads.clear()
-    ours, second = train(data.DataLoader(dataset, 12) if anew else stock)
+    ours, second = train(data.DataLoader(dataset, 12) if anew else original)
     assert not dataset.reads
     assert not torch.equal(first, second)
     assert [record.epoch for record in ours.stats.epochs] == [0, 1]
@@ -97,27 +97,27 @@ def test_a_second_call_reuses_the_cache_and_draws_afresh(anew):
 def test_what_changed_between_calls_is_noticed(folder, tmp_path):
     root = shutil.copytree(folder, tmp_path / "images")
     dataset = datasets.ImageFolder(root, v1.Compose([v1.Resize((8, 8)), v1.ToTensor()]))
-    stock, train = data.DataLoader(dataset, 24), accelerated(batches_of)
+    original, train = data.DataLoader(dataset, 24), accelerated(batches_of)
     for change in (
         lambda: None,
         lambda: setattr(dataset.transform.transforms[0], "size", (6, 6)),
         lambda: dataset.transform.transforms.append(v1.RandomHorizontalFlip(1)),
         lambda: as_kind(pixels(9, 9, 3), "pil").save(dataset.samples[7][0]),
         lambda: dataset.samples.pop(),
-        lambda: setattr(stock, "collate_fn", len),
+        lambda: setattr(original, "collate_fn", len),
     ):
         change()
-        assert_same(train(stock), list(stock))
+        assert_same(train(original), list(original))
 
 
 def test_caches_that_are_of_no_more_use_are_freed():
     train = accelerated(lambda batches: weakref.ref(batches.dataset))
-    stock = data.DataLoader(fixed())
-    kept, dropped = train(stock), train(data.DataLoader(fixed()))
+    original = data.DataLoader(fixed())
+    kept, dropped = train(original), train(data.DataLoader(fixed()))
     train(data.DataLoader(fixed()))
     gc.collect()
     assert dropped() is None
-    assert train(stock)() is kept() is not None
+    assert train(original)() is kept() is not None
 
 
 def test_batches_follow_the_model():
@@ -128,11 +128,11 @@ def test_batches_follow_the_model():
         model.to("meta")
         return device(batches)
 
-    stock, loss = data.DataLoader(fixed()), nn.CrossEntropyLoss(torch.ones(2))
-    assert accelerated(device)(stock, loss, models=[nn.Linear(1, 1, device="meta")]) == "meta"
-    assert accelerated(device)(stock) == "cpu"
-    assert accelerated(device, device="meta")(stock, nn.Linear(1, 1)) == "meta"
-    assert accelerated(moving)(nn.Linear(1, 1), stock) == "meta"
+    original, loss = data.DataLoader(fixed()), nn.CrossEntropyLoss(torch.ones(2))
+    assert accelerated(device)(original, loss, models=[nn.Linear(1, 1, device="meta")]) == "meta"
+    assert accelerated(device)(original) == "cpu"
+    assert accelerated(device, device="meta")(original, nn.Linear(1, 1)) == "meta"
+    assert accelerated(moving)(nn.Linear(1, 1), original) == "meta"
 
 
 def test_options_reach_the_cache_and_the_loader(tmp_path):
@@ -207,9 +207,9 @@ def test_what_the_function_assigns_to_the_dataset_reaches_the_callers():
     results = []
     for function in (accelerated(train), train):
         dataset = Listed([-1, -2], float)
-        stock = data.DataLoader(dataset, 2)
-        first = function(stock)
+        original = data.DataLoader(dataset, 2)
+        first = function(original)
         assert (dataset.transform, dataset.mode) == (abs, "eval")
         dataset.transform = float
-        results.append([first, function(stock)])
+        results.append([first, function(original)])
     assert_same(*results)

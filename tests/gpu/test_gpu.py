@@ -56,9 +56,9 @@ def test_a_cache_on_disk(gpu, tmp_path, backend, name, resident):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("backend", ["memory", "lmdb"])
 def test_a_budget(gpu, tmp_path, backend, workers):
-    place = {} if backend == "memory" else {"backend": backend, "path": tmp_path}
+    location = {} if backend == "memory" else {"backend": backend, "path": tmp_path}
     dataset = Listed(pictures(14, (200, 200)), with_tail(v1.RandomResizedCrop(16)))
-    cached, tolerance = cache(dataset, max_bytes="1MB", **place), gpu_cases.LEVEL
+    cached, tolerance = cache(dataset, max_bytes="1MB", **location), gpu_cases.LEVEL
     assert 0 < cached.explain().computed < len(cached)
     check(gpu, cached, 4, True, num_workers=workers, tolerance=tolerance)
 

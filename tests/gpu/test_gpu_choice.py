@@ -95,8 +95,8 @@ def turned(picture):
 def test_another_default_device(default, workers, options, tmp_path):
     def epoch(folder):
         steps = v1.Compose([v1.ToPILImage(), stochastic(turned), with_tail(v1.CenterCrop(8))])
-        place = {"path": tmp_path / folder} if "backend" in options else {}
-        cached = cache(Listed(pictures(kind="array"), steps), num_workers=workers, **options, **place)
+        location = {"path": tmp_path / folder} if "backend" in options else {}
+        cached = cache(Listed(pictures(kind="array"), steps), num_workers=workers, **options, **location)
         return list(loader(cached, 5, True, seed=0, num_workers=workers))
 
     with default:

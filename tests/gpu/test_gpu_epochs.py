@@ -10,7 +10,7 @@ gpu, late = gpu_cases.gpu, gpu_cases.late
 
 
 @pytest.mark.parametrize("order", [{"batch_size": 4, "shuffle": True}, same_every_time(20, 4)])
-def test_a_state_counts_what_was_handed_over_and_not_what_is_on_its_way(gpu, order):
+def test_a_state_counts_what_was_delivered_and_not_what_is_on_its_way(gpu, order):
     cached = cache(Listed(pictures(20), augmentation()))
     batches, resumed = (loader(cached, device=gpu.device, **order) for _ in range(2))
     expected, states = zip(*((gpu.read(batch), batches.state_dict()) for batch in batches), strict=True)

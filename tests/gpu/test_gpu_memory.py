@@ -66,7 +66,7 @@ def test_a_small_cache_lives_on_the_gpu(late, resident, free, lives_there):
     batches = loader(cached, 40, device=late.device, resident=resident)
     for _ in range(3):
         fetch(late, batches)
-    assert late.pageable == [cached.explain().nbytes] * lives_there
+    assert late.pageable == ([cached.explain().nbytes] if lives_there else [])
     assert len(late.uploads) == 3 * (1 if lives_there else 2)
 
 

@@ -37,7 +37,7 @@ EVERY = [
 
 
 def examples(case):
-    """Datasets that give a case each back end's arithmetic, on ragged images and on ones of one size."""
+    """Return datasets that give a case each back end's arithmetic, on ragged and on equal images."""
     found = []
     for module, kind, growth in ((v1, "pil", 1), (v1, "chw", 0), (v2, "float", 1)):
         step = case.make(module if module in case.modules else v2, 1 if kind == "float" else 255)
@@ -88,7 +88,7 @@ def test_a_rule_on_a_gpu(kernels, case):
 
 @pytest.mark.parametrize("device", ["late", pytest.param("real", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("resident", [True, False])
-def test_edits_and_masks_reach_the_device(monkeypatch, device, resident):
+def test_in_place_ops_and_masks_reach_the_device(monkeypatch, device, resident):
     gpu = gpus.Late(monkeypatch) if device == "late" else gpus.Real()
     steps = [v2.RandomCrop(16), v2.RandomRotation(30), v2.ColorJitter(0.4), v2.Grayscale(), v2.ToImage()]
     steps += [v2.ToDtype({tv_tensors.Mask: torch.int64, "others": torch.float32}), v2.RandomInvert()]

@@ -42,7 +42,8 @@ def test_kept_batches_under_a_busy_consumer(gpu, kernels, resident, order):
     for _ in range(2):
         for number, batch in enumerate(ours):
             copies.append(gpu.read(batch))
-            kept += [batch] * (number % 3 == 0)
+            if number % 3 == 0:
+                kept.append(batch)
     expected = [*theirs, *theirs]
     assert_same(fetch(gpu, kept), expected[::3])
     assert_same(copies, expected)

@@ -217,7 +217,7 @@ def test_torchdatas_stateful_loader(batched_only, workers):
     assert frameworks.labels_of(second) == frameworks.labels_of(iterator)
 
 
-def test_under_the_stock_loader_ranks_with_one_seed_agree_only_on_the_same_samples(monkeypatch):
+def test_under_pytorchs_loader_ranks_with_one_seed_agree_only_on_the_same_samples(monkeypatch):
     """Ranks that split a model are given the same indices, and need the same batch."""
     cached, epochs = cache(copies()), []
     for rank, indices in (("0", range(6)), ("1", range(6, 12)), ("1", range(6))):

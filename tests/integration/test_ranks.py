@@ -20,7 +20,7 @@ DOCKER = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/
 
 
 def small_shared_memory():
-    """What to put before a command to give it Docker's /dev/shm, where the system allows that."""
+    """Return what to put before a command to give it Docker's /dev/shm, where the system allows that."""
     with suppress(OSError):
         if subprocess.run([*DOCKER, "true"], capture_output=True).returncode == 0:
             return DOCKER
@@ -61,7 +61,7 @@ def launch(scratch, images):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, folder):
-    """By job, the findings of both ranks."""
+    """Return the findings of both ranks, by job."""
     scratch = tmp_path_factory.mktemp("ranks")
     files, torchrun, deadline = (
         [scratch / "0.pt", scratch / "1.pt"],

@@ -37,7 +37,7 @@ from tests.support.common import (
 
 
 def resources():
-    """A descriptor is known by its number and its file, since numbers are used again."""
+    """Return what is running or open. A descriptor counts with its file, since numbers are used again."""
     descriptors = set()
     for name in os.listdir("/dev/fd"):
         with suppress(OSError):  # That of the listing itself.
@@ -90,7 +90,7 @@ def test_a_broken_file_stops_the_build(tmp_path, broken, workers):
 
 
 def test_an_error_that_is_pickled_with_its_traceback_keeps_nothing_open(folder, monkeypatch):
-    """As all are, once Dask has been imported."""
+    """Dask has every error pickled so, once it has been imported."""
     support = pytest.importorskip("tblib.pickling_support")
     monkeypatch.setitem(copyreg.dispatch_table, TracebackType, support.pickle_traceback)
     for kind in (CacheError, ZeroDivisionError):

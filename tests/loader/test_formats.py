@@ -54,8 +54,10 @@ def batches_if_valid(items, steps, batch_size, **arguments):
 )
 def test_the_last_kernel_gives_what_torch_would(kernels, data, kind, channels, dtype, memory_format):
     steps = [*data.draw(st.lists(moves(v2), max_size=2)), v2.ToImage()]
-    steps += [v2.RandomResizedCrop(11)] * data.draw(st.booleans())
-    steps += tail(v2, kind, channels) * data.draw(st.booleans())
+    if data.draw(st.booleans()):
+        steps.append(v2.RandomResizedCrop(11))
+    if data.draw(st.booleans()):
+        steps += tail(v2, kind, channels)
     items = pictures(6, (14, 20), kind, channels)
     cached, plain = batches_if_valid(items, steps, 2)
     with patch.object(Format, "of_tensor", side_effect=AssertionError("a pass of its own")):

@@ -1,4 +1,4 @@
-"""The loader against the stock loader: arguments, structure, order and devices."""
+"""The loader against PyTorch's DataLoader: arguments, structure, order and devices."""
 
 import collections
 import inspect
@@ -83,7 +83,7 @@ def test_arguments_mean_what_they_do_for_torch(arguments):
 
 @settings(max_examples=40)
 @given(st.integers(1, 150), st.integers(1, 40), st.booleans(), st.booleans())
-def test_the_shuffle_is_the_stock_loaders(count, size, drop_last, own_generator):
+def test_the_shuffle_is_pytorchs(count, size, drop_last, own_generator):
     def arguments():
         generator = torch.Generator().manual_seed(2) if own_generator else None
         return {"batch_size": size, "shuffle": True, "drop_last": drop_last, "generator": generator}
@@ -95,7 +95,7 @@ def test_the_shuffle_is_the_stock_loaders(count, size, drop_last, own_generator)
 
 
 @pytest.mark.parametrize("draws", [None, 800])
-def test_an_epoch_broken_off_leaves_the_generator_as_the_stock_loader_does(draws):
+def test_an_epoch_broken_off_leaves_the_generator_as_pytorch_does(draws):
     def starts(make, dataset):
         generator = torch.Generator().manual_seed(0)
         sampler = draws and data.RandomSampler(dataset, num_samples=draws, generator=generator)
@@ -105,7 +105,7 @@ def test_an_epoch_broken_off_leaves_the_generator_as_the_stock_loader_does(draws
     assert_same(starts(loader, cache(range(80))), starts(data.DataLoader, range(80)))
 
 
-def test_image_folder_batches_equal_the_stock_loaders(folder, kernels):
+def test_image_folder_batches_equal_pytorchs(folder, kernels):
     dataset = datasets.ImageFolder(
         folder, v1.Compose([v1.Resize(36), v1.CenterCrop(32), *tail(v1, "pil", 3)])
     )
@@ -176,7 +176,7 @@ class Stream(data.IterableDataset):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("dataset", [Stream(), Listed(pictures(), augmentation())])
-def test_other_datasets_load_as_under_the_stock_loader(dataset, workers):
+def test_other_datasets_load_as_under_pytorchs_loader(dataset, workers):
     results = []
     for make in (loader, data.DataLoader):
         seed_all(0)
@@ -187,7 +187,7 @@ def test_other_datasets_load_as_under_the_stock_loader(dataset, workers):
 @pytest.mark.parametrize(
     "arguments", [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "forkserver"}]
 )
-def test_a_cache_under_the_stock_loader(arguments):
+def test_a_cache_under_pytorchs_loader(arguments):
     dataset = fixed()
     assert_same(list(data.DataLoader(cache(dataset), 5, **arguments)), list(data.DataLoader(dataset, 5)))
 

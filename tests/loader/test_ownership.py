@@ -76,11 +76,11 @@ def test_dropped_buffers_are_reused(monkeypatch, joined):
     monkeypatch.setattr(dataloader, "ON_CPU", ON_CPU._replace(batches=joined))
     monkeypatch.setattr(batch_splitter, "_COPIED", 0)
     batches = loader(cache(Listed(pictures(40) * joined**2, augmentation())), 2)
-    spoilers, places = [], set()
+    spoilers, addresses = [], set()
     for images, _ in batches:
-        places.add(images.data_ptr())
+        addresses.add(images.data_ptr())
         spoilers += [torch.empty_like(images), images.numpy().copy()]  # These would take freed memory.
-    assert len(places) <= (6 if joined == 1 else 8 * joined)
+    assert len(addresses) <= (6 if joined == 1 else 8 * joined)
 
 
 @pytest.mark.parametrize("side", [8, 64])

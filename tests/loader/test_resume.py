@@ -86,7 +86,7 @@ def saved(state):
 
 
 def run(batches, epochs, first=0):
-    """Each epoch's batches, and the state before each batch."""
+    """Return each epoch's batches, and the state before each batch."""
     made, states = [], []
     for epoch in range(first, epochs):
         if isinstance(batches.sampler, data.DistributedSampler):
@@ -227,7 +227,7 @@ def test_a_trainer_that_reseeds_in_each_epoch_goes_on_exactly():
     assert_same(rest + list(resumed), expected[1:])
 
 
-def test_set_epoch_keeps_the_place_in_the_same_epoch_only():
+def test_set_epoch_keeps_the_position_in_the_same_epoch_only():
     cached = cache(plain())
     expected, states = run(loader(cached, 4, True, seed=1), 3)
     for epoch, remaining in ((1, expected[1][2:]), (2, expected[2]), (0, expected[0])):
@@ -304,8 +304,8 @@ def test_a_rank_that_is_seeded_apart_repeats_no_epoch_from_the_first_ranks_state
 
 
 def test_ranks_with_one_seed_draw_differently_in_an_uncached_dataset():
-    def on(rank, kind=data.DistributedSampler):
-        return loader(copies(), 3, sampler=kind(range(12), 2, rank), seed=1)
+    def on(rank, cls=data.DistributedSampler):
+        return loader(copies(), 3, sampler=cls(range(12), 2, rank), seed=1)
 
     (first, (states,)), (second, _), resumed = run(on(0), 1), run(on(1), 1), on(1)
     resumed.load_state_dict(states[1])
@@ -366,7 +366,7 @@ def test_an_iterable_dataset_is_read_past(capsys):
     assert "read again" in capsys.readouterr().err
 
 
-def test_a_pickled_loader_keeps_its_place_and_its_stats():
+def test_a_pickled_loader_keeps_its_position_and_its_stats():
     batches = loader(cache(plain()), 4, True, seed=1)
     next(iter(batches))
     twin = pickle.loads(pickle.dumps(batches))

@@ -90,8 +90,8 @@ def test_an_epoch_is_complete_at_its_last_batch_and_validation_is_no_part_of_it(
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("where", ["loop", "loader"])
 def test_an_epoch_cut_short_is_recorded_once(error, where):
-    def fail(place, labels):
-        if place == where and 4 in labels:
+    def fail(stage, labels):
+        if stage == where and 4 in labels:
             raise error
 
     batches = loader(cache(range(10)), 4, collate_fn=lambda labels: fail("loader", labels) or labels)
@@ -186,7 +186,7 @@ def test_stats_do_not_keep_the_cache_alive():
     assert (cached(), len(stats.epochs)) == (None, 1)
 
 
-def test_loaders_of_two_datasets_can_share_stats_but_not_their_place():
+def test_loaders_of_two_datasets_can_share_stats_but_not_their_position():
     first = loader(cache(plain()), 4)
     second = loader(torch.arange(3), stats=first.stats)
     next(iter(first))

@@ -15,12 +15,12 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 
 
 def steps():
-    """Two draws are all but never the same."""
+    """Return an augmentation whose draws are all but never the same."""
     return v1.Compose([v1.RandomResizedCrop(8, (0.05, 0.5)), v1.RandomHorizontalFlip(), *tail(v1, "pil", 3)])
 
 
 def copies():
-    """One picture throughout, so that samples differ only by their augmentation."""
+    """Return a dataset of one picture throughout, so that samples differ only by their augmentation."""
     return Listed(pictures(1, (60, 60)) * COUNT, steps())
 
 
@@ -40,14 +40,14 @@ def images_of(epochs):
 
 
 def assert_fresh(epochs, count=2):
-    """Every sample once in each epoch, and no image twice."""
+    """Assert that every sample comes once in each epoch, and no image twice."""
     assert [sorted(labels_of(epoch)) for epoch in epochs] == [list(range(COUNT))] * count
     assert len(set(images_of(epochs))) == count * COUNT
     assert all(images.shape[1:] == (3, 8, 8) for epoch in epochs for images, _ in epoch)
 
 
 def fit(make, epochs=2, ckpt_path=None, **options):
-    """`make` is called inside the `train_dataloader` hook."""
+    """Train under Lightning, with `make` called inside the `train_dataloader` hook."""
     import lightning
 
     seen = {}

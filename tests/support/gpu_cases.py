@@ -32,7 +32,7 @@ def late(monkeypatch):
 
 
 def fetch(gpu, batches):
-    """Each batch is dropped while the consumer's stream has yet to read it."""
+    """Copy the batches to the host, dropping each while the consumer's stream has yet to read it."""
     copies = [gpu.read(batch) for batch in batches]
     gpu.synchronize()
     return copies
@@ -52,7 +52,7 @@ def with_tail(*steps):
 
 
 def same_every_time(count, batch_size):
-    """A sampler that is not torch's own, so that batches are made one by one."""
+    """Return a sampler that is not torch's own, so that batches are made one by one."""
     return {"batch_sampler": [range(n, n + batch_size) for n in range(0, count, batch_size)]}
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for a GPU: the CUDA kernels compiled as C++, streams that run late, and fake CUDA tensors."""
+"""Substitutes for a GPU: the CUDA kernels compiled as C++, streams that run late, and fake CUDA tensors."""
 
 import weakref
 from collections import deque
@@ -29,9 +29,9 @@ def run_passes(device, kernels, runner, images, passes):
     images, first, copy = cut_out(images, passes[0], partial(torch.empty, dtype=torch.uint8))
     copy(0, len(images))
     planned, out = stages(images, (first, *passes[1:]), runner._buffers.take)
-    data, cargo = images.data.to(device), ParamBuffer()
-    prepared = kernels.prepare(planned, cargo, len(images))
-    cargo.data = cargo.pack(torch.empty(cargo.nbytes, dtype=torch.uint8)).to(device)
+    data, params = images.data.to(device), ParamBuffer()
+    prepared = kernels.prepare(planned, params, len(images))
+    params.data = params.pack(torch.empty(params.nbytes, dtype=torch.uint8)).to(device)
     for kernel, made in prepared:
         target = data if made is None else torch.full_like(made.data, 77, device=device)
         kernel(data, target)
@@ -42,7 +42,7 @@ def run_passes(device, kernels, runner, images, passes):
 
 @contextmanager
 def emulating(using=None):
-    """Gives a KernelSet whose device is the CPU, and whose fused kernels run in an emulator."""
+    """Yield a KernelSet whose device is the CPU, and whose fused kernels run in an emulator."""
     launch = (using or emulator.shared()).launch
     with (
         patch.object(nvrtc, "launcher", lambda stream, program: partial(launch, program)),
@@ -55,7 +55,7 @@ _SELF_TESTED = set()
 
 
 def launch_emulated(runner, images, passes):
-    """In place of `Runner.launch`: the GPU's way through every pass, for ragged images too."""
+    """Replace `Runner.launch` with the GPU's version of every pass, for ragged images too."""
     with emulating() as kernels:
         kernels._tested = _SELF_TESTED
         return run_passes("cpu", kernels, runner, images, passes)
@@ -70,13 +70,16 @@ def launch_on_gpu(runner, images, passes):
 
 
 class Stream:
-    """Does its work at once if it is `eager`, and otherwise only when something waits for it."""
+    """A stream that works at once if it is `eager`, and otherwise only when something waits for it."""
 
     def __init__(self, eager=False, device="cpu"):
         self.queue, self.eager, self.device = deque(), eager, device
 
     def put(self, work):
-        work() if self.eager else self.queue.append(work)
+        if self.eager:
+            work()
+        else:
+            self.queue.append(work)
 
     def record_event(self):
         return Event(self)
@@ -98,7 +101,7 @@ class Event:
 
 
 class Decomposing(TorchDispatchMode):
-    """In inference mode, `reshape` and its like arrive whole. This shows the operations that they run."""
+    """A mode that shows what `reshape` and its like run. In inference mode they arrive whole."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -113,7 +116,7 @@ class Decomposing(TorchDispatchMode):
 
 
 class Double(Decomposing):
-    """What both stand-ins share. `uploads` has the bytes of each copy to the device.
+    """The base of both substitutes. `uploads` has the bytes of each copy to the device.
 
     The kernels' self-test is left out, since it needs the results at once.
     """
@@ -178,7 +181,7 @@ class Late(Double):
         monkeypatch.setattr(
             torch.Tensor, "clone", lambda tensor, clone=torch.Tensor.clone: self.clone(tensor, clone)
         )
-        monkeypatch.setattr(threads.ThreadPool, "submit", lambda crew, work: threads.Job(work, crew._queue))
+        monkeypatch.setattr(threads.ThreadPool, "submit", lambda pool, work: threads.Job(work, pool._queue))
         monkeypatch.setattr(
             torch.Tensor, "record_stream", lambda t, _: self.recorded.add(t.untyped_storage().data_ptr())
         )
@@ -200,7 +203,7 @@ class Late(Double):
         self.side.put(run)
 
     def clone(self, tensor, clone):
-        """Outside the side stream's block, a copy of the device's memory runs on the consumer's stream."""
+        """Copy a tensor. Outside the side stream's block, the device does so on the consumer's stream."""
         if not self.holds(tensor) or _get_current_dispatch_mode() is self:
             return clone(tensor)
         copy = self.allocate(torch.empty_like(tensor))
@@ -224,7 +227,7 @@ class Late(Double):
         return torch.from_numpy(lease).view(like.dtype).as_strided(like.shape, like.stride()).data
 
     def free(self, raw, nbytes):
-        """The side stream may reuse it at once, unless the consumer's stream is known to need it."""
+        """Let the side stream reuse memory at once, unless the consumer's stream is known to need it."""
         if raw.ctypes.data in self.recorded:
             self.consumer.put(lambda: (raw.fill(POISON), setattr(self, "used", self.used - nbytes)))
         else:
@@ -232,7 +235,7 @@ class Late(Double):
             self.side.put(partial(raw.fill, POISON))
 
     def address(self, tensor):
-        """The same memory, without keeping it allocated: all that a queued kernel has."""
+        """Return the same memory, without keeping it allocated: all that a queued kernel has."""
         if not self.holds(tensor):
             return tensor
         raw = torch.from_numpy(self.memory[tensor.untyped_storage().data_ptr()])
@@ -260,13 +263,13 @@ class Late(Double):
         return results
 
     def read(self, batch):
-        """A copy, made on the consumer's stream. It is filled in by `synchronize`."""
-        structure = movable_parts(batch)
-        assert all(map(self.holds, structure.leaves))
-        copies = [leaf.to("cpu", copy=True) for leaf in structure.leaves]
-        for copy, leaf in zip(copies, structure.leaves, strict=True):
+        """Return a copy, made on the consumer's stream. It is filled in by `synchronize`."""
+        tree = movable_parts(batch)
+        assert all(map(self.holds, tree.leaves))
+        copies = [leaf.to("cpu", copy=True) for leaf in tree.leaves]
+        for copy, leaf in zip(copies, tree.leaves, strict=True):
             self.consumer.put(partial(copy.copy_, self.address(leaf)))
-        return structure.unflatten(copies)
+        return tree.unflatten(copies)
 
     def synchronize(self):
         self.consumer.record_event().finish()
@@ -278,10 +281,10 @@ class Real:
     device = torch.device("cuda", 0)
 
     def read(self, batch):
-        structure = movable_parts(batch)
-        assert all(leaf.device == self.device for leaf in structure.leaves)
+        tree = movable_parts(batch)
+        assert all(leaf.device == self.device for leaf in tree.leaves)
         torch.cuda._sleep(2_000_000)
-        return structure.unflatten(leaf.to("cpu", non_blocking=True) for leaf in structure.leaves)
+        return tree.unflatten(leaf.to("cpu", non_blocking=True) for leaf in tree.leaves)
 
     def synchronize(self):
         torch.cuda.synchronize()

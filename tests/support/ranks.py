@@ -23,7 +23,7 @@ kept = []
 
 
 class Numbers:
-    """Notes its reads in a file, since workers may make them."""
+    """A dataset that notes its reads in a file, since workers may make them."""
 
     def __init__(self, name, count=400):
         self.log, self.count = str(FOLDER / name), count
@@ -57,7 +57,7 @@ def disk():
 
 
 def first_rank_first():
-    """The builder is in a collective while the other rank asks."""
+    """Ask for a cache while the rank that built it is in a collective."""
     if RANK == 1:
         distributed.barrier()
     found = described(cache(Numbers("first.log")))
@@ -136,7 +136,7 @@ def fabric():
 
 
 def fabric_resumed():
-    """Fabric's wrapper has no state, so it is taken from the loader that was handed in."""
+    """Resume under Fabric. Its wrapper has no state, so that comes from the loader that was passed in."""
     from lightning import Fabric
 
     def prepared():
