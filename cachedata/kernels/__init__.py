@@ -1,1 +1,1 @@
-"""The primitives, and the two kernel sets that run them: batched torch ops and fused CPU loops."""
+"""The primitives, and the kernels that run them: in torch ops (the reference), in numba and in CUDA."""

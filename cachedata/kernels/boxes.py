@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from .cpu import gather as loops_gather
+from .cpu import gather
 from .primitives import Border, Filter, Images, Window
 
 #: Whole images copy faster than rows do, so a cut has to save at least this share of the bytes.
@@ -16,7 +16,7 @@ _WORTH_CUTTING = 0.25
 def cut_out(
     source: Images, window: Window, allocate: Callable[[int], torch.Tensor]
 ) -> tuple[Images, Window, Callable[[int, int], None]]:
-    """The boxes, in bytes from `allocate`; their window; and a function that copies a range of them."""
+    """Return the boxes (in bytes from `allocate`), their window, and a function that copies some of them."""
     geometry = window.geometry
     start, extent, _, origin, step, size = geometry
     skipped = 0 * start
@@ -34,19 +34,14 @@ def cut_out(
     else:
         corners, extent = 0 * start, source.sizes
     dtype = source.data.dtype
-    boxes = Images.packed(
-        extent,
-        source.channels,
-        source.planar,
-        dtype,
-        lambda count, _: allocate(count * dtype.itemsize).view(dtype),
-    )
+    data = allocate(int(extent[0] @ extent[1]) * source.channels * dtype.itemsize).view(dtype)
+    boxes = Images.packed(extent, source.channels, source.planar, dtype, lambda *_: data)
     copy = partial(
-        loops_gather.copy_boxes,
+        gather.copy_boxes,
         source.data.view(torch.uint8).numpy(),
         np.array((source.offsets * dtype.itemsize, *source.sizes, *corners, *extent)),
         source.planes,
-        source.lanes * dtype.itemsize,
+        source.pixel_stride * dtype.itemsize,
         boxes.data.view(torch.uint8).numpy(),
         boxes.offsets * dtype.itemsize,
     )

@@ -12,7 +12,7 @@ _MOST_IDLE = 8
 
 
 class BufferPool:
-    """A buffer comes back only when the last tensor, view or array on it has died, so batches can be kept.
+    """A pool that takes a buffer back only when the last view of it has died, so that batches can be kept.
 
     It takes no lock: buffers return from finalizers, which may run on any thread at any moment.
     """
@@ -21,7 +21,7 @@ class BufferPool:
         self._idle: deque[np.ndarray] = deque(maxlen=_MOST_IDLE)
 
     def take(self, count: int, dtype: torch.dtype) -> torch.Tensor:
-        """A flat tensor with arbitrary contents."""
+        """Return a flat tensor with arbitrary contents."""
         nbytes = count * dtype.itemsize
         if nbytes == 0:
             return torch.empty(0, dtype=dtype, device="cpu")

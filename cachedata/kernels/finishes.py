@@ -1,4 +1,4 @@
-"""A window's finish in the forms that kernels take. Each gives torchvision's result bit for bit."""
+"""A window's conversions and normalizations as a table or a formula, equal to torchvision's bit for bit."""
 
 from functools import lru_cache
 
@@ -15,14 +15,14 @@ _SCALES = {"v1": (_HIGH, 1 / 255 - _HIGH), "v2": (1 / 255, 0), "none": (1, 0)}
 
 @lru_cache(maxsize=64)
 def table(finish: Finish, channels: int) -> torch.Tensor:
-    """[channels, 256]: what becomes of each level of a uint8 source."""
+    """Return what becomes of each level of a uint8 source, as [channels, 256]."""
     levels = torch.arange(256, dtype=torch.uint8, device="cpu").expand(1, channels, 1, 256)
     return finished(levels, finish).reshape(channels, 256).contiguous()
 
 
 @lru_cache(maxsize=64)
 def formula(finish: Finish, dtype: torch.dtype, channels: int) -> torch.Tensor | None:
-    """float32 [channels, 4]: the terms in `(x * high + x * low - mean) / std`, if the finish is just that."""
+    """Return the terms of `(x * high + x * low - mean) / std` as [channels, 4], if the finish is just so."""
     terms = torch.tensor([1, 0, 0, 1], dtype=torch.float32, device="cpu").repeat(channels, 1)
     rest = list(finish)
     if dtype == torch.uint8 and rest and isinstance(first := rest[0], Convert):
@@ -34,9 +34,9 @@ def formula(finish: Finish, dtype: torch.dtype, channels: int) -> torch.Tensor |
 
 
 def quick_formula(finish: Finish, dtype: torch.dtype, channels: int) -> np.ndarray | None:
-    """float32 [channels, 6]: `formula`, then `1 / std` in two parts.
+    """Return `formula` and then `1 / std` in two parts, as float32 [channels, 6].
 
-    For bytes, `fma(y, first, y * second)` stands in for the slow `y / std`. That nearly always rounds alike,
+    For bytes, `fma(y, first, y * second)` replaces the slow `y / std`. That nearly always rounds alike,
     and there is no formula where it does not, for any level.
     """
     if (terms := formula(finish, dtype, channels)) is None:
@@ -54,6 +54,6 @@ def quick_formula(finish: Finish, dtype: torch.dtype, channels: int) -> np.ndarr
 
 @lru_cache(maxsize=64)
 def colour(fill: Fill) -> torch.Tensor:
-    """[channels]: a constant border in the output."""
+    """Return the output's value in a constant border, for each channel."""
     values = torch.tensor(fill.values, dtype=fill.dtype, device="cpu")
     return finished(values.view(1, -1, 1, 1), fill.finish).flatten()

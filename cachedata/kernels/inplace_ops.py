@@ -1,6 +1,6 @@
 """The primitives that change images where they lie: colour, warp, blur, sharpen and patch.
 
-An edit follows a window, which has given the images planar memory of their own. So it keeps their size and
+Each follows a window, which has given the images planar memory of their own. So it keeps their size and
 dtype, and a sample that it was not chosen for costs nothing. Values are in the dtype's own scale.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 
 
 class Backend(IntEnum):
-    """Whose arithmetic to follow. They round differently, and later steps would magnify that."""
+    """The library whose arithmetic to follow. They round differently, and later steps would magnify that."""
 
     PIL = 0
     V1 = 1
@@ -23,7 +23,7 @@ class Backend(IntEnum):
 class InPlaceOp:
     #: bool [batch]
     chosen: np.ndarray
-    #: float64 [batch, ...]: each kind of edit says what they mean.
+    #: float64 [batch, ...]: each subclass says what they mean.
     numbers: np.ndarray
 
     def part(self, samples: slice | np.ndarray) -> Self:
@@ -62,11 +62,11 @@ class Colour(InPlaceOp):
     colours: int
 
     def then(self, other: "Colour") -> "Colour":
-        programs = [edit.numbers * edit.chosen[:, None, None] for edit in (self, other)]
+        programs = [op.numbers * op.chosen[:, None, None] for op in (self, other)]
         return replace(self, chosen=self.chosen | other.chosen, numbers=np.concatenate(programs, axis=1))
 
 
-#: Of red, green and blue in grey, by Backend.
+#: The shares of red, green and blue in grey, by Backend.
 GREY_WEIGHTS = np.array(
     [(19595 / 65536, 38470 / 65536, 7471 / 65536), *[(0.2989, 0.587, 0.114)] * 2], np.float32
 )
@@ -83,18 +83,19 @@ class Interpolation(IntEnum):
 
 class Grid(IntEnum):
     NONE = 0
-    #: From pixels counted from the result's centre, to places from -1 to 1.
+    #: From pixels counted from the result's centre, to positions from -1 to 1.
     AFFINE = 1
-    #: From pixels counted from its corner, to places from 0 to 2.
+    #: From pixels counted from its corner, to positions from 0 to 2.
     PERSPECTIVE = 2
 
 
 @dataclass(frozen=True)
 class Warp(InPlaceOp):
-    """`numbers` is a 3x3 matrix row by row, then the source's height and width, and the result's.
+    """An affine or perspective warp.
 
-    Source and result both lie in the image's top left corner. The matrix takes a result pixel's (x, y, 1) to
-    a place in the source, whose first pixel spans 0 to 1.
+    `numbers` is a 3x3 matrix row by row, then the source's height and width, and the result's. Both lie in
+    the image's top left corner. The matrix takes a result pixel's (x, y, 1) to a position in the source,
+    whose first pixel spans 0 to 1.
 
     With a `grid`, it is instead that of torchvision's float32 sampling grid. Its rounding decides ties
     between nearest neighbours, and a shear has whole rows of those.
@@ -112,7 +113,7 @@ class Warp(InPlaceOp):
 
 @dataclass(frozen=True)
 class Blur(InPlaceOp):
-    """Separable, with a mirrored border. `numbers` is [batch, axis, distance]: half of each kernel."""
+    """A separable blur with a mirrored border. `numbers` is [batch, axis, distance]: half of each kernel."""
 
     #: Vertical and horizontal. Both are shorter than the image.
     radii: tuple[int, int]
@@ -128,7 +129,7 @@ class Sharpen(InPlaceOp):
 
 @dataclass(frozen=True)
 class Patch(InPlaceOp):
-    """Puts `mean + sigma * noise` in a box. `numbers` is its top, left, height, width, and two 32-bit keys.
+    """A box of `mean + sigma * noise`. `numbers` is its top, left, height and width, and two 32-bit keys.
 
     An image's `i`th pair of elements gets the normal deviates that `NOISE_ROUNDS` make of `i` and the keys.
     """
@@ -136,7 +137,7 @@ class Patch(InPlaceOp):
     #: One for each channel.
     means: tuple[float, ...]
     sigma: float = 0
-    #: Whether it is added to the pixels, or takes their place. For bytes it is truncated first.
+    #: Whether it is added to the pixels, or replaces them. For bytes it is truncated first.
     adds: bool = False
     #: Bytes wrap around otherwise.
     clips: bool = False

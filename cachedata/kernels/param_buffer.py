@@ -8,12 +8,12 @@ import torch
 _ALIGN = 16
 _DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int64", "float32", "float64", "bool")}
 
-#: Given the flat source and the flat output on one device, fills in the output. Its cargo must have arrived.
+#: Fills in the flat output from the flat source, on one device. Its parameters must be there.
 Kernel = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 class ParamBuffer:
-    """`add` the arrays, `pack` them, and set `data` to the copy on the device. Then tickets can be used."""
+    """Kernels' parameters. `add` arrays, `pack` them, set `data` to the device's copy, and then index it."""
 
     data: torch.Tensor
 
@@ -22,25 +22,25 @@ class ParamBuffer:
         self._items: dict[int, np.ndarray | torch.Tensor] = {}
 
     def add(self, item: np.ndarray | torch.Tensor) -> int:
-        """Takes an array, or a CPU tensor. The ticket is its offset in bytes."""
-        ticket = self.nbytes
-        self._items[ticket] = item
+        """Add an array or a CPU tensor. Return its offset in bytes, by which it is looked up."""
+        offset = self.nbytes
+        self._items[offset] = item
         self.nbytes += item.nbytes // _ALIGN * _ALIGN + _ALIGN
-        return ticket
+        return offset
 
     def pack(self, buffer: torch.Tensor) -> torch.Tensor:
         flat = buffer.numpy()
-        for ticket, item in self._items.items():
+        for offset, item in self._items.items():
             array = item if isinstance(item, np.ndarray) else as_bytes(item.contiguous()).numpy()
-            np.ndarray(array.shape, array.dtype, flat, ticket)[...] = array
+            np.ndarray(array.shape, array.dtype, flat, offset)[...] = array
         return buffer
 
-    def __getitem__(self, ticket: int) -> torch.Tensor:
-        item = self._items[ticket]
+    def __getitem__(self, offset: int) -> torch.Tensor:
+        item = self._items[offset]
         dtype = _DTYPES[item.dtype] if isinstance(item, np.ndarray) else item.dtype
-        return self.data[ticket : ticket + item.nbytes].view(dtype).view(item.shape)
+        return self.data[offset : offset + item.nbytes].view(dtype).view(item.shape)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory. `flatten` would keep the odd stride that one element may have."""
+    """View a contiguous tensor's memory. `flatten` would keep the odd stride that one element may have."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -38,7 +38,7 @@ class Images:
         dtype: torch.dtype,
         allocate: Callable[[int, torch.dtype], torch.Tensor],
     ) -> "Images":
-        """Room for images of these sizes, one after another. `allocate` is given the number of elements."""
+        """Allocate images of these sizes, one after another. `allocate` is given the number of elements."""
         counts = sizes[0] * sizes[1] * channels
         ends = counts.cumsum()
         return cls(allocate(int(ends[-1]), dtype), ends - counts, sizes, channels, planar)
@@ -54,34 +54,32 @@ class Images:
         return self.channels if self.planar else 1
 
     @property
-    def lanes(self) -> int:
-        """How many channels are interleaved."""
+    def pixel_stride(self) -> int:
+        """The number of interleaved channels."""
         return 1 if self.planar else self.channels
 
     def plane_offsets(self) -> np.ndarray:
-        """[batch, planes], from the start of each image."""
+        """Return where each plane starts within its image, as [batch, planes]."""
         return (self.sizes[0] * self.sizes[1])[:, None] * np.arange(self.planes)
 
     @property
     def end(self) -> int:
-        """Where packed images end, in elements."""
+        """The end of packed images, in elements."""
         return int(self.offsets[-1] + self.sizes[0, -1] * self.sizes[1, -1] * self.channels)
 
     @cached_property
     def shape(self) -> tuple[int, int, int, int] | None:
-        """NCHW, if the images are all of one size."""
+        """The NCHW shape, if the images are all of one size."""
         size = common_size(self.sizes)
         return size and (len(self), self.channels, *size)
 
     def stacked(self, data: torch.Tensor) -> torch.Tensor:
-        """Packed images of one size, lying in `data`, as one NCHW tensor."""
+        """View packed images of one size, lying in `data`, as one NCHW tensor."""
         assert self.shape is not None
         count, channels, height, width = self.shape
-        return (
-            data.view(self.shape)
-            if self.planar
-            else data.view(count, height, width, channels).permute(0, 3, 1, 2)
-        )
+        if self.planar:
+            return data.view(self.shape)
+        return data.view(count, height, width, channels).permute(0, 3, 1, 2)
 
 
 def common_size(sizes: np.ndarray) -> tuple[int, int] | None:
@@ -198,7 +196,7 @@ class Window(NamedTuple):
         return Window(self.geometry[:, :, samples], *self[1:])
 
     def then(self, operation: Convert | Normalize) -> "Window":
-        """This window with one more operation in its finish."""
+        """Return this window with one more operation in its finish."""
         return self._replace(
             dtype=operation.dtype if isinstance(operation, Convert) else self.dtype,
             fill=self.fill and self.fill.then(operation),
@@ -206,7 +204,7 @@ class Window(NamedTuple):
         )
 
     def before_narrowing(self, source: torch.dtype) -> "Window | None":
-        """This window without its last operation, if that takes a float32 source to a narrower dtype."""
+        """Return this window without its last operation, if that takes float32 to a narrower dtype."""
         conversions = [operation for operation in self.finish if isinstance(operation, Convert)]
         narrows = source == torch.float32 and self.dtype.itemsize <= 2 and conversions == [*self.finish[-1:]]
         if not narrows or (self.fill and not self.fill.finish):
@@ -216,7 +214,7 @@ class Window(NamedTuple):
 
 
 def pil_neighbours(window: Window) -> np.ndarray:
-    """[2, batch, place]: the pixel of the box that `Filter.NEAREST_PIL` takes for each scaled one.
+    """Return the pixel of the box that `Filter.NEAREST_PIL` takes for each scaled one, as [2, batch, pixel].
 
     PIL adds the ratio up, and its rounding errors decide ties. A device would add in another order.
     """
@@ -227,7 +225,7 @@ def pil_neighbours(window: Window) -> np.ndarray:
 
 
 class Planes(NamedTuple):
-    """Makes channel `c` of sample `b` a copy of channel `picks[b, c]`. It follows a planar pass."""
+    """A choice of channels: channel `c` of sample `b` copies `picks[b, c]`. It follows a planar pass."""
 
     picks: np.ndarray
 
@@ -235,7 +233,7 @@ class Planes(NamedTuple):
         return Planes(self.picks[samples])
 
 
-#: The first pass is always a window, so that no edit writes to the store.
+#: The first pass is always a window, so that no in-place op writes to the store.
 Pass = Window | Planes | InPlaceOp
 
 
@@ -265,5 +263,5 @@ class PendingImages(NamedTuple):
         return *(self.leading or (len(self.source), channels[-1])), *self.last_window.size[:, 0].tolist()
 
     def stacked(self, out: Images, data: torch.Tensor) -> torch.Tensor:
-        """The batch, from what the passes made."""
+        """View what the passes made as the batch."""
         return out.stacked(data) if self.leading is None else data.view(self.shape)

@@ -1,22 +1,22 @@
 """Runs passes: picks the kernel set, finds the memory and shares the samples out among threads."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import CacheError
 from .buffers import BufferPool
-from .cpu import kernel_set as fused
+from .cpu import kernel_set
+from .cpu.kernel_set import RangeKernel
 from .inplace_ops import InPlaceOp
 from .param_buffer import Kernel, ParamBuffer
-from .primitives import Images, Pass
-from .reference import inplace_ops as torch_edits
-from .reference import kernel_set as torch_ops
+from .primitives import Convert, Images, Normalize, Pass
+from .reference.inplace_ops import prepare_inplace
+from .reference.kernel_set import prepare_window
 from .stages import Stage, stages
 from .threads import Job, ThreadPool
 
@@ -34,9 +34,9 @@ def wants_fused() -> bool:
 
 
 class Runner:
-    """With no `cores`, kernels run at once on the calling thread.
+    """A launcher of CPU kernels. With no `cores`, they run at once on the calling thread.
 
-    With `defers`, collation leaves a Recipe where it can, in place of running a field's last kernels.
+    With `defers`, collation leaves PendingImages where it can, instead of running a field's last kernels.
     """
 
     def __init__(self, buffers: BufferPool, cores: int = 0, defers: bool = False) -> None:
@@ -51,7 +51,7 @@ class Runner:
         return Images.packed(sizes, channels, planar, dtype, self._buffers.take)
 
     def launch(self, images: Images, passes: Sequence[Pass]) -> tuple[Images, list[Job]]:
-        """The output of the passes, applied in turn. It is ready when all the jobs have been waited for."""
+        """Start the passes, and return their output. It is ready when all the jobs have been waited for."""
         held, out = stages(images, passes, self._buffers.take)
         loops = [self._fused_kernel(stage) if self._fused else None for stage in held]
         kernels = [loop or partial(run_torch_ops, stage) for loop, stage in zip(loops, held, strict=True)]
@@ -61,20 +61,23 @@ class Runner:
             parts, together = 1, count
         return out, self.share(partial(_run, kernels, held, together), count, parts)
 
-    def _fused_kernel(self, stage: Stage) -> Callable[[int, int], None] | None:
+    def _fused_kernel(self, stage: Stage) -> RangeKernel | None:
         source, window, out, _ = stage
         if isinstance(window, InPlaceOp):
-            return fused.prepare_edit(source, window)
-        kernel, wide = fused.prepare(source, window, out), window.before_narrowing(source.data.dtype)
+            return kernel_set.prepare_edit(source, window)
+        kernel, wide = (
+            kernel_set.prepare_window(source, window, out),
+            window.before_narrowing(source.data.dtype),
+        )
         if kernel is not None or wide is None:
             return kernel
         # Numba has no 16-bit floats. A byte finds its own in a table, but a float needs torch's cast.
         floats = self.allocate(wide.size, source.channels, wide.dtype, wide.planar)
-        kernel = fused.prepare(source, wide, floats)
+        kernel = kernel_set.prepare_window(source, wide, floats)
         return kernel and partial(_run_and_narrow, kernel, floats, window.finish[-1], out)
 
-    def share(self, work: Callable[[int, int], None], count: int, parts: int) -> list[Job]:
-        """Starts `work(first, last)` on up to `parts` ranges that together make up `range(count)`."""
+    def share(self, work: RangeKernel, count: int, parts: int) -> list[Job]:
+        """Start `work(first, last)` on up to `parts` ranges that together make up `range(count)`."""
         if self._thread_pool is None:
             work(0, count)
             return []
@@ -83,7 +86,7 @@ class Runner:
         return [self._thread_pool.submit(partial(work, *span)) for span in pairwise(edges)]
 
     def stop(self) -> None:
-        """Ends the threads. Unfinished work is done by whoever waits for it."""
+        """End the threads. Unfinished work is done by whoever waits for it."""
         if self._thread_pool is not None:
             self._thread_pool.stop()
 
@@ -91,14 +94,12 @@ class Runner:
 def torch_kernel(stage: Stage, params: ParamBuffer, most: int | None = None) -> Kernel:
     source, work, out, each = stage
     if isinstance(work, InPlaceOp):
-        return torch_edits.prepare(source, work, params, most)
-    return torch_ops.prepare(source, work, out, params, most and most * each)
+        return prepare_inplace(source, work, params, most)
+    return prepare_window(source, work, out, params, most and most * each)
 
 
-def _run(
-    kernels: list[Callable[[int, int], None]], held: list[Stage], together: int, first: int, last: int
-) -> None:
-    """`held` keeps the buffers out of the pool until the last write, even if the batch was abandoned."""
+def _run(kernels: list[RangeKernel], held: list[Stage], together: int, first: int, last: int) -> None:
+    # `held` keeps the buffers out of the pool until the last write, even if the batch was abandoned.
     for start in range(first, last, together):
         end = min(start + together, last)
         for kernel, stage in zip(kernels, held, strict=True):
@@ -106,7 +107,7 @@ def _run(
 
 
 def run_torch_ops(stage: Stage, *span: int) -> None:
-    """On the CPU. A `span` is always the whole batch."""
+    """Run a stage in torch ops on the CPU. A `span` is always the whole batch."""
     params = ParamBuffer()
     kernel = torch_kernel(stage, params)
     params.data = params.pack(torch.empty(params.nbytes, dtype=torch.uint8, device="cpu"))
@@ -115,7 +116,7 @@ def run_torch_ops(stage: Stage, *span: int) -> None:
 
 @torch.inference_mode()
 def _run_and_narrow(
-    kernel: Callable[[int, int], None], floats: Images, narrow: Any, out: Images, first: int, last: int
+    kernel: RangeKernel, floats: Images, narrow: Convert | Normalize, out: Images, first: int, last: int
 ) -> None:
     kernel(first, last)
     span = slice(int(out.offsets[first]), out.part(slice(first, last)).end)

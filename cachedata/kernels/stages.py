@@ -11,7 +11,7 @@ from .primitives import Images, Pass, Planes, Window
 
 
 class Stage(NamedTuple):
-    """What a kernel is prepared from. An edit's `out` is its `source`."""
+    """A pass with the images that it reads and writes. An in-place op's `out` is its `source`."""
 
     source: Images
     work: Window | InPlaceOp
@@ -23,7 +23,7 @@ class Stage(NamedTuple):
 def stages(
     images: Images, passes: Sequence[Pass], allocate: Callable[[int, torch.dtype], torch.Tensor]
 ) -> tuple[list[Stage], Images]:
-    """The stages, and the images that they end in. `allocate` is given a number of elements."""
+    """Return the stages, and the images that they end in. `allocate` is given a number of elements."""
     found = []
     for work in passes:
         if isinstance(work, Window):
@@ -33,9 +33,8 @@ def stages(
             channels, dtype = work.picks.shape[1], images.data.dtype
             out = Images.packed(images.sizes, channels, True, dtype, allocate)
             planes = _planes(out, np.arange(channels))
-            found.append(
-                Stage(_planes(images, work.picks), Window.copy_of(planes.sizes, dtype), planes, channels)
-            )
+            copy = Window.copy_of(planes.sizes, dtype)
+            found.append(Stage(_planes(images, work.picks), copy, planes, channels))
         else:
             found.append(Stage(images, work, out := images))
         images = out

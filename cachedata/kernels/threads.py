@@ -24,7 +24,7 @@ class Job:
         self._unfinished.acquire()
 
     def run(self) -> None:
-        """Does the work, unless another thread has taken it."""
+        """Do the work, unless another thread has taken it."""
         try:
             work = self._work.pop()
         except IndexError:
@@ -40,7 +40,7 @@ class Job:
             self._unfinished.release()
 
     def wait(self) -> None:
-        """Returns when the work is done, or raises its error. Meanwhile it does other jobs."""
+        """Return when the work is done, or raise its error. Meanwhile, do other jobs."""
         self.run()
         with contextlib.suppress(Empty):
             while not self._done:
@@ -56,7 +56,7 @@ class Job:
 
 
 class ThreadPool:
-    """Threads start when there is work, and end at `stop`, when this object dies, or at exit."""
+    """Threads that start when there is work, and end at `stop`, when this object dies, or at exit."""
 
     def __init__(self, size: int) -> None:
         self._size = size

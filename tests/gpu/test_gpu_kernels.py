@@ -32,7 +32,7 @@ def images(kind="chw", channels=3):
     return [as_kind(photo(*size, channels, n), kind) for n, size in enumerate(SIZES)]
 
 
-def every_edit():
+def every_inplace_op():
     steps = [
         v2.ColorJitter(0.4, 0.4, 0.4),
         v2.RandomEqualize(1),
@@ -92,7 +92,7 @@ def test_many_channels(fused, channels):
 @pytest.mark.parametrize("kind", ["pil", "chw"])
 def test_as_many_threads_as_a_gpu_has(fused, monkeypatch, kind):
     monkeypatch.setattr(emulator.Emulator, "threads", None)
-    cached = cache(Listed(images(kind), v2.Compose(every_edit())))
+    cached = cache(Listed(images(kind), v2.Compose(every_inplace_op())))
     assert_same(fused(cached), samples(cached))
 
 
@@ -140,14 +140,14 @@ def test_the_emulator_notices_an_overrun(monkeypatch):
 
 @pytest.fixture(scope="module")
 def programs():
-    """Every kind of edit kernel, and windows that between them take every value of every macro."""
+    """Every in-place kernel, and windows that between them take every value of every macro."""
     found = set()
 
     def note(self, stages):
         first = stages[0]
-        edits = first.out is first.source
+        in_place = first.out is first.source
         found.add(
-            kernel_set.inplace_ops.program(first.source) if edits else kernel_set.windows.program(first)
+            kernel_set.inplace_ops.program(first.source) if in_place else kernel_set.windows.program(first)
         )
 
     tail = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.3])]
@@ -198,7 +198,7 @@ def test_ptx_for_an_earlier_gpu_runs(monkeypatch):
     monkeypatch.setattr(
         streams, "kernel_set", lambda device: kernel_set.KernelSet(streams.side_stream(device))
     )
-    cached = cache(Listed(images(), v2.Compose(every_edit())))
+    cached = cache(Listed(images(), v2.Compose(every_inplace_op())))
     assert_same(samples(cached, gpus.launch_on_gpu), samples(cached))
 
 
@@ -228,7 +228,7 @@ def test_torch_ops_take_over_from_a_faulty_kernel(monkeypatch, name, fault):
         return fault(right, program, *arguments) if program.name == name else right(program, *arguments)
 
     monkeypatch.setattr(emulator.shared(), "launch", launch)
-    cached = cache(Listed(images(), v2.Compose([v2.RandomCrop(16), *every_edit()])))
+    cached = cache(Listed(images(), v2.Compose([v2.RandomCrop(16), *every_inplace_op()])))
     with gpus.emulating() as kernels, pytest.warns(CacheWarning, match="slower torch ops") as warned:
         ours = [samples(cached, lambda *given: gpus.run_passes("cpu", kernels, *given)) for _ in range(2)]
     assert len(warned) == 1

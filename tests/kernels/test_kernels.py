@@ -21,8 +21,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
 from cachedata import CacheError, stochastic
-from cachedata.kernels.cpu import gather as loops_gather
-from cachedata.kernels.cpu import kernel_set as fused
+from cachedata.kernels.cpu import gather, kernel_set
 from cachedata.kernels.primitives import Images
 from cachedata.kernels.runner import Runner
 from cachedata.transforms.batch_rng import BatchRNG
@@ -134,8 +133,8 @@ def test_moves_and_the_float_tail_are_exact(kernels, data, module, batch):
     kind, channels, items = batch
     steps = data.draw(st.lists(moves(module), min_size=1, max_size=4))
     if data.draw(st.booleans()):  # Anywhere, so that some borders are filled after Normalize.
-        place = data.draw(st.integers(0, len(steps)))
-        steps[place:place] = tail(module, kind, channels)
+        index = data.draw(st.integers(0, len(steps)))
+        steps[index:index] = tail(module, kind, channels)
     check_if_valid(steps, items)
 
 
@@ -195,7 +194,7 @@ def test_two_resamplings(kernels):
 @pytest.mark.parametrize("side", [512, 510])
 @pytest.mark.parametrize("streams", [False, True])
 def test_outputs_too_large_for_the_cpu_caches(kernels, monkeypatch, streams, side):
-    monkeypatch.setattr(fused, "STREAMS", streams)
+    monkeypatch.setattr(kernel_set, "STREAMS", streams)
     items, finish = pictures(4, (520, 530)), tail(v1, "pil", 3)
     check([v1.RandomCrop(side), v1.RandomHorizontalFlip(), *finish], items)
     check([v1.RandomResizedCrop(side), v1.RandomHorizontalFlip(), *finish], items, 1.01 / 255 / 0.224)
@@ -204,9 +203,9 @@ def test_outputs_too_large_for_the_cpu_caches(kernels, monkeypatch, streams, sid
 @pytest.mark.parametrize("kind", ["pil", "chw"])
 @pytest.mark.parametrize("size", [(32, 32), (9, 16), (20, 48)])
 def test_padded_moves_that_bypass_the_cpu_caches(kernels, monkeypatch, kind, size):
-    monkeypatch.setattr(fused, "STREAMS", True)
-    monkeypatch.setattr(fused, "_STREAMED", 0)
-    monkeypatch.setattr(loops_gather, "gather", None)  # So that only the loop for padding can do these.
+    monkeypatch.setattr(kernel_set, "STREAMS", True)
+    monkeypatch.setattr(kernel_set, "_STREAMED", 0)
+    monkeypatch.setattr(gather, "gather", None)  # So that only the loop for padding can do these.
     items = [as_kind(pixels(30 + n, 40 - 8 * n, 3, n), kind) for n in range(4)]
     flips, finish = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip(0.7)], tail(v2, kind, 3)
     for padding in (16, 70):  # With the second, some crops miss the image.

@@ -31,7 +31,7 @@ static bool at_barrier;
 #define to_float16(value) std::bit_cast<unsigned short>((_Float16)(value))
 #define sinpif(x) (float)sin(M_PI * (x))
 #define cospif(x) (float)cos(M_PI * (x))
-#define atomicAdd(place, value) (*(place) += (value))
+#define atomicAdd(index, value) (*(index) += (value))
 
 static void __syncthreads() {
     at_barrier = true;
@@ -41,7 +41,7 @@ static void __syncthreads() {
 namespace window_kernel {
 #include "windows.cu"
 }
-namespace edit_kernel {
+namespace inplace_kernel {
 #include "inplace_ops.cu"
 }
 
@@ -69,18 +69,18 @@ static void run_window_block() {
     }
 }
 
-static void run_edit_thread() { edit_kernel::inplace_ops(arguments<edit_kernel::Arguments>()); }
+static void run_inplace_thread() { inplace_kernel::inplace_ops(arguments<inplace_kernel::Arguments>()); }
 
-static void run_edit_block() {
+static void run_inplace_block() {
     enum { STACK = 1 << 15 };
-    static ucontext_t threads[edit_kernel::MOST_THREADS];
-    alignas(16) static char stacks[edit_kernel::MOST_THREADS][STACK];
-    memset(&edit_kernel::statistics, 0x7F, sizeof edit_kernel::statistics);
+    static ucontext_t threads[inplace_kernel::MOST_THREADS];
+    alignas(16) static char stacks[inplace_kernel::MOST_THREADS][STACK];
+    memset(&inplace_kernel::statistics, 0x7F, sizeof inplace_kernel::statistics);
     for (unsigned n = 0; n < blockDim.x; n++) {
         getcontext(&threads[n]);
         threads[n].uc_stack = {stacks[n], 0, STACK};
         threads[n].uc_link = &scheduler;
-        makecontext(&threads[n], run_edit_thread, 0);
+        makecontext(&threads[n], run_inplace_thread, 0);
         threads[n].uc_stack = {};  // Or the sanitizer would forget what it knows of the stack at each switch.
     }
     for (unsigned waiting = blockDim.x; waiting;) {
@@ -100,7 +100,7 @@ static void run_edit_block() {
 static bool receive(void *into, size_t bytes) { return fread(into, 1, bytes, stdin) == bytes; }
 
 int main() {
-    struct { long long is_edit, blocks, threads, result, bytes[3]; } launch;
+    struct { long long in_place, blocks, threads, result, bytes[3]; } launch;
     while (receive(&launch, sizeof launch) && receive(macros, sizeof macros) && receive(fields, sizeof fields)) {
         for (int n = 0; n < 3; n++) {
             fields[n] = (long long)malloc(launch.bytes[n]);
@@ -109,7 +109,7 @@ int main() {
         blockDim.x = launch.threads;
         for (unsigned block : shuffled(launch.blocks)) {
             blockIdx.x = block;
-            launch.is_edit ? run_edit_block() : run_window_block();
+            launch.in_place ? run_inplace_block() : run_window_block();
         }
         fputc('+', stdout);
         fwrite((void *)fields[launch.result], 1, launch.bytes[launch.result], stdout);

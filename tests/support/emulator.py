@@ -22,12 +22,12 @@ FLAGS = (
     *("-std=c++20", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-unknown-pragmas"),
     *("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"),
     # The macros are variables here, so that one compilation serves for all.
-    *(f"-D{name}=(int)macros[{place}]" for place, name in enumerate(MACROS)),
+    *(f"-D{name}=(int)macros[{index}]" for index, name in enumerate(MACROS)),
 )
 
 
 class Emulator:
-    """An edit's block has `threads` threads, or with None as many as on a GPU, which is slow."""
+    """An in-place op's block has `threads` threads, or with None as many as on a GPU, which is slow."""
 
     threads = 5
 
@@ -45,12 +45,12 @@ class Emulator:
         if self.process is None:
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             self.process = subprocess.Popen([self.program], **pipes)
-        is_edit, macros = program.name == "inplace_ops", dict(program.macros)
+        in_place, macros = program.name == "inplace_ops", dict(program.macros)
         assert set(macros) <= set(MACROS)
-        buffers, result = [as_bytes(tensor).numpy() for tensor in tensors], 1 if is_edit else 2
+        buffers, result = [as_bytes(tensor).numpy() for tensor in tensors], 1 if in_place else 2
         request = np.zeros(7 + 16 + 32, np.int64)
-        threads = self.threads if is_edit and self.threads else program.threads
-        request[:7] = is_edit, blocks, threads, result, *map(len, buffers)
+        threads = self.threads if in_place and self.threads else program.threads
+        request[:7] = in_place, blocks, threads, result, *map(len, buffers)
         request[7 : 7 + len(MACROS)] = [macros.get(name, 0) for name in MACROS]
         request[26 : 26 + len(numbers)] = numbers
         self.process.stdin.writelines((request, *buffers))

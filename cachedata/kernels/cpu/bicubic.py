@@ -1,6 +1,6 @@
 """The numba loop for a bicubic `Warp`. That is PIL's: bytes, up to three channels and a hard border.
 
-As in `loops_warp`, the image is first copied into a frame, with a pixel's channels in one 32-bit word.
+As in warp.py, the image is first copied into a frame, with a pixel's channels in one 32-bit word.
 """
 
 from typing import Any
@@ -28,15 +28,15 @@ def warp(
         stride, area, image = sizes[1, b], sizes[0, b] * sizes[1, b], data[offsets[b] :]
         frame = np.empty((height + 2 * _MARGIN) * (width + 2 * _MARGIN), np.uint32)
         _frame(image, area, stride, channels, height, width, frame)
-        places, parts = np.empty(out_width, np.int32), np.empty((2, out_width), np.float32)
+        indices, parts = np.empty(out_width, np.int32), np.empty((2, out_width), np.float32)
         taps, lines = np.zeros((4, 4 * out_width), np.uint32), np.empty((4, out_width), np.float32)
         for y in range(out_height):
-            _locate(m, y, places, parts)
-            _fetch(frame, places, width + 2 * _MARGIN, taps)
+            _locate(m, y, indices, parts)
+            _fetch(frame, indices, width + 2 * _MARGIN, taps)
             for c in range(channels):
                 for row in range(4):
                     _across(taps[row], uint32(8 * c), parts[0], lines[row])
-                _down(lines, parts[1], places, fill[c], image[c * area + y * stride :])
+                _down(lines, parts[1], indices, fill[c], image[c * area + y * stride :])
 
 
 @exact
@@ -54,12 +54,12 @@ def _frame(
 
 
 @exact
-def _locate(m: Array, y: int, places: Array, parts: Array) -> None:
-    """Each pixel's first tap in the frame, or -1 for the fill; and how far it is past its column and row."""
+def _locate(m: Array, y: int, indices: Array, parts: Array) -> None:
+    """Find each pixel's first tap in the frame (-1 for the fill), and its distance past column and row."""
     height, width, affine = m[9], m[10], m[6] == 0 and m[7] == 0 and m[8] == 1
     xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * y + m[2], m[4] * y + m[5], m[7] * y + m[8]
     stride, right, below = int32(int(width) + 2 * _MARGIN), parts[0], parts[1]
-    for i in range(len(places)):
+    for i in range(len(indices)):
         x = np.float64(int32(i))
         column, row = xx * x + x0, yx * x + y0
         if not affine:
@@ -67,16 +67,16 @@ def _locate(m: Array, y: int, places: Array, parts: Array) -> None:
         inside = (column >= 0) & (column < width) & (row >= 0) & (row < height)
         column, row = column + 0.5 if inside else 0.0, row + 0.5 if inside else 0.0
         left, top = int32(column), int32(row)
-        places[i] = top * stride + left if inside else -1
+        indices[i] = top * stride + left if inside else -1
         right[i], below[i] = column - left, row - top
 
 
 @exact
-def _fetch(frame: Array, places: Array, stride: int, taps: Array) -> None:
+def _fetch(frame: Array, indices: Array, stride: int, taps: Array) -> None:
     for row in range(4):
         out = taps[row]
-        for i in range(len(places)):
-            at = u(max(places[i], 0) + row * stride)
+        for i in range(len(indices)):
+            at = u(max(indices[i], 0) + row * stride)
             a, b, c, d = frame[at], frame[at + u(1)], frame[at + u(2)], frame[at + u(3)]
             out[4 * i], out[4 * i + 1], out[4 * i + 2], out[4 * i + 3] = a, b, c, d
 
@@ -88,7 +88,7 @@ def _level(word: Any, shift: Any) -> Any:
 
 @inlined
 def _cubic(a: Any, b: Any, c: Any, d: Any, share: Any) -> Any:
-    """The cubic convolution kernel with a = -1, between `b` and `c`."""
+    """Interpolate between `b` and `c` by cubic convolution with a = -1."""
     third = (b - a) + (d - c)
     return ((third * share + ((a - b) - third)) * share + (c - a)) * share + b
 
@@ -101,8 +101,8 @@ def _across(taps: Array, shift: Any, shares: Array, out: Array) -> None:
 
 
 @contracted
-def _down(lines: Array, shares: Array, places: Array, fill: int, out: Array) -> None:
-    for i in range(len(places)):
+def _down(lines: Array, shares: Array, indices: Array, fill: int, out: Array) -> None:
+    for i in range(len(indices)):
         # PIL truncates in float64. The margin keeps float32 from ending just below a whole number.
         value = _cubic(lines[0, i], lines[1, i], lines[2, i], lines[3, i], shares[i]) + float32(1e-4)
-        out[i] = uint8(int32(clamp(value, float32(0), float32(255)))) if places[i] >= 0 else fill
+        out[i] = uint8(int32(clamp(value, float32(0), float32(255)))) if indices[i] >= 0 else fill

@@ -34,8 +34,8 @@ def colour(
                 elif op == Op.EQUALIZE:
                     _equalizer(image[c], counts, tables[c])
             for start in range(0, area, _TILE):
-                for place in range(slot, end):
-                    op, amount = int(program[place, 0]), program[place, 1]
+                for index in range(slot, end):
+                    op, amount = int(program[index, 0]), program[index, 1]
                     if op != Op.NONE:
                         _apply(op, amount, image, start, colours, backend, terms, tables, other)
             slot = end
@@ -85,7 +85,7 @@ def _apply(
 
 @exact
 def blend(tile: Array, other: Array, factor: float, backend: int) -> None:
-    """`factor` of the tile, and the rest of `other`."""
+    """Blend `factor` of the tile with the rest of `other`, in place."""
     share, rest, zero = float32(factor), float32(1 - factor), float32(0)
     if backend == Backend.PIL:
         for i in range(len(tile)):
@@ -100,7 +100,7 @@ def blend(tile: Array, other: Array, factor: float, backend: int) -> None:
 
 @exact
 def _grey(image: Array, start: int, colours: int, backend: int, out: Array) -> int:
-    """Of one tile, whose length it returns."""
+    """Write one tile's grey to `out`, and return the tile's length."""
     red = image[0][start : start + _TILE]
     if colours == 1:
         for i in range(len(red)):
@@ -211,8 +211,8 @@ def _turn_hue(red: Array, green: Array, blue: Array, turn: Any) -> None:
 
 
 @inlined
-def _shade(place: Any, high: Any, span: Any, top: Any) -> Any:
-    """One channel, from the hue in sixths of a turn past the point where that channel starts to fall."""
-    place -= float32(6) * np.floor(place * float32(1 / 6))
-    fall = float32(2) - abs(place - float32(2))
+def _shade(hue: Any, high: Any, span: Any, top: Any) -> Any:
+    """Return one channel, from the hue in sixths of a turn past where that channel starts to fall."""
+    hue -= float32(6) * np.floor(hue * float32(1 / 6))
+    fall = float32(2) - abs(hue - float32(2))
     return clamp(high - span * (fall if fall < 1 else float32(1)), float32(0), top) if fall > 0 else high

@@ -1,11 +1,11 @@
-"""What the numba loops for windows end in. They read straight from the store, and this writes the batch.
+"""The last part of the numba loops for windows, which writes the batch. They read straight from the store.
 
 Like all the loops, they release the GIL, are serial, and run from plain threads: numba's own thread pools do
 not survive a fork.
 
 Conventions:
-- An image is `planes` planes of `len(lanes)` interleaved channels: one plane for HWC, one lane for CHW.
-  `lanes` is a tuple only so that its length is a constant at compile time.
+- An image is `planes` planes of `len(interleaved)` channels: one plane for HWC, one channel in each for CHW.
+  `interleaved` is a tuple only so that its length is a constant at compile time.
 - Inner loops index with unsigned numbers. Signed ones bring a wraparound check that stops vectorization.
 - At most one of `formula` and `table` is not None; numba compiles just that branch.
 """
@@ -20,51 +20,51 @@ from . import simd
 from .jit import Array, exact, holds_bytes, inlined
 from .simd import WIDTH, Block
 
-Lanes = tuple[int, ...]
+Channels = tuple[int, ...]
 
 
 @inlined
 def finish(
-    values: Array, block: Block, step: int, lanes: Lanes, plane: int, across: int,
+    values: Array, block: Block, step: int, interleaved: Channels, plane: int, across: int,
     formula: Any, table: Any, out: Array, streams: bool,
 ) -> None:  # fmt: skip
-    """Rows are read in direction `step`. The output's pixels are `across` elements apart."""
-    n = len(lanes)
+    """Finish a block, reading rows in direction `step`. The output's pixels are `across` elements apart."""
+    n = len(interleaved)
     if table is not None or block.count < WIDTH or across > n:
-        _finish_each(values, block, step, lanes, plane, across, formula, table, out)
+        _finish_each(values, block, step, interleaved, plane, across, formula, table, out)
     elif n > 1 and across == n:
         if step == 1:
-            simd.interleave_forwards(out, values, formula, lanes, block, plane)
+            simd.interleave_forwards(out, values, formula, interleaved, block, plane)
         else:
-            simd.interleave_backwards(out, values, formula, lanes, block, plane)
+            simd.interleave_backwards(out, values, formula, interleaved, block, plane)
     elif streams and (np.int64(out.ctypes.data) // 4 + block.to | block.apart | block.count) % WIDTH == 0:
         if step == 1:
-            simd.stream_forwards(out, values, formula, lanes, block, plane)
+            simd.stream_forwards(out, values, formula, interleaved, block, plane)
         else:
-            simd.stream_backwards(out, values, formula, lanes, block, plane)
+            simd.stream_backwards(out, values, formula, interleaved, block, plane)
     elif step == 1:
-        simd.finish_forwards(out, values, formula, lanes, block, plane)
+        simd.finish_forwards(out, values, formula, interleaved, block, plane)
     else:
-        simd.finish_backwards(out, values, formula, lanes, block, plane)
+        simd.finish_backwards(out, values, formula, interleaved, block, plane)
 
 
 @exact
 def _finish_each(
-    values: Array, block: Block, step: int, lanes: Lanes, plane: int, across: int,
+    values: Array, block: Block, step: int, interleaved: Channels, plane: int, across: int,
     formula: Any, table: Any, out: Array,
 ) -> None:  # fmt: skip
-    n = len(lanes)
+    n = len(interleaved)
     for y in range(block.rows):
         start, to = block.start + y * block.stride, block.to + y * block.pitch
         for x in range(block.count):
             for c in range(n):
-                value, place = values[u(start + step * x * n + c)], u(to + c * block.apart + x * across)
+                value, index = values[u(start + step * x * n + c)], u(to + c * block.apart + x * across)
                 if table is not None:
-                    out[place] = table[u(plane + c), u(value)]
+                    out[index] = table[u(plane + c), u(value)]
                 elif formula is not None:
                     single, terms = float32(value), formula[u(plane + c)]
                     if holds_bytes(values):
                         single = single * terms[0] + single * terms[1]
-                    out[place] = (single - terms[2]) / terms[3]
+                    out[index] = (single - terms[2]) / terms[3]
                 else:
-                    out[place] = value
+                    out[index] = value

@@ -1,4 +1,4 @@
-"""The numba loops for windows that only move pixels. `loops_finish` has the conventions."""
+"""The numba loops for windows that only move pixels. finish.py has the conventions."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numba import uint64 as u
 
 from ..primitives import Border, Filter
 from . import simd
-from .finish import Lanes, finish
+from .finish import Channels, finish
 from .jit import Array, entry_point, exact, inlined
 from .simd import WIDTH, Block
 
@@ -20,12 +20,12 @@ _THIN = 8
 
 @entry_point
 def gather(
-    source: Array, offsets: Array, sizes: Array, planes: int, lanes: Lanes,
+    source: Array, offsets: Array, sizes: Array, planes: int, interleaved: Channels,
     geometry: Array, filter: int, border: int, fill: Array, formula: Any, table: Any,
     out: Array, out_offsets: Array, planar: bool, streams: bool, first: int, last: int,
 ) -> None:  # fmt: skip
-    """Windows in which each output pixel is one source pixel, or the fill."""
-    n = len(lanes)
+    """Run a window in which each output pixel is one source pixel, or the fill."""
+    n = len(interleaved)
     tallest, widest = geometry[5, 0, first:last].max(), geometry[5, 1, first:last].max()
     rows, columns = np.empty(tallest, np.int64), np.empty(widest, np.int64)
     line = np.empty(widest * n, source.dtype)
@@ -53,10 +53,10 @@ def gather(
             values, start = (source, base + row * stride + column * n) if in_place else (line, 0)
             for y in range(turns):
                 if not in_place:
-                    _pick_pixels(source, base + rows[y] * stride, columns, width, lanes, line)
+                    _pick_pixels(source, base + rows[y] * stride, columns, width, interleaved, line)
                 to = out_offsets[b] + plane * apart + ((top + y) * width + left) * across
                 block = Block(bottom - top, count, start, stride * down, lead, to, width * across, apart)
-                finish(values, block, step, lanes, plane, across, formula, table, out, streams)
+                finish(values, block, step, interleaved, plane, across, formula, table, out, streams)
         if border == Border.CONSTANT:
             _paint_border(out, out_offsets[b], geometry, b, fill, planar)
     simd.fence()
@@ -64,14 +64,14 @@ def gather(
 
 @entry_point
 def gather_padded(
-    source: Array, offsets: Array, sizes: Array, planes: int, lanes: Lanes, geometry: Array,
+    source: Array, offsets: Array, sizes: Array, planes: int, interleaved: Channels, geometry: Array,
     fill: Array, formula: Array, out: Array, out_offsets: Array, first: int, last: int,
 ) -> None:  # fmt: skip
-    """As `gather`, for a constant `fill` that comes before the finish, and planes that are streamed.
+    """Do as `gather` does, for a constant `fill` that comes before the finish, and planes that are streamed.
 
     Those need whole rows, so each image is first put together with its border, on a canvas.
     """
-    n = len(lanes)
+    n = len(interleaved)
     canvas = np.empty((geometry[5, 0, first:last] * geometry[5, 1, first:last]).max() * n, source.dtype)
     widest = geometry[5, 1, first:last].max()
     blanks = np.empty(planes * widest * n, source.dtype)
@@ -93,22 +93,16 @@ def gather_padded(
             _copy(canvas, source, block)
             to = out_offsets[b] + plane * height * width
             block = Block(height, width, (step == -1) * (pitch - n), pitch, 0, to, width, height * width)
-            finish(canvas, block, step, lanes, plane, 1, formula, None, out, True)
+            finish(canvas, block, step, interleaved, plane, 1, formula, None, out, True)
     simd.fence()
 
 
 @entry_point
 def copy_boxes(
-    source: Array,
-    boxes: Array,
-    planes: int,
-    pixel: int,
-    out: Array,
-    out_offsets: Array,
-    first: int,
-    last: int,
-) -> None:
-    """All in bytes. The rows of `boxes` are an image's offset and size, then its box's corner and size."""
+    source: Array, boxes: Array, planes: int, pixel: int, out: Array, out_offsets: Array,
+    first: int, last: int,
+) -> None:  # fmt: skip
+    """Copy bytes. The rows of `boxes` are an image's offset and size, then its box's corner and size."""
     for b in range(first, last):
         offset, image_height, image_width, top, left, height, width = boxes[:, b]
         stride, to = image_width * pixel, out_offsets[b]
@@ -125,7 +119,7 @@ def copy_boxes(
 def _lead(
     source: Array, offsets: Array, sizes: Array, planes: int, n: int, geometry: Array, b: int, last: int
 ) -> int:
-    """The way from what is being read of an image to what to ask memory for."""
+    """Return the distance from what is being read of an image to what to prefetch."""
     stride = sizes[1, b] * n
     # Small images are over before the CPU's own prefetcher has found them.
     if sizes[0, b] * stride * planes * source.itemsize <= 8 * _LEAD and b + 1 < last:
@@ -146,7 +140,7 @@ def _copy(out: Array, values: Array, block: Block) -> None:
 
 @inlined
 def _inside(geometry: Array, axis: int, b: int) -> tuple[int, int, int]:
-    """With no filter: the output pixels along one axis that lie in the box, and the first one's source."""
+    """Return the span of unfiltered output along an axis that lies in the box, and its first source."""
     start, extent = geometry[0, axis, b], geometry[1, axis, b]
     origin, step, size = geometry[3, axis, b], geometry[4, axis, b], geometry[5, axis, b]
     first = -origin if step == 1 else origin - extent + 1
@@ -155,28 +149,28 @@ def _inside(geometry: Array, axis: int, b: int) -> tuple[int, int, int]:
 
 
 @exact
-def _locate(places: Array, geometry: Array, axis: int, b: int, filter: int, border: int) -> None:
-    """Finds each output pixel's source along one axis."""
+def _locate(indices: Array, geometry: Array, axis: int, b: int, filter: int, border: int) -> None:
+    """Find each output pixel's source along one axis."""
     start, extent, scaled = geometry[0, axis, b], geometry[1, axis, b], geometry[2, axis, b]
     origin, step, size = geometry[3, axis, b], geometry[4, axis, b], geometry[5, axis, b]
     if filter != Filter.NONE:
-        _locate_nearest(places, start, extent, scaled, origin, step, size, filter)
+        _locate_nearest(indices, start, extent, scaled, origin, step, size, filter)
         return
     for i in range(size):
         p = origin + step * i
         if 0 <= p < extent:
-            places[i] = start + p
+            indices[i] = start + p
         elif border == Border.EDGE:
-            places[i] = start + min(max(p, 0), extent - 1)
+            indices[i] = start + min(max(p, 0), extent - 1)
         else:
             period = 2 * extent if border == Border.SYMMETRIC else max(2 * extent - 2, 1)
             p %= period
-            places[i] = start + min(p, period - p - (border == Border.SYMMETRIC))
+            indices[i] = start + min(p, period - p - (border == Border.SYMMETRIC))
 
 
 @exact
 def _locate_nearest(
-    places: Array, start: int, extent: int, scaled: int, origin: int, step: int, size: int, filter: int
+    indices: Array, start: int, extent: int, scaled: int, origin: int, step: int, size: int, filter: int
 ) -> None:
     ratio = extent / scaled
     single = float32(extent) / float32(scaled)
@@ -190,12 +184,14 @@ def _locate_nearest(
             nearest = int(float32(p + 0.5) * single)
         running += ratio
         if 0 <= (p - origin) * step < size:
-            places[(p - origin) * step] = start + min(nearest, extent - 1)
+            indices[(p - origin) * step] = start + min(nearest, extent - 1)
 
 
 @exact
-def _pick_pixels(source: Array, row: int, columns: Array, width: int, lanes: Lanes, line: Array) -> None:
-    n = len(lanes)
+def _pick_pixels(
+    source: Array, row: int, columns: Array, width: int, interleaved: Channels, line: Array
+) -> None:
+    n = len(interleaved)
     for x in range(u(width)):
         at = u(row + columns[x] * n)
         for c in range(n):

@@ -48,7 +48,7 @@ def entry_point(loop: Callable[..., None]) -> Callable[..., None]:
 
 
 def _constant(of_type: Callable[[Any], Any]) -> Callable[[Array], Any]:
-    """A function of an array whose value is known at compile time, so that branches on it vanish."""
+    """Make a function of an array whose value is known at compile time, so that branches on it vanish."""
 
     @intrinsic
     def constant(typing: Any, array: Any) -> Any:
@@ -64,7 +64,7 @@ white = _constant(lambda dtype: (types.float32, 255.0 if dtype == types.uint8 el
 
 
 def stored(value: Any, array: Array) -> Any:
-    """A float as an element of `array`: truncated, if that holds bytes."""
+    """Return a float as an element of `array`: truncated, if that holds bytes."""
     return array.dtype.type(value)
 
 
@@ -81,7 +81,7 @@ def _stored(value: Any, array: Any) -> Any:
 
 @intrinsic
 def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c` in float32, rounded once wherever torch's would be."""
+    """Return `a * b + c` in float32, rounded once wherever torch's would be."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         single = arguments[0].type
@@ -93,6 +93,6 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @inlined
 def clamp(value: Any, low: Any, high: Any) -> Any:
-    """Keeps NaN, as torch does."""
+    """Clamp a value but keep NaN, as torch does."""
     value = low if value < low else value
     return high if value > high else value

@@ -1,4 +1,4 @@
-"""The CPU kernel set: fits windows and edits to the numba loops."""
+"""The CPU kernel set: fits windows and in-place ops to the numba loops."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -10,14 +10,10 @@ from llvmlite.binding import get_host_cpu_name
 from .. import finishes
 from ..inplace_ops import Blur, Colour, InPlaceOp, Interpolation, Patch, Sharpen, Warp
 from ..primitives import Border, Fill, Filter, Finish, Images, Window
-from . import bicubic as loops_bicubic
-from . import colour as loops_colour
-from . import gather as loops_gather
-from . import patch as loops_patch
-from . import resample as loops_resample
-from . import simd
-from . import stencil as loops_stencil
-from . import warp as loops_warp
+from . import bicubic, colour, gather, patch, resample, simd, stencil, warp
+
+#: Does its work for the samples in `range(first, last)`.
+RangeKernel = Callable[[int, int], None]
 
 # The loops only move dtypes that numba lacks (float16, bfloat16), so any type of the same size will do.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.int64}
@@ -27,10 +23,10 @@ _STREAMED = 8 << 20
 STREAMS = get_host_cpu_name() not in ("skylake-avx512", "cascadelake", "cooperlake")
 
 
-def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int], None] | None:
-    """A function that fills in a range of `out`'s samples, or None if the loops cannot do this window."""
+def prepare_window(source: Images, window: Window, out: Images) -> RangeKernel | None:
+    """Return the kernel that fills in `out`, or None if the loops cannot do this window."""
     dtype = source.data.dtype
-    if (dtype.is_floating_point and dtype != torch.float32) or source.lanes > simd.MAX_LANES:
+    if (dtype.is_floating_point and dtype != torch.float32) or source.pixel_stride > simd.MAX_INTERLEAVED:
         return None
     finish = _finish(window.finish, dtype, source.channels)
     if finish is None:
@@ -38,7 +34,7 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
     target, planar, fill = _bits(out.data), out.planar or out.channels == 1, window.fill
     streams = STREAMS and finish[0] is not None and target.nbytes > _STREAMED
     offsets, sizes, geometry = map(np.ascontiguousarray, (source.offsets, source.sizes, window.geometry))
-    reading = _bits(source.data), offsets, sizes, source.planes, (0,) * source.lanes, geometry
+    reading = _bits(source.data), offsets, sizes, source.planes, (0,) * source.pixel_stride, geometry
     if (
         streams
         and planar
@@ -47,10 +43,10 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
         and (fill.dtype, fill.finish) == (dtype, window.finish)
         and not (window.size[1] % simd.WIDTH).any()
     ):
-        colour = _colour(fill._replace(finish=()))
-        return partial(loops_gather.gather_padded, *reading, colour, finish[0], target, out.offsets)
+        border = _colour(fill._replace(finish=()))
+        return partial(gather.gather_padded, *reading, border, finish[0], target, out.offsets)
     return partial(
-        loops_resample.resample if window.filter >= Filter.BILINEAR else loops_gather.gather,
+        resample.resample if window.filter >= Filter.BILINEAR else gather.gather,
         *reading,
         int(window.filter),
         int(window.border),
@@ -63,40 +59,32 @@ def prepare(source: Images, window: Window, out: Images) -> Callable[[int, int],
     )
 
 
-def prepare_edit(images: Images, edit: InPlaceOp) -> Callable[[int, int], None]:
-    data, sizes = (
-        (images.data.view(torch.uint8) if images.data.dtype == torch.bool else images.data).numpy(),
-        np.ascontiguousarray(images.sizes),
-    )
-    shared = data, images.offsets, sizes, images.channels, edit.chosen, np.ascontiguousarray(edit.numbers)
-    if isinstance(edit, Colour | Sharpen):
-        loop = loops_colour.colour if isinstance(edit, Colour) else loops_stencil.sharpen
-        return partial(loop, *shared, int(edit.backend), edit.colours)
-    if isinstance(edit, Blur):
-        return partial(loops_stencil.blur, *shared)
-    if isinstance(edit, Patch):
-        means = np.array(edit.means, np.float64)
-        return partial(loops_patch.patch, *shared, means, float(edit.sigma), edit.adds, edit.clips)
-    assert isinstance(edit, Warp)
-    fill = np.array(edit.fill or (0,) * images.channels).astype(data.dtype)
-    if edit.interpolation == Interpolation.BICUBIC:
-        return partial(loops_bicubic.warp, *shared, fill)
+def prepare_edit(images: Images, op: InPlaceOp) -> RangeKernel:
+    data = (images.data.view(torch.uint8) if images.data.dtype == torch.bool else images.data).numpy()
+    sizes = np.ascontiguousarray(images.sizes)
+    shared = data, images.offsets, sizes, images.channels, op.chosen, np.ascontiguousarray(op.numbers)
+    if isinstance(op, Colour | Sharpen):
+        loop = colour.colour if isinstance(op, Colour) else stencil.sharpen
+        return partial(loop, *shared, int(op.backend), op.colours)
+    if isinstance(op, Blur):
+        return partial(stencil.blur, *shared)
+    if isinstance(op, Patch):
+        means = np.array(op.means, np.float64)
+        return partial(patch.patch, *shared, means, float(op.sigma), op.adds, op.clips)
+    assert isinstance(op, Warp)
+    fill = np.array(op.fill or (0,) * images.channels).astype(data.dtype)
+    if op.interpolation == Interpolation.BICUBIC:
+        return partial(bicubic.warp, *shared, fill)
     words = np.empty(0, np.uint32 if data.dtype == np.uint8 else data.dtype)
-    settings = (
-        edit.interpolation == Interpolation.BILINEAR,
-        int(edit.grid),
-        edit.fused,
-        int(edit.backend),
-        fill,
-        edit.fill is not None,
-        words,
+    bilinear, has_fill = op.interpolation == Interpolation.BILINEAR, op.fill is not None
+    return partial(
+        warp.warp, *shared, bilinear, int(op.grid), op.fused, int(op.backend), fill, has_fill, words
     )
-    return partial(loops_warp.warp, *shared, *settings)
 
 
 @lru_cache(maxsize=64)
 def _finish(finish: Finish, dtype: torch.dtype, channels: int) -> tuple[np.ndarray | None, ...] | None:
-    """The loops' `formula` and `table`. A formula vectorizes as no table does."""
+    """Return the loops' `formula` and `table`. A formula vectorizes as no table does."""
     if not finish:
         return None, None
     if (formula := finishes.quick_formula(finish, dtype, channels)) is not None:

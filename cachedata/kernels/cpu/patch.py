@@ -26,12 +26,8 @@ def patch(
     for b in range(first, last):
         if not chosen[b]:
             continue
-        top, left, height, width = (
-            int(numbers[b, 0]),
-            int(numbers[b, 1]),
-            int(numbers[b, 2]),
-            int(numbers[b, 3]),
-        )
+        top, left = int(numbers[b, 0]), int(numbers[b, 1])
+        height, width = int(numbers[b, 2]), int(numbers[b, 3])
         stride = sizes[1, b]
         runs, length = (1, height * width) if width == stride else (height, width)
         for c in range(channels):
@@ -41,9 +37,8 @@ def patch(
                 for start in range(at, at + length, _TILE):
                     tile = data[offsets[b] + start : offsets[b] + min(start + _TILE, at + length)]
                     if sigma:
-                        _deviates(
-                            start // 2, len(tile) // 2 + 1, int(numbers[b, 4]), int(numbers[b, 5]), noise
-                        )
+                        key, other_key = int(numbers[b, 4]), int(numbers[b, 5])
+                        _deviates(start // 2, len(tile) // 2 + 1, key, other_key, noise)
                     own = noise[start % 2 :]
                     for i in range(len(tile)):
                         value = mean + own[i] * float32(sigma)
@@ -58,7 +53,7 @@ def _round(x: Any, terms: tuple[int, int]) -> Any:
 
 @contracted
 def _deviates(start: int, count: int, key: int, other_key: int, out: Array) -> None:
-    """`count` pairs, by Box and Muller's method. Series stand in for libm, which does not vectorize."""
+    """Make `count` pairs by Box and Muller's method. Series replace libm, which does not vectorize."""
     one = float32(1)
     for i in range(count):
         bits = _round(uint32(_round(uint32(start + i + key), _FIRST) ^ other_key), _SECOND)

@@ -1,4 +1,4 @@
-"""The numba loops for windows that blend pixels. `loops_finish` has the conventions."""
+"""The numba loops for windows that blend pixels. finish.py has the conventions."""
 
 from typing import Any
 
@@ -8,20 +8,20 @@ from numba import uint64 as u
 
 from ..primitives import Filter
 from . import simd
-from .finish import Lanes, finish
+from .finish import Channels, finish
 from .jit import Array, allocating, entry_point, exact, fma, inlined
-from .simd import BLOCK, GROUP, MAX_LANES, WIDTH, Block
+from .simd import BLOCK, GROUP, MAX_INTERLEAVED, WIDTH, Block
 
 
 @entry_point
 def resample(
-    source: Array, offsets: Array, sizes: Array, planes: int, lanes: Lanes,
+    source: Array, offsets: Array, sizes: Array, planes: int, interleaved: Channels,
     geometry: Array, filter: int, border: int, fill: Array, formula: Any, table: Any,
     out: Array, out_offsets: Array, planar: bool, streams: bool, first: int, last: int,
 ) -> None:  # fmt: skip
-    """Bilinear and bicubic windows, a row at a time: down the columns, then along the row."""
-    n = len(lanes)
-    tall = np.zeros(geometry[1, 1, first:last].max() * n + MAX_LANES, np.float32)
+    """Run a bilinear or bicubic window a row at a time: down the columns, then along the row."""
+    n = len(interleaved)
+    tall = np.zeros(geometry[1, 1, first:last].max() * n + MAX_INTERLEAVED, np.float32)
     line = np.empty((geometry[5, 1, first:last].max() + GROUP) * n + WIDTH, source.dtype)
     across = 1 if planar else n * planes
     for b in range(first, last):
@@ -35,17 +35,17 @@ def resample(
             for y in range(height):
                 row, to = corner + row_starts[y] * stride, out_offsets[b] + plane * apart + y * width * across
                 _blend_rows(source, row, stride, row_weights, y, row_counts[y], tall, extent * n)
-                # The planes take turns to ask for their next `n` rows.
+                # The planes take turns to prefetch their next `n` rows.
                 wanted, pace = (out_offsets[b], 0) if streams else (to + y % n * apart + width * across, n)
-                _blend_columns(line, tall, starts, weights, out, lanes, wanted, pace)
+                _blend_columns(line, tall, starts, weights, out, interleaved, wanted, pace)
                 block = Block(1, width, 0, 0, 0, to, 0, apart)
-                finish(line, block, 1, lanes, plane, across, formula, table, out, streams)
+                finish(line, block, 1, interleaved, plane, across, formula, table, out, streams)
     simd.fence()
 
 
 @allocating
 def _taps(geometry: Array, axis: int, b: int, filter: int) -> tuple[Array, Array, Array]:
-    """For each output pixel along one axis: its first source pixel, how many it blends, and their weights."""
+    """Return, for each output along an axis, its first source pixel, how many it blends, and the weights."""
     extent, scaled = geometry[1, axis, b], geometry[2, axis, b]
     origin, step, size = geometry[3, axis, b], geometry[4, axis, b], geometry[5, axis, b]
     ratio = extent / scaled
@@ -78,7 +78,7 @@ def _taps(geometry: Array, axis: int, b: int, filter: int) -> tuple[Array, Array
 
 @allocating
 def _in_groups(starts: Array, weights: Array, extent: int, n: int) -> tuple[Array, Array]:
-    """As `blend_columns` takes them: starts in elements, and as many taps for each pixel, all in the box."""
+    """Regroup taps for `blend_columns`: starts in elements, and as many for each pixel, all in the box."""
     size, most = weights.shape
     groups = -(-size // GROUP)
     firsts, grouped = np.zeros(groups * GROUP, np.int64), np.zeros((groups, most, WIDTH), np.float32)
@@ -86,8 +86,8 @@ def _in_groups(starts: Array, weights: Array, extent: int, n: int) -> tuple[Arra
         start = min(starts[i], extent - most)
         firsts[i], late = start * n, starts[i] - start
         for k in range(most - late):
-            for lane in range(u(MAX_LANES)):
-                grouped[i // u(GROUP), u(late + k), i % u(GROUP) * u(MAX_LANES) + lane] = weights[i, u(k)]
+            for c in range(u(MAX_INTERLEAVED)):
+                grouped[i // u(GROUP), u(late + k), i % u(GROUP) * u(MAX_INTERLEAVED) + c] = weights[i, u(k)]
     return firsts, grouped
 
 
@@ -107,15 +107,22 @@ def _blend_rows(
 
 @exact
 def _blend_columns(
-    line: Array, tall: Array, starts: Array, weights: Array, out: Array, lanes: Lanes, wanted: int, pace: int
+    line: Array,
+    tall: Array,
+    starts: Array,
+    weights: Array,
+    out: Array,
+    interleaved: Channels,
+    wanted: int,
+    pace: int,
 ) -> None:
     count, taps = len(starts), weights.shape[1]
     # A constant number of taps lets the compiler unroll them. Scales up to 2 need no more than 4.
     if taps == 2:
-        simd.blend_columns(line, tall, starts, weights, out, lanes, count, 2, wanted, pace)
+        simd.blend_columns(line, tall, starts, weights, out, interleaved, count, 2, wanted, pace)
     elif taps == 3:
-        simd.blend_columns(line, tall, starts, weights, out, lanes, count, 3, wanted, pace)
+        simd.blend_columns(line, tall, starts, weights, out, interleaved, count, 3, wanted, pace)
     elif taps == 4:
-        simd.blend_columns(line, tall, starts, weights, out, lanes, count, 4, wanted, pace)
+        simd.blend_columns(line, tall, starts, weights, out, interleaved, count, 4, wanted, pace)
     else:
-        simd.blend_columns(line, tall, starts, weights, out, lanes, count, taps, wanted, pace)
+        simd.blend_columns(line, tall, starts, weights, out, interleaved, count, taps, wanted, pace)

@@ -13,12 +13,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 #: The most interleaved channels.
-MAX_LANES = 4
+MAX_INTERLEAVED = 4
 #: The elements of a vector. As floats they are one cache line.
 WIDTH = 16
 #: The pixels that `blend_columns` makes at once, and the fewest elements that `blend_rows` takes.
-GROUP, BLOCK = WIDTH // MAX_LANES, 4 * WIDTH
-#: The elements of the output, over all its planes, that `finish_run` has asked for and not yet written.
+GROUP, BLOCK = WIDTH // MAX_INTERLEAVED, 4 * WIDTH
+#: The elements of the output, over all its planes, that `finish_run` has prefetched and not yet written.
 _AHEAD = 768
 
 _BYTE, _INT32, _INDEX = ir.IntType(8), ir.IntType(32), types.int64
@@ -82,15 +82,15 @@ def _plus(builder: Any, index: Any, steps: Any, step: int = 1) -> Any:
     return builder.add(index, builder.mul(steps, index.type(step)))
 
 
-def _select(builder: Any, vector: Any, lanes: list[int]) -> Any:
-    """Lanes past the vector's end are zero."""
-    return builder.shuffle_vector(vector, vector.type(None), ir.VectorType(_INT32, len(lanes))(lanes))
+def _select(builder: Any, vector: Any, picks: list[int]) -> Any:
+    """Pick elements of a vector. Those past its end are zero."""
+    return builder.shuffle_vector(vector, vector.type(None), ir.VectorType(_INT32, len(picks))(picks))
 
 
 def _joined(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     def pair(low: Any, high: Any) -> Any:
-        lanes = list(range(2 * low.type.count))
-        return builder.shuffle_vector(low, high, ir.VectorType(_INT32, len(lanes))(lanes))
+        picks = list(range(2 * low.type.count))
+        return builder.shuffle_vector(low, high, ir.VectorType(_INT32, len(picks))(picks))
 
     return pair(pair(a, b), pair(c, d))
 
@@ -104,7 +104,7 @@ def _as_floats(builder: Any, vector: Any) -> Any:
 
 @contextmanager
 def _spans(builder: Any, count: Any, width: int) -> Iterator[Any]:
-    """A loop over `width` elements or more. The last span overlaps the one before, to save a remainder."""
+    """Loop over `width` elements or more. The last span overlaps the one before, to save a remainder."""
     last = _plus(builder, count, -width)
     with cgutils.for_range_slice(builder, count.type(0), count, count.type(width)) as (x, _):
         yield builder.select(builder.icmp_signed("<", x, last), x, last)
@@ -114,7 +114,7 @@ def _spans(builder: Any, count: Any, width: int) -> Iterator[Any]:
 def blend_rows(
     typing: Any, out: Any, source: Any, weights: Any, row: Any, stride: Any, first: Any, taps: Any, count: Any
 ) -> Any:
-    """`out[:count] = sum(weights.flat[first+k] * source[row+k*stride:][:count] for k in range(taps))`"""
+    """Set `out[:count] = sum(weights.flat[first+k] * source[row+k*stride:][:count] for k in range(taps))`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out, source, weights = _arrays(context, builder, signature, arguments, 3)
@@ -136,28 +136,30 @@ def blend_rows(
 
 @intrinsic
 def blend_columns(
-    typing: Any, out: Any, values: Any, starts: Any, weights: Any, wanted: Any, lanes: Any,
+    typing: Any, out: Any, values: Any, starts: Any, weights: Any, wanted: Any, interleaved: Any,
     count: Any, taps: Any, first: Any, pace: Any,
 ) -> Any:  # fmt: skip
-    """Makes `count` pixels, each from `taps` pixels of `values`. Bytes are rounded.
+    """Make `count` pixels, each from `taps` pixels of `values`. Bytes are rounded.
 
-    `weights` is [group, tap, pixel, MAX_LANES], since a pixel has that many lanes of the vector. Spare lanes
-    hold rubbish, so `values` needs `MAX_LANES` elements to spare, and `out` needs `WIDTH`.
-    This leaves the memory bus idle, so it also asks for `wanted[first:]`, `pace` elements for each pixel.
+    `weights` is [group, tap, pixel, MAX_INTERLEAVED], since a pixel has that many elements of the vector.
+    Spare ones hold rubbish, so `values` needs `MAX_INTERLEAVED` elements to spare, and `out` needs `WIDTH`.
+    This leaves the memory bus idle, so it also prefetches `wanted[first:]`, `pace` elements for each pixel.
     """
-    n = len(lanes)
-    used = [pixel * MAX_LANES + c for pixel in range(GROUP) for c in range(n)]
+    n = len(interleaved)
+    used = [pixel * MAX_INTERLEAVED + c for pixel in range(GROUP) for c in range(n)]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out, values, starts, weights, wanted = _arrays(context, builder, signature, arguments, 5)
         count, taps, first, pace = arguments[6:]
         with cgutils.for_range_slice(builder, count.type(0), count, count.type(GROUP)) as (x, _):
             wanted.prefetch(builder.add(first, builder.mul(x, pace)))
-            places = [starts.scalar(_plus(builder, x, pixel)) for pixel in range(GROUP)]
-            group = builder.mul(builder.mul(x, taps), x.type(MAX_LANES))
+            indices = [starts.scalar(_plus(builder, x, pixel)) for pixel in range(GROUP)]
+            group = builder.mul(builder.mul(x, taps), x.type(MAX_INTERLEAVED))
             total = cgutils.alloca_once_value(builder, _FLOATS(0.5 if out.holds_bytes else -0.0))
             with cgutils.for_range(builder, taps) as loop:
-                pixels = [values.load(_plus(builder, place, loop.index, n), MAX_LANES) for place in places]
+                pixels = [
+                    values.load(_plus(builder, index, loop.index, n), MAX_INTERLEAVED) for index in indices
+                ]
                 weight = weights.load(_plus(builder, group, loop.index, WIDTH), WIDTH)
                 after = _fma(builder, _joined(builder, *pixels), weight, before := builder.load(total))
                 if not out.holds_bytes:  # A tap of weight zero must not bring a NaN along.
@@ -170,24 +172,24 @@ def blend_columns(
                 result = builder.trunc(result, ir.VectorType(_BYTE, WIDTH))
             out.store(builder.mul(x, x.type(n)), _select(builder, result, (used + [WIDTH] * WIDTH)[:WIDTH]))
 
-    return types.void(out, values, starts, weights, wanted, lanes, *[_INDEX] * 4), generate
+    return types.void(out, values, starts, weights, wanted, interleaved, *[_INDEX] * 4), generate
 
 
 def _channels(builder: Any, values: _Array, at: Any, n: int, order: range) -> list[Any]:
-    """A vector for each channel of `WIDTH` interleaved pixels."""
+    """Return a vector for each channel of `WIDTH` interleaved pixels."""
     if n == 1 or not values.holds_bytes:
         pixels = values.load(at, WIDTH * n)
         return [_select(builder, pixels, [x * n + c for x in order]) for c in range(n)]
     # Bytes shuffle quickly only within 128 bits, so each four pixels are loaded to where they will end.
     starts = {x: min(x // 4 * 4 * n, WIDTH * n - 16) for x in order}
     pixels = _joined(builder, *(values.load(_plus(builder, at, starts[x]), 16) for x in order[::4]))
-    places = [i // 4 * 16 + x * n - starts[x] for i, x in enumerate(order)]
-    picks = [[lane for place in places for lane in (place + c, *[4 * WIDTH] * 3)] for c in range(n)]
-    return [builder.bitcast(_select(builder, pixels, lanes), _INTS) for lanes in picks]
+    indices = [i // 4 * 16 + x * n - starts[x] for i, x in enumerate(order)]
+    picks = [[pick for index in indices for pick in (index + c, *[4 * WIDTH] * 3)] for c in range(n)]
+    return [builder.bitcast(_select(builder, pixels, channel), _INTS) for channel in picks]
 
 
 def _finished(builder: Any, value: Any, terms: list[Any], from_bytes: bool, fuses: bool) -> Any:
-    """As `finishes.quick_formula` describes."""
+    """Apply the terms of `finishes.quick_formula`."""
     high, low, mean, std, inverse_high, inverse_low = terms
     value = _as_floats(builder, value)
     value = builder.fsub(_fma(builder, value, high, builder.fmul(value, low)) if from_bytes else value, mean)
@@ -202,11 +204,11 @@ class Block(NamedTuple):
     rows: int
     #: The pixels of a row.
     count: int  # type: ignore[assignment]
-    #: The first pixel that is read, the way to the next row's, and the way to what to ask memory for.
+    #: The first pixel that is read, the distance to the next row's, and the distance to what to prefetch.
     start: int
     stride: int
     lead: int
-    #: The same for the output, and then the way to its next plane.
+    #: The same for the output, and then the distance to its next plane.
     to: int
     pitch: int
     apart: int
@@ -215,10 +217,10 @@ class Block(NamedTuple):
 def _finish_run(backwards: bool, streaming: bool = False, planar: bool = True) -> Any:
     @intrinsic
     def finish_run(
-        typing: Any, out: Any, values: Any, formula: Any, lanes: Any, block: Any, plane: Any
+        typing: Any, out: Any, values: Any, formula: Any, interleaved: Any, block: Any, plane: Any
     ) -> Any:
-        n, order = len(lanes), range(WIDTH)[:: -1 if backwards else 1]
-        # The channel in each lane of each vector that is stored.
+        n, order = len(interleaved), range(WIDTH)[:: -1 if backwards else 1]
+        # The channel in each element of each vector that is stored.
         vectors = [[c] * WIDTH for c in range(n)] if planar else [list(range(n)) * WIDTH]
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -238,9 +240,8 @@ def _finish_run(backwards: bool, streaming: bool = False, planar: bool = True) -
                 values.prefetch(builder.add(at, lead))
                 if planar:
                     return _channels(builder, values, at, n, order)
-                return [
-                    _select(builder, values.load(at, WIDTH * n), [x * n + c for x in order for c in range(n)])
-                ]
+                pixels = values.load(at, WIDTH * n)
+                return [_select(builder, pixels, [x * n + c for x in order for c in range(n)])]
 
             def write(c: int, at: Any, value: Any) -> None:
                 if terms:
@@ -261,14 +262,13 @@ def _finish_run(backwards: bool, streaming: bool = False, planar: bool = True) -
                 # A plane at a time when streaming: on Zen 3, three streams at once run at half the speed.
                 for together in [[c] for c in range(n)] if streaming else [list(range(len(vectors)))]:
                     with _spans(builder, count, WIDTH) as x:
-                        made = read(
-                            _plus(builder, row, builder.sub(x.type(1 - WIDTH), x) if backwards else x, n)
-                        )
+                        column = builder.sub(x.type(1 - WIDTH), x) if backwards else x
+                        made = read(_plus(builder, row, column, n))
                         at = _plus(builder, line, x, 1 if planar else n)
                         for c in together:
                             write(c, _plus(builder, at, apart, c), made[c])
 
-        return types.void(out, values, formula, lanes, block, _INDEX), generate
+        return types.void(out, values, formula, interleaved, block, _INDEX), generate
 
     return finish_run
 
@@ -284,25 +284,25 @@ interleave_forwards, interleave_backwards = _finish_run(False, planar=False), _f
 
 @intrinsic
 def copy_block(typing: Any, out: Any, values: Any, block: Any) -> Any:
-    """Here a row's `count` is in elements, of which there are `2 * WIDTH` or more."""
+    """Copy a block. Here a row's `count` is in elements, of which there are `2 * WIDTH` or more."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out, values = _arrays(context, builder, signature, arguments, 2)
         rows, count, start, stride, lead, to, pitch, _ = cgutils.unpack_tuple(builder, arguments[2])
         with cgutils.for_range(builder, rows) as loop, _spans(builder, count, 2 * WIDTH) as x:
-            at, place = (
+            at, index = (
                 builder.add(builder.add(a, x), builder.mul(loop.index, b))
                 for a, b in ((start, stride), (to, pitch))
             )
             values.prefetch(builder.add(at, lead))
-            out.store(place, values.load(at, 2 * WIDTH))
+            out.store(index, values.load(at, 2 * WIDTH))
 
     return types.void(out, values, block), generate
 
 
 @intrinsic
 def fence(typing: Any) -> Any:
-    """Makes streamed stores visible to other threads."""
+    """Make streamed stores visible to other threads."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.fence("seq_cst")

@@ -68,7 +68,7 @@ def _mirror(plane: Array, height: int, width: int, down: int, across: int, padde
 
 @contracted
 def _convolve(values: Array, at: int, apart: int, weights: Array, reach: int, out: Array, count: int) -> None:
-    """Four taps at a time, which quarters the trips through `out`."""
+    """Convolve four taps at a time, which quarters the passes over `out`."""
     for k in range(-reach, reach + 1, 4):
         (a, wa), (b, wb) = _tap(k, at, apart, weights, reach), _tap(k + 1, at, apart, weights, reach)
         (c, wc), (d, wd) = _tap(k + 2, at, apart, weights, reach), _tap(k + 3, at, apart, weights, reach)
@@ -111,7 +111,7 @@ def sharpen(
 
 @exact
 def _smooth(plane: Array, width: int, start: int, count: int, columns: Array, out: Array) -> None:
-    """Whole rows from `start` on. The image's outermost pixels stay as they are."""
+    """Smooth whole rows from `start` on. The image's outermost pixels stay as they are."""
     begin, end = max(start, width) - start, min(start + count, len(plane) - width) - start
     inner, at, to = max(end - begin, 0), u(start + begin), u(begin)
     for i in range(u(inner)):

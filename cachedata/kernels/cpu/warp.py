@@ -1,6 +1,6 @@
 """The numba loops for `Warp`.
 
-The image is first copied into a frame, from which no place needs a test for the border. The channels of a
+The image is first copied into a frame, in which no position needs a test for the border. The channels of a
 byte image are packed into 32-bit words there, so that one look-up fetches four of them.
 """
 
@@ -23,7 +23,7 @@ def warp(
     bilinear: bool, grid: int, fused: bool, backend: int, fill: Array, fades_twice: bool, like: Array,
     first: int, last: int,
 ) -> None:  # fmt: skip
-    """`like` has the dtype of a frame's words."""
+    """Warp by nearest or bilinear interpolation. `like` has the dtype of a frame's words."""
     together = 4 if holds_bytes(data) else 1
     words, black = -(-channels // together), np.zeros(channels, data.dtype)
     hard, singles = backend == Backend.PIL, np.empty(numbers.shape[1], np.float32)
@@ -31,12 +31,8 @@ def warp(
         matrix = numbers[b]
         for k in range(len(singles)):
             singles[k] = matrix[k]
-        height, width, out_height, out_width = (
-            int(matrix[9]),
-            int(matrix[10]),
-            int(matrix[11]),
-            int(matrix[12]),
-        )
+        height, width = int(matrix[9]), int(matrix[10])
+        out_height, out_width = int(matrix[11]), int(matrix[12])
         if not chosen[b] or min(height, width, out_height, out_width) == 0:
             continue
         stride, area, image = sizes[1, b], sizes[0, b] * sizes[1, b], data[offsets[b] :]
@@ -47,22 +43,24 @@ def warp(
                 image[c * area :], area, stride, height, width, border[c:], bilinear and hard, frames[word]
             )
         rows = max(1, _BAND // out_width) if out_width == stride else 1
-        places, parts = np.empty(rows * out_width, np.uint32), np.empty((3, rows * out_width), np.float32)
+        indices, parts = np.empty(rows * out_width, np.uint32), np.empty((3, rows * out_width), np.float32)
         taps = np.empty((4, rows * out_width), like.dtype)
         for y in range(0, out_height, rows):
             count = min(rows, out_height - y) * out_width
             for at in range(0, count, out_width):
                 if grid:
-                    _locate_on_grid(singles, grid, fused, y + at // out_width, places, at)
+                    _locate_on_grid(singles, grid, fused, y + at // out_width, indices, at)
                 elif bilinear:
-                    _locate_between(singles, y + at // out_width, fades_twice and not hard, places, parts, at)
+                    _locate_between(
+                        singles, y + at // out_width, fades_twice and not hard, indices, parts, at
+                    )
                     if hard:
                         _mark_inside(matrix, y + at // out_width, parts[2][at:])
                 else:
-                    _locate_nearest(matrix, y + at // out_width, places, at)
+                    _locate_nearest(matrix, y + at // out_width, indices, at)
             for c in range(channels):
                 if c % together == 0:
-                    _fetch(frames[c // together], places, count, width + 3, bilinear, taps)
+                    _fetch(frames[c // together], indices, count, width + 3, bilinear, taps)
                 out, shift = image[c * area + y * stride :], uint32(8 * (c % together))
                 if bilinear:
                     _interpolate(taps, shift, parts, count, float32(fill[c]), hard, out)
@@ -80,7 +78,7 @@ def _channel(word: Any, shift: Any) -> Any:
 def _frame(
     image: Array, area: int, stride: int, height: int, width: int, border: Array, repeats: bool, frame: Array
 ) -> None:
-    """One pixel around the image, and a spare row and column. With `repeats` they repeat its edge."""
+    """Copy the image with one pixel around it and a spare row and column, which may repeat its edge."""
     last = min(len(border), 4) - 1
     second, third, fourth = min(1, last), min(2, last), last
     outside = _packed(border, u(0), u(second), u(third), u(fourth)) if holds_bytes(image) else border[0]
@@ -109,20 +107,20 @@ def _packed(values: Array, a: int, b: int, c: int, d: int) -> Any:
 
 
 @inlined
-def _within(place: Any, low: Any, high: Any) -> Any:
-    """NaN, from a degenerate matrix, comes out as `low`."""
-    place = place if place > low else low
-    return place if place < high else high
+def _within(position: Any, low: Any, high: Any) -> Any:
+    """Clamp a position. NaN, from a degenerate matrix, comes out as `low`."""
+    position = position if position > low else low
+    return position if position < high else high
 
 
 @inlined
 def _index(x: Any, y: Any, width: Any) -> Any:
-    """From a place in the frame, which is not negative."""
+    """Return the index of a position in the frame, which is not negative."""
     return uint32(int32(y) * int32(int(width) + 3) + int32(x))
 
 
 @exact
-def _locate_nearest(m: Array, y: int, places: Array, at: int) -> None:
+def _locate_nearest(m: Array, y: int, indices: Array, at: int) -> None:
     height, width, affine = m[9], m[10], m[6] == 0 and m[7] == 0 and m[8] == 1
     xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * y + m[2], m[4] * y + m[5], m[7] * y + m[8]
     for i in range(int(m[12])):
@@ -130,11 +128,11 @@ def _locate_nearest(m: Array, y: int, places: Array, at: int) -> None:
         column, row = xx * x + x0, yx * x + y0
         if not affine:
             column, row = column / (wx * x + w0), row / (wx * x + w0)
-        places[u(at + i)] = _index(_within(column, -1.0, width) + 1, _within(row, -1.0, height) + 1, width)
+        indices[u(at + i)] = _index(_within(column, -1.0, width) + 1, _within(row, -1.0, height) + 1, width)
 
 
 @exact
-def _locate_on_grid(m: Array, grid: int, fused: bool, y: int, places: Array, at: int) -> None:
+def _locate_on_grid(m: Array, grid: int, fused: bool, y: int, indices: Array, at: int) -> None:
     height, width, one, half = m[9], m[10], float32(1), float32(0.5)
     left, top = ((one - m[12]) * half, (one - m[11]) * half) if grid == Grid.AFFINE else (half, half)
     down = float32(y) + top
@@ -144,11 +142,9 @@ def _locate_on_grid(m: Array, grid: int, fused: bool, y: int, places: Array, at:
         if grid == Grid.PERSPECTIVE:
             depth = _dot(x, down, m, 6, fused) + one
             column, row = column / depth - one, row / depth - one
-        column, row = (
-            np.rint(fma(column + one, width * half, -half)),
-            np.rint(fma(row + one, height * half, -half)),
-        )
-        places[u(at + i)] = _index(
+        column = np.rint(fma(column + one, width * half, -half))
+        row = np.rint(fma(row + one, height * half, -half))
+        indices[u(at + i)] = _index(
             _within(column, -one, width) + one, _within(row, -one, height) + one, width
         )
 
@@ -159,8 +155,8 @@ def _dot(x: Any, y: Any, m: Array, at: int, fused: bool) -> Any:
 
 
 @contracted
-def _locate_between(m: Array, y: int, fades_twice: bool, places: Array, parts: Array, at: int) -> None:
-    """`parts` gets how far each place is past its column and its row, and how much of it is not the fill."""
+def _locate_between(m: Array, y: int, fades_twice: bool, indices: Array, parts: Array, at: int) -> None:
+    """Locate a row. `parts` gets each point's distance past column and row, and the share not filled."""
     height, width, down, one, half = m[9], m[10], float32(y), float32(1), float32(0.5)
     xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * down + m[2], m[4] * down + m[5], m[7] * down + m[8]
     right, below, shown = parts[0], parts[1], parts[2]
@@ -169,14 +165,14 @@ def _locate_between(m: Array, y: int, fades_twice: bool, places: Array, parts: A
         scale = one / (wx * x + w0)
         column = _within((xx * x + x0) * scale + half, float32(0), width + one)
         row = _within((yx * x + y0) * scale + half, float32(0), height + one)
-        places[to] = _index(column, row, width)
+        indices[to] = _index(column, row, width)
         right[to], below[to] = column - float32(int32(column)), row - float32(int32(row))
         shown[to] = _cover(column, width) * _cover(row, height) if fades_twice else one
 
 
 @exact
 def _mark_inside(m: Array, y: int, shown: Array) -> None:
-    """For a hard border. In float64, since a shear puts many places right on it."""
+    """Mark what is within a hard border. In float64, since a shear puts many positions right on it."""
     height, width = m[9], m[10]
     xx, yx, wx, x0, y0, w0 = m[0], m[3], m[6], m[1] * y + m[2], m[4] * y + m[5], m[7] * y + m[8]
     for i in range(int(m[12])):
@@ -188,21 +184,21 @@ def _mark_inside(m: Array, y: int, shown: Array) -> None:
 
 
 @inlined
-def _cover(place: Any, side: Any) -> Any:
-    """How much of a pixel at this place in the frame lies in the image."""
+def _cover(position: Any, side: Any) -> Any:
+    """Return how much of a pixel at this position in the frame lies in the image."""
     one = float32(1)
-    nearer = place if place < side + one - place else side + one - place
+    nearer = position if position < side + one - position else side + one - position
     return nearer if nearer < one else one
 
 
 @exact
-def _fetch(frame: Array, places: Array, count: int, stride: int, all_four: bool, taps: Array) -> None:
+def _fetch(frame: Array, indices: Array, count: int, stride: int, all_four: bool, taps: Array) -> None:
     if not all_four:
         for i in range(count):
-            taps[0, i] = frame[places[i]]
+            taps[0, i] = frame[indices[i]]
         return
     for i in range(count):
-        at = u(places[i])
+        at = u(indices[i])
         taps[0, i], taps[1, i] = frame[at], frame[at + u(1)]
         taps[2, i], taps[3, i] = frame[at + u(stride)], frame[at + u(stride + 1)]
 

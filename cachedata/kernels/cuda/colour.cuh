@@ -18,17 +18,17 @@ __shared__ Statistics statistics;
 // Combines the threads' values in a fixed order, so that a sum is the same in every run. All get the result.
 template <typename Combine>
 __device__ double reduce(double value, Combine combine) {
-    const int lanes = min((int)blockDim.x, 32);
+    const int reducers = min((int)blockDim.x, 32);
     statistics.partials[threadIdx.x] = value;
     __syncthreads();
-    if ((int)threadIdx.x < lanes) {
-        _Pragma("unroll 1") for (int i = threadIdx.x + lanes; i < (int)blockDim.x; i += lanes)
+    if ((int)threadIdx.x < reducers) {
+        _Pragma("unroll 1") for (int i = threadIdx.x + reducers; i < (int)blockDim.x; i += reducers)
             value = combine(value, statistics.partials[i]);
         statistics.partials[threadIdx.x] = value;
     }
     __syncthreads();
     value = statistics.partials[0];
-    _Pragma("unroll 1") for (int i = 1; i < lanes; i++) value = combine(value, statistics.partials[i]);
+    _Pragma("unroll 1") for (int i = 1; i < reducers; i++) value = combine(value, statistics.partials[i]);
     __syncthreads();
     return value;
 }
@@ -62,9 +62,9 @@ __device__ void turn_hue(float *pixel, float turn) {
     const float hue = sector + lean / (span > 0 ? span : 1) + 6 * turn;
     UNROLLED for (int c = 0; c < 3; c++) {
         // In sixths of a turn past the point where this channel starts to fall.
-        float place = hue + (5 - 2 * c);
-        place -= 6 * floorf(place * (1 / 6.f));
-        const float fall = 2 - fabsf(place - 2);
+        float phase = hue + (5 - 2 * c);
+        phase -= 6 * floorf(phase * (1 / 6.f));
+        const float fall = 2 - fabsf(phase - 2);
         const float shade = fall > 0 ? clamp(high - span * fminf(fall, 1), 0, WHITE<T>) : high;
         pixel[c] = IS_BYTE<T> ? shade * (float)(255.999 / 255) : shade;
     }
@@ -88,7 +88,7 @@ __device__ int level_of(float value) { return (int)(IS_BYTE<T> ? value : fminf(f
 template <typename T, int N>
 __device__ float mean_grey(const T *planes, int area, int backend) {
     double total = 0;
-    _Pragma("unroll 4") EACH_PLACE(i, area) {
+    _Pragma("unroll 4") EACH_INDEX(i, area) {
         float pixel[N];
         UNROLLED for (int c = 0; c < N; c++) pixel[c] = planes[c * area + i];
         total += grey_of<T, N>(pixel, backend);
@@ -102,7 +102,7 @@ __device__ void find_extremes(const T *planes, int area, int colours) {
     const auto least = [](auto a, auto b) { return a < b || a != a ? a : b; };
     _Pragma("unroll 1") for (int c = 0; c < colours; c++) {
         float low = __uint_as_float(0x7F800000), negated = low;
-        _Pragma("unroll 4") EACH_PLACE(i, area) {
+        _Pragma("unroll 4") EACH_INDEX(i, area) {
             const float value = planes[c * area + i];
             low = least(low, value), negated = least(negated, -value);
         }
@@ -114,13 +114,13 @@ __device__ void find_extremes(const T *planes, int area, int colours) {
 
 template <typename T>
 __device__ void find_equalizers(const T *planes, int area, int colours) {
-    EACH_PLACE(i, 256 * colours) statistics.counts[i / 256][i % 256] = 0;
+    EACH_INDEX(i, 256 * colours) statistics.counts[i / 256][i % 256] = 0;
     __syncthreads();
     _Pragma("unroll 1") for (int c = 0; c < colours; c++) {
-        _Pragma("unroll 4") EACH_PLACE(i, area) atomicAdd(&statistics.counts[c][level_of<T>(planes[c * area + i])], 1);
+        _Pragma("unroll 4") EACH_INDEX(i, area) atomicAdd(&statistics.counts[c][level_of<T>(planes[c * area + i])], 1);
     }
     __syncthreads();
-    EACH_PLACE(i, 256 * colours) {
+    EACH_INDEX(i, 256 * colours) {
         const int *counts = statistics.counts[i / 256], level = i % 256;
         int below = 0, brightest = 0;
         _Pragma("unroll 4") for (int other = 0; other < 256; other++) {
@@ -183,14 +183,14 @@ __device__ void operate(T *planes, int area, int op, double exact_amount, int ba
 }
 
 template <typename T>
-__device__ void colour(Image<T> image, const Edit &edit, const double *program) {
-    const int backend = edit.settings[0], colours = edit.settings[1], slots = edit.settings[2];
+__device__ void colour(Image<T> image, const InPlaceOp &inplace_op, const double *program) {
+    const int backend = inplace_op.settings[0], colours = inplace_op.settings[1], slots = inplace_op.settings[2];
     for (int slot = 0; slot < slots; slot++) {
         const int op = program[2 * slot];
         const double amount = program[2 * slot + 1];
         if (op == NO_OP) continue;
         if (colours == 3) operate<T, 3>(image.pixels, image.area, op, amount, backend);
         else for (int c = 0; c < colours; c++) operate<T, 1>(image.pixels + c * image.area, image.area, op, amount, backend);
-        if (op == HUE && image.channels > colours) EACH_PLACE(i, image.area) image.pixels[colours * image.area + i] = 255;
+        if (op == HUE && image.channels > colours) EACH_INDEX(i, image.area) image.pixels[colours * image.area + i] = 255;
     }
 }

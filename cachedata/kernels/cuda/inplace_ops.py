@@ -1,4 +1,4 @@
-"""Fits a run of edits to the kernel in inplace_ops.cu, which does all of them in one launch."""
+"""Fits consecutive in-place ops to the kernel in inplace_ops.cu, which does all of them in one launch."""
 
 from collections.abc import Sequence
 
@@ -11,25 +11,25 @@ from ..primitives import Images
 from .launch import MOST_ELEMENTS, Launcher, Program
 
 _THREADS = 512
-_KINDS = Colour, Warp, Blur, Sharpen, Patch
+_TYPES = Colour, Warp, Blur, Sharpen, Patch
 #: The values of ELEMENT.
 _ELEMENTS = {torch.uint8: 0, torch.bool: 0, torch.float32: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4}
 _SETTINGS = 5
 
 
 def program(images: Images) -> Program | None:
-    """None for images that the kernel cannot do."""
+    """Return the program for these images, or None if the kernel cannot do them."""
     if int((images.sizes[0] * images.sizes[1]).max()) * images.channels > MOST_ELEMENTS:
         return None
     return Program("inplace_ops", _THREADS, (("ELEMENT", _ELEMENTS[images.data.dtype]),), contracts=False)
 
 
-def prepare(images: Images, edits: Sequence[InPlaceOp], params: ParamBuffer, launch: Launcher) -> Kernel:
-    """As `torch_edits.prepare`, for images that have a `program`."""
-    rows = np.array([_row(edit, images.channels, params) for edit in edits], np.int64)
-    itemsize = max(_scratch_itemsize(edit, images.data.dtype) for edit in edits)
+def prepare(images: Images, ops: Sequence[InPlaceOp], params: ParamBuffer, launch: Launcher) -> Kernel:
+    """Return one kernel for all the ops, on images that have a `program`. It works in place."""
+    rows = np.array([_row(op, images.channels, params) for op in ops], np.int64)
+    itemsize = max(_scratch_itemsize(op, images.data.dtype) for op in ops)
     numbers = [*map(params.add, (images.offsets, images.sizes, rows))]
-    numbers += len(images), images.channels, len(edits), itemsize
+    numbers += len(images), images.channels, len(ops), itemsize
     count, nbytes = len(images), images.end * itemsize
 
     def run(data: torch.Tensor, target: torch.Tensor) -> None:
@@ -39,41 +39,36 @@ def prepare(images: Images, edits: Sequence[InPlaceOp], params: ParamBuffer, lau
     return run
 
 
-def settings(edit: InPlaceOp) -> tuple[int, ...]:
-    """What holds for all samples, and picks the kernel's branches. The kernel's files say what they mean."""
-    if isinstance(edit, Colour | Sharpen):
-        return edit.backend, edit.colours
-    if isinstance(edit, Warp):
-        return edit.backend, edit.interpolation, edit.grid, edit.fused, edit.fill is not None
-    if isinstance(edit, Blur):
-        return edit.radii
-    assert isinstance(edit, Patch)
-    return edit.adds, edit.clips
+def settings(op: InPlaceOp) -> tuple[int, ...]:
+    """Return what holds for all samples and picks the kernel's branches. Its files say what they mean."""
+    if isinstance(op, Colour | Sharpen):
+        return op.backend, op.colours
+    if isinstance(op, Warp):
+        return op.backend, op.interpolation, op.grid, op.fused, op.fill is not None
+    if isinstance(op, Blur):
+        return op.radii
+    assert isinstance(op, Patch)
+    return op.adds, op.clips
 
 
-def _row(edit: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
-    """The kernel's `InPlaceOp`."""
-    numbers, own, constants = edit.numbers, [*settings(edit)], 0
-    if isinstance(edit, Colour):
+def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
+    """Return the fields of the kernel's `struct InPlaceOp`."""
+    numbers, own, constants = op.numbers, [*settings(op)], 0
+    if isinstance(op, Colour):
         own.append(numbers.shape[1])
-    elif isinstance(edit, Blur):
+    elif isinstance(op, Blur):
         numbers = numbers.astype(np.float32)
         own.append(numbers.shape[2])
-    elif isinstance(edit, Warp):
-        constants = params.add(np.array(edit.fill or (0,) * channels, np.float64))
-    elif isinstance(edit, Patch):
-        constants = params.add(np.array((edit.sigma, *edit.means), np.float64))
-    places = params.add(edit.chosen), params.add(numbers), constants
-    return [
-        _KINDS.index(type(edit)),
-        *places,
-        numbers.nbytes // len(numbers),
-        *own,
-        *[0] * (_SETTINGS - len(own)),
-    ]
+    elif isinstance(op, Warp):
+        constants = params.add(np.array(op.fill or (0,) * channels, np.float64))
+    elif isinstance(op, Patch):
+        constants = params.add(np.array((op.sigma, *op.means), np.float64))
+    offsets = params.add(op.chosen), params.add(numbers), constants
+    padding = [0] * (_SETTINGS - len(own))
+    return [_TYPES.index(type(op)), *offsets, numbers.nbytes // len(numbers), *own, *padding]
 
 
-def _scratch_itemsize(edit: InPlaceOp, dtype: torch.dtype) -> int:
-    if isinstance(edit, Blur):
+def _scratch_itemsize(op: InPlaceOp, dtype: torch.dtype) -> int:
+    if isinstance(op, Blur):
         return torch.float32.itemsize
-    return dtype.itemsize if isinstance(edit, Warp | Sharpen) else 0
+    return dtype.itemsize if isinstance(op, Warp | Sharpen) else 0

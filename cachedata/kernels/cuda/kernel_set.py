@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
-from typing import Any, cast
+from typing import cast
 
 import torch
 
@@ -23,7 +23,7 @@ _TORCH_BYTES = 32 << 20
 
 @contextmanager
 def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Leaving `torch.cuda.stream` alone would select the caller's device, and so make a context on it."""
+    """Select a stream. `torch.cuda.stream` alone would make a context on the caller's device as it ends."""
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
@@ -34,14 +34,14 @@ class KernelSet:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
         self._launchers: dict[Program, Launcher] = {}
-        self._tested: set[tuple[Any, ...]] = set()
+        self._tested: set[tuple[object, ...]] = set()
         #: Why the fused kernels are not used.
         self.failure: str | None = None if torch.version.hip is None else "They are not made for ROCm."
 
     def prepare(
         self, stages: Sequence[Stage], params: ParamBuffer, batch_size: int
     ) -> list[tuple[Kernel, Images | None]]:
-        """Each kernel, with the images that it needs memory for. With None it works in place."""
+        """Return each kernel with the images that it needs memory for, or with None if it works in place."""
         kernels: list[tuple[Kernel, Images | None]] = []
         for in_place, group in groupby(stages, lambda stage: isinstance(stage.work, InPlaceOp)):
             for together in [list(group)] if in_place else [[stage] for stage in group]:
@@ -56,9 +56,8 @@ class KernelSet:
         if self.failure or not wants_fused():
             return None
         first = stages[0]
-        program = (
-            inplace_ops.program(first.source) if isinstance(first.work, InPlaceOp) else windows.program(first)
-        )
+        in_place = isinstance(first.work, InPlaceOp)
+        program = inplace_ops.program(first.source) if in_place else windows.program(first)
         if program is None:
             return None
         try:
@@ -121,23 +120,18 @@ class KernelSet:
 
 def _fused_kernel(stages: Sequence[Stage], params: ParamBuffer, launch: Launcher) -> Kernel:
     if isinstance(stages[0].work, InPlaceOp):
-        return inplace_ops.prepare(
-            stages[0].source, [cast(InPlaceOp, stage.work) for stage in stages], params, launch
-        )
+        ops = [cast(InPlaceOp, stage.work) for stage in stages]
+        return inplace_ops.prepare(stages[0].source, ops, params, launch)
     return windows.prepare(stages[0], params, launch)
 
 
-def _branches(stage: Stage) -> tuple[Any, ...]:
-    """What picks a stage's way through its program. A window's is fixed when it is compiled."""
+def _branches(stage: Stage) -> tuple[object, ...]:
+    """Return what picks a stage's way through its program. A window's is fixed when it is compiled."""
     work = stage.work
     if not isinstance(work, InPlaceOp):
         return ()
-    return (
-        type(work),
-        stage.source.channels,
-        *inplace_ops.settings(work),
-        isinstance(work, Patch) and work.sigma > 0,
-    )
+    is_noise = isinstance(work, Patch) and work.sigma > 0
+    return type(work), stage.source.channels, *inplace_ops.settings(work), is_noise
 
 
 def _at_once(stage: Stage, batch_size: int) -> int:

@@ -23,7 +23,7 @@ class Compiled(NamedTuple):
 
 
 def launcher(stream: torch.cuda.Stream, program: Program) -> Launcher:
-    """Launches onto `stream`, whose device must be current by then.
+    """Return a function that launches the program onto `stream`, whose device must be current by then.
 
     Raises:
         ImportError, OSError, RuntimeError: The kernel cannot be had on that device.
@@ -48,7 +48,7 @@ def launcher(stream: torch.cuda.Stream, program: Program) -> Launcher:
 
 @cache
 def compiled(capability: tuple[int, int], program: Program) -> Compiled:
-    """For one kind of GPU, or as PTX for an earlier kind if NVRTC does not know this one. It needs no GPU."""
+    """Compile for a GPU, or to PTX for an earlier one if NVRTC does not know it. This needs no GPU."""
     nvrtc = import_module("cuda.bindings.nvrtc")
     wanted, known = 10 * capability[0] + capability[1], _checked(*nvrtc.nvrtcGetSupportedArchs())
     if wanted < min(known):

@@ -2,28 +2,28 @@
 
 __device__ unsigned hash_round(unsigned x, int shift, unsigned factor) { return (x ^ x >> shift) * factor; }
 
-// By Box and Muller's method, from the hash of edits.NOISE_ROUNDS.
-__device__ float deviate(unsigned place, unsigned key, unsigned other_key) {
-    const unsigned bits = hash_round(hash_round(place / 2 + key, 16, 0x21F0AAAD) ^ other_key, 15, 0x735A2D97);
+// By Box and Muller's method, from the hash of inplace_ops.NOISE_ROUNDS.
+__device__ float deviate(unsigned at, unsigned key, unsigned other_key) {
+    const unsigned bits = hash_round(hash_round(at / 2 + key, 16, 0x21F0AAAD) ^ other_key, 15, 0x735A2D97);
     const float radius = sqrtf(-2 * logf((bits >> 8 | 1) * 0x1p-24f));
     const float half_turns = (int)hash_round(bits, 15, 0x7FEB352D) * 0x1p-32f;
-    return place % 2 == 0 ? radius * sinpif(half_turns) : (bits & 128 ? -radius : radius) * cospif(half_turns);
+    return at % 2 == 0 ? radius * sinpif(half_turns) : (bits & 128 ? -radius : radius) * cospif(half_turns);
 }
 
 template <typename T>
-__device__ void patch(Image<T> image, const Edit &edit, const double *numbers, const double *constants) {
-    const bool adds = edit.settings[0], clips = edit.settings[1];
+__device__ void patch(Image<T> image, const InPlaceOp &op, const double *numbers, const double *constants) {
+    const bool adds = op.settings[0], clips = op.settings[1];
     const int top = numbers[0], left = numbers[1], height = numbers[2], width = numbers[3];
     const unsigned key = numbers[4], other_key = numbers[5];
     const float sigma = constants[0];
     _Pragma("unroll 1") for (int c = 0; c < image.channels; c++) {
         const float mean = constants[1 + c];
-        EACH_PLACE(i, height * width) {
-            const int place = c * image.area + (top + i / width) * image.width + left + i % width;
-            float value = sigma ? mean + deviate(place, key, other_key) * sigma : mean;
+        EACH_INDEX(i, height * width) {
+            const int at = c * image.area + (top + i / width) * image.width + left + i % width;
+            float value = sigma ? mean + deviate(at, key, other_key) * sigma : mean;
             if (IS_BYTE<T>) value = truncf(value);
-            if (adds) value += image.pixels[place];
-            image.pixels[place] = stored<T>(clips ? clamp(value, 0, WHITE<T>) : value);
+            if (adds) value += image.pixels[at];
+            image.pixels[at] = stored<T>(clips ? clamp(value, 0, WHITE<T>) : value);
         }
     }
 }

@@ -31,7 +31,7 @@ Run = Callable[[Sequence[Stage]], torch.Tensor]
 
 
 def agrees(real: Stage, run: Run) -> bool:
-    """Whether the kernel gives the torch ops' pixels for a stage like `real`."""
+    """Return whether the kernel gives the torch ops' pixels for a stage like `real`."""
     (stage,) = _sample_stages([real])
     ours = run([stage]).double()
     run_torch_ops(stage)
@@ -45,7 +45,7 @@ def agrees(real: Stage, run: Run) -> bool:
 
 
 def agrees_in_one_launch(real: Sequence[Stage], run: Run) -> bool:
-    """Whether in-place ops like `real` give the same bits in one launch as in a launch for each."""
+    """Return whether in-place ops like `real` give the same bits in one launch as in a launch for each."""
     made_up = _sample_stages(real)
     together, data = run(made_up), made_up[0].source.data
     for stage in made_up:
@@ -54,7 +54,7 @@ def agrees_in_one_launch(real: Sequence[Stage], run: Run) -> bool:
 
 
 def _level(stage: Stage) -> float:
-    """What rounding a byte the other way does to the output."""
+    """Return what rounding a byte the other way does to the output."""
     source, work, *_ = stage
     if source.data.dtype != torch.uint8:
         return 0
@@ -101,32 +101,31 @@ def _colour_ops(colour: Colour) -> list[Op]:
 
 
 def _sample_op(
-    edit: InPlaceOp, sizes: np.ndarray, dtype: torch.dtype, generator: np.random.Generator
+    real: InPlaceOp, sizes: np.ndarray, dtype: torch.dtype, generator: np.random.Generator
 ) -> InPlaceOp:
     count = sizes.shape[1]
-    if isinstance(edit, Colour):
+    if isinstance(real, Colour):
         threshold, added = (99, 41) if dtype == torch.uint8 else (0.4, 0)
         amounts = {Op.HUE: 0.31, Op.POSTERIZE: 3, Op.SOLARIZE: threshold, Op.SOLARIZE_ADD: added}
-        programs = np.array([((Op.BRIGHTNESS, 0.9), (op, amounts.get(op, 1.37))) for op in _colour_ops(edit)])
+        programs = np.array([((Op.BRIGHTNESS, 0.9), (op, amounts.get(op, 1.37))) for op in _colour_ops(real)])
         numbers = programs[np.arange(count) * len(programs) // count]
-    elif isinstance(edit, Warp):
+    elif isinstance(real, Warp):
         matrices = np.eye(3)[:, :, None] + generator.uniform(-0.3, 0.3, (3, 3, count)) * ((1,), (1,), (9,))
         matrices[2] = ((0,), (0,), (1,))
-        if edit.grid != Grid.AFFINE:
+        if real.grid != Grid.AFFINE:
             matrices[2, :2, ::2] = 0.003
-        if edit.grid:
+        if real.grid:
             matrices[:2] /= sizes[::-1, None] / 2
         numbers = np.vstack((matrices.reshape(9, count), sizes - (0, 1, 0, 2), sizes)).T
-    elif isinstance(edit, Blur):
-        radii = np.array(edit.radii)[:, None]
-        weights = generator.uniform(0.1, 1, (count, 2, radii.max() + 1)) * (
-            np.arange(radii.max() + 1) <= radii
-        )
+    elif isinstance(real, Blur):
+        radii = np.array(real.radii)[:, None]
+        distances = np.arange(radii.max() + 1)
+        weights = generator.uniform(0.1, 1, (count, 2, len(distances))) * (distances <= radii)
         numbers = weights / (2 * weights.sum(axis=2, keepdims=True) - weights[:, :, :1])
-    elif isinstance(edit, Sharpen):
+    elif isinstance(real, Sharpen):
         numbers = np.linspace(0.1, 1.9, count)
     else:
-        assert isinstance(edit, Patch)
+        assert isinstance(real, Patch)
         numbers = np.vstack((sizes // 5, sizes * 3 // 4, generator.integers(0, 2**32, (2, count)))).T
     chosen = np.arange(count) % _SIZES.shape[1] != 1
-    return replace(edit, chosen=chosen, numbers=numbers.astype(np.float64))
+    return replace(real, chosen=chosen, numbers=numbers.astype(np.float64))

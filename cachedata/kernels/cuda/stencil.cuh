@@ -7,12 +7,12 @@ __device__ int reach_of(const float *weights, int radius) {
     return radius;
 }
 
-// Around `centre`, which is at `place` on a mirrored line of `length` values that lie `apart`.
+// Around `centre`, which is number `at` on a mirrored line of `length` values that lie `apart`.
 template <typename T>
-__device__ float convolve(const T *centre, int place, int length, int apart, const float *weights, int reach) {
+__device__ float convolve(const T *centre, int at, int length, int apart, const float *weights, int reach) {
     float total = weights[0] * *centre;
     _Pragma("unroll 2") for (int k = 1; k <= reach; k++) {
-        const int before = abs(place - k) - place, after = min(k, 2 * (length - 1 - place) - k);
+        const int before = abs(at - k) - at, after = min(k, 2 * (length - 1 - at) - k);
         total = fmaf(weights[k], (float)centre[before * apart] + centre[after * apart], total);
     }
     return total;
@@ -20,14 +20,14 @@ __device__ float convolve(const T *centre, int place, int length, int apart, con
 
 // The settings are the two radii, and the number of weights for each axis. The weights are float32.
 template <typename T>
-__device__ void blur(Image<T> image, const Edit &edit, const float *down) {
-    const float *across = down + edit.settings[2];
-    const int rows = reach_of<T>(down, edit.settings[0]), columns = reach_of<T>(across, edit.settings[1]);
+__device__ void blur(Image<T> image, const InPlaceOp &op, const float *down) {
+    const float *across = down + op.settings[2];
+    const int rows = reach_of<T>(down, op.settings[0]), columns = reach_of<T>(across, op.settings[1]);
     float *tall = (float *)image.scratch;
-    EACH_PLACE(i, image.channels * image.area)
+    EACH_INDEX(i, image.channels * image.area)
         tall[i] = convolve(image.pixels + i, i / image.width % image.height, image.height, image.width, down, rows);
     __syncthreads();
-    EACH_PLACE(i, image.channels * image.area) {
+    EACH_INDEX(i, image.channels * image.area) {
         const float value = convolve(tall + i, i % image.width, image.width, 1, across, columns);
         image.pixels[i] = stored<T>(IS_BYTE<T> ? value + 0.5f : value);
     }
@@ -35,11 +35,11 @@ __device__ void blur(Image<T> image, const Edit &edit, const float *down) {
 
 // The settings are the back end and the number of colours.
 template <typename T>
-__device__ void sharpen(Image<T> image, const Edit &edit, double factor) {
-    const int backend = edit.settings[0], colours = edit.settings[1], width = image.width;
+__device__ void sharpen(Image<T> image, const InPlaceOp &op, double factor) {
+    const int backend = op.settings[0], colours = op.settings[1], width = image.width;
     const float share = factor, rest = 1 - factor;
     const T *source = copy_to_scratch(image);
-    EACH_PLACE(i, colours * image.area) {
+    EACH_INDEX(i, colours * image.area) {
         const int y = i / width % image.height, x = i % width;
         const float value = source[i];
         float smooth = value;

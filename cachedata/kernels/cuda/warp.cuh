@@ -1,17 +1,17 @@
 // `Warp`. Its settings are the back end, the interpolation, the grid, whether the grid's products are fused,
 // and whether there is a fill. Its constants are the fill.
 
-enum { NEAREST, BILINEAR, BICUBIC };    // edits.Interpolation
-enum { NO_GRID, AFFINE, PERSPECTIVE };  // edits.Grid
+enum { NEAREST, BILINEAR, BICUBIC };    // inplace_ops.Interpolation
+enum { NO_GRID, AFFINE, PERSPECTIVE };  // inplace_ops.Grid
 
-// A source pixel, and how far the place is past that pixel's centre. NaN, from a degenerate matrix, is outside.
-struct Place {
+// A source pixel, and how far the position is past that pixel's centre. NaN, from a degenerate matrix, is outside.
+struct Position {
     int row, column;
     float below, right;
     bool inside;
 };
 
-__device__ Place locate_on_grid(const double *m, int y, int x, int grid, bool fused) {
+__device__ Position locate_on_grid(const double *m, int y, int x, int grid, bool fused) {
     const float height = m[9], width = m[10];
     const float down = y + (grid == AFFINE ? (1 - (float)m[11]) * 0.5f : 0.5f);
     const float across = x + (grid == AFFINE ? (1 - (float)m[12]) * 0.5f : 0.5f);
@@ -26,8 +26,8 @@ __device__ Place locate_on_grid(const double *m, int y, int x, int grid, bool fu
     return {inside ? (int)row : 0, inside ? (int)column : 0, 0, 0, inside};
 }
 
-// In float64, since a shear puts many places right on a pixel's edge.
-__device__ Place locate(const double *m, int y, int x, bool between) {
+// In float64, since a shear puts many positions right on a pixel's edge.
+__device__ Position locate(const double *m, int y, int x, bool between) {
     const double height = m[9], width = m[10];
     double column = m[0] * x + (m[1] * y + m[2]), row = m[3] * x + (m[4] * y + m[5]);
     if (m[6] != 0 || m[7] != 0 || m[8] != 1) {
@@ -50,16 +50,16 @@ __device__ float cubic(float a, float b, float c, float d, float share) {
 }
 
 template <typename T>
-__device__ void warp(Image<T> image, const Edit &edit, const double *m, const double *fill) {
-    const bool hard = edit.settings[0] == PIL, fused = edit.settings[3], has_fill = edit.settings[4];
-    const int interpolation = IS_MASK<T> ? NEAREST : (int)edit.settings[1], grid = edit.settings[2];
+__device__ void warp(Image<T> image, const InPlaceOp &op, const double *m, const double *fill) {
+    const bool hard = op.settings[0] == PIL, fused = op.settings[3], has_fill = op.settings[4];
+    const int interpolation = IS_MASK<T> ? NEAREST : (int)op.settings[1], grid = op.settings[2];
     const int height = m[9], width = m[10], out_height = m[11], out_width = m[12];
     if (height == 0 || width == 0) return;
     const T *source = copy_to_scratch(image);
 
-    EACH_PLACE(i, out_height * out_width) {
+    EACH_INDEX(i, out_height * out_width) {
         const int y = i / out_width, x = i % out_width;
-        const Place p = grid ? locate_on_grid(m, y, x, grid, fused) : locate(m, y, x, interpolation != NEAREST);
+        const Position p = grid ? locate_on_grid(m, y, x, grid, fused) : locate(m, y, x, interpolation != NEAREST);
         _Pragma("unroll 1") for (int c = 0; c < image.channels; c++) {
             const T *plane = source + c * image.area;
             T &out = image.pixels[c * image.area + y * image.width + x];

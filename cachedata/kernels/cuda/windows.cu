@@ -11,22 +11,22 @@ enum { TABLE, FORMULA, CAST };                                                  
 enum { CHANNELS_AT_ONCE = 4 };
 
 struct Arguments {  // In the order in which windows.py passes them.
-    const char *cargo;
+    const char *params;
     const void *source;
     void *out;
-    // Byte offsets into the cargo. `finish` is [channels, 256] outputs or [channels, 4] terms.
+    // Byte offsets into `params`. `finish` is [channels, 256] outputs or [channels, 4] terms.
     // `nearest` is [2, count, longest] source pixels.
     Long geometry, offsets, sizes, out_offsets, finish, fill, nearest;
     Long longest, count, blocks_per_image;
 };
 
-// Places within one image are ints: windows.py leaves larger images to the torch ops.
+// Indices within one image are ints: windows.py leaves larger images to the torch ops.
 struct Axis {
     int start, extent, scaled, origin, step, size;
     const Long *nearest;
 };
 
-// Distances are whole numbers, in units of 1 / (2 * scaled) source pixels, as in torch_resample.py.
+// Distances are whole numbers, in units of 1 / (2 * scaled) source pixels, as in reference/resample.py.
 struct Taps {
     int low, high, distance, pixel;
     float per_unit;
@@ -45,7 +45,7 @@ __device__ unsigned short to_bfloat16(float value) {
     return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-__device__ const Long *numbers_at(const Arguments &a, Long offset) { return (const Long *)(a.cargo + offset); }
+__device__ const Long *numbers_at(const Arguments &a, Long offset) { return (const Long *)(a.params + offset); }
 
 __device__ Axis axis_of(const Arguments &a, int axis, Long image) {
     const Long line = axis * a.count + image, apart = 2 * a.count, *numbers = numbers_at(a, a.geometry) + line;
@@ -56,18 +56,18 @@ __device__ Axis axis_of(const Arguments &a, int axis, Long image) {
 
 // An output's source pixel within the box, or -1 for the fill.
 __device__ int locate(Axis axis, int output) {
-    int place = axis.origin + axis.step * output;
-    if (FILTER == NEAREST_PIL) return min((int)axis.nearest[place], axis.extent - 1);
+    int at = axis.origin + axis.step * output;
+    if (FILTER == NEAREST_PIL) return min((int)axis.nearest[at], axis.extent - 1);
     if (FILTER != NO_FILTER) {
         const float centre = FILTER == NEAREST_EXACT ? 0.5f : 0;
-        return min((int)((place + centre) * ((float)axis.extent / axis.scaled)), axis.extent - 1);
+        return min((int)((at + centre) * ((float)axis.extent / axis.scaled)), axis.extent - 1);
     }
-    if (BORDER == NO_BORDER || (place >= 0 && place < axis.extent)) return place;
+    if (BORDER == NO_BORDER || (at >= 0 && at < axis.extent)) return at;
     if (BORDER == CONSTANT) return -1;
-    if (BORDER == EDGE) return place < 0 ? 0 : axis.extent - 1;
+    if (BORDER == EDGE) return at < 0 ? 0 : axis.extent - 1;
     int repeats_edge = BORDER == SYMMETRIC, period = max(2 * (axis.extent - 1 + repeats_edge), 1);
-    place = (place % period + period) % period;
-    return min(place, period - repeats_edge - place);
+    at = (at % period + period) % period;
+    return min(at, period - repeats_edge - at);
 }
 
 __device__ Taps taps_of(Axis axis, int output) {
@@ -85,36 +85,36 @@ __device__ float weight_at(int distance, float per_unit) {
     return x < 1 ? (1.5f * x - 2.5f) * x * x + 1 : ((2.5f - 0.5f * x) * x - 4) * x + 2;
 }
 
-#define EACH_TAP(taps, place, away) \
-    _Pragma("unroll 1") for (int place = taps.low, away = taps.distance; place < taps.high; place++, away += taps.pixel)
+#define EACH_TAP(taps, at, away) \
+    _Pragma("unroll 1") for (int at = taps.low, away = taps.distance; at < taps.high; at++, away += taps.pixel)
 #define EACH_CHANNEL \
     _Pragma("unroll") for (int k = 0, c = first; k < CHANNELS_AT_ONCE; k++, c++) if (c < CHANNELS)
 
-__device__ void put(void *out, int place, const void *values, int index) {
-    if (OUT_BYTES == 4) ((unsigned *)out)[place] = ((const unsigned *)values)[index];
-    else if (OUT_BYTES == 2) ((unsigned short *)out)[place] = ((const unsigned short *)values)[index];
-    else if (OUT_BYTES == 1) ((unsigned char *)out)[place] = ((const unsigned char *)values)[index];
-    else ((Long *)out)[place] = ((const Long *)values)[index];
+__device__ void put(void *out, int at, const void *values, int index) {
+    if (OUT_BYTES == 4) ((unsigned *)out)[at] = ((const unsigned *)values)[index];
+    else if (OUT_BYTES == 2) ((unsigned short *)out)[at] = ((const unsigned short *)values)[index];
+    else if (OUT_BYTES == 1) ((unsigned char *)out)[at] = ((const unsigned char *)values)[index];
+    else ((Long *)out)[at] = ((const Long *)values)[index];
 }
 
 template <typename Value>
-__device__ void finish(void *out, int place, const void *table, int channel, Value given) {
+__device__ void finish(void *out, int at, const void *table, int channel, Value given) {
     if (FINISHING == CAST) {
-        if (OUT_BYTES == 1) ((unsigned char *)out)[place] = (Long)given;
-        else if (OUT_BYTES == 2) ((short *)out)[place] = (Long)given;
-        else if (OUT_BYTES == 4) ((int *)out)[place] = (Long)given;
-        else ((Long *)out)[place] = given;
+        if (OUT_BYTES == 1) ((unsigned char *)out)[at] = (Long)given;
+        else if (OUT_BYTES == 2) ((short *)out)[at] = (Long)given;
+        else if (OUT_BYTES == 4) ((int *)out)[at] = (Long)given;
+        else ((Long *)out)[at] = given;
         return;
     }
     float value = given;
     if (FINISHING == TABLE) {
         const int level = FILTER < BILINEAR ? (int)given : (int)(fminf(fmaxf(value, 0), 255) + 0.5f);
-        return put(out, place, table, 256 * channel + level);
+        return put(out, at, table, 256 * channel + level);
     }
     const float *terms = (const float *)table + 4 * channel;
     value = (value - terms[2]) / terms[3];
-    if (OUT_BYTES == 4) ((float *)out)[place] = value;
-    else ((unsigned short *)out)[place] = TO_BFLOAT16 ? to_bfloat16(value) : to_float16(value);
+    if (OUT_BYTES == 4) ((float *)out)[at] = value;
+    else ((unsigned short *)out)[at] = TO_BFLOAT16 ? to_bfloat16(value) : to_float16(value);
 }
 
 template <typename Source>
@@ -122,12 +122,12 @@ __device__ void window_of(const Arguments &a, int first) {
     const unsigned blocks = a.blocks_per_image, image = blockIdx.x / blocks;
     const Axis rows = axis_of(a, 0, image), columns = axis_of(a, 1, image);
     const Long *sizes = numbers_at(a, a.sizes);
-    const void *table = a.cargo + a.finish;
-    const int lanes = SOURCE_PLANAR ? 1 : CHANNELS, stride = sizes[a.count + image] * lanes;
+    const void *table = a.params + a.finish;
+    const int pixel_stride = SOURCE_PLANAR ? 1 : CHANNELS, stride = sizes[a.count + image] * pixel_stride;
     const int plane = SOURCE_PLANAR ? sizes[image] * stride : 1;
-    const int out_lanes = OUT_PLANAR ? 1 : CHANNELS, out_plane = OUT_PLANAR ? rows.size * columns.size : 1;
+    const int out_stride = OUT_PLANAR ? 1 : CHANNELS, out_plane = OUT_PLANAR ? rows.size * columns.size : 1;
     const Source *box = (const Source *)a.source + numbers_at(a, a.offsets)[image];
-    box += rows.start * stride + columns.start * lanes;
+    box += rows.start * stride + columns.start * pixel_stride;
     void *out = (char *)a.out + numbers_at(a, a.out_offsets)[image] * OUT_BYTES;
     const unsigned strips = (rows.size + ROWS - 1) / ROWS * columns.size;
 
@@ -136,11 +136,11 @@ __device__ void window_of(const Arguments &a, int first) {
         if (FILTER < BILINEAR) {
             const int column = locate(columns, x);
             for (int y = top; y < bottom; y++) {
-                const int row = locate(rows, y), to = (y * columns.size + x) * out_lanes;
+                const int row = locate(rows, y), to = (y * columns.size + x) * out_stride;
                 if (row < 0 || column < 0) {
-                    EACH_CHANNEL put(out, to + c * out_plane, a.cargo + a.fill, c);
+                    EACH_CHANNEL put(out, to + c * out_plane, a.params + a.fill, c);
                 } else {
-                    const Source *pixel = box + (row * stride + column * lanes);
+                    const Source *pixel = box + (row * stride + column * pixel_stride);
                     EACH_CHANNEL finish(out, to + c * out_plane, table, c, pixel[c * plane]);
                 }
             }
@@ -155,18 +155,18 @@ __device__ void window_of(const Arguments &a, int first) {
             EACH_TAP(down, row, below) {
                 // A row at a time, so that long sums do not lose their small terms.
                 float line[CHANNELS_AT_ONCE] = {0, 0, 0, 0};
-                const Source *pixel = box + (row * stride + across.low * lanes);
+                const Source *pixel = box + (row * stride + across.low * pixel_stride);
                 EACH_TAP(across, column, aside) {
                     const float weight = weight_at(aside, across.per_unit);
                     EACH_CHANNEL line[k] += weight * pixel[c * plane];
-                    pixel += lanes;
+                    pixel += pixel_stride;
                 }
                 const float weight = weight_at(below, down.per_unit);
                 EACH_CHANNEL sums[k] += weight * line[k];
                 down_total += weight;
             }
             const float scale = 1 / (down_total * across_total);
-            const int to = (y * columns.size + x) * out_lanes;
+            const int to = (y * columns.size + x) * out_stride;
             EACH_CHANNEL finish(out, to + c * out_plane, table, c, sums[k] * scale);
         }
     }

@@ -28,7 +28,7 @@ class Finishing(IntEnum):
 
 
 def program(stage: Stage) -> Program | None:
-    """None for a window that the kernel cannot do."""
+    """Return the program for a window, or None if the kernel cannot do it."""
     source, window, out, _ = stage
     assert isinstance(window, Window)
     longest = int(max(source.sizes.max(), window.geometry[2::3].max()))
@@ -52,7 +52,7 @@ def program(stage: Stage) -> Program | None:
 
 
 def prepare(stage: Stage, params: ParamBuffer, launch: Launcher) -> Kernel:
-    """As `torch_ops.prepare`, for a stage that has a `program`."""
+    """Return the kernel of a stage that has a `program`."""
     source, window, out, _ = stage
     assert isinstance(window, Window)
     _, finish = _finish(window, source) or (None, None)
@@ -76,9 +76,8 @@ def _finish(window: Window, source: Images) -> tuple[Finishing, torch.Tensor | N
         wide = window.dtype.is_floating_point and window.before_narrowing(dtype)
         terms = finishes.formula((wide or window).finish, dtype, source.channels)
         return None if terms is None else (Finishing.FORMULA, terms)
-    casts = (
-        dtype in _INTEGERS and window.dtype in _INTEGERS and window.finish == (Convert(window.dtype, "none"),)
-    )
+    integers = dtype in _INTEGERS and window.dtype in _INTEGERS
+    casts = integers and window.finish == (Convert(window.dtype, "none"),)
     if window.filter < Filter.BILINEAR and (casts or not window.finish):
         return Finishing.CAST, None
     return None

@@ -21,7 +21,7 @@ _LAST_CLAMPED = Op.EQUALIZE
 _RANKS = np.argsort(_ORDER)
 
 
-class _Subject(NamedTuple):
+class _Samples(NamedTuple):
     """Some samples' pixels, which an operation changes in place: float32 NCHW, in their own dtype's scale."""
 
     pixels: Tensor
@@ -39,16 +39,14 @@ class _Subject(NamedTuple):
     def white(self) -> float:
         return 255.0 if self.is_bytes else 1.0
 
-    def part(self, start: int, end: int) -> "_Subject":
-        pixels, amount, rest, area, inside, *shared = self
-        own = (
-            tensor if tensor is None else tensor[start:end] for tensor in (pixels, amount, rest, area, inside)
-        )
-        return _Subject(*own, *shared)  # type: ignore[arg-type]
+    def part(self, start: int, end: int) -> "_Samples":
+        inside = None if self.inside is None else self.inside[start:end]
+        pixels, amount, rest, area = (tensor[start:end] for tensor in self[:4])
+        return _Samples(pixels, amount, rest, area, inside, self.backend, self.is_bytes, self.constants)
 
 
 class _Constants(NamedTuple):
-    """They come with the parameters, since making a tensor on the device would cost a launch."""
+    """Constants that come with the parameters, since making a tensor on the device would cost a launch."""
 
     #: float64 [1]
     half: Tensor
@@ -68,14 +66,14 @@ _CONSTANTS = (
 )
 
 
-def colourer(
-    edit: Colour, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer
+def prepare_colour(
+    colour: Colour, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer
 ) -> Callable[[Tensor], Tensor]:
-    """Changes a batch in place. Smaller images in it are padded with their own last row and column."""
+    """Return a function that changes a batch in place. Small images are padded with their own edge."""
     ragged = (sizes != sizes[:, :1]).any()
     constants, slots = [*map(params.add, _CONSTANTS)], []
-    for ops, amounts in edit.numbers.transpose(1, 2, 0):
-        ranks = _RANKS[ops.astype(int) * edit.chosen]
+    for ops, amounts in colour.numbers.transpose(1, 2, 0):
+        ranks = _RANKS[ops.astype(int) * colour.chosen]
         starts = [0, *np.bincount(ranks, minlength=len(_ORDER)).cumsum().tolist()[:-1]]
         if not len(members := ranks.argsort(kind="stable")[: starts[-1]]):
             continue
@@ -84,21 +82,20 @@ def colourer(
         rest = np.where(ops[members] == Op.POSTERIZE, bin_width, 1 - amount)
         terms = np.array((amount, rest, sizes[:, members].prod(axis=0)), np.float32)[..., None, None, None]
         lines = [params.add(np.arange(s.max()) < s[members, None]) for s in sizes] if ragged else []
-        slots.append(
-            (dict(zip(_ORDER, pairwise(starts), strict=False)), params.add(members), params.add(terms), lines)
-        )
+        spans = dict(zip(_ORDER, pairwise(starts), strict=False))
+        slots.append((spans, params.add(members), params.add(terms), lines))
 
     def run(batch: Tensor) -> Tensor:
-        colours, alpha = batch[:, : edit.colours], batch[:, edit.colours :]
-        shared = edit.backend, dtype == torch.uint8, _Constants(*map(params.__getitem__, constants))
-        for spans, ticket, terms, lines in slots:
-            members, (amount, rest, area) = params[ticket], params[terms]
-            inside = (
-                params[lines[0]][:, None, :, None] & params[lines[1]][:, None, None, :] if lines else None
-            )
-            subject = _Subject(colours[members].float().contiguous(), amount, rest, area, inside, *shared)
-            _operate(subject, spans)
-            colours.index_put_((members,), subject.pixels.to(dtype))
+        colours, alpha = batch[:, : colour.colours], batch[:, colour.colours :]
+        shared = colour.backend, dtype == torch.uint8, _Constants(*map(params.__getitem__, constants))
+        for spans, offset, terms, lines in slots:
+            members, (amount, rest, area) = params[offset], params[terms]
+            inside = None
+            if lines:
+                inside = params[lines[0]][:, None, :, None] & params[lines[1]][:, None, None, :]
+            samples = _Samples(colours[members].float().contiguous(), amount, rest, area, inside, *shared)
+            _operate(samples, spans)
+            colours.index_put_((members,), samples.pixels.to(dtype))
             if alpha.numel() and len(turned := members[slice(*spans[Op.HUE])]):
                 alpha.index_put_((turned,), alpha[turned].clamp(min=255))
         return batch
@@ -106,116 +103,115 @@ def colourer(
     return run
 
 
-def _operate(subject: _Subject, spans: dict[Op, tuple[int, int]]) -> None:
+def _operate(samples: _Samples, spans: dict[Op, tuple[int, int]]) -> None:
     if blended := spans[Op.SATURATION][1]:
-        _blend_with_grey(subject.part(0, blended), contrasted=spans[Op.CONTRAST][1])
+        _blend_with_grey(samples.part(0, blended), contrasted=spans[Op.CONTRAST][1])
     for op, operation in _OPS.items():
         start, end = spans[op]
         if start < end:
-            operation(subject.part(start, end))
+            operation(samples.part(start, end))
     if clamped := spans[_LAST_CLAMPED][1]:
-        subject.pixels[:clamped].clamp_(0, subject.white)
+        samples.pixels[:clamped].clamp_(0, samples.white)
 
 
 def blend_(pixels: Tensor, other: Tensor, share: Tensor, rest: Tensor, backend: Backend) -> Tensor:
-    """In place, and before clamping. `addcmul` rounds once, as v2's `add_(alpha=)` does."""
+    """Blend in place, without clamping. `addcmul` rounds once, as v2's `add_(alpha=)` does."""
     if backend == Backend.PIL:
         return pixels.sub_(other).mul_(share).add_(other)
     pixels.mul_(share)
     return pixels.addcmul_(rest, other) if backend == Backend.V2 else pixels.add_(rest * other)
 
 
-def _grey(subject: _Subject) -> Tensor:
-    pixels, constants = subject.pixels, subject.constants
+def _grey(samples: _Samples) -> Tensor:
+    pixels, constants = samples.pixels, samples.constants
     if pixels.shape[1] == 1:
         return pixels.clone()
-    if subject.backend == Backend.PIL:  # Nothing is rounded, so the order of the sum is free.
+    if samples.backend == Backend.PIL:  # Nothing is rounded, so the order of the sum is free.
         return constants.rounding.addcmul(pixels, constants.weights).sum(1, keepdim=True).floor_()
-    (r, g, b), (wr, wg, wb) = pixels.split(1, dim=1), GREY_WEIGHTS[subject.backend].tolist()
-    grey = (
-        r * wr + g * wg + b * wb
-        if subject.backend == Backend.V1
-        else (r * wr).add_(g, alpha=wg).add_(b, alpha=wb)
-    )
-    return grey.floor_() if subject.is_bytes else grey
+    (r, g, b), (wr, wg, wb) = pixels.split(1, dim=1), GREY_WEIGHTS[samples.backend].tolist()
+    if samples.backend == Backend.V1:
+        grey = r * wr + g * wg + b * wb
+    else:
+        grey = (r * wr).add_(g, alpha=wg).add_(b, alpha=wb)
+    return grey.floor_() if samples.is_bytes else grey
 
 
-def _blend_with_grey(subject: _Subject, contrasted: int) -> None:
-    """Contrast for the first samples, and saturation for the rest."""
-    grey = _grey(subject)
+def _blend_with_grey(samples: _Samples, contrasted: int) -> None:
+    """Change the contrast of the first `contrasted` samples, and the saturation of the rest."""
+    grey = _grey(samples)
     if contrasted:
-        first, own = subject.part(0, contrasted), grey[:contrasted]
+        first, own = samples.part(0, contrasted), grey[:contrasted]
         total = (own if first.inside is None else own * first.inside).sum((2, 3), True, dtype=torch.float64)
-        rounds = subject.backend == Backend.PIL
-        own.copy_(
-            subject.constants.half.addcdiv(total, first.area).floor_() if rounds else total / first.area
-        )
-    blend_(subject.pixels, grey, subject.amount, subject.rest, subject.backend)
+        if samples.backend == Backend.PIL:
+            own.copy_(samples.constants.half.addcdiv(total, first.area).floor_())
+        else:
+            own.copy_(total / first.area)
+    blend_(samples.pixels, grey, samples.amount, samples.rest, samples.backend)
 
 
-def _hue(subject: _Subject) -> None:
-    pixels = subject.pixels
+def _hue(samples: _Samples) -> None:
+    pixels = samples.pixels
     (r, g, b), (low, high) = pixels.split(1, dim=1), pixels.aminmax(dim=1, keepdim=True)
     span = high - low
     safe = span + (span == 0)
     hue = torch.where(
         high == r, (g - b) / safe, torch.where(high == g, (b - r) / safe + 2, (r - g) / safe + 4)
     )
-    fall = 2 - ((hue + 6 * subject.amount + subject.constants.starts) % 6 - 2).abs()
-    torch.where(fall > 0, (high - span * fall.clamp(max=1)).clamp(0, subject.white), high, out=pixels)
-    if subject.is_bytes:
+    fall = 2 - ((hue + 6 * samples.amount + samples.constants.starts) % 6 - 2).abs()
+    torch.where(fall > 0, (high - span * fall.clamp(max=1)).clamp(0, samples.white), high, out=pixels)
+    if samples.is_bytes:
         pixels.mul_(TO_BYTES / 255)
 
 
-def _posterize(subject: _Subject) -> None:
-    pixels, step = subject.pixels, subject.rest
-    if subject.is_bytes:
+def _posterize(samples: _Samples) -> None:
+    pixels, step = samples.pixels, samples.rest
+    if samples.is_bytes:
         pixels.sub_(pixels % step)
     else:
         torch.minimum(pixels.div(step).floor_().clamp_(min=0).mul_(step), 1 - step, out=pixels)
 
 
-def _solarize(subject: _Subject) -> None:
-    pixels = subject.pixels
-    torch.where(pixels >= subject.amount, subject.white - pixels, pixels, out=pixels)
+def _solarize(samples: _Samples) -> None:
+    pixels = samples.pixels
+    torch.where(pixels >= samples.amount, samples.white - pixels, pixels, out=pixels)
 
 
-def _autocontrast(subject: _Subject) -> None:
-    pixels = subject.pixels.flatten(2)
+def _autocontrast(samples: _Samples) -> None:
+    pixels = samples.pixels.flatten(2)
     low, high = pixels.aminmax(dim=2, keepdim=True)
     span = high - low
-    if subject.backend == Backend.PIL:
-        scale = subject.constants.top_level / span
+    if samples.backend == Backend.PIL:
+        scale = samples.constants.top_level / span
         stretched = (pixels * scale - low * scale).floor_().float()
-    elif subject.backend == Backend.V1:
-        stretched = (pixels - low) * (subject.white / span)
+    elif samples.backend == Backend.V1:
+        stretched = (pixels - low) * (samples.white / span)
     else:
-        stretched = (pixels - low) / (span * (1 / subject.white))
+        stretched = (pixels - low) / (span * (1 / samples.white))
     torch.where(span == 0, pixels, stretched, out=pixels)
 
 
-def _equalize(subject: _Subject) -> None:
-    pixels, constants = subject.pixels.flatten(2), subject.constants
-    levels = pixels.long() if subject.is_bytes else (pixels * TO_BYTES).long() % 256
-    ones = constants.one if subject.inside is None else subject.inside.flatten(2).long()
+def _equalize(samples: _Samples) -> None:
+    pixels, constants = samples.pixels.flatten(2), samples.constants
+    levels = pixels.long() if samples.is_bytes else (pixels * TO_BYTES).long() % 256
+    ones = constants.one if samples.inside is None else samples.inside.flatten(2).long()
     # One bin along, so that each sum counts the pixels below its level.
     counts = levels.new_zeros(*levels.shape[:2], 257)
     counts[..., 1:].scatter_add_(2, levels, ones.expand_as(levels))
     below = counts.cumsum(2)
     step = below.gather(2, levels.amax(2, keepdim=True)) // constants.top_level
     table = (below.add(step, alpha=0.5) // step).float()
-    torch.where(step == 0, pixels if subject.is_bytes else levels, table.gather(2, levels), out=pixels)
-    if not subject.is_bytes:
+    torch.where(step == 0, pixels if samples.is_bytes else levels, table.gather(2, levels), out=pixels)
+    if not samples.is_bytes:
         pixels.mul_(1 / 255)
 
 
-_OPS: dict[Op, Callable[[_Subject], object]] = {
-    Op.BRIGHTNESS: lambda subject: subject.pixels.mul_(subject.amount),
+_OPS: dict[Op, Callable[[_Samples], object]] = {
+    Op.BRIGHTNESS: lambda samples: samples.pixels.mul_(samples.amount),
     Op.HUE: _hue,
-    Op.GREY: lambda subject: subject.pixels.copy_(_grey(subject)),
+    Op.GREY: lambda samples: samples.pixels.copy_(_grey(samples)),
     Op.POSTERIZE: _posterize,
     Op.SOLARIZE: _solarize,
-    Op.SOLARIZE_ADD: lambda subject: subject.pixels.addcmul_(subject.pixels < 128, subject.amount),
+    Op.SOLARIZE_ADD: lambda samples: samples.pixels.addcmul_(samples.pixels < 128, samples.amount),
     Op.AUTOCONTRAST: _autocontrast,
     Op.EQUALIZE: _equalize,
 }

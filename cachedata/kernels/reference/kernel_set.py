@@ -1,7 +1,7 @@
 """The torch kernel set: batched ops on any device. It covers every window, and is the reference.
 
-Shapes are worked out on the host, and all numbers travel in the cargo. So a kernel neither waits for the
-device nor copies to it, and its operations do not depend on the batch size.
+Shapes are worked out on the host, and all numbers travel in a ParamBuffer. So a kernel neither waits for
+the device nor copies to it, and its operations do not depend on the batch size.
 """
 
 import math
@@ -24,10 +24,10 @@ _OUTLIER = 3
 _Reader = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor | None]]
 
 
-def prepare(
+def prepare_window(
     source: Images, window: Window, out: Images, params: ParamBuffer, most: int | None = None
 ) -> Kernel:
-    """Uses only the layouts and dtypes of `source` and `out`; the kernel is given their memory.
+    """Return a window's kernel. It is given the memory of `source` and `out`, whose layouts are read here.
 
     It works on `most` images at a time. Left out, that is as many as suit the CPU.
     """
@@ -49,7 +49,7 @@ def prepare(
 
 
 def groups(window: Window, most: int | None) -> Iterator[np.ndarray]:
-    """A group is padded to its largest member, so one huge photograph gets a group of its own."""
+    """Yield groups of samples. Each is padded to its largest, so a huge photograph gets one of its own."""
     sides = np.maximum(window.size, window.extent if window.filter >= Filter.BILINEAR else 0).max(axis=0)
     left = np.flatnonzero(window.size.all(axis=0))
     while len(left):
@@ -60,11 +60,11 @@ def groups(window: Window, most: int | None) -> Iterator[np.ndarray]:
 
 
 def gatherer(source: Images, window: Window, params: ParamBuffer) -> _Reader:
-    """For windows in which each output pixel is one source pixel, or the fill. Both axes go together."""
+    """Return a reader for a window in which each output pixel is one source pixel, or the fill."""
     start, extent, _, origin, step, size = window.geometry
     height, width = size.max(axis=1).tolist()
     ragged = (size != size[:, :1]).any()
-    strides = np.array((source.sizes[1], np.ones_like(source.offsets))) * source.lanes
+    strides = np.array((source.sizes[1], np.ones_like(source.offsets))) * source.pixel_stride
     corners = start * strides
     corners[0] += source.offsets
     numbers = params.add(
@@ -76,20 +76,20 @@ def gatherer(source: Images, window: Window, params: ParamBuffer) -> _Reader:
 
     def read(data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         origin, step, last_output, zero, last, corners, strides = params[numbers]
-        places = origin.addcmul(step, params[counting].minimum(last_output) if ragged else params[counting])
-        inside = locate(places).clamp(zero, last)
+        indices = origin.addcmul(step, params[counting].minimum(last_output) if ragged else params[counting])
+        inside = locate(indices).clamp(zero, last)
         rows, columns = _crossed(corners.addcmul(inside, strides), height, width)
         rows = rows if planes is None else rows + params[planes]
-        pixels = data.unfold(0, source.lanes, 1)[rows + columns].movedim(4, 2).flatten(1, 2)
+        pixels = data.unfold(0, source.pixel_stride, 1)[rows + columns].movedim(4, 2).flatten(1, 2)
         if window.fill is None:
             return pixels, None
-        return pixels, torch.logical_or(*_crossed(inside != places, height, width))
+        return pixels, torch.logical_or(*_crossed(inside != indices, height, width))
 
     return read
 
 
 def _reader(source: Images, window: Window, params: ParamBuffer) -> _Reader:
-    """Whole images of one size that lie one after another are read where they are."""
+    """Return a window's reader. Whole images of one size, one after another, are read where they are."""
     if window.filter >= Filter.BILINEAR:
         return resampler(source, window, params)
     if (
@@ -104,27 +104,27 @@ def _reader(source: Images, window: Window, params: ParamBuffer) -> _Reader:
 
 
 def _crossed(axes: torch.Tensor, height: int, width: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """[2, batch, place] as rows and columns that broadcast to NCHW."""
+    """Split [2, batch, pixel] into rows and columns that broadcast to NCHW."""
     rows, columns = axes
     return rows.narrow(1, 0, height).view(-1, 1, height, 1), columns.narrow(1, 0, width).view(-1, 1, 1, width)
 
 
 def _locator(window: Window, params: ParamBuffer) -> Callable[[torch.Tensor], torch.Tensor]:
-    """From places in the scaled, padded box to places in the box."""
+    """Return a function from indices in the scaled, padded box to indices in the box."""
     extent, scaled = window.geometry[1:3, :, :, None]
     if window.filter == Filter.NEAREST_PIL:
         nearest, last = params.add(pil_neighbours(window)), int(scaled.max()) - 1
-        return lambda places: params[nearest].gather(2, places.clamp(0, last))
+        return lambda indices: params[nearest].gather(2, indices.clamp(0, last))
     if window.filter != Filter.NONE:
         ratio = params.add(torch.from_numpy(extent.astype(np.float32) / scaled.astype(np.float32)))
         centre = 0.5 if window.filter == Filter.NEAREST_EXACT else 0
-        return lambda places: ((places.float() + centre) * params[ratio]).long()
+        return lambda indices: ((indices.float() + centre) * params[ratio]).long()
     if window.border in (Border.REFLECT, Border.SYMMETRIC):
         repeats_edge = int(window.border == Border.SYMMETRIC)
         period = np.maximum(2 * (extent - 1 + repeats_edge), 1)
         periods, mirrors = params.add(period), params.add(period - repeats_edge)
-        return lambda places: (within := places % params[periods]).minimum(params[mirrors] - within)
-    return lambda places: places
+        return lambda indices: (within := indices % params[periods]).minimum(params[mirrors] - within)
+    return lambda indices: indices
 
 
 def _finisher(window: Window, source: Images, params: ParamBuffer) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -133,15 +133,15 @@ def _finisher(window: Window, source: Images, params: ParamBuffer) -> Callable[[
         firsts = params.add(256 * np.arange(source.channels).reshape(-1, 1, 1))
         return lambda batch: params[table][batch + params[firsts]]
     terms, dtype = {}, source.data.dtype
-    for place, operation in enumerate(window.finish):
+    for index, operation in enumerate(window.finish):
         if isinstance(operation, Normalize):
-            terms[place] = params.add(operation.terms(dtype))
+            terms[index] = params.add(operation.terms(dtype))
         else:
             dtype = operation.dtype
 
     def finish(batch: torch.Tensor) -> torch.Tensor:
-        for place, operation in enumerate(window.finish):
-            batch = Normalize.apply(batch, params[terms[place]]) if place in terms else operation(batch)
+        for index, operation in enumerate(window.finish):
+            batch = Normalize.apply(batch, params[terms[index]]) if index in terms else operation(batch)
         return batch
 
     return finish
@@ -157,7 +157,10 @@ def writer(out: Images, members: np.ndarray, params: ParamBuffer) -> Callable[..
     def write(target: torch.Tensor, batch: torch.Tensor, border: tuple[torch.Tensor, ...] | None) -> None:
         if shape and adjacent:
             whole = out.stacked(target).narrow(0, int(members[0]), len(members))
-            whole.copy_(batch) if border is None else torch.where(border[0], border[1], batch, out=whole)
+            if border is None:
+                whole.copy_(batch)
+            else:
+                torch.where(border[0], border[1], batch, out=whole)
             return
         batch = batch if border is None else torch.where(border[0], border[1], batch)
         if shape:
@@ -169,12 +172,12 @@ def writer(out: Images, members: np.ndarray, params: ParamBuffer) -> Callable[..
 
 
 def _scatterer(out: Images, params: ParamBuffer) -> Callable[[torch.Tensor, torch.Tensor], None]:
-    """The padding repeats each image's last row and column, so it may safely land on them again."""
+    # The padding repeats each image's last row and column, so it may safely land on them again.
     heights, widths = out.sizes
     firsts = out.offsets[:, None] + (out.plane_offsets() if out.planar else np.arange(out.channels))
     y, x = (np.minimum(np.arange(sides.max()), sides[:, None] - 1) for sides in (heights, widths))
-    rows = params.add((firsts[:, :, None] + (y * widths[:, None] * out.lanes)[:, None])[..., None])
-    columns = params.add(x[:, None, None] * out.lanes)
+    rows = params.add((firsts[:, :, None] + (y * widths[:, None] * out.pixel_stride)[:, None])[..., None])
+    columns = params.add(x[:, None, None] * out.pixel_stride)
 
     def scatter(target: torch.Tensor, batch: torch.Tensor) -> None:
         target.index_put_((params[rows] + params[columns],), batch)

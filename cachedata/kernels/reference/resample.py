@@ -17,12 +17,12 @@ from ..primitives import Filter, Images, Window
 def resampler(
     source: Images, window: Window, params: ParamBuffer
 ) -> Callable[[torch.Tensor], tuple[torch.Tensor, None]]:
-    """From the flat source to NCHW, padded to the largest output."""
-    count, planes, lanes, dtype = len(source), source.planes, source.lanes, source.data.dtype
+    """Return a function from the flat source to NCHW, padded to the largest output."""
+    count, planes, pixel_stride, dtype = len(source), source.planes, source.pixel_stride, source.data.dtype
     exact = torch.promote_types(dtype, torch.float32)
     (height, width), widest = window.size.max(axis=1).tolist(), int(window.extent[1].max())
     starts, firsts = _box_rows(source, window)
-    read_rows = _row_reader(starts, widest * lanes, params)
+    read_rows = _row_reader(starts, widest * pixel_stride, params)
     first_rows = params.add(firsts.reshape(count, planes, 1, 1))
     first_columns = params.add(widest * np.arange(count).reshape(count, 1, 1, 1))
     taps, (down, across) = _taps(window, exact, params)
@@ -31,20 +31,17 @@ def resampler(
         pixels, weights = taps()
 
         def blend(rows: torch.Tensor, firsts: int, axis: int, outputs: int, most: int) -> torch.Tensor:
-            places, shares = (
+            indices, shares = (
                 t.narrow(0, axis, 1).narrow(2, 0, outputs).narrow(3, 0, most) for t in (pixels, weights)
             )
-            chosen = params[firsts] + places.transpose(0, 1)
+            chosen = params[firsts] + indices.transpose(0, 1)
             shares = shares.transpose(0, 1).expand_as(chosen).reshape(-1, most)
             return embedding_bag(chosen.reshape(-1, most), rows, mode="sum", per_sample_weights=shares)
 
         tall = blend(read_rows(data).to(exact), first_rows, 0, height, down)
-        tall = (
-            tall.view(count, planes, height, widest, lanes).permute(0, 3, 1, 4, 2).reshape(count * widest, -1)
-        )
-        batch = (
-            blend(tall, first_columns, 1, width, across).view(count, width, -1, height).permute(0, 2, 3, 1)
-        )
+        tall = tall.view(count, planes, height, widest, pixel_stride).permute(0, 3, 1, 4, 2)
+        batch = blend(tall.reshape(count * widest, -1), first_columns, 1, width, across)
+        batch = batch.view(count, width, -1, height).permute(0, 2, 3, 1)
         if dtype == torch.uint8:
             batch = (batch.clamp_(0, 255) if window.filter == Filter.BICUBIC else batch).add_(0.5)
         return batch.to(dtype, memory_format=torch.contiguous_format), None
@@ -53,29 +50,27 @@ def resampler(
 
 
 def _box_rows(source: Images, window: Window) -> tuple[np.ndarray, np.ndarray]:
-    """Where each row of the boxes starts; and, for each plane of a box, the number of its first row."""
+    """Return where each row of the boxes starts, and the number of the first row of each box's planes."""
     top, left = window.geometry[0]
-    strides = source.sizes[1] * source.lanes
-    corners = (source.offsets + top * strides + left * source.lanes)[:, None] + source.plane_offsets()
+    strides = source.sizes[1] * source.pixel_stride
+    corners = (source.offsets + top * strides + left * source.pixel_stride)[:, None] + source.plane_offsets()
     heights, strides = window.extent[0].repeat(source.planes), strides.repeat(source.planes)
     firsts = heights.cumsum() - heights
-    starts = (corners.ravel() - firsts * strides).repeat(heights) + np.arange(heights.sum()) * strides.repeat(
-        heights
-    )
-    return starts, firsts
+    origins = (corners.ravel() - firsts * strides).repeat(heights)
+    return origins + np.arange(heights.sum()) * strides.repeat(heights), firsts
 
 
 def _row_reader(
     starts: np.ndarray, length: int, params: ParamBuffer
 ) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Rows are read to the longest's length. What follows a shorter one is rubbish that no tap touches."""
-    ticket, end = params.add(starts), int(starts.max()) + length
+    """Return a reader of rows of one length. What follows a shorter row is rubbish that no tap touches."""
+    offset, end = params.add(starts), int(starts.max()) + length
 
     def read(data: torch.Tensor) -> torch.Tensor:
         if end <= len(data):
-            return data.unfold(0, length, 1)[params[ticket]]
-        places = params[ticket].unsqueeze(1) + torch.arange(length, device=data.device)
-        return data[places.clamp_(max=len(data) - 1)]
+            return data.unfold(0, length, 1)[params[offset]]
+        indices = params[offset].unsqueeze(1) + torch.arange(length, device=data.device)
+        return data[indices.clamp_(max=len(data) - 1)]
 
     return read
 
@@ -83,8 +78,9 @@ def _row_reader(
 def _taps(
     window: Window, dtype: torch.dtype, params: ParamBuffer
 ) -> tuple[Callable[[], tuple[torch.Tensor, torch.Tensor]], list[int]]:
-    """Makes source pixels within the box and their weights, as [2, batch, output, tap]; and each axis's taps.
+    """Return a function that makes source pixels and their weights, and the number of taps on each axis.
 
+    Both are [2, batch, output, tap], and pixels count from the box's corner.
     Distances are whole numbers, in units of 1 / (2 * scaled) source pixels, so no device rounds them.
     """
     _, extent, scaled, origin, step, size = window.geometry

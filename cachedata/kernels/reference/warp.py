@@ -1,4 +1,4 @@
-"""`Warp` in torch ops. Places are [batch, (x, y), row, column], so that one operation serves both axes."""
+"""`Warp` in torch ops. Positions are [batch, (x, y), row, column], so one operation serves both axes."""
 
 from collections.abc import Callable
 
@@ -11,31 +11,31 @@ from ..param_buffer import ParamBuffer
 Tensor = torch.Tensor
 
 
-def warper(
-    edit: Warp, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer
+def prepare_warp(
+    warp: Warp, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer
 ) -> Callable[[Tensor], Tensor]:
-    locate, exact = _locator(edit, sizes, params), np.float32 if edit.grid else np.float64
-    sides = edit.numbers[:, 10:8:-1, None, None].astype(exact)
+    locate, exact = _locator(warp, sizes, params), np.float32 if warp.grid else np.float64
+    sides = warp.numbers[:, 10:8:-1, None, None].astype(exact)
     bounds = params.add(np.array((0 * sides, np.nextafter(sides, 0))))
-    fill = params.add(torch.tensor(edit.fill or (0,), device="cpu").to(dtype).view(-1, 1, 1))
+    fill = params.add(torch.tensor(warp.fill or (0,), device="cpu").to(dtype).view(-1, 1, 1))
 
     def run(batch: Tensor) -> Tensor:
         def fetch(column: Tensor, row: Tensor) -> Tensor:
             index = column.add(row, alpha=batch.shape[3]).expand_as(batch)
             return batch.flatten(2).gather(2, index.flatten(2)).view_as(batch)
 
-        def bounded(places: Tensor) -> Tensor:
-            return places.clamp(*params[bounds])
+        def bounded(points: Tensor) -> Tensor:
+            return points.clamp(*params[bounds])
 
-        def outside(places: Tensor, nearest: Tensor) -> Tensor:
-            return (places != nearest).any(1, keepdim=True)
+        def outside(points: Tensor, nearest: Tensor) -> Tensor:
+            return (points != nearest).any(1, keepdim=True)
 
-        places = locate()
-        if edit.interpolation == Interpolation.NEAREST:
-            nearest = bounded(places)
-            return torch.where(outside(places, nearest), params[fill], fetch(*nearest.long().split(1, dim=1)))
-        hard, first = edit.backend == Backend.PIL, (places - 0.5).floor_()
-        weights = _weights((places - 0.5 - first).float(), edit.interpolation)
+        points = locate()
+        if warp.interpolation == Interpolation.NEAREST:
+            nearest = bounded(points)
+            return torch.where(outside(points, nearest), params[fill], fetch(*nearest.long().split(1, dim=1)))
+        hard, first = warp.backend == Backend.PIL, (points - 0.5).floor_()
+        weights = _weights((points - 0.5 - first).float(), warp.interpolation)
         taps = [first + tap for tap in range(1 - len(weights) // 2, 1 + len(weights) // 2)]
         nearest_taps = [bounded(tap).long() for tap in taps]
         if not hard:
@@ -47,8 +47,8 @@ def warper(
                 total.addcmul_(values, down[:, 1:] * across[:, :1])
         if hard:  # PIL truncates in float64. The margin keeps float32 from ending just below a whole number.
             total = total.add_(1e-3).clamp_(0, 255).to(dtype)
-            return torch.where(outside(places, bounded(places)), params[fill], total)
-        if edit.fill is not None:
+            return torch.where(outside(points, bounded(points)), params[fill], total)
+        if warp.fill is not None:
             across, down = (weights[0] + weights[1]).split(1, dim=1)
             total = (total - params[fill]) * (across * down) + params[fill]
         return total.add_(0.5).to(dtype) if dtype == torch.uint8 else total
@@ -57,7 +57,7 @@ def warper(
 
 
 def _weights(share: Tensor, interpolation: Interpolation) -> list[Tensor]:
-    """Of each tap. PIL's warps use the cubic convolution kernel with a = -1."""
+    """Return the weight of each tap. PIL's warps use the cubic convolution kernel with a = -1."""
     rest = 1 - share
     if interpolation == Interpolation.BILINEAR:
         return [rest, share]
@@ -65,17 +65,15 @@ def _weights(share: Tensor, interpolation: Interpolation) -> list[Tensor]:
     return [-both * rest, rest.addcmul(both, rest), share.addcmul(both, share), -both * share]
 
 
-def _locator(edit: Warp, sizes: np.ndarray, params: ParamBuffer) -> Callable[[], Tensor]:
-    """Makes each result pixel's place in the source. A degenerate matrix gives places outside it."""
-    exact = np.float32 if edit.grid else np.float64
-    numbers: np.ndarray = edit.numbers.astype(exact)
+def _locator(warp: Warp, sizes: np.ndarray, params: ParamBuffer) -> Callable[[], Tensor]:
+    """Return a function that finds each result pixel in the source, or outside if its matrix degenerates."""
+    exact = np.float32 if warp.grid else np.float64
+    numbers: np.ndarray = warp.numbers.astype(exact)
     matrices, sides, out_sides = numbers[:, :9].reshape(-1, 3, 3), numbers[:, 10:8:-1], numbers[:, :10:-1]
-    divides = edit.grid == Grid.PERSPECTIVE or (matrices[:, 2] != (0, 0, 1)).any()
-    finite = not (divides or edit.grid) and np.isfinite(matrices).all()
+    divides = warp.grid == Grid.PERSPECTIVE or (matrices[:, 2] != (0, 0, 1)).any()
+    finite = not (divides or warp.grid) and np.isfinite(matrices).all()
     terms = params.add(matrices[:, : 3 if divides else 2].transpose(2, 0, 1)[..., None, None])
-    origins = {Grid.NONE: 0 * sides, Grid.AFFINE: (1 - out_sides) / 2, Grid.PERSPECTIVE: 0 * sides + 0.5}[
-        edit.grid
-    ]
+    origins = (1 - out_sides) / 2 if warp.grid == Grid.AFFINE else 0 * sides + (0.5 if warp.grid else 0)
     height, width = sizes.max(axis=1)
     columns = params.add(origins[:, 0, None, None, None] + np.arange(width, dtype=exact))
     rows = params.add(origins[:, 1, None, None, None] + np.arange(height, dtype=exact)[:, None])
@@ -83,17 +81,16 @@ def _locator(edit: Warp, sizes: np.ndarray, params: ParamBuffer) -> Callable[[],
 
     def locate() -> Tensor:
         (across, down, shift), x, y = params[terms], params[columns], params[rows]
-        if edit.grid:
-            places = ((x * across).addcmul(y, down) if edit.fused else x * across + y * down) + shift
+        if warp.grid:
+            points = ((x * across).addcmul(y, down) if warp.fused else x * across + y * down) + shift
         else:
-            places = shift.addcmul(y, down).addcmul(x, across)
+            points = shift.addcmul(y, down).addcmul(x, across)
         if divides:
-            places = places[:, :2] / places[:, 2:]
-        if edit.grid:
+            points = points[:, :2] / points[:, 2:]
+        if warp.grid:
             offset, scale = params[to_pixels]
-            places = offset.addcmul(
-                (places - 1 if edit.grid == Grid.PERSPECTIVE else places) + 1, scale
-            ).round_()
-        return places if finite else places.nan_to_num_(-2, -2, -2)
+            centred = points - 1 if warp.grid == Grid.PERSPECTIVE else points
+            points = offset.addcmul(centred + 1, scale).round_()
+        return points if finite else points.nan_to_num_(-2, -2, -2)
 
     return locate
