@@ -12,7 +12,7 @@ from .pipeline import Pipeline
 
 
 class BatchFetcher:
-    """Runs on the calling thread, keyed by one draw from torch's global generator."""
+    """A maker of samples on the calling thread, keyed by one draw from torch's global generator."""
 
     def __init__(self) -> None:
         self._buffers = BufferPool()

@@ -1,12 +1,12 @@
-"""A lane whose value may be a bundle: an image with its masks, boxes and key points.
+"""A field whose value may be an image together with its masks, boxes and key points: its members.
 
 Each member goes through the same steps with the same draws. A draw is a hash, so members of one size get the
 same parameters without knowing of each other.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -15,50 +15,54 @@ from ..records.decode import Decoder
 from ..records.layout import Pick, ResultRef, Schema
 from ..transforms.lowering import Lowering
 from ..transforms.points import Points
-from ..transforms.registry import draws_by_size, rule_for
+from ..transforms.registry import bind_members, draws_by_size, rule_for
+from ..transforms.rule import Action, NoRule
 from ..transforms.specs import InputSpec, JointSpec, joint_spec_in
-from .field_batch import FieldBatch, Lowered, Progress
-from .targets import Masks, Moved, Stacks
+from .field_batch import FieldBatch, FieldState, LoweredSteps
+from .targets import MaskBatch, PackedMasks, PointsBatch
+
+#: What a schema's result refs and stored images stand for: a batch's fields, or one field's members.
+Fields = Mapping[int, FieldBatch | MaskBatch | PointsBatch]
 
 _CONTAINERS = "sequence", "mapping"
-#: Forms of what is neither a container nor a plain value.
+#: The tags of what is neither a container nor a plain value.
 _OBJECTS = "pil", "tensor", "typed", "array", "object"
 
 
-class _Opened(NamedTuple):
-    """Bundles taken apart."""
+class _Members(NamedTuple):
+    """A joint field, taken apart into its members."""
 
-    bundle: JointSpec
+    joint: JointSpec
     image: FieldBatch
-    #: For each target, its Stacks, or else its values.
-    targets: list[Any]
-    #: Makes a row's bundle again, from its members.
-    close: Callable[[int, list[Any]], Any]
-    #: If the bundles are still in the store: their form, with a hole for each member.
+    #: For each target, its masks, or else its boxes or key points.
+    targets: Sequence[PackedMasks | list[Any]]
+    #: Makes a row's value again, from its members.
+    rebuild: Callable[[int, list[Any]], Any]
+    #: If the values are still in the store: their schema, with a result ref for each member.
     schema: Schema | None = None
 
 
 @dataclass
 class JointFieldBatch(FieldBatch):
-    #: While kernels hold a bundle's members.
-    members: tuple[_Opened, dict[int, Any]] | None = None
+    #: Set while kernels hold the members.
+    members: tuple[_Members, Fields] | None = None
 
     def launch(self, runner: Runner) -> None:
         if self.finished or self.state.computed or self.lower(runner):
             super().launch(runner)
-        elif rule_for(self.route.steps[self.state.done].function) and (opened := self._open()):
-            self._launch_members(opened, runner)
+        elif rule_for(self.plan.steps[self.state.done].function) and (parts := self._split()):
+            self._launch_members(parts, runner)
 
     def values(self) -> list[Any]:
         if self.members:
-            (opened, members), self.members = self.members, None
+            (parts, members), self.members = self.members, None
             rows = zip(*(member.values() for member in members.values()), strict=True)
-            self.state.values = [opened.close(row, list(values)) for row, values in enumerate(rows)]
+            self.state.values = [parts.rebuild(row, list(values)) for row, values in enumerate(rows)]
             self.state.computed = False
         return super().values()
 
-    def part_at(self, path: tuple[Pick, ...]) -> tuple[Schema, dict[int, Any]] | None:
-        """The form of a part of the finished bundles, and the members that fill its holes."""
+    def part_at(self, path: tuple[Pick, ...]) -> tuple[Schema, Fields] | None:
+        """Return the schema of a part of the finished values, and the members that its result refs name."""
         if not self.members or (schema := self.members[0].schema) is None:
             return None
         for key, length in path:
@@ -69,92 +73,101 @@ class JointFieldBatch(FieldBatch):
             schema = schema.children[keys.index(key)]
         return schema, self.members[1]
 
-    def _open(self) -> _Opened | None:
+    def _split(self) -> _Members | None:
         if self.state.values is None:
-            if self.route.source.tag not in _CONTAINERS:
+            if self.plan.source.tag not in _CONTAINERS:
                 return None
-            if opened := self._open_stored():
-                return opened
+            if parts := self._split_stored():
+                return parts
         values = self.values()
         if not isinstance(values[0], tuple | list | dict):
             return None
         flat = [tree_flatten(value) for value in values]
         found = [joint_spec_in(leaves) for leaves, _ in flat]
-        places = [one[1] for one in found if one and found[0] and one[0] == found[0][0]]
-        if not found[0] or len(places) < len(values):
+        indices = [one[1] for one in found if one and found[0] and one[0] == found[0][0]]
+        if not found[0] or len(indices) < len(values):
             return None
-        image, *targets = zip(
-            *([leaves[n] for n in own] for (leaves, _), own in zip(flat, places, strict=True)), strict=True
-        )
+        by_row = [[leaves[n] for n in own] for (leaves, _), own in zip(flat, indices, strict=True)]
+        image, *targets = zip(*by_row, strict=True)
         if any(len({value.ndim for value in target}) > 1 for target in targets):
             return None
 
-        def close(row: int, members: list[Any]) -> Any:
-            leaves, spec = flat[row]
-            for place, member in zip(places[row], members, strict=True):
-                leaves[place] = member
-            return tree_unflatten(leaves, spec)
+        def rebuild(row: int, members: list[Any]) -> Any:
+            leaves, tree = flat[row]
+            for index, member in zip(indices[row], members, strict=True):
+                leaves[index] = member
+            return tree_unflatten(leaves, tree)
 
-        kinds = found[0][0].members[1:]
+        specs = found[0][0].members[1:]
         sources = [
-            Stacks.packed(t) if k.type == "mask" else list(t) for k, t in zip(kinds, targets, strict=True)
+            PackedMasks.packed(t) if k.type == "mask" else list(t)
+            for k, t in zip(specs, targets, strict=True)
         ]
-        lane = FieldBatch(self.route, self.rows, self.keys, Progress(self.state.done, list(image)))
-        return _Opened(found[0][0], lane, sources, close)
+        field = FieldBatch(self.plan, self.rows, self.keys, FieldState(self.state.done, list(image)))
+        return _Members(found[0][0], field, sources, rebuild)
 
-    def _open_stored(self) -> _Opened | None:
-        rows, objects = self.rows, list(_objects(self.route.source))
+    def _split_stored(self) -> _Members | None:
+        rows, objects = self.rows, list(_objects(self.plan.source))
         decoders = [Decoder.of_row(rows, row) for row in range(len(rows))]
         if not (found := joint_spec_in([decoders[0].read(node) for node in objects])):
             return None
-        nodes = [objects[place] for place in found[1]]
-        targets = [
-            Stacks.stored(rows, node) if kind.type == "mask" else [decoder.read(node) for decoder in decoders]
-            for kind, node in zip(found[0].members[1:], nodes[1:], strict=True)
-        ]
-        if any(target is None for target in targets):
-            return None
-        schema = _with_refs(self.route.source, nodes)
+        nodes = [objects[index] for index in found[1]]
+        targets: list[PackedMasks | list[Any]] = []
+        for spec, node in zip(found[0].members[1:], nodes[1:], strict=True):
+            target = (
+                PackedMasks.stored(rows, node) if spec.type == "mask" else [d.read(node) for d in decoders]
+            )
+            if target is None:
+                return None
+            targets.append(target)
+        schema = _with_refs(self.plan.source, nodes)
 
-        def close(row: int, members: list[Any]) -> Any:
+        def rebuild(row: int, members: list[Any]) -> Any:
             return Decoder.of_row(rows, row, lambda ref: members[ref.call]).read(schema)
 
-        return _Opened(
-            found[0],
-            FieldBatch(self.route._replace(source=nodes[0]), rows, self.keys),
-            targets,
-            close,
-            schema,
-        )
+        image = FieldBatch(self.plan._replace(source=nodes[0]), rows, self.keys)
+        return _Members(found[0], image, targets, rebuild, schema)
 
-    def _launch_members(self, opened: _Opened, runner: Runner) -> None:
-        image, (bundle, _, targets, *_) = opened.image, opened
+    def _launch_members(self, parts: _Members, runner: Runner) -> None:
+        image, (joint, _, targets, *_) = parts.image, parts
         if (source := image.source(runner)) is None:
             return
-        kind, images = source
-        batches = [Lowering(kind, images.sizes, images.planar), *map(_lowering, bundle.members[1:], targets)]
-        place = self.state.done
-        while actions := self.action(place, bundle._replace(members=tuple(b.kind for b in batches))):
+        spec, images = source
+        batches = [Lowering(spec, images.sizes, images.planar), *map(_lowering, joint.members[1:], targets)]
+        position = self.state.done
+        while actions := self._actions(position, joint._replace(members=tuple(b.spec for b in batches))):
             alike = all((batch.size == batches[0].size).all() for batch in batches)
-            if not alike and draws_by_size(self.route.steps[place].function):
+            if not alike and draws_by_size(self.plan.steps[position].function):
                 break
             for batch, action in zip(batches, actions, strict=True):
-                self.apply(action, batch, place)
-            place += 1
-        if place == self.state.done:
+                self.apply(action, batch, position)
+            position += 1
+        if position == self.state.done:
             return
-        image.start(Lowered.of(images, batches[0], place), runner)
-        last = place == len(self.route.steps) and opened.schema is not None
+        image.start(LoweredSteps.of(images, batches[0], position), runner)
+        last = position == len(self.plan.steps) and parts.schema is not None
         members = [
-            Moved(batch) if isinstance(batch, Points) else Masks(target, batch, runner, last)
+            MaskBatch(target, batch, runner, last)
+            if isinstance(target, PackedMasks)
+            else PointsBatch(cast(Points, batch))
             for batch, target in zip(batches[1:], targets, strict=True)
         ]
-        self.members = opened, dict(enumerate((image, *members)))
-        self.state = replace(self.state, done=place, values=None, computed=True)
+        self.members = parts, dict(enumerate((image, *members)))
+        self.state = replace(self.state, done=position, values=None, computed=True)
+
+    def _actions(self, position: int, spec: JointSpec) -> list[Action]:
+        """Return what the step at `position` does to each member, or [] where `action` gives None."""
+        steps = self.plan.steps
+        try:
+            return bind_members(steps[position].function, spec) if position < len(steps) else []
+        except NoRule:
+            return []
 
 
-def _lowering(kind: InputSpec, target: Any) -> Lowering:
-    return Lowering(kind, target.shapes[-2:], True) if kind.type == "mask" else Points(kind, list(target))
+def _lowering(spec: InputSpec, target: PackedMasks | list[Any]) -> Lowering:
+    if isinstance(target, PackedMasks):
+        return Lowering(spec, target.shapes[-2:], planar=True)
+    return Points(spec, list(target))
 
 
 def _objects(schema: Schema) -> Iterator[Schema]:

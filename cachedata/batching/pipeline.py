@@ -1,7 +1,6 @@
 """A dataset after its split: the plan, the store, and single samples from them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,18 +12,19 @@ from ..introspect.naming import name_samples, sample_error
 from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Store
 from ..runtime import rng
+from ..runtime.log import ignoring_errors
 from ..tracing.batches import reads_batches
 from ..tracing.plan import Plan, replay
 from ..transforms.batch_rng import combine
 from ..transforms.steps import Arguments, Chain, Step
-from .layout import Layout, layout_of
+from .batch_plan import BatchPlan, plan_batch
 from .partial import NO_RECORD, Made, PartialStore
 
 _MOST_REDRAWS = 100
 
 
 class Pipeline:
-    """With no store, the dataset could not be split, and every sample comes from the source."""
+    """A dataset's plan and store. With no store it could not be split, and samples come from the source."""
 
     def __init__(self, source: Any, plan: Plan, store: Store | None) -> None:
         self.source = source
@@ -34,11 +34,11 @@ class Pipeline:
         self.length = len(source)
         #: Whether batches come from the source's own `__getitems__`.
         self.reads_batches = store is None and reads_batches(source)
-        self._layouts: dict[int, Layout] = {}
+        self._batch_plans: dict[int, BatchPlan] = {}
 
     @cached_property
     def unbatched(self) -> "Pipeline":
-        """For a loader with no batch size, which never asks `__getitems__`."""
+        """This pipeline for a loader with no batch size, which never asks `__getitems__`."""
         single = Pipeline(self.source, self.plan, self.store)
         single.reads_batches = False
         return single
@@ -52,11 +52,11 @@ class Pipeline:
         codes = running([self.source], READING, steps)
         return catches(codes) or asks_for_none(codes)
 
-    def layout(self, schema_id: int) -> Layout:
+    def batch_plan(self, schema_id: int) -> BatchPlan:
         assert self.store is not None
-        if schema_id not in self._layouts:
-            self._layouts[schema_id] = layout_of(self.store.schemas[schema_id], self.plan)
-        return self._layouts[schema_id]
+        if schema_id not in self._batch_plans:
+            self._batch_plans[schema_id] = plan_batch(self.store.schemas[schema_id], self.plan)
+        return self._batch_plans[schema_id]
 
     @property
     def runs_python(self) -> bool:
@@ -64,16 +64,16 @@ class Pipeline:
         return self.store is None or any(any(cut.fallback_reasons[cut.at :]) for cut in self.plan.values())
 
     def make(self, indices: Any) -> Made | None:
-        """The records that a partial cache lacks for a batch."""
-        if self.partial is None or (places := self.places(indices)) is None:
+        """Compute the records that a partial cache lacks for a batch."""
+        if self.partial is None or (normalized := self.places(indices)) is None:
             return None
-        return self.partial.make(places)
+        return self.partial.make(normalized)
 
-    def store_for(self, places: np.ndarray | None, made: Made | None = None) -> Store | None:
-        """One that has these samples. Only a partial cache's can have some with the form NO_RECORD."""
-        if places is None:
+    def store_for(self, normalized: np.ndarray | None, made: Made | None = None) -> Store | None:
+        """Return a store with these samples. Only a partial cache's can give the schema id NO_RECORD."""
+        if normalized is None:
             return None
-        return self.partial.gather(places, made) if self.partial else self.store
+        return self.partial.gather(normalized, made) if self.partial else self.store
 
     @property
     def ends_in_kernels(self) -> bool:
@@ -82,29 +82,29 @@ class Pipeline:
         )
 
     def places(self, indices: Any) -> np.ndarray | None:
-        """Indices as int64 from 0. None if they are not whole numbers, which only the source understands."""
+        """Return indices as int64 from 0, or None for other keys, which only the source understands."""
         try:
-            places = np.array(indices)
+            normalized = np.array(indices)
         except ValueError:
             return None
-        if places.ndim != 1 or places.dtype.kind not in "iu":
+        if normalized.ndim != 1 or normalized.dtype.kind not in "iu":
             return None
-        places = places.astype(np.int64, copy=False)
-        low, high = places.min(), places.max()
+        normalized = normalized.astype(np.int64, copy=False)
+        low, high = normalized.min(), normalized.max()
         if low < -self.length or high >= self.length:
             wrong = high if high >= self.length else low
             raise IndexError(f"index {wrong} is out of range for a dataset of {self.length} samples")
-        return places % self.length if low < 0 else places
+        return normalized % self.length if low < 0 else normalized
 
     def sample(self, index: Any, store: Store | None = None) -> Any:
-        """The sample as the source gives it, drawing from the global generators as the source would.
+        """Return the sample as the source gives it, drawing from the global generators as it would.
 
         `store` is that of its batch, which has computed it already if it is beyond a budget.
         """
         return self._sample(index, store)[0]
 
     def retried(self, index: Any, seed: int, store: Store | None) -> Any:
-        """The source's answer to a sample that a live step has just refused in a batch.
+        """Return the source's answer to a sample that a live step has just refused in a batch.
 
         The source cannot repeat a batch's draws, and one new draw would turn a chance p of that answer into
         p squared. So this draws until the step refuses again.
@@ -117,19 +117,19 @@ class Pipeline:
         return sample
 
     def _sample(self, index: Any, store: Store | None) -> tuple[Any, bool]:
-        """The sample, and whether a live step refused it."""
-        places, chain = self.places([index]), _Noting()
-        rows = self._rows(places, store)
+        """Return the sample, and whether a live step refused it."""
+        normalized, chain = self.places([index]), _NoneTrackingChain()
+        rows = self._rows(normalized, store)
         start = rng.get_globals() if rows is not None and self.may_retry else None
         try:
             if rows is None:
                 return self.source[index], False
             sample = replay(rows.schema, partial(Decoder.of_row, rows, 0), self.plan, chain)
         except Exception as error:
-            if places is None or isinstance(error, Damaged):
+            if normalized is None or isinstance(error, Damaged):
                 raise
             if start is not None:
-                with suppress(Exception):
+                with ignoring_errors("asking the dataset itself for a sample that a live step refused"):
                     return self._from_source(index, start), True
             raise self.error(index, chain.blame(error), error) from error
         if start is None or not chain.gave_none:
@@ -139,18 +139,20 @@ class Pipeline:
         except Exception as error:
             raise self.error(index, None, error) from error
 
-    def _rows(self, places: Any, store: Store | None) -> RecordBatch | None:
-        store = self.store_for(places) if store is None or places is None else store
-        if store is None or (self.partial and store.schema_ids(places)[0] == NO_RECORD):
+    def _rows(self, normalized: np.ndarray | None, store: Store | None) -> RecordBatch | None:
+        if normalized is None:
             return None
-        return store.rows(places)
+        store = self.store_for(normalized) if store is None else store
+        if store is None or (self.partial and store.schema_ids(normalized)[0] == NO_RECORD):
+            return None
+        return store.rows(normalized)
 
     def _from_source(self, index: Any, start: tuple[Any, ...]) -> Any:
         rng.set_globals(start)
         return self.source[index]
 
     def batch(self, indices: Sequence[Any]) -> Any:
-        """What the source's `__getitems__` gives, which need not be a list."""
+        """Return what the source's `__getitems__` gives, which need not be a list."""
         try:
             return self.source.__getitems__(indices)
         except Exception as error:
@@ -161,7 +163,7 @@ class Pipeline:
         return sample_error(self.source, int(index), step, cause)
 
 
-class _Noting(Chain):
+class _NoneTrackingChain(Chain):
     gave_none = False
 
     def run(self, steps: Sequence[Step], arguments: Arguments) -> Any:

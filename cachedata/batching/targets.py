@@ -12,11 +12,11 @@ from ..kernels.runner import Runner
 from ..records.layout import RecordBatch, Schema
 from ..transforms.lowering import Lowering
 from ..transforms.points import Points
-from .run import Run
+from .kernel_launch import KernelLaunch
 
 
-class Stacks(NamedTuple):
-    """A mask for each sample, of any number of planes."""
+class PackedMasks(NamedTuple):
+    """A mask for each sample, of any number of planes, in one flat buffer."""
 
     data: torch.Tensor
     offsets: np.ndarray
@@ -24,7 +24,7 @@ class Stacks(NamedTuple):
     shapes: np.ndarray
 
     @classmethod
-    def stored(cls, rows: RecordBatch, schema: Schema) -> "Stacks | None":
+    def stored(cls, rows: RecordBatch, schema: Schema) -> "PackedMasks | None":
         tensor = schema.children[0]
         dtype, dimensions, interleaved = tensor.meta
         offsets, *shapes = rows.words[tensor.word : tensor.word + 1 + dimensions]
@@ -32,7 +32,7 @@ class Stacks(NamedTuple):
         return None if interleaved else cls(data, (rows.starts + offsets) // dtype.itemsize, np.array(shapes))
 
     @classmethod
-    def packed(cls, masks: Sequence[torch.Tensor]) -> "Stacks":
+    def packed(cls, masks: Sequence[torch.Tensor]) -> "PackedMasks":
         depth = max(mask.ndim for mask in masks)
         shapes = np.array([mask.shape for mask in masks], np.int64).reshape(-1, depth).T
         counts = shapes.prod(axis=0)
@@ -40,47 +40,48 @@ class Stacks(NamedTuple):
         return cls(torch.from_numpy(data), counts.cumsum() - counts, shapes)
 
 
-class Masks:
-    """Each plane is an image to the kernels, with its sample's parameters."""
+class MaskBatch:
+    """A batch of masks in the kernels. Each plane is an image to them, with its sample's parameters."""
 
-    def __init__(self, stacks: Stacks, batch: Lowering, runner: Runner, last: bool) -> None:
-        self._shapes, self._plain = np.vstack((stacks.shapes[:-2], batch.size)), batch.kind.type == "plain"
-        self._dtype, counts = batch.kind.dtype, stacks.shapes[:-2].prod(axis=0)
+    def __init__(self, masks: PackedMasks, batch: Lowering, runner: Runner, last: bool) -> None:
+        self._shapes, self._plain = np.vstack((masks.shapes[:-2], batch.size)), batch.spec.type == "plain"
+        self._dtype, counts = batch.spec.dtype, masks.shapes[:-2].prod(axis=0)
         owners = np.arange(len(counts)).repeat(counts)
-        sizes, planes = (
-            stacks.shapes[-2:, owners],
-            np.arange(len(owners)) - (counts.cumsum() - counts)[owners],
-        )
-        source = Images(stacks.data, stacks.offsets[owners] + planes * sizes[0] * sizes[1], sizes, 1, True)
+        sizes = masks.shapes[-2:, owners]
+        planes = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+        source = Images(masks.data, masks.offsets[owners] + planes * sizes[0] * sizes[1], sizes, 1, True)
         leading = len(counts), *self._shapes[:-2, 0].tolist()
-        self._recipe = PendingImages(source, [work.part(owners) for work in batch.passes()], leading)
-        self._stacks = bool(common_size(self._shapes) and self._shapes.all())
-        self._run = (
-            Run(self._recipe, runner, last and self._stacks and runner.defers) if len(owners) else None
-        )
+        self._pending = PendingImages(source, [work.part(owners) for work in batch.passes()], leading)
+        self._can_stack = bool(common_size(self._shapes) and self._shapes.all())
+        defer = last and self._can_stack and runner.defers
+        self._launch = KernelLaunch(self._pending, runner, defer) if len(owners) else None
         self._values: list[Any] | None = None
         self._taken = False
 
     def stacked(self) -> torch.Tensor | PendingImages | None:
-        if self._run is None or not self._stacks or self._taken:
+        if self._launch is None or not self._can_stack or self._taken:
             return None
         self._taken = True
-        return self._run.deferred or self._run.output().data.view(self._recipe.shape)
+        return self._launch.deferred or self._launch.output().data.view(self._pending.shape)
 
     def values(self) -> list[Any]:
         if self._values is None:
-            data = self._run.output().data if self._run else torch.empty(0, dtype=self._dtype, device="cpu")
+            data = (
+                self._launch.output().data
+                if self._launch
+                else torch.empty(0, dtype=self._dtype, device="cpu")
+            )
             parts = zip(data.split(self._shapes.prod(axis=0).tolist()), self._shapes.T.tolist(), strict=True)
             masks = [part.view(shape) for part, shape in parts]
             self._values = masks if self._plain else [mask.as_subclass(tv_tensors.Mask) for mask in masks]
         return self._values
 
 
-class Moved:
+class PointsBatch:
     """Boxes or key points, which their rules have moved already."""
 
     def __init__(self, batch: Points) -> None:
-        plain = batch.kind.type == "plain"
+        plain = batch.spec.type == "plain"
         self._values = [value.as_subclass(torch.Tensor) for value in batch.values] if plain else batch.values
 
     def stacked(self) -> None:

@@ -4,7 +4,7 @@ So a draw depends on nothing that ran before it, and no generator's state is sha
 """
 
 import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,12 @@ _ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uin
 
 
 def combine(*parts: int | str) -> int:
-    """One 63-bit key from several."""
+    """Hash several parts into one 63-bit key."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 def sample_keys(key: int, position: int, indices: np.ndarray) -> np.ndarray:
-    """A key for each sample of a batch whose first sample is at `position` in its epoch."""
+    """Return a key for each sample of a batch whose first sample is at `position` in its epoch."""
     positions = np.arange(position, position + len(indices), dtype=np.uint64)
     return positions * _POSITION + indices.astype(np.uint64) * _INDEX + np.uint64(key)
 
@@ -31,37 +31,37 @@ class BatchRNG(NamedTuple):
     stream: int
 
     def uniform(self, count: int) -> np.ndarray:
-        """float64 [count, batch], in [0, 1)."""
+        """Return float64 [count, batch], in [0, 1)."""
         return (self._bits(count) >> np.uint64(11)).view(np.int64) * 2.0**-53
 
     def of(self, *name: int | str) -> "BatchRNG":
         return BatchRNG(self.keys, combine(self.stream, *name))
 
-    def chance(self, p: Any) -> np.ndarray:
+    def chance(self, p: float | np.ndarray) -> np.ndarray:
         return self.uniform(1)[0] < p
 
-    def between(self, low: Any, high: Any) -> np.ndarray:
-        """Rounded to float32, as torch's are."""
+    def between(self, low: float | np.ndarray, high: float | np.ndarray) -> np.ndarray:
+        """Return uniform numbers, rounded to float32 as torch's are."""
         return (low + (high - low) * self.uniform(1)[0]).astype(np.float32).astype(np.float64)
 
     def normal(self) -> np.ndarray:
-        """By Box and Muller's method."""
+        """Return standard normal numbers, by Box and Muller's method."""
         radial, turn = self.uniform(2)
         return np.sqrt(-2 * np.log1p(-radial)) * np.cos(2 * np.pi * turn)
 
-    def below(self, count: Any) -> np.ndarray:
+    def below(self, count: int | np.ndarray) -> np.ndarray:
         return (self.uniform(1)[0] * count).astype(np.int64)
 
     def order(self, count: int) -> np.ndarray:
-        """[count, batch]: each column is a permutation."""
+        """Return [count, batch], in which each column is a permutation."""
         return self.uniform(count).argsort(axis=0, kind="stable")
 
     def noise_keys(self) -> np.ndarray:
-        """[2, batch], of 32 bits."""
+        """Return [2, batch] keys of 32 bits."""
         return self._bits(2) >> np.uint64(32)
 
     def seeds(self) -> list[int]:
-        """For each sample, a seed for the global generators."""
+        """Return a seed for the global generators for each sample."""
         return (self._bits(1)[0] >> np.uint64(1)).tolist()
 
     def _bits(self, count: int) -> np.ndarray:

@@ -24,7 +24,7 @@ from .specs import InputSpec
 
 
 class BadSample(ValueError):
-    """A step cannot be applied to the sample in `row`. Torchvision would have raised too."""
+    """The error of a step that cannot take the sample in `row`. Torchvision would have raised too."""
 
     def __init__(self, row: int, message: str) -> None:
         super().__init__(message)
@@ -32,7 +32,7 @@ class BadSample(ValueError):
 
 
 @dataclass
-class _Draft:
+class _OpenWindow:
     """A window that steps are still being folded into."""
 
     start: np.ndarray
@@ -55,8 +55,8 @@ class _Draft:
 class Lowering:
     """A batch on its way through the rules. Arguments are [2, batch] arrays, or broadcast to that."""
 
-    def __init__(self, kind: InputSpec, sizes: np.ndarray, planar: bool) -> None:
-        self.kind = kind
+    def __init__(self, spec: InputSpec, sizes: np.ndarray, planar: bool) -> None:
+        self.spec = spec
         #: For each sample, the highest Border that it has really been given.
         self.borders = np.zeros(sizes.shape[1], np.int64)
         self._planar = planar
@@ -71,7 +71,7 @@ class Lowering:
 
     @contextmanager
     def only(self, chosen: np.ndarray) -> Iterator[None]:
-        """Makes the block's steps pass the other samples by.
+        """Apply the block's steps to the chosen samples only.
 
         The steps run even if no sample is left. Where the passes end can show in the last bit of a
         resampling, and that must not depend on what the rest of the batch drew.
@@ -83,25 +83,26 @@ class Lowering:
             self._chosen = outer
 
     def among(self, chosen: np.ndarray | bool = True) -> np.ndarray:
+        """Return which of the chosen samples the enclosing `only` blocks leave."""
         return chosen & (np.ones(len(self.borders), bool) if self._chosen is None else self._chosen)
 
-    def _unless_passed(self, value: np.ndarray, otherwise: np.ndarray | int) -> np.ndarray:
+    def _where_chosen(self, value: np.ndarray, otherwise: np.ndarray | int) -> np.ndarray:
         return value if self._chosen is None else np.where(self._chosen, value, otherwise)
 
     def require(self, ok: np.ndarray, problem: str) -> None:
-        """`problem` is a message in which {size} stands for the size of the first image that is not `ok`."""
-        if not (ok := self._unless_passed(ok, True)).all():
+        """Raise BadSample for the first image that is not `ok`. In `problem`, {size} stands for its size."""
+        if not (ok := self._where_chosen(ok, True)).all():
             row = int(np.broadcast_to(ok, self.size.shape).all(axis=0).argmin())
             raise BadSample(row, problem.replace("{size}", "{}x{}".format(*self.size[:, row])))
 
     def crop(self, corner: np.ndarray, size: np.ndarray) -> None:
-        """The crop must lie within the image."""
+        """Crop to a box, which must lie within the image."""
         window = self._window
-        window.origin = window.origin + window.step * self._unless_passed(corner, 0)
-        window.size = self._zeros + self._unless_passed(size, window.size)
+        window.origin = window.origin + window.step * self._where_chosen(corner, 0)
+        window.size = self._zeros + self._where_chosen(size, window.size)
 
     def flip(self, axis: int, chosen: np.ndarray) -> None:
-        window, chosen = self._window, self._unless_passed(chosen, False)
+        window, chosen = self._window, self._where_chosen(chosen, False)
         window.origin, window.step = window.origin.copy(), window.step.copy()
         window.origin[axis] += chosen * window.step[axis] * (window.size[axis] - 1)
         window.step[axis] *= 1 - 2 * chosen
@@ -110,7 +111,7 @@ class Lowering:
         self.require(self.size > 0, "an empty image ({size}) cannot be padded")
         if self._window.filter or self._window.border:
             self.flush()
-        window, before, after = self._tighten(), self._unless_passed(before, 0), self._unless_passed(after, 0)
+        window, before, after = self._tighten(), self._where_chosen(before, 0), self._where_chosen(after, 0)
         window.origin = window.origin - window.step * before
         window.size = window.size + (before + after)
         window.border = border
@@ -125,13 +126,13 @@ class Lowering:
         if self._window.filter or self._window.border or self._window.finish or flipped:
             self.flush()
         window = self._tighten()
-        window.scaled = window.size = self._zeros + self._unless_passed(size, window.size)
+        window.scaled = window.size = self._zeros + self._where_chosen(size, window.size)
         window.origin = np.where(window.step < 0, window.size - 1, 0)
         window.filter = filter
 
     def convert(self, dtype: torch.dtype, scaling: Scaling) -> None:
-        if dtype != self.kind.dtype:
-            self.kind = self.kind._replace(dtype=dtype)
+        if dtype != self.spec.dtype:
+            self.spec = self.spec._replace(dtype=dtype)
             self._window.dtype = dtype
             self.apply(Convert(dtype, scaling))
 
@@ -140,55 +141,56 @@ class Lowering:
         window.finish += (operation,)
         window.fill = window.fill and window.fill.then(operation)
 
-    def edit(self, edit: InPlaceOp) -> None:
-        edit = edit if self._chosen is None else edit.among(self._chosen)
-        self._settle()
-        if not edit.chosen.any():
+    def edit(self, op: InPlaceOp) -> None:
+        """Add an in-place op."""
+        op = op if self._chosen is None else op.among(self._chosen)
+        self._materialize()
+        if not op.chosen.any():
             return
         last = self._done[-1]
-        if isinstance(edit, Colour) and isinstance(last, Colour) and last.backend == edit.backend:
-            self._done[-1] = last.then(edit)
+        if isinstance(op, Colour) and isinstance(last, Colour) and last.backend == op.backend:
+            self._done[-1] = last.then(op)
         else:
-            self._done.append(edit)
+            self._done.append(op)
 
     def pick_channels(self, picks: np.ndarray) -> None:
-        """`picks` is [channels, batch], or broadcasts to that."""
-        self._settle()
-        picks = self._unless_passed(picks + self._zeros[0], np.arange(len(picks))[:, None])
+        """Reorder, drop or repeat channels. `picks` is [channels, batch], or broadcasts to that."""
+        self._materialize()
+        picks = self._where_chosen(picks + self._zeros[0], np.arange(len(picks))[:, None])
         self._done.append(Planes(picks.T))
-        self.kind = self.kind._replace(channels=len(picks))
+        self.spec = self.spec._replace(channels=len(picks))
 
     def forget_info(self, chosen: np.ndarray | bool = True) -> None:
-        """For a step that makes a new PIL image, without the old one's `info`, as a mirrored border does."""
-        if self.kind.type == "pil":
+        """Note that a step makes a new PIL image without the old one's `info`, as a mirrored border does."""
+        if self.spec.type == "pil":
             self.borders = np.maximum(self.borders, Border.SYMMETRIC * self.among(chosen))
 
-    def _settle(self) -> None:
-        """Gives the images, as they are now, planar memory of their own."""
-        if not self._is_settled(planar=True):
+    def _materialize(self) -> None:
+        """Give the images, as they are now, planar memory of their own."""
+        if not self._is_materialized(planar=True):
             self._planar = True
             self.flush()
 
-    def _is_settled(self, planar: bool) -> bool:
+    def _is_materialized(self, planar: bool) -> bool:
         untouched = self._window.origin is self._zeros and not self._window.finish
         return untouched and bool(self._done) and self._planar == planar
 
     def flush(self) -> None:
-        """Ends the current pass; what follows reads its output."""
+        """End the current pass; what follows reads its output."""
         self._planar = self._planar or bool(self._window.finish)
         self._done.append(self._window.closed(self._planar))
         self._open(self.size)
 
     def passes(self) -> list[Pass]:
-        planar = self.kind.type not in ("pil", "array")
-        return self._done if self._is_settled(planar) else [*self._done, self._window.closed(planar)]
+        planar = self.spec.type not in ("pil", "array")
+        return self._done if self._is_materialized(planar) else [*self._done, self._window.closed(planar)]
 
     def _open(self, sizes: np.ndarray) -> None:
         self._zeros = zeros = np.zeros(sizes.shape, np.int64)
-        self._window = _Draft(zeros, sizes, sizes, zeros, zeros + 1, sizes, self.kind.dtype)
+        self._window = _OpenWindow(zeros, sizes, sizes, zeros, zeros + 1, sizes, self.spec.dtype)
 
-    def _tighten(self) -> _Draft:
-        """Shrinks the box to what is in view: borders and filters must not see what was cropped away."""
+    def _tighten(self) -> _OpenWindow:
+        """Shrink the box to what is in view: borders and filters must not see what was cropped away."""
         window = self._window
         if window.origin is not self._zeros:
             origin = (window.step < 0) * (window.size - 1)

@@ -17,12 +17,12 @@ from .specs import InputSpec
 
 
 class Points(Lowering):
-    def __init__(self, kind: InputSpec, values: list[Any]) -> None:
+    def __init__(self, spec: InputSpec, values: list[Any]) -> None:
         self.values = values
-        super().__init__(kind, self._canvases(), planar=True)
+        super().__init__(spec, self._canvases(), planar=True)
 
     def call(self, function: Callable[..., Any], **arguments: Any) -> None:
-        """An array among the arguments has the samples along its last axis."""
+        """Call a function on each chosen sample. An array argument has the samples along its last axis."""
         count = len(self.values)
         each = {
             name: np.broadcast_to(value, (*value.shape[:-1], count)).T.tolist()
@@ -51,7 +51,7 @@ class Points(Lowering):
         self.call(F.resize, size=size)
 
     def convert(self, dtype: torch.dtype, scaling: Scaling) -> None:
-        self.kind = self.kind._replace(dtype=dtype)
+        self.spec = self.spec._replace(dtype=dtype)
         self.call(F.to_dtype, dtype=dtype)
 
     def _canvases(self) -> np.ndarray:

@@ -15,13 +15,13 @@ from .rules.settings import require_image
 from .specs import InputSpec, JointSpec
 
 
-def _container(step: Any, kind: InputSpec) -> Action:
-    require_image(kind)
+def _container(step: Any, spec: InputSpec) -> Action:
+    require_image(spec)
     actions = []
     for child in children(step):
         try:
-            actions.append(bind(child, kind))
-            if not _required_rule(child).keeps_spec(child, kind) and not kind.is_target:
+            actions.append(bind(child, spec))
+            if not _required_rule(child).keeps_spec(child, spec) and not spec.is_target:
                 raise NoRule("it converts or normalizes, which all samples of a batch must do alike")
         except NoRule as reason:
             raise NoRule(f"it holds {type(child).__name__}: {reason}") from None
@@ -108,37 +108,40 @@ def copies_pil(step: Any) -> bool:
 
 
 def draws_by_size(step: Any) -> bool:
-    """Whether the members of a bundle get the same parameters from it only if they are of one size."""
+    """Whether an image and its targets get the same parameters from it only if they are of one size."""
     rule = RULES.get(type(step))
     return rule is not None and rule.targets and rule.keeps_spec is not never
 
 
 def works_in_place(step: Any) -> bool:
-    """For a step that has a rule."""
-    return (
-        any(map(works_in_place, children(step)))
-        if type(step) in CONTAINERS
-        else getattr(step, "inplace", False)
-    )
+    """Whether a step that has a rule writes into its input."""
+    if type(step) in CONTAINERS:
+        return any(map(works_in_place, children(step)))
+    return getattr(step, "inplace", False)
 
 
-def bind(step: Any, kind: InputSpec | JointSpec | None) -> Any:
-    """What `step` does to a batch of `kind`: an Action, or a list with one for each member of a bundle.
+def bind(step: Any, spec: InputSpec | JointSpec | None) -> Action:
+    """Return what `step` does to a batch of such inputs. Raise NoRule unless a rule covers that exactly.
 
-    Raises NoRule unless a rule covers that exactly.
+    For a JointSpec, every member must be covered, and the action is the image's.
     """
     rule = _required_rule(step)
-    if isinstance(kind, JointSpec):
-        if kind.members[0].type == "tensor" and not kind.image_leads:
-            raise NoRule("its image is a plain tensor, and not the first")
-        if not _is_all_v2(step):
-            raise NoRule("a step that is not v2's is given more than an image")
-        return [bind(step, member) for member in kind.members]
-    if kind is None or kind.channels == 0:
+    if isinstance(spec, JointSpec):
+        return bind_members(step, spec)[0]
+    if spec is None or spec.channels == 0:
         raise NoRule("the kernels do not take its input")
-    if kind.type == "image" and not is_v2(step) and type(step) not in CONTAINERS:
+    if spec.type == "image" and not is_v2(step) and type(step) not in CONTAINERS:
         raise NoRule("a v1 step is given a tv_tensors.Image")
-    return nothing if kind.type == "plain" or (kind.is_target and not rule.targets) else rule.bind(step, kind)
+    return nothing if spec.type == "plain" or (spec.is_target and not rule.targets) else rule.bind(step, spec)
+
+
+def bind_members(step: Any, spec: JointSpec) -> list[Action]:
+    """Return what `step` does to an image and to each of its targets, or raise NoRule."""
+    if spec.members[0].type == "tensor" and not spec.image_leads:
+        raise NoRule("its image is a plain tensor, and not the first")
+    if not _is_all_v2(step):
+        raise NoRule("a step that is not v2's is given more than an image")
+    return [bind(step, member) for member in spec.members]
 
 
 def _is_all_v2(step: Any) -> bool:

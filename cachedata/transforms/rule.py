@@ -13,13 +13,13 @@ Action = Callable[[Lowering, BatchRNG], None]
 
 
 class NoRule(Exception):
-    """The step must run as written. The message says why, for `explain()`."""
+    """Raised for a step that must run as written. The message says why, for `explain()`."""
 
 
 class Rule(NamedTuple):
     #: The exact classes that it covers: a subclass may compute something else. An adapter has their names.
     classes: tuple[type, ...]
-    #: Reads a step's settings, and either raises NoRule or returns what to do to a batch of that kind.
+    #: Reads a step's settings, and either raises NoRule or returns what to do to a batch of such inputs.
     bind: Callable[[Any, InputSpec], Action]
     #: Whether it costs next to nothing inside a pass that is made anyway.
     free: bool = False
@@ -27,16 +27,16 @@ class Rule(NamedTuple):
     targets: bool = False
     #: Whether its result never shares memory with a PIL image that it is given.
     copies_pil: bool = False
-    #: Whether it leaves an image of this kind one of the same kind, so that some samples may skip it.
-    keeps_spec: Callable[[Any, InputSpec], bool] = lambda step, kind: True
+    #: Whether it leaves the spec of such an image as it is, so that some samples may skip it.
+    keeps_spec: Callable[[Any, InputSpec], bool] = lambda step, spec: True
 
 
-def never(step: Any, kind: InputSpec) -> bool:
+def never(step: Any, spec: InputSpec) -> bool:
     return False
 
 
-def nothing(batch: Lowering, draws: BatchRNG) -> None:
-    """The action of a step that passes its input through."""
+def nothing(batch: Lowering, rng: BatchRNG) -> None:
+    """Pass the batch through."""
 
 
 def is_v2(step: Any) -> bool:
@@ -44,8 +44,8 @@ def is_v2(step: Any) -> bool:
 
 
 def sometimes(p: float, action: Action) -> Action:
-    def maybe(batch: Lowering, draws: BatchRNG) -> None:
-        with batch.only(draws.of("applies").chance(float(p))):
-            action(batch, draws)
+    def maybe(batch: Lowering, rng: BatchRNG) -> None:
+        with batch.only(rng.of("applies").chance(float(p))):
+            action(batch, rng)
 
     return maybe

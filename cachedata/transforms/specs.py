@@ -78,7 +78,7 @@ def target_spec(cls: type, dtype: torch.dtype, dimensions: int) -> InputSpec | N
 
 
 def spec_of(value: Any) -> InputSpec | JointSpec | None:
-    """None for anything that the kernels do not take."""
+    """Describe a step's input. Return None for anything that the kernels do not take."""
     if not isinstance(value, tuple | list | dict):
         return _image_spec(value)
     found = joint_spec_in(tree_leaves(value))
@@ -86,16 +86,16 @@ def spec_of(value: Any) -> InputSpec | JointSpec | None:
 
 
 def joint_spec_in(leaves: list[Any]) -> tuple[JointSpec, list[int]] | None:
-    """And which of the leaves its members are."""
+    """Return the spec of an image with its targets, and their indices among the leaves."""
     if (found := torchvision_image(leaves)) is None:
         return None
     image, targets, image_leads = found
-    kinds = [_image_spec(leaves[image])]
+    specs = [_image_spec(leaves[image])]
     for leaf in map(leaves.__getitem__, targets):
         usable = isinstance(leaf, torch.Tensor) and leaf.is_cpu and not leaf.requires_grad
-        kinds.append(target_spec(type(leaf), leaf.dtype, leaf.ndim) if usable else None)
-    members = tuple(filter(None, kinds))
-    return (JointSpec(members, image_leads), [image, *targets]) if len(members) == len(kinds) else None
+        specs.append(target_spec(type(leaf), leaf.dtype, leaf.ndim) if usable else None)
+    members = tuple(filter(None, specs))
+    return (JointSpec(members, image_leads), [image, *targets]) if len(members) == len(specs) else None
 
 
 def _image_spec(value: Any) -> InputSpec | None:
@@ -109,5 +109,5 @@ def _image_spec(value: Any) -> InputSpec | None:
 
 
 def common_spec(values: list[Any]) -> InputSpec | None:
-    kinds = set(map(_image_spec, values))
-    return kinds.pop() if len(kinds) == 1 else None
+    specs = set(map(_image_spec, values))
+    return specs.pop() if len(specs) == 1 else None

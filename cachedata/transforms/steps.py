@@ -37,12 +37,12 @@ class Arguments(NamedTuple):
 
     @property
     def joint(self) -> bool:
-        """Anything but one positional argument, as in `transforms(image, target)`."""
+        """Whether these are anything but one positional argument, as in `transforms(image, target)`."""
         return len(self.args) != 1 or bool(self.kwargs)
 
 
 def steps_of(transform: Any, joint: bool = False) -> tuple[Step, ...]:
-    """The steps that a call would run. A step's own mark beats its container's."""
+    """Return the steps that a call would run. A step's own mark beats its container's."""
     steps = list(_flattened(transform, None, joint))
     return (*steps[:-1], *(last._replace(passes="") for last in steps[-1:]))
 
@@ -77,7 +77,7 @@ def _parts(transform: Any, joint: bool) -> Sequence[Any] | None:
 
 
 class Chain:
-    """Runs steps in order. An exception passes through as it is, and `blame` says whose it was."""
+    """A runner of steps, in order. An exception passes through as it is, and `blame` says whose it was."""
 
     def __init__(self) -> None:
         self._failure: tuple[BaseException, str] | None = None

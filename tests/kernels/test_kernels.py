@@ -56,7 +56,7 @@ WAYS = ON_CPU[:1]
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.cuda)])
 def kernels(request, monkeypatch):
-    """Makes `by_kernels` take every way. They share a build, which costs more than they do."""
+    """Make `by_kernels` take every way. They share a build, which costs more than they do."""
     if not os.environ.get("NUMBA_BOUNDSCHECK"):
         monkeypatch.setitem(globals(), "WAYS", ON_CPU if request.param == "cpu" else ON_GPU)
 
@@ -118,7 +118,8 @@ def check_if_valid(steps, items, tolerance=0):
 @st.composite
 def batches(draw, kinds=("pil", "chw", "hwc", "float"), alpha=True):
     kind = draw(st.sampled_from(kinds))
-    channels = draw(st.sampled_from([1, 3, 3] + [2, 4] * (alpha or kind != "pil") + [5] * (kind != "pil")))
+    more = [2, 4, 5] if kind != "pil" else [2, 4] if alpha else []
+    channels = draw(st.sampled_from([1, 3, 3, *more]))
     if FEW_KINDS:
         kind, channels = {"hwc": "pil", "float": "chw"}.get(kind, kind), 3
     side = st.integers(5, 40)
@@ -350,20 +351,8 @@ def test_loops_with_bounds_checks(tmp_path):
     tests = Path(__file__).parents[1]
     files = __file__, tests / "loader" / "test_formats.py", tests / "transforms" / "test_contract.py"
     chosen = "moves or 512 or overflows or boxes_hold or overrun or (pixels and v2 and not AutoA)"
-    result = run_python(
-        "-m",
-        "pytest",
-        "-qx",
-        "-p",
-        "no:cacheprovider",
-        *files,
-        "-k",
-        chosen,
-        "-m",
-        "not cuda",
-        timeout=600,
-        **checked,
-    )
+    options = "-qx", "-p", "no:cacheprovider", "-k", chosen, "-m", "not cuda"
+    result = run_python("-m", "pytest", *options, *files, timeout=600, **checked)
     assert result.returncode == 0, result.stdout
     assert "skipped" not in result.stdout
 

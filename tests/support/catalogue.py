@@ -168,28 +168,22 @@ class Numbers:
     def order(self, sample, count):
         return np.random.default_rng(sample).permutation(count)
 
-    def each(self, draws, *range):
-        return np.array(
-            [
-                self(*row)
-                for row in zip(
-                    draws.keys.tolist(), *np.broadcast_arrays(*range, draws.keys)[:-1], strict=True
-                )
-            ]
-        )
+    def each(self, rng, *range):
+        ends = np.broadcast_arrays(*range, rng.keys)[:-1]
+        return np.array([self(*row) for row in zip(rng.keys.tolist(), *ends, strict=True)])
 
     def ours(self):
         """The key of a sample must be its number."""
 
-        def between(draws, low, high):
-            return np.float32(low + (high - low) * self.each(draws, low, high)).astype(float)
+        def between(rng, low, high):
+            return np.float32(low + (high - low) * self.each(rng, low, high)).astype(float)
 
         return patch.multiple(
             BatchRNG,
-            uniform=lambda draws, count: np.tile(self.each(draws), (count, 1)),
+            uniform=lambda rng, count: np.tile(self.each(rng), (count, 1)),
             between=between,
-            below=lambda draws, count: (self.each(draws, count) * count).astype(np.int64),
-            order=lambda draws, count: np.transpose([self.order(key, count) for key in draws.keys.tolist()]),
+            below=lambda rng, count: (self.each(rng, count) * count).astype(np.int64),
+            order=lambda rng, count: np.transpose([self.order(key, count) for key in rng.keys.tolist()]),
         )
 
     @contextmanager

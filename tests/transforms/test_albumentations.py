@@ -43,7 +43,7 @@ def test_each_sample_is_one_that_the_package_gives(A, backend, tmp_path):
         return annotated(A, [A.Resize(20, 24), A.CenterCrop(18, 14), A.HorizontalFlip(), A.Normalize()])
 
     path = None if backend == "memory" else tmp_path
-    cached, truth = cache(make(), backend=backend, path=path, num_workers=2 * (backend == "memory")), make()
+    cached, truth = cache(make(), backend=backend, path=path, num_workers=0 if path else 2), make()
     assert cached.explain().cached == ["Resize", "CenterCrop"]
     assert cached.explain().live == ["HorizontalFlip", "Normalize"]
     matches = 0

@@ -55,11 +55,11 @@ def launch(monkeypatch):
     def run(step, items, keys, kernels="numba"):
         variable, launch = SETS[kernels]
         monkeypatch.setenv("CACHEDATA_KERNELS", variable)
-        kind, runner = common_spec(items), Runner(BufferPool())
-        action, images = bind(step, kind), pack(items, kind, runner)
-        batch = Lowering(kind, images.sizes, images.planar)
+        spec, runner = common_spec(items), Runner(BufferPool())
+        action, images = bind(step, spec), pack(items, spec, runner)
+        batch = Lowering(spec, images.sizes, images.planar)
         action(batch, BatchRNG(keys, 0))
-        return unpack(launch(runner, images, batch.passes())[0], batch.kind, ())
+        return unpack(launch(runner, images, batch.passes())[0], batch.spec, ())
 
     return run
 
@@ -145,9 +145,8 @@ def test_pixels(launch, sets, case, module):
 def is_excused(step, items):
     """Whether torchvision refuses these items or hands them back, or PIL would weight them by alpha."""
     try:
-        return {step(item) is item for item in items * 10} == {True} or getattr(
-            items[0], "mode", ""
-        ) == "RGBA"
+        hands_back = {step(item) is item for item in items * 10} == {True}
+        return hands_back or getattr(items[0], "mode", "") == "RGBA"
     except Exception:
         return True
 
@@ -200,9 +199,9 @@ def features(images):
         alike[image.shape][number] = image.ravel()
     for shape, group in alike.items():
         weights = WEIGHTS[:, : shape[0], : shape[1], : shape[2]].reshape(len(WEIGHTS), -1)
-        flat, places = np.array([*group.values()]), [*group]
-        rows[places, :3], rows[places, 3:6] = shape, np.einsum("ij,kj->ik", flat, weights)
-        rows[places, 6], rows[places, 7] = flat.mean(axis=1) * 9, flat.std(axis=1) * 9
+        flat, numbers = np.array([*group.values()]), [*group]
+        rows[numbers, :3], rows[numbers, 3:6] = shape, np.einsum("ij,kj->ik", flat, weights)
+        rows[numbers, 6], rows[numbers, 7] = flat.mean(axis=1) * 9, flat.std(axis=1) * 9
     return rows
 
 

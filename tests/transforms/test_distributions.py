@@ -90,8 +90,8 @@ def test_draws_are_independent_across_steps_samples_and_epochs():
     draws = torch.column_stack([corner, flips]).numpy()
     first = draws[:COUNT]
     columns = np.column_stack([first, draws[COUNT:], np.roll(first, 1, 0), np.roll(first, 500, 0)]).T
-    for place, one in enumerate(columns[:4]):
-        for other in columns[place + 1 :]:
+    for index, one in enumerate(columns[:4]):
+        for other in columns[index + 1 :]:
             assert stats.chi2_contingency(stats.contingency.crosstab(one, other).count).pvalue > UNLIKELY
 
 

@@ -30,7 +30,7 @@ class Adapter(NamedTuple):
 
 
 class WrappedStep:
-    """Calls a library's step in another way than the dataset would, such as with other generators."""
+    """A library's step, called in another way than the dataset would, such as with other generators."""
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
@@ -58,7 +58,7 @@ def _adapter(library: str) -> Adapter:
 
 
 def require_tested(functions: Iterable[Any], checksums: Collection[int]) -> None:
-    """Raises NoRule unless the functions' source is one that the rule was tested against.
+    """Raise NoRule unless the functions' source is one that the rule was tested against.
 
     So a release that changes them runs as written, and so does a function that the user has patched.
     """

@@ -51,7 +51,7 @@ def _can_be_cut(compose: Any, package: Any) -> bool:
 
 
 class Reseeded(WrappedStep):
-    """Draws one number from torch if the transform draws at all. So a constant one is seen to be constant."""
+    """A step that takes a seed from torch only if it draws at all, so a constant one looks constant."""
 
     def __call__(self, *args: Any, **data: Any) -> Any:
         transform = self.transform
@@ -103,7 +103,7 @@ class _Part(Reseeded):
         return given, shapes
 
     def _end(self, data: dict[str, Any], given: dict[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
-        """The Compose keeps the types and labels of its latest input, so it is shown this sample's again."""
+        """Postprocess. The Compose keeps the types and labels of its last input, so it sees these again."""
         compose, blanks = self.compose, {key: np.broadcast_to(np.uint8(0), s) for key, s in shapes.items()}
         again = {key: value for key, value in given.items() if key not in _LISTS} | blanks
         if given:
@@ -114,10 +114,10 @@ class _Part(Reseeded):
         return compose.postprocess(data)
 
     def _labelled(self, data: dict[str, Any]) -> Iterator[tuple[str, int]]:
-        """Each array whose last columns are labels, and how many those are."""
+        """Yield the key of each array whose last columns are labels, and how many those are."""
         for processor in self.compose.processors.values():
-            for key in processor.data_fields if processor.params.label_fields else ():
-                if key in data and len(data[key]):
+            for key in processor.data_fields:
+                if processor.params.label_fields and key in data and len(data[key]):
                     yield key, len(processor.params.label_fields)
 
     def _cachedata_identity(self) -> Any:
@@ -130,7 +130,7 @@ def _settings(node: Any) -> dict[str, Any]:
 
 
 def _nodes(transform: Any) -> Iterator[Any]:
-    """Parents first."""
+    """Yield a transform and all those inside it, parents first."""
     if hasattr(transform, "set_random_state"):
         yield transform
         for child in vars(transform).get("transforms", ()):

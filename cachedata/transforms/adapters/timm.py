@@ -57,7 +57,7 @@ _COLOURS = {
     "color": Op.SATURATION,
     "brightness": Op.BRIGHTNESS,
 }
-#: The place in PIL's matrix that each one sets.
+#: The entry of PIL's matrix that each one sets.
 _AFFINE = {
     "shear_x": (0, 1),
     "shear_y": (1, 0),
@@ -91,15 +91,15 @@ def _module(step: Any) -> Any:
     return sys.modules[type(step).__module__]
 
 
-def _resized_crop(step: Any, kind: InputSpec) -> Action:
+def _resized_crop(step: Any, spec: InputSpec) -> Action:
     _require_tested(step, step.get_params)
     modes = step.interpolation if isinstance(step.interpolation, tuple | list) else [step.interpolation]
-    resamplers = [resampler(SimpleNamespace(interpolation=mode, antialias=True), kind) for mode in modes]
+    resamplers = [resampler(SimpleNamespace(interpolation=mode, antialias=True), spec) for mode in modes]
     size, scale, ratio = size_column(step.size), number_range(step.scale, 0), number_range(step.ratio, 1e-30)
 
-    def crop(batch: Lowering, draws: BatchRNG) -> None:
-        batch.crop(*draw_boxes(batch.size, scale, ratio, draws))
-        picks = draws.of("interpolation").below(len(modes))
+    def crop(batch: Lowering, rng: BatchRNG) -> None:
+        batch.crop(*draw_boxes(batch.size, scale, ratio, rng))
+        picks = rng.of("interpolation").below(len(modes))
         for number, resample in enumerate(resamplers):
             with batch.only(picks == number):
                 resample(batch, size)
@@ -108,13 +108,13 @@ def _resized_crop(step: Any, kind: InputSpec) -> Action:
 
 
 class _Operations:
-    """Applies one of some `AugmentOp`s to each sample."""
+    """A set of timm's `AugmentOp`s, of which a call applies one to each sample."""
 
-    def __init__(self, step: Any, ops: Sequence[Any], kind: InputSpec) -> None:
+    def __init__(self, step: Any, ops: Sequence[Any], spec: InputSpec) -> None:
         module = _module(step)
         names = filter(None, (*_FUNCTIONS, *_LEVELS, *_HELPERS))
         _require_tested(step, module.AugmentOp.__call__, *(getattr(module, name, None) for name in names))
-        if kind.type != "pil":
+        if spec.type != "pil":
             raise NoRule("its input is not a PIL image")
         if not ops or any(type(op) is not module.AugmentOp or op.kwargs != ops[0].kwargs for op in ops):
             raise NoRule("its operations are not timm's own, with one fill and interpolation")
@@ -125,20 +125,18 @@ class _Operations:
             [(op.prob, op.magnitude, op.magnitude_std, op.magnitude_max or self._denominator) for op in ops],
             float,
         )
-        self._paint, self._sharpen = painter(step, kind, set(_COLOURS.values())), sharpener(step, kind)
-        self._warpers = _warpers(ops[0].kwargs, kind)
+        self._paint, self._sharpen = painter(step, spec, set(_COLOURS.values())), sharpener(step, spec)
+        self._warpers = _warpers(ops[0].kwargs, spec)
 
-    def __call__(self, batch: Lowering, picks: np.ndarray, draws: BatchRNG) -> None:
-        """`picks` are places among the operations."""
+    def __call__(self, batch: Lowering, picks: np.ndarray, rng: BatchRNG) -> None:
+        """Apply to each sample the operation whose index is in `picks`."""
         p, magnitude, deviation, most = self._settings[picks].T
-        functions, amounts = self._functions[picks] * draws.of("applies").chance(p), np.zeros(len(picks))
+        functions, amounts = self._functions[picks] * rng.of("applies").chance(p), np.zeros(len(picks))
         uniform = deviation == np.inf
-        noise = np.where(uniform, 0, deviation.clip(0)) * draws.of("noise").normal()
-        magnitude = np.where(uniform, magnitude * draws.of("share").uniform(1)[0], magnitude + noise)
-        level, sign = (
-            magnitude.clip(0, most) / self._denominator,
-            np.where(draws.of("sign").chance(0.5), 1, -1),
-        )
+        noise = np.where(uniform, 0, deviation.clip(0)) * rng.of("noise").normal()
+        magnitude = np.where(uniform, magnitude * rng.of("share").uniform(1)[0], magnitude + noise)
+        level = magnitude.clip(0, most) / self._denominator
+        sign = np.where(rng.of("sign").chance(0.5), 1, -1)
         for pick in np.unique(picks).tolist():
             own = picks == pick
             amounts[own] = self._levels[pick](level[own], sign[own], self._ops[pick].hparams)
@@ -149,7 +147,7 @@ class _Operations:
         self._paint(batch, _OPS[functions], amounts)
         with batch.only(drew["sharpness"]):
             self._sharpen(batch, amounts)
-        self._warp(batch, drew, amounts, draws.of("interpolation").below(len(self._warpers)))
+        self._warp(batch, drew, amounts, rng.of("interpolation").below(len(self._warpers)))
 
     def _warp(
         self, batch: Lowering, drew: dict[Any, np.ndarray], amounts: np.ndarray, picks: np.ndarray
@@ -171,53 +169,53 @@ def _name(op: Any, function: Any, known: Any) -> Any:
     return name
 
 
-def _warpers(options: dict[str, Any], kind: InputSpec) -> list[Warper]:
-    """One for each interpolation that it picks from."""
+def _warpers(options: dict[str, Any], spec: InputSpec) -> list[Warper]:
+    """Return a Warper for each interpolation that the operations pick from."""
     if set(options) != {"fillcolor", "resample"}:
         raise NoRule("its operations have options of their own")
     fill, modes = options["fillcolor"], options["resample"]
     fill = fill if type(fill) is tuple else (fill,)
-    if len(fill) != kind.channels or not all(type(level) is int and 0 <= level <= 255 for level in fill):
+    if len(fill) != spec.channels or not all(type(level) is int and 0 <= level <= 255 for level in fill):
         raise NoRule("its fill is not one level for each channel")
     modes = modes if isinstance(modes, tuple | list) else [modes]
-    return [Warper(kind, Backend.PIL, interpolation(SimpleNamespace(interpolation=m)), fill) for m in modes]
+    return [Warper(spec, Backend.PIL, interpolation(SimpleNamespace(interpolation=m)), fill) for m in modes]
 
 
-def _rand_augment(step: Any, kind: InputSpec) -> Action:
-    operations, layers = _Operations(step, step.ops, kind), step.num_layers
+def _rand_augment(step: Any, spec: InputSpec) -> Action:
+    operations, layers = _Operations(step, step.ops, spec), step.num_layers
     weights = None if step.choice_weights is None else np.array(step.choice_weights, float)[:, None]
     if weights is not None and (
         len(weights) != len(step.ops) or not (weights > 0).all() or layers > len(weights)
     ):
         raise NoRule("its weights are not one positive number for each operation")
 
-    def augment(batch: Lowering, draws: BatchRNG) -> None:
+    def augment(batch: Lowering, rng: BatchRNG) -> None:
         if weights is None:
-            picks = [draws.of("pick", layer).below(len(step.ops)) for layer in range(layers)]
+            picks = [rng.of("pick", layer).below(len(step.ops)) for layer in range(layers)]
         else:  # Without replacement: the first to finish, of exponential waits at these rates.
-            picks = list((-np.log1p(-draws.uniform(len(weights))) / weights).argsort(axis=0)[:layers])
+            picks = list((-np.log1p(-rng.uniform(len(weights))) / weights).argsort(axis=0)[:layers])
         for layer, own in enumerate(picks):
-            operations(batch, own, draws.of(layer))
+            operations(batch, own, rng.of(layer))
 
     return augment
 
 
-def _auto_augment(step: Any, kind: InputSpec) -> Action:
+def _auto_augment(step: Any, spec: InputSpec) -> Action:
     if len(lengths := set(map(len, step.policy))) != 1:
         raise NoRule("its sub-policies differ in length")
-    operations, length = _Operations(step, [op for ops in step.policy for op in ops], kind), lengths.pop()
+    operations, length = _Operations(step, [op for ops in step.policy for op in ops], spec), lengths.pop()
 
-    def augment(batch: Lowering, draws: BatchRNG) -> None:
-        firsts = draws.below(len(step.policy)) * length
+    def augment(batch: Lowering, rng: BatchRNG) -> None:
+        firsts = rng.below(len(step.policy)) * length
         for layer in range(length):
-            operations(batch, firsts + layer, draws.of(layer))
+            operations(batch, firsts + layer, rng.of(layer))
 
     return augment
 
 
-def _erasing(step: Any, kind: InputSpec) -> Action:
+def _erasing(step: Any, spec: InputSpec) -> Action:
     _require_tested(step, type(step)._erase, _module(step)._get_pixels)
-    if (kind.type, kind.dtype) != ("tensor", torch.float32) or str(step.device) != "cpu":
+    if (spec.type, spec.dtype) != ("tensor", torch.float32) or str(step.device) != "cpu":
         raise NoRule("it does not work on a float32 tensor on the CPU")
     if step.rand_color and not step.per_pixel:
         raise NoRule("mode='rand' has no batched rule")
@@ -226,26 +224,24 @@ def _erasing(step: Any, kind: InputSpec) -> Action:
         raise NoRule("its counts are not a range of positive numbers")
     scale, ratios = number_range((step.min_area, step.max_area), 0), number_range(step.log_aspect_ratio)
 
-    def erase(batch: Lowering, draws: BatchRNG) -> None:
-        counts = least + draws.of("count").below(most - least + 1)
+    def erase(batch: Lowering, rng: BatchRNG) -> None:
+        counts = least + rng.of("count").below(most - least + 1)
         for turn in range(most):
-            found, numbers = draw_erasures(batch.size, np.divide.outer(scale, counts), ratios, draws.of(turn))
-            batch.edit(Patch(found & (turn < counts), numbers, (0.0,) * kind.channels, float(step.per_pixel)))
+            found, numbers = draw_erasures(batch.size, np.divide.outer(scale, counts), ratios, rng.of(turn))
+            batch.edit(Patch(found & (turn < counts), numbers, (0.0,) * spec.channels, float(step.per_pixel)))
 
     return sometimes(step.probability, erase)
 
 
-def _unless_tensor(convert: Callable[[Any, InputSpec], Action], step: Any, kind: InputSpec) -> Action:
+def _unless_tensor(convert: Callable[[Any, InputSpec], Action], step: Any, spec: InputSpec) -> Action:
     _require_tested(step)
-    return nothing if kind.is_tensor else convert(step, kind)
+    return nothing if spec.is_tensor else convert(step, spec)
 
 
 def _equivalent(step: Any) -> ByInput | None:
-    is_maybe_to_tensor = (type(step).__module__, type(step).__name__) == (
-        "timm.data.transforms",
-        "MaybeToTensor",
-    )
-    return ByInput([], v1.ToTensor(), []) if is_maybe_to_tensor else None
+    if (type(step).__module__, type(step).__name__) != ("timm.data.transforms", "MaybeToTensor"):
+        return None
+    return ByInput([], v1.ToTensor(), [])
 
 
 _RULES = {

@@ -11,7 +11,7 @@ _PRESETS = ("ImageClassification", "SemanticSegmentation", "ObjectDetection")
 
 
 class ByInput:
-    """Converts its input to a tensor between two lists of steps, unless it is one already."""
+    """Two lists of steps, between which the input is converted to a tensor unless it is one already."""
 
     def __init__(self, before: list[Any], convert: Any, after: list[Any]) -> None:
         self.pil = v1.Compose([*before, convert, *after])
@@ -22,7 +22,7 @@ class ByInput:
 
 
 def _equivalent(preset: Any) -> ByInput | None:
-    """None for anything else. Like every cut, the result is proved against the preset itself."""
+    """Rewrite a preset, or return None. Like every cut, the result is proved against the preset itself."""
     cls = type(preset)
     if cls.__module__ != "torchvision.transforms._presets" or cls.__name__ not in _PRESETS:
         return None

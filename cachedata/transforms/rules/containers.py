@@ -18,17 +18,17 @@ def children(step: Any) -> Sequence[Any]:
 
 
 def _in_turn(step: Any, actions: list[Action]) -> Action:
-    def run(batch: Lowering, draws: BatchRNG) -> None:
+    def run(batch: Lowering, rng: BatchRNG) -> None:
         for number, action in enumerate(actions):
-            action(batch, draws.of(number))
+            action(batch, rng.of(number))
 
     return run
 
 
-def _one_each(actions: list[Action], numbers: np.ndarray, batch: Lowering, draws: BatchRNG) -> None:
+def _one_each(actions: list[Action], numbers: np.ndarray, batch: Lowering, rng: BatchRNG) -> None:
     for number, action in enumerate(actions):
         with batch.only(numbers == number):
-            action(batch, draws.of(number))
+            action(batch, rng.of(number))
 
 
 def _choice(step: Any, actions: list[Action]) -> Action:
@@ -36,15 +36,15 @@ def _choice(step: Any, actions: list[Action]) -> Action:
     if weights.shape != (len(actions),) or not ((weights >= 0).all() and 0 < weights.sum() < np.inf):
         raise NoRule("its p is not one weight for each step")
     ends = weights.cumsum() / weights.sum()
-    return lambda batch, draws: _one_each(
-        actions, ends[:-1].searchsorted(draws.uniform(1)[0], "right"), batch, draws
+    return lambda batch, rng: _one_each(
+        actions, ends[:-1].searchsorted(rng.uniform(1)[0], "right"), batch, rng
     )
 
 
 def _order(step: Any, actions: list[Action]) -> Action:
-    def run(batch: Lowering, draws: BatchRNG) -> None:
-        for numbers in draws.order(len(actions)):
-            _one_each(actions, numbers, batch, draws)
+    def run(batch: Lowering, rng: BatchRNG) -> None:
+        for numbers in rng.order(len(actions)):
+            _one_each(actions, numbers, batch, rng)
 
     return run
 

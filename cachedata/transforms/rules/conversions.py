@@ -19,106 +19,104 @@ def _converter(type: Literal["tensor", "image"], dtype: torch.dtype, scaling: Sc
     if dtype not in TENSOR_DTYPES:
         raise NoRule(f"the kernels do not write {dtype}")
 
-    def convert(batch: Lowering, draws: BatchRNG) -> None:
-        batch.kind = batch.kind._replace(type=type)
+    def convert(batch: Lowering, rng: BatchRNG) -> None:
+        batch.spec = batch.spec._replace(type=type)
         batch.convert(dtype, scaling)
 
     return convert
 
 
-def _tensor_type(kind: InputSpec) -> Literal["tensor", "image"]:
-    if not kind.is_tensor:
+def _tensor_type(spec: InputSpec) -> Literal["tensor", "image"]:
+    if not spec.is_tensor:
         raise NoRule("its input is not a tensor")
-    return "image" if kind.type == "image" else "tensor"
+    return "image" if spec.type == "image" else "tensor"
 
 
-def to_tensor(step: Any, kind: InputSpec) -> Action:
-    if kind.is_tensor:
+def to_tensor(step: Any, spec: InputSpec) -> Action:
+    if spec.is_tensor:
         raise NoRule("its input is already a tensor")
-    return _converter("tensor", torch.get_default_dtype() if kind.dtype == torch.uint8 else kind.dtype, "v1")
+    return _converter("tensor", torch.get_default_dtype() if spec.dtype == torch.uint8 else spec.dtype, "v1")
 
 
-def pil_to_tensor(step: Any, kind: InputSpec) -> Action:
-    if kind.type != "pil":
+def pil_to_tensor(step: Any, spec: InputSpec) -> Action:
+    if spec.type != "pil":
         raise NoRule("its input is not a PIL image")
-    return _converter("tensor", kind.dtype)
+    return _converter("tensor", spec.dtype)
 
 
-def _to_image(step: Any, kind: InputSpec) -> Action:
-    return _converter("image", kind.dtype)
+def _to_image(step: Any, spec: InputSpec) -> Action:
+    return _converter("image", spec.dtype)
 
 
-def _to_pil_image(step: Any, kind: InputSpec) -> Action:
-    if kind.type == "pil" or kind.dtype not in (torch.uint8, torch.float32):
+def _to_pil_image(step: Any, spec: InputSpec) -> Action:
+    if spec.type == "pil" or spec.dtype not in (torch.uint8, torch.float32):
         raise NoRule("its input is not a uint8 or float32 tensor or array")
-    if kind.channels not in PIL_MODES or step.mode not in (None, PIL_MODES[kind.channels]):
+    if spec.channels not in PIL_MODES or step.mode not in (None, PIL_MODES[spec.channels]):
         raise NoRule("its mode is not L, LA, RGB or RGBA")
 
-    def convert(batch: Lowering, draws: BatchRNG) -> None:
+    def convert(batch: Lowering, rng: BatchRNG) -> None:
         batch.convert(torch.uint8, "pil")
-        if (
-            kind.dtype != torch.uint8
-        ):  # So that later conversions start from bytes, for which there are tables.
+        if spec.dtype != torch.uint8:  # So that later conversions start from bytes, which have tables.
             batch.flush()
-        batch.kind = batch.kind._replace(type="pil")
+        batch.spec = batch.spec._replace(type="pil")
         batch.forget_info()
 
     return convert
 
 
-def _cast_target(kind: InputSpec, dtype: torch.dtype | None) -> Action:
-    if kind.type == "mask" and dtype not in (None, *MASK_DTYPES):
+def _cast_target(spec: InputSpec, dtype: torch.dtype | None) -> Action:
+    if spec.type == "mask" and dtype not in (None, *MASK_DTYPES):
         raise NoRule(f"the kernels do not write masks of {dtype}")
-    return nothing if dtype is None else lambda batch, draws: batch.convert(dtype, "none")
+    return nothing if dtype is None else lambda batch, rng: batch.convert(dtype, "none")
 
 
-def _unwrap_target(batch: Lowering, draws: BatchRNG) -> None:
-    batch.kind = batch.kind._replace(type="plain")
+def _unwrap_target(batch: Lowering, rng: BatchRNG) -> None:
+    batch.spec = batch.spec._replace(type="plain")
 
 
-def _to_pure_tensor(step: Any, kind: InputSpec) -> Action:
-    if kind.is_target:
+def _to_pure_tensor(step: Any, spec: InputSpec) -> Action:
+    if spec.is_target:
         return _unwrap_target
-    _tensor_type(kind)
-    return _converter("tensor", kind.dtype)
+    _tensor_type(spec)
+    return _converter("tensor", spec.dtype)
 
 
-def _convert_image_dtype(step: Any, kind: InputSpec) -> Action:
-    if kind.is_target:
-        return _cast_target(kind, step.dtype)
-    return _converter(_tensor_type(kind), step.dtype, "v2" if is_v2(step) else "v1")
+def _convert_image_dtype(step: Any, spec: InputSpec) -> Action:
+    if spec.is_target:
+        return _cast_target(spec, step.dtype)
+    return _converter(_tensor_type(spec), step.dtype, "v2" if is_v2(step) else "v1")
 
 
-def _to_dtype(step: Any, kind: InputSpec) -> Action:
-    type, dtype = kind.type if kind.is_target else _tensor_type(kind), step.dtype
+def _to_dtype(step: Any, spec: InputSpec) -> Action:
+    type, dtype = spec.type if spec.is_target else _tensor_type(spec), step.dtype
     if isinstance(dtype, dict):
         if CLASSES[type] not in dtype and "others" not in dtype:
             raise NoRule(f"it names no dtype for {CLASSES[type].__name__}")
         dtype = dtype.get(CLASSES[type], dtype.get("others"))
-    elif kind.is_target:
+    elif spec.is_target:
         return nothing
-    if kind.is_target or dtype is None:
-        return _cast_target(kind, dtype)
-    return _converter(_tensor_type(kind), dtype, "v2" if step.scale else "none")
+    if spec.is_target or dtype is None:
+        return _cast_target(spec, dtype)
+    return _converter(_tensor_type(spec), dtype, "v2" if step.scale else "none")
 
 
-def _identity(step: Any, kind: InputSpec) -> Action:
-    require_image(kind)
+def _identity(step: Any, spec: InputSpec) -> Action:
+    require_image(spec)
     return nothing
 
 
-def _normalize(step: Any, kind: InputSpec) -> Action:
-    if not kind.dtype.is_floating_point or not kind.is_tensor:
+def _normalize(step: Any, spec: InputSpec) -> Action:
+    if not spec.dtype.is_floating_point or not spec.is_tensor:
         raise NoRule("its input is not a float tensor")
-    operation = Normalize(_per_channel(step.mean, kind), _per_channel(step.std, kind))
+    operation = Normalize(_per_channel(step.mean, spec), _per_channel(step.std, spec))
     if not all(operation.std):
         raise NoRule("its std is zero")
-    return lambda batch, draws: batch.apply(operation)
+    return lambda batch, rng: batch.apply(operation)
 
 
-def _per_channel(values: Any, kind: InputSpec) -> tuple[float, ...]:
+def _per_channel(values: Any, spec: InputSpec) -> tuple[float, ...]:
     values = values.tolist() if hasattr(values, "tolist") else values
-    return tuple(map(float, per_channel(values, kind, "mean or std", _is_number)))
+    return tuple(map(float, per_channel(values, spec, "mean or std", _is_number)))
 
 
 def _is_number(value: Any) -> bool:

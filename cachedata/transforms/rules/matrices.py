@@ -11,7 +11,7 @@ CORNERS = np.array(((0, 0), (1, 0), (1, 1), (0, 1)))[:, :, None]
 def affine(
     centre: np.ndarray, angle: Any, shift: Any = (0, 0), scale: Any = 1, shear: Any = (0, 0)
 ) -> np.ndarray:
-    """Undoes a shear, a scaling and a clockwise turn about `centre`, and then a shift. Pairs are (x, y)."""
+    """Undo a shear, a scaling and a clockwise turn about `centre`, and then a shift. Pairs are (x, y)."""
     turn, across, down = np.radians(angle), np.radians(shear[0]), np.radians(shear[1])
     # The forward matrix's first column, and its second. Its determinant is one.
     xx, yx = np.cos(turn - down) / np.cos(down), np.sin(turn - down) / np.cos(down)
@@ -24,7 +24,7 @@ def affine(
 
 
 def perspective(sides: np.ndarray, corners: np.ndarray) -> np.ndarray:
-    """Takes `corners`, [4, (x, y), batch] and clockwise from the top left, to the image's own."""
+    """Map `corners`, [4, (x, y), batch] and clockwise from the top left, to the image's own."""
     targets = CORNERS * (sides - 1)
     equations = np.zeros((sides.shape[1], 4, 2, 8))
     for axis in (0, 1):
@@ -40,18 +40,18 @@ def perspective(sides: np.ndarray, corners: np.ndarray) -> np.ndarray:
 
 
 def shifted(matrix: np.ndarray, offset: Any) -> np.ndarray:
-    """The matrix that first adds `offset` to a pixel."""
+    """Return the matrix that first adds `offset` to a pixel."""
     result = matrix.copy()
     result[:, 2] = matrix[:, 2] + matrix[:, 0] * offset[0] + matrix[:, 1] * offset[1]
     return result
 
 
 def expanded(matrix: np.ndarray, sides: np.ndarray, centred: bool) -> np.ndarray:
-    """The (width, height) that holds a turned image. `centred`: a tensor's matrix, which works in float32."""
-    corners = CORNERS * sides - centred * sides / 2
+    """Return the (width, height) that holds a turned image. A tensor's matrix is `centred`, in float32."""
+    corners = CORNERS * sides - (sides / 2 if centred else 0)
     x, y = corners.astype(np.float32 if centred else np.float64).transpose(1, 0, 2)[:, :, None]
     terms = matrix[:2].astype(x.dtype)
-    places = terms[:, 0] * x + terms[:, 1] * y + terms[:, 2]
+    points = terms[:, 0] * x + terms[:, 1] * y + terms[:, 2]
     if centred:  # Torchvision cuts off what is below this, so that a quarter turn gains no row.
-        places = np.trunc((places + (sides / 2).astype(np.float32)) * np.float32(1e4)) * np.float32(1e-4)
-    return (np.ceil(places.max(axis=0)) - np.floor(places.min(axis=0))).astype(np.int64)
+        points = np.trunc((points + (sides / 2).astype(np.float32)) * np.float32(1e4)) * np.float32(1e-4)
+    return (np.ceil(points.max(axis=0)) - np.floor(points.min(axis=0))).astype(np.int64)

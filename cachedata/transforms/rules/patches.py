@@ -19,50 +19,49 @@ from .settings import backend, number_range, per_channel
 _ATTEMPTS = 10
 
 
-def _erasing(step: Any, kind: InputSpec) -> Action:
-    backend(step, kind)
-    if kind.type == "pil" and not is_v2(step):
+def _erasing(step: Any, spec: InputSpec) -> Action:
+    backend(step, spec)
+    if spec.type == "pil" and not is_v2(step):
         raise NoRule("v1 erases tensors only")
     scale, ratios = number_range(step.scale, 0), number_range(step.ratio, 1e-30)
     log_ratios = step._log_ratio.tolist() if is_v2(step) else [*map(math.log, ratios)]
     noisy = step.value is None or isinstance(step.value, str)
-    values = per_channel(0 if noisy else step.value, kind, "value", lambda value: isinstance(value, Real))
+    values = per_channel(0 if noisy else step.value, spec, "value", lambda value: isinstance(value, Real))
     means = tuple(map(float, values))
 
-    def erase(batch: Lowering, draws: BatchRNG) -> None:
-        found, numbers = draw_erasures(batch.size, scale, log_ratios, draws)
+    def erase(batch: Lowering, rng: BatchRNG) -> None:
+        found, numbers = draw_erasures(batch.size, scale, log_ratios, rng)
         batch.edit(Patch(found, numbers, means, float(noisy)))
         batch.forget_info(found)
 
     return sometimes(step.p, erase)
 
 
-def draw_erasures(sizes: np.ndarray, scale: Any, log_ratios: Any, draws: BatchRNG) -> tuple[Any, np.ndarray]:
-    """Which samples found a box that fits, and the numbers of their `Patch`."""
-    (least, most), (low, high), numbers = scale, log_ratios, draws.uniform(2 + 2 * _ATTEMPTS)
+def draw_erasures(
+    sizes: np.ndarray, scale: Any, log_ratios: Any, rng: BatchRNG
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return which samples found a box that fits, and the numbers of their `Patch`."""
+    (least, most), (low, high), numbers = scale, log_ratios, rng.uniform(2 + 2 * _ATTEMPTS)
     area = sizes[0] * sizes[1] * (least + (most - least) * numbers[2::2])
     aspect = np.exp(low + (high - low) * numbers[3::2])
     attempts = np.rint(np.sqrt((area * aspect, area / aspect)))
-    fits: Any = (attempts < sizes[:, None]).all(axis=0)
+    fits = np.all(attempts < sizes[:, None], axis=0)
     box = attempts[:, fits.argmax(axis=0), np.arange(sizes.shape[1])]
     corner = np.floor(numbers[:2] * (sizes - box + 1))
-    return fits.any(axis=0), np.vstack((corner, box, draws.of("noise").noise_keys())).T
+    return fits.any(axis=0), np.vstack((corner, box, rng.of("noise").noise_keys())).T
 
 
-def _noise(step: Any, kind: InputSpec) -> Action:
-    backend(step, kind)
-    if not kind.is_tensor:
+def _noise(step: Any, spec: InputSpec) -> Action:
+    backend(step, spec)
+    if not spec.is_tensor:
         raise NoRule("its input is not a tensor")
     (mean, _), (sigma, _) = number_range([step.mean] * 2), number_range([step.sigma] * 2, 0)
-    white = 255 if kind.dtype == torch.uint8 else 1
+    white = 255 if spec.dtype == torch.uint8 else 1
+    means = (mean * white,) * spec.channels
 
-    def add(batch: Lowering, draws: BatchRNG) -> None:
-        numbers = np.vstack((0.0 * batch.size, batch.size, draws.noise_keys())).T
-        batch.edit(
-            Patch(
-                batch.among(), numbers, (mean * white,) * kind.channels, sigma * white, True, bool(step.clip)
-            )
-        )
+    def add(batch: Lowering, rng: BatchRNG) -> None:
+        numbers = np.vstack((0.0 * batch.size, batch.size, rng.noise_keys())).T
+        batch.edit(Patch(batch.among(), numbers, means, sigma * white, adds=True, clips=bool(step.clip)))
 
     return add
 

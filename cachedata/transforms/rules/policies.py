@@ -35,46 +35,46 @@ _AUTO_AUGMENT_BINS = 10
 
 @lru_cache(maxsize=4096)
 def _space(cls: Any, bins: int, side: int) -> tuple[list[int], np.ndarray, np.ndarray]:
-    """The class's own operations, as places in `_NAMES`; and for all of those, signedness and magnitudes."""
+    """Return the class's operations as indices into `_NAMES`, and each name's signedness and magnitudes."""
     if issubclass(cls, v2.Transform):
         space = {name: (f(bins, side, side), signed) for name, (f, signed) in cls._AUGMENTATION_SPACE.items()}
+    elif cls is v1.TrivialAugmentWide:
+        space = cls._augmentation_space(None, bins)
     else:
-        space = cls._augmentation_space(None, bins, *[(side, side)] * (cls is not v1.TrivialAugmentWide))
+        space = cls._augmentation_space(None, bins, (side, side))
     if not set(space) <= set(_NAMES):
         raise NoRule("it has an operation with no batched rule")
     signs, magnitudes = np.zeros(len(_NAMES), bool), np.zeros((len(_NAMES), bins))
     for name, (values, signed) in space.items():
-        signs[_NAMES.index(name)], magnitudes[_NAMES.index(name)] = (
-            signed,
-            0 if values is None else values.tolist(),
-        )
+        signs[_NAMES.index(name)] = signed
+        magnitudes[_NAMES.index(name)] = 0 if values is None else values.tolist()
     return [_NAMES.index(name) for name in space], signs, magnitudes
 
 
 class _Operations:
-    """Applies one operation of a policy's to each sample."""
+    """A policy's operations, of which a call applies one to each sample."""
 
-    def __init__(self, step: Any, kind: InputSpec, bins: Any) -> None:
-        if kind.is_target:
+    def __init__(self, step: Any, spec: InputSpec, bins: Any) -> None:
+        if spec.is_target:
             raise NoRule("torchvision's policies take no masks, boxes or key points")
         if type(bins) is not int or bins < 2 or "_AUGMENTATION_SPACE" in vars(step):
             raise NoRule("its magnitudes are not the usual ones")
         self._space = partial(_space, step.__class__, bins)
-        self._paint, self._sharpen = painter(step, kind, set(_COLOURS.values())), sharpener(step, kind)
-        self._warper = Warper.of(step, kind)
-        self._threshold_scale = 255 if is_v2(step) and kind.dtype == torch.uint8 else 1
+        self._paint, self._sharpen = painter(step, spec, set(_COLOURS.values())), sharpener(step, spec)
+        self._warper = Warper.of(step, spec)
+        self._threshold_scale = 255 if is_v2(step) and spec.dtype == torch.uint8 else 1
         names, self._signed, self._magnitudes = self._space(1)
         self.names = np.array(names)
         self._follows_size = (self._magnitudes != self._space(2)[2]).any(axis=1)
 
-    def __call__(self, batch: Lowering, names: np.ndarray, bins: np.ndarray, draws: BatchRNG) -> None:
+    def __call__(self, batch: Lowering, names: np.ndarray, bins: np.ndarray, rng: BatchRNG) -> None:
         drew = dict(zip(_NAMES, names == np.arange(len(_NAMES))[:, None], strict=True))
         magnitude = self._magnitudes[names, bins]
         sides = np.where(drew["TranslateX"], batch.size[1], batch.size[0])
         for side in np.unique(sides[self._follows_size[names]]).tolist():
             same = sides == side
             magnitude[same] = self._space(side)[2][names[same], bins[same]]
-        magnitude[self._signed[names] & draws.chance(0.5)] *= -1
+        magnitude[self._signed[names] & rng.chance(0.5)] *= -1
 
         amounts = magnitude + self._signed[names]
         amounts[drew["Solarize"]] *= self._threshold_scale
@@ -90,44 +90,42 @@ class _Operations:
             turns = self._warper.rotation(batch, None, magnitude * drew["Rotate"])
             self._warper.apply_affine(batch, np.where(drew["Rotate"], turns, others))
 
-    def pick(self, draws: BatchRNG) -> np.ndarray:
-        return self.names[draws.below(len(self.names))]
+    def pick(self, rng: BatchRNG) -> np.ndarray:
+        return self.names[rng.below(len(self.names))]
 
 
-def _trivial(step: Any, kind: InputSpec) -> Action:
-    operations = _Operations(step, kind, step.num_magnitude_bins)
-    return lambda batch, draws: operations(
-        batch, operations.pick(draws.of("name")), draws.of("bin").below(step.num_magnitude_bins), draws
+def _trivial(step: Any, spec: InputSpec) -> Action:
+    operations = _Operations(step, spec, step.num_magnitude_bins)
+    return lambda batch, rng: operations(
+        batch, operations.pick(rng.of("name")), rng.of("bin").below(step.num_magnitude_bins), rng
     )
 
 
-def _rand(step: Any, kind: InputSpec) -> Action:
-    operations = _Operations(step, kind, step.num_magnitude_bins)
+def _rand(step: Any, spec: InputSpec) -> Action:
+    operations = _Operations(step, spec, step.num_magnitude_bins)
     if type(step.magnitude) is not int or not 0 <= step.magnitude < step.num_magnitude_bins:
         raise NoRule("its magnitude is not one of its bins")
 
-    def augment(batch: Lowering, draws: BatchRNG) -> None:
-        bins = np.full(len(draws.keys), step.magnitude)
+    def augment(batch: Lowering, rng: BatchRNG) -> None:
+        bins = np.full(len(rng.keys), step.magnitude)
         for turn in range(step.num_ops):
-            operations(batch, operations.pick(draws.of("name", turn)), bins, draws.of("sign", turn))
+            operations(batch, operations.pick(rng.of("name", turn)), bins, rng.of("sign", turn))
 
     return augment
 
 
-def _auto(step: Any, kind: InputSpec) -> Action:
-    operations = _Operations(step, kind, _AUTO_AUGMENT_BINS)
-    known, policies = (
-        {_NAMES[name] for name in operations.names},
-        step._policies if is_v2(step) else step.policies,
-    )
+def _auto(step: Any, spec: InputSpec) -> Action:
+    operations = _Operations(step, spec, _AUTO_AUGMENT_BINS)
+    known = {_NAMES[name] for name in operations.names}
+    policies = step._policies if is_v2(step) else step.policies
     if not all(len(policy) == 2 and {name for name, *_ in policy} <= known for policy in policies):
         raise NoRule("its policies are not pairs of known operations")
     table = np.array([[(_NAMES.index(name), p, bin or 0) for name, p, bin in policy] for policy in policies])
 
-    def augment(batch: Lowering, draws: BatchRNG) -> None:
-        for turn, (names, p, bins) in enumerate(table[draws.below(len(table))].transpose(1, 2, 0)):
-            names = names * draws.of("applies", turn).chance(p)
-            operations(batch, names.astype(np.int64), bins.astype(np.int64), draws.of("sign", turn))
+    def augment(batch: Lowering, rng: BatchRNG) -> None:
+        for turn, (names, p, bins) in enumerate(table[rng.below(len(table))].transpose(1, 2, 0)):
+            names = names * rng.of("applies", turn).chance(p)
+            operations(batch, names.astype(np.int64), bins.astype(np.int64), rng.of("sign", turn))
 
     return augment
 

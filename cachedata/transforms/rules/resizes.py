@@ -22,19 +22,19 @@ _PIL_VERSION = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 _ATTEMPTS = 10
 
 
-def _resize(step: Any, kind: InputSpec) -> Action:
-    resample, longest = resampler(step, kind), step.max_size
+def _resize(step: Any, spec: InputSpec) -> Action:
+    resample, longest = resampler(step, spec), step.max_size
     size = [step.size] if isinstance(step.size, int) else step.size
     if size is not None and len(size) == 2 and longest is None:
         exact = size_column(size)
-        return lambda batch, draws: resample(batch, exact)
+        return lambda batch, rng: resample(batch, exact)
     shortest = None if size is None else size_column([*size, *size])[0, 0]
     if shortest is not None and longest is not None and longest <= shortest:
         raise NoRule("its max_size is not larger than its size")
-    return lambda batch, draws: resample(batch, _by_sides(batch, shortest, longest))
+    return lambda batch, rng: resample(batch, _by_sides(batch, shortest, longest))
 
 
-def _by_sides(batch: Lowering, shortest: Any, longest: int | None) -> np.ndarray:
+def _by_sides(batch: Lowering, shortest: int | np.ndarray | None, longest: int | None) -> np.ndarray:
     batch.require(batch.size > 0, "an empty image ({size}) cannot be resized")
     short, long = batch.size.min(axis=0), batch.size.max(axis=0)
     if shortest is not None:
@@ -45,18 +45,18 @@ def _by_sides(batch: Lowering, shortest: Any, longest: int | None) -> np.ndarray
     return np.where(batch.size[1] <= batch.size[0], (long, short), (short, long))
 
 
-def _random_resize(step: Any, kind: InputSpec) -> Action:
-    resample, least, most = resampler(step, kind), step.min_size, step.max_size
+def _random_resize(step: Any, spec: InputSpec) -> Action:
+    resample, least, most = resampler(step, spec), step.min_size, step.max_size
     if not 0 < least < most:
         raise NoRule("its sizes are not a range of positive numbers")
-    return lambda batch, draws: resample(batch, _by_sides(batch, least + draws.below(most - least), None))
+    return lambda batch, rng: resample(batch, _by_sides(batch, least + rng.below(most - least), None))
 
 
-def _shortest_size(step: Any, kind: InputSpec) -> Action:
-    resample, choices = resampler(step, kind), np.array(step.min_size)
+def _shortest_size(step: Any, spec: InputSpec) -> Action:
+    resample, choices = resampler(step, spec), np.array(step.min_size)
 
-    def resize(batch: Lowering, draws: BatchRNG) -> None:
-        ratio = choices[draws.below(len(choices))] / batch.size.min(axis=0)
+    def resize(batch: Lowering, rng: BatchRNG) -> None:
+        ratio = choices[rng.below(len(choices))] / batch.size.min(axis=0)
         if step.max_size is not None:
             ratio = np.minimum(ratio, step.max_size / batch.size.max(axis=0))
         resample(batch, (batch.size * ratio).astype(np.int64))
@@ -64,35 +64,35 @@ def _shortest_size(step: Any, kind: InputSpec) -> Action:
     return resize
 
 
-def _scale_jitter(step: Any, kind: InputSpec) -> Action:
-    resample, (low, high) = resampler(step, kind), step.scale_range
+def _scale_jitter(step: Any, spec: InputSpec) -> Action:
+    resample, (low, high) = resampler(step, spec), step.scale_range
     target = np.array(step.target_size[::-1])[:, None]
 
-    def resize(batch: Lowering, draws: BatchRNG) -> None:
-        scale = low + draws.uniform(1)[0].astype(np.float32) * (high - low)
+    def resize(batch: Lowering, rng: BatchRNG) -> None:
+        scale = low + rng.uniform(1)[0].astype(np.float32) * (high - low)
         ratio = (target / batch.size).min(axis=0).astype(np.float32) * scale
         resample(batch, (batch.size.astype(np.float32) * ratio).astype(np.int64))
 
     return resize
 
 
-def _random_resized_crop(step: Any, kind: InputSpec) -> Action:
-    resample, size = resampler(step, kind), size_column(step.size)
+def _random_resized_crop(step: Any, spec: InputSpec) -> Action:
+    resample, size = resampler(step, spec), size_column(step.size)
     if min(step.scale) < 0 or min(step.ratio) <= 0 or any(r[0] > r[1] for r in (step.scale, step.ratio)):
         raise NoRule("its scale or ratio is not a range of positive numbers")
 
-    def crop(batch: Lowering, draws: BatchRNG) -> None:
-        batch.crop(*draw_boxes(batch.size, step.scale, step.ratio, draws))
+    def crop(batch: Lowering, rng: BatchRNG) -> None:
+        batch.crop(*draw_boxes(batch.size, step.scale, step.ratio, rng))
         resample(batch, size)
 
     return crop
 
 
 def draw_boxes(
-    sizes: np.ndarray, scale: Any, ratio: Any, draws: BatchRNG, tries: int = 2
+    sizes: np.ndarray, scale: Any, ratio: Any, rng: BatchRNG, tries: int = 2
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Corners and sizes. Each sample takes its first attempt that fits, or else a central box."""
-    numbers = draws.uniform(2 + 2 * tries)
+    """Draw crops' corners and sizes. A sample takes its first attempt that fits, or else a central box."""
+    numbers = rng.uniform(2 + 2 * tries)
     height, width = sizes
     low, high = math.log(ratio[0]), math.log(ratio[1])
     area = height * width * (scale[0] + (scale[1] - scale[0]) * numbers[2::2])
@@ -105,22 +105,22 @@ def draw_boxes(
     if found.all():
         return corner, box
     if tries < _ATTEMPTS:  # Few samples need more. Their first attempts come out the same again.
-        rest = BatchRNG(draws.keys[~found], draws.stream)
+        rest = BatchRNG(rng.keys[~found], rng.stream)
         corner[:, ~found], box[:, ~found] = draw_boxes(sizes[:, ~found], scale, ratio, rest, _ATTEMPTS)
         return corner, box
     central = np.minimum(sizes, np.rint((width / ratio[0], height * ratio[1])).astype(np.int64))
     return np.where(found, corner, (sizes - central) // 2), np.where(found, box, central)
 
 
-def resampler(step: Any, kind: InputSpec) -> Callable[[Lowering, np.ndarray], None]:
-    require_image(kind)
-    filter = _filter(step, kind)
+def resampler(step: Any, spec: InputSpec) -> Callable[[Lowering, np.ndarray], None]:
+    require_image(spec)
+    filter = _filter(step, spec)
     # These round and clamp between their two passes, which shows where bicubic overshoots.
-    if filter != Filter.BICUBIC or kind.dtype != torch.uint8 or (kind.is_tensor and not is_v2(step)):
+    if filter != Filter.BICUBIC or spec.dtype != torch.uint8 or (spec.is_tensor and not is_v2(step)):
         return lambda batch, size: batch.resample(size, filter)
 
     def in_two_passes(batch: Lowering, size: np.ndarray) -> None:
-        down = _pil_goes_down_first(batch.size, size) & (kind.type == "pil")
+        down = _pil_goes_down_first(batch.size, size) & (spec.type == "pil")
         batch.resample(np.where((down, ~down), size, batch.size), filter)
         batch.resample(size, filter)
 
@@ -128,29 +128,29 @@ def resampler(step: Any, kind: InputSpec) -> Callable[[Lowering, np.ndarray], No
 
 
 def _pil_goes_down_first(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Pillow does not document its order. A test compares this with the installed version."""
+    """Whether Pillow resamples vertically first. That is undocumented, so a test compares the two."""
     lost_rows, lost_columns = before - after
     if _PIL_VERSION >= (13, 0):
         return (lost_rows > 0) & (lost_rows > 2 * lost_columns)
     return (lost_rows > 0) & (before[0] > 100 * before[1]) & (_PIL_VERSION >= (12, 2))
 
 
-def _filter(step: Any, kind: InputSpec) -> Filter:
+def _filter(step: Any, spec: InputSpec) -> Filter:
     name = interpolation(step)
-    if kind.is_target:
+    if spec.is_target:
         exact = name == "nearest-exact" and not isinstance(step, v2.RandomResizedCrop)
         return Filter.NEAREST_EXACT if exact else Filter.NEAREST_FLOOR
     if name in ("nearest", "nearest-exact"):
-        if kind.type == "pil":
+        if spec.type == "pil":
             return Filter.NEAREST_PIL
-        if kind.dtype == torch.float64:
+        if spec.dtype == torch.float64:
             raise NoRule("torch breaks ties differently for float64")
         return Filter.NEAREST_FLOOR if name == "nearest" else Filter.NEAREST_EXACT
     if name not in ("bilinear", "bicubic"):
         raise NoRule(f"{name} interpolation has no batched rule")
-    if kind.is_tensor and not step.antialias:
+    if spec.is_tensor and not step.antialias:
         raise NoRule("it does not antialias")
-    if kind.type == "pil" and kind.channels in (2, 4):
+    if spec.type == "pil" and spec.channels in (2, 4):
         raise NoRule("PIL weights the colours by alpha")
     return Filter.BILINEAR if name == "bilinear" else Filter.BICUBIC
 

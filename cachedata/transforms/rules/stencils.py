@@ -16,19 +16,18 @@ from .colours import colours_of
 from .settings import backend, number_range
 
 
-def _blur(step: Any, kind: InputSpec) -> Action:
-    backend(step, kind)
+def _blur(step: Any, spec: InputSpec) -> Action:
+    backend(step, spec)
     sigmas, sides = number_range(step.sigma, 1e-30), step.kernel_size
     if len(sides) != 2 or not all(type(side) is int and side > 0 and side % 2 for side in sides):
         raise NoRule("its kernel size is not two odd numbers")
     radii = np.array(sides[::-1])[:, None] // 2
     distances = np.arange(radii.max() + 1)
 
-    def blur(batch: Lowering, draws: BatchRNG) -> None:
+    def blur(batch: Lowering, rng: BatchRNG) -> None:
         batch.require(radii < batch.size, "the kernel is too large to mirror the image ({size})")
-        weights = np.exp(-0.5 * (distances / draws.between(*sigmas)[:, None, None]) ** 2) * (
-            distances <= radii
-        )
+        sigma = rng.between(*sigmas)[:, None, None]
+        weights = np.exp(-0.5 * (distances / sigma) ** 2) * (distances <= radii)
         weights /= 2 * weights.sum(axis=2, keepdims=True) - 1
         batch.edit(Blur(batch.among(), weights, (sides[1] // 2, sides[0] // 2)))
         batch.forget_info()
@@ -36,21 +35,21 @@ def _blur(step: Any, kind: InputSpec) -> Action:
     return blur
 
 
-def sharpener(step: Any, kind: InputSpec) -> Callable[[Lowering, Any], None]:
-    arithmetic, colours = backend(step, kind), colours_of(kind)
+def sharpener(step: Any, spec: InputSpec) -> Callable[[Lowering, float | np.ndarray], None]:
+    arithmetic, colours = backend(step, spec), colours_of(spec)
     if colours not in (1, 3):
-        raise NoRule(f"it does not take images of {kind.channels} channels")
+        raise NoRule(f"it does not take images of {spec.channels} channels")
 
-    def sharpen(batch: Lowering, factors: Any) -> None:
+    def sharpen(batch: Lowering, factors: float | np.ndarray) -> None:
         large = batch.size.min(axis=0) > 2
         batch.edit(Sharpen(large, factors + np.zeros(len(large)), arithmetic, colours))
 
     return sharpen
 
 
-def _sharpness(step: Any, kind: InputSpec) -> Action:
-    sharpen, (factor, _) = sharpener(step, kind), number_range([step.sharpness_factor] * 2, 0)
-    return sometimes(step.p, lambda batch, draws: sharpen(batch, factor))
+def _sharpness(step: Any, spec: InputSpec) -> Action:
+    sharpen, (factor, _) = sharpener(step, spec), number_range([step.sharpness_factor] * 2, 0)
+    return sometimes(step.p, lambda batch, rng: sharpen(batch, factor))
 
 
 RULES = [

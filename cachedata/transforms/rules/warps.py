@@ -20,35 +20,35 @@ from ..specs import InputSpec
 from . import matrices
 from .settings import backend, fill_values, interpolation, number_range
 
-#: PIL finds nearest neighbours in 16.16 fixed point, as long as the places fit.
+#: PIL finds nearest neighbours in 16.16 fixed point, as long as the positions fit.
 _FIXED_ONE, _FIXED_MOST = 65536, 32768
 
 
 class Warper:
-    """Makes and applies matrices in the coordinates of the back end that a step would have used."""
+    """A step's warp, which makes and applies matrices in the coordinates of the back end it would use."""
 
     def __init__(
-        self, kind: InputSpec, arithmetic: Backend, name: str, fill: tuple[float, ...] | None
+        self, spec: InputSpec, arithmetic: Backend, name: str, fill: tuple[float, ...] | None
     ) -> None:
         """`name` is that of the interpolation."""
-        name = "nearest" if kind.is_target else name
+        name = "nearest" if spec.is_target else name
         if name not in ("nearest", "bilinear") and (name, arithmetic) != ("bicubic", Backend.PIL):
             raise NoRule(f"{name} warps have no batched rule")
-        if name != "nearest" and kind.type == "pil" and kind.channels in (2, 4):
+        if name != "nearest" and spec.type == "pil" and spec.channels in (2, 4):
             raise NoRule("PIL weights the colours by alpha")
-        self.backend, self._kind, self._fill = arithmetic, kind, fill
+        self.backend, self._kind, self._fill = arithmetic, spec, fill
         self._interpolation, self._nearest = Interpolation[name.upper()], name == "nearest"
 
     @classmethod
-    def of(cls, step: Any, kind: InputSpec) -> "Warper":
-        arithmetic, name = backend(step, kind), interpolation(step)
-        return cls(kind, arithmetic, name, fill_values(step, kind, int if kind.type == "pil" else round))
+    def of(cls, step: Any, spec: InputSpec) -> "Warper":
+        arithmetic, name = backend(step, spec), interpolation(step)
+        return cls(spec, arithmetic, name, fill_values(step, spec, int if spec.type == "pil" else round))
 
     def affine(self, batch: Lowering, centre: Any, *parameters: Any) -> np.ndarray:
-        """A tensor's matrix counts from the image's centre, and PIL's from its corner."""
+        """Return an affine matrix. A tensor's counts from the image's centre, and PIL's from its corner."""
         middle = batch.size[::-1] / 2
-        place = middle if centre is None else np.reshape(centre, (2, -1)) + 0 * middle
-        return matrices.affine(place if self.backend == Backend.PIL else place - middle, *parameters)
+        pivot = middle if centre is None else np.reshape(centre, (2, -1)) + 0 * middle
+        return matrices.affine(pivot if self.backend == Backend.PIL else pivot - middle, *parameters)
 
     def rotation(self, batch: Lowering, centre: Any, angle: np.ndarray) -> np.ndarray:
         matrix = self.affine(batch, centre, -(angle if self.backend == Backend.V1 else angle % 360))
@@ -79,10 +79,9 @@ class Warper:
     def _apply(
         self, batch: Lowering, matrix: np.ndarray, size: np.ndarray | None, grid: Grid = Grid.NONE
     ) -> None:
-        numbers = np.vstack(
-            (matrix.reshape(9, -1), batch.size, batch.size if size is None else size), dtype=np.float64
-        )
-        if size is not None:  # An edit works in place, so it needs room for the source and for the result.
+        out = batch.size if size is None else size
+        numbers = np.vstack((matrix.reshape(9, -1), batch.size, out), dtype=np.float64)
+        if size is not None:  # A warp works in place, so it needs room for the source and for the result.
             borders = batch.borders
             batch.pad(0 * size, np.maximum(size - batch.size, 0), Border.CONSTANT, (0,) * self._kind.channels)
             batch.borders = borders
@@ -94,7 +93,7 @@ class Warper:
 
 @cache
 def _products_fuse() -> bool:
-    """torchvision makes its grid with `bmm`, whose rounding depends on the processor."""
+    """Whether `bmm`, with which torchvision makes its grid, fuses multiply and add on this processor."""
     odd = 1 + 2**-12
     points = torch.tensor([[[-1, odd, 1]] * 256], dtype=torch.float32, device="cpu")
     with torch.autocast("cpu", enabled=False):
@@ -113,11 +112,11 @@ def _centre(step: Any) -> Any:
     return step.center
 
 
-def _rotation(step: Any, kind: InputSpec) -> Action:
-    warper, degrees, centre = Warper.of(step, kind), number_range(step.degrees), _centre(step)
+def _rotation(step: Any, spec: InputSpec) -> Action:
+    warper, degrees, centre = Warper.of(step, spec), number_range(step.degrees), _centre(step)
 
-    def rotate(batch: Lowering, draws: BatchRNG) -> None:
-        angle = draws.between(*degrees)
+    def rotate(batch: Lowering, rng: BatchRNG) -> None:
+        angle = rng.between(*degrees)
         if isinstance(batch, Points):
             return batch.call(F.rotate, angle=angle, expand=step.expand, center=centre)
         matrix, size = warper.rotation(batch, centre, angle), None
@@ -130,20 +129,20 @@ def _rotation(step: Any, kind: InputSpec) -> Action:
     return rotate
 
 
-def _affine(step: Any, kind: InputSpec) -> Action:
-    warper, degrees, centre = Warper.of(step, kind), number_range(step.degrees), _centre(step)
+def _affine(step: Any, spec: InputSpec) -> Action:
+    warper, degrees, centre = Warper.of(step, spec), number_range(step.degrees), _centre(step)
     scales = (1.0, 1.0) if step.scale is None else number_range(step.scale, 1e-30)
     ends = [*(step.shear or ()), 0, 0, 0, 0]
     shears = number_range(ends[:2]), number_range(ends[2:4])
     only_scales = not any((*degrees, *shears[0], *shears[1])) and scales[0] == scales[1]
-    if kind.type == "pil" and interpolation(step) == "nearest" and only_scales and math.log2(scales[0]) % 1:
+    if spec.type == "pil" and interpolation(step) == "nearest" and only_scales and math.log2(scales[0]) % 1:
         raise NoRule("PIL's rounding errors decide the neighbours at a fixed scale")
 
-    def transform(batch: Lowering, draws: BatchRNG) -> None:
-        angle, scale = draws.of("angle").between(*degrees), draws.of("scale").between(*scales)
+    def transform(batch: Lowering, rng: BatchRNG) -> None:
+        angle, scale = rng.of("angle").between(*degrees), rng.of("scale").between(*scales)
         reach = np.reshape(step.translate or (0, 0), (2, 1)) * batch.size[::-1]
-        shift = np.rint([draws.of("shift", axis).between(-reach[axis], reach[axis]) for axis in (0, 1)])
-        shear = np.array([draws.of("shear", axis).between(*shears[axis]) for axis in (0, 1)])
+        shift = np.rint([rng.of("shift", axis).between(-reach[axis], reach[axis]) for axis in (0, 1)])
+        shear = np.array([rng.of("shear", axis).between(*shears[axis]) for axis in (0, 1)])
         if isinstance(batch, Points):
             return batch.call(F.affine, angle=angle, translate=shift, scale=scale, shear=shear, center=centre)
         warper.apply_affine(batch, warper.affine(batch, centre, angle, shift, scale, shear))
@@ -151,18 +150,17 @@ def _affine(step: Any, kind: InputSpec) -> Action:
     return transform
 
 
-def _perspective(step: Any, kind: InputSpec) -> Action:
-    warper, (distortion, _) = Warper.of(step, kind), number_range([step.distortion_scale] * 2, 0, 1)
+def _perspective(step: Any, spec: InputSpec) -> Action:
+    warper, (distortion, _) = Warper.of(step, spec), number_range([step.distortion_scale] * 2, 0, 1)
 
-    def distort(batch: Lowering, draws: BatchRNG) -> None:
+    def distort(batch: Lowering, rng: BatchRNG) -> None:
         sides = batch.size[::-1]
         choices = (distortion * (sides // 2)).astype(np.int64) + 1
-        steps = [[draws.of(corner, axis).below(choices[axis]) for axis in (0, 1)] for corner in range(4)]
+        steps = [[rng.of(corner, axis).below(choices[axis]) for axis in (0, 1)] for corner in range(4)]
         matrix = matrices.perspective(sides, matrices.CORNERS * (sides - choices) + steps)
         if isinstance(batch, Points):
-            return batch.call(
-                F.perspective, startpoints=None, endpoints=None, coefficients=matrix.reshape(9, -1)[:8]
-            )
+            terms = matrix.reshape(9, -1)[:8]
+            return batch.call(F.perspective, startpoints=None, endpoints=None, coefficients=terms)
         warper.apply_perspective(batch, matrix)
 
     return sometimes(step.p, distort)

@@ -1,4 +1,4 @@
-"""What making a batch of one form takes: which fields go through which steps."""
+"""What making a batch of one schema takes: which fields go through which steps."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,10 +12,10 @@ from ..transforms.batch_rng import combine
 from .field_batch import FieldPlan
 
 
-class Layout(NamedTuple):
+class BatchPlan(NamedTuple):
     #: By call number for deferred calls; by `leaf_key` for image tensors that are stored finished.
-    routes: dict[int, FieldPlan]
-    #: The sample's form. None if each sample must be replayed whole instead.
+    fields: dict[int, FieldPlan]
+    #: The sample's schema. None if each sample must be replayed whole instead.
     sample: Schema | None
 
 
@@ -23,23 +23,23 @@ def leaf_key(schema: Schema) -> int:
     return -1 - (schema.children[0] if schema.tag == "typed" else schema).word
 
 
-def layout_of(schema: Schema, plan: Plan) -> Layout:
+def plan_batch(schema: Schema, plan: Plan) -> BatchPlan:
     if (record := batchable_schema(schema, plan)) is None:
-        return Layout({}, None)
+        return BatchPlan({}, None)
     *calls, sample = record.children
-    routes: dict[int, FieldPlan] = {}
+    fields: dict[int, FieldPlan] = {}
     for number, call in enumerate(calls):
         cut, source = plan[call.meta], call.children[0]
         first = FieldPlan(source.children[0] if cut.joint else source, (), (), cut.joint)
-        route = routes[source.meta.call] if source.tag == "hole" else first
+        field = fields[source.meta.call] if source.tag == "hole" else first
         if source.tag == "hole" and results_in(record).count(source.meta.call) > 1:
-            route = route._replace(forks=(*route.forks, len(route.steps)))
-        streams = tuple(combine(number, place) for place in range(cut.at, len(cut.steps)))
-        routes[number] = route._replace(steps=route.steps + cut.live, streams=route.streams + streams)
-    routes = {number: routes[number] for number in sorted(set(results_in(sample)))}
+            field = field._replace(forks=(*field.forks, len(field.steps)))
+        streams = tuple(combine(number, position) for position in range(cut.at, len(cut.steps)))
+        fields[number] = field._replace(steps=field.steps + cut.live, streams=field.streams + streams)
+    fields = {number: fields[number] for number in sorted(set(results_in(sample)))}
     # Stored images also go through the kernels, for their threads and recycled buffers.
-    routes.update({leaf_key(leaf): FieldPlan(leaf, (), ()) for leaf in _kernel_inputs(sample)})
-    return Layout(routes, sample)
+    fields.update({leaf_key(leaf): FieldPlan(leaf, (), ()) for leaf in _kernel_inputs(sample)})
+    return BatchPlan(fields, sample)
 
 
 def _kernel_inputs(schema: Schema) -> Iterator[Schema]:
