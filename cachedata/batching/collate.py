@@ -26,11 +26,8 @@ def collate(schema: Schema, rows: RecordBatch, fields: Fields, container: type =
         return meta._make(items) if hasattr(meta, "_make") else items
     if tag == "mapping":
         return meta[0](zip(meta[1], (collate(child, rows, fields) for child in children), strict=True))
-    if (
-        tag == "hole"
-        and isinstance(joint := fields[meta.call], JointFieldBatch)
-        and (part := joint.part_at(meta.path))
-    ):
+    owner = fields[meta.call] if tag == "hole" else None
+    if isinstance(owner, JointFieldBatch) and (part := owner.part_at(meta.path)):
         return collate(part[0], rows, part[1], container)
     batch = None
     if (key := _field_key(schema, fields)) is not None:

@@ -100,8 +100,8 @@ class JointFieldBatch(FieldBatch):
 
         specs = found[0][0].members[1:]
         sources = [
-            PackedMasks.packed(t) if k.type == "mask" else list(t)
-            for k, t in zip(specs, targets, strict=True)
+            PackedMasks.packed(t) if s.type == "mask" else list(t)
+            for s, t in zip(specs, targets, strict=True)
         ]
         field = FieldBatch(self.plan, self.rows, self.keys, FieldState(self.state.done, list(image)))
         return _Members(found[0][0], field, sources, rebuild)

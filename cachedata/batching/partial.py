@@ -38,7 +38,10 @@ class RecordMaker(Protocol):
 
 
 class PartialStore:
-    """A store that computes the records that it lacks. They add schemas, whose ids so differ by process."""
+    """A store that computes the records that it lacks.
+
+    `schemas` grows as samples bring new ones, so their ids differ between processes.
+    """
 
     #: Each batch is put together in a buffer of its own.
     buffer = None
