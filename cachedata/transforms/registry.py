@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torchvision import transforms as v1
-from torchvision.transforms import v2
 
 from .adapters import WrappedStep, adapters_for
-from .rule import Action, NoRule, Rule, is_v2, never, nothing
-from .rules import colours, conversions, crops, patches, policies, resizes, stencils, warps
+from .rule import RULES, RULES_BY_NAME, Action, NoRule, Rule, is_v2, never, nothing, register
 from .rules.containers import CONTAINERS, children
 from .rules.settings import require_image
 from .specs import InputSpec, JointSpec
 
 
+@register(*CONTAINERS, targets=True)
 def _container(step: Any, spec: InputSpec) -> Action:
     require_image(spec)
     actions = []
@@ -28,19 +26,6 @@ def _container(step: Any, spec: InputSpec) -> Action:
     return CONTAINERS[type(step)](step, actions)
 
 
-_MODULES = colours, conversions, crops, patches, policies, resizes, stencils, warps
-_LISTED = [
-    *(rule for module in _MODULES for rule in module.RULES),
-    Rule(tuple(CONTAINERS), _container, targets=True),
-]
-RULES = {cls: rule for rule in _LISTED for cls in rule.classes}
-#: On tensors, even a resized crop can be a view.
-_COPY_PIL = (
-    *(v1.RandomResizedCrop, v2.RandomResizedCrop, v1.RandomCrop, v1.CenterCrop),
-    *(v1.ToTensor, v2.ToTensor, v1.PILToTensor, v2.PILToTensor, v2.ToImage),
-)
-
-
 def is_customized(step: Any) -> bool:
     """Whether calling this object runs more than its class's code: hooks, or a method set on the instance."""
     hooked = isinstance(step, torch.nn.Module) and (step._forward_hooks or step._forward_pre_hooks)
@@ -48,10 +33,9 @@ def is_customized(step: Any) -> bool:
 
 
 def _rule_of_class(cls: type) -> Rule | None:
-    if cls in RULES:
-        return RULES[cls]
-    name = f"{cls.__module__}.{cls.__qualname__}"
-    return next((adapter.rules[name] for adapter in adapters_for(cls) if name in adapter.rules), None)
+    if cls not in RULES and adapters_for(cls):  # Importing an adapter registers its rules.
+        return RULES.get(cls) or RULES_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
+    return RULES.get(cls)
 
 
 def _required_rule(step: Any) -> Rule:
@@ -75,9 +59,10 @@ def is_trusted(step: Any) -> bool:
 
     Such a step is exempt from the detectors of entropy, hidden draws and counters. A rule is not enough.
     """
-    if type(step) not in RULES or is_customized(step):
+    cls = type(step)
+    if cls not in RULES or not cls.__module__.startswith(("torch.", "torchvision.")) or is_customized(step):
         return False
-    return type(step) not in CONTAINERS or all(map(is_trusted, children(step)))
+    return cls not in CONTAINERS or all(map(is_trusted, children(step)))
 
 
 def is_library_transform(value: Any) -> bool:
@@ -99,7 +84,7 @@ def equivalent(transform: Any) -> Any:
 def copies_pil(step: Any) -> bool:
     """Whether the step is known to leave a PIL image alone, and to return something that shares no memory."""
     if is_trusted(step):
-        return type(step) in _COPY_PIL
+        return RULES[type(step)].copies_pil
     try:  # Binding checks that the library's code is the one that the rule describes.
         bind(step, InputSpec("pil", torch.uint8, 3))
     except NoRule:

@@ -1,4 +1,4 @@
-"""What a lowering rule is."""
+"""What a batched rule is, and how one is registered."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,29 +10,53 @@ from .lowering import Lowering
 from .specs import InputSpec
 
 Action = Callable[[Lowering, BatchRNG], None]
+#: Reads a step's settings, and either raises NoRule or returns what to do to a batch of such inputs.
+Binder = Callable[[Any, InputSpec], Action]
 
 
 class NoRule(Exception):
     """Raised for a step that must run as written. The message says why, for `explain()`."""
 
 
-class Rule(NamedTuple):
-    #: The exact classes that it covers: a subclass may compute something else. An adapter has their names.
-    classes: tuple[type, ...]
-    #: Reads a step's settings, and either raises NoRule or returns what to do to a batch of such inputs.
-    bind: Callable[[Any, InputSpec], Action]
-    #: Whether it costs next to nothing inside a pass that is made anyway.
-    free: bool = False
-    #: Whether `bind` takes masks, boxes and key points too. If not, the step passes them through.
-    targets: bool = False
-    #: Whether its result never shares memory with a PIL image that it is given.
-    copies_pil: bool = False
-    #: Whether it leaves the spec of such an image as it is, so that some samples may skip it.
-    keeps_spec: Callable[[Any, InputSpec], bool] = lambda step, spec: True
-
-
 def never(step: Any, spec: InputSpec) -> bool:
     return False
+
+
+class Rule(NamedTuple):
+    bind: Binder
+    #: Whether it costs next to nothing inside a pass that is made anyway.
+    free: bool
+    #: Whether `bind` takes masks, boxes and key points too. If not, the step passes them through.
+    targets: bool
+    #: Whether its result never shares memory with a PIL image. On tensors, even a resized crop can be a view.
+    copies_pil: bool
+    #: Whether it leaves the spec of such an image as it is, so that some samples may skip it.
+    keeps_spec: Callable[[Any, InputSpec], bool]
+
+
+RULES: dict[type, Rule] = {}
+RULES_BY_NAME: dict[str, Rule] = {}
+
+
+def register(
+    *classes: type | str,
+    free: bool = False,
+    targets: bool = False,
+    copies_pil: bool = False,
+    keeps_spec: Callable[[Any, InputSpec], bool] = lambda step, spec: True,
+) -> Callable[[Binder], Binder]:
+    """Make a function the rule of exactly these classes: a subclass may compute something else.
+
+    An adapter gives their full names, since not every release of its library has every class.
+    """
+
+    def add(bind: Binder) -> Binder:
+        rule = Rule(bind, free, targets, copies_pil, keeps_spec)
+        RULES.update({cls: rule for cls in classes if isinstance(cls, type)})
+        RULES_BY_NAME.update({name: rule for name in classes if isinstance(name, str)})
+        return bind
+
+    return add
 
 
 def nothing(batch: Lowering, rng: BatchRNG) -> None:

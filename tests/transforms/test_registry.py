@@ -3,13 +3,15 @@
 import importlib
 import os
 import textwrap
+from unittest.mock import patch
 
 import pytest
 import torch
 from timm.data import create_transform
 from torchvision import transforms as v1
 
-from cachedata.transforms import adapters
+from cachedata.transforms import adapters, registry
+from cachedata.transforms.rule import RULES, nothing, register
 from tests.support.common import Custom, Listed, assert_same, cache, loader, pictures
 
 LIBRARY = """
@@ -25,13 +27,14 @@ LIBRARY = """
             return image.transpose(0)
 """
 ADAPTER = """
-    from ..rule import Rule
+    from ..rule import register
     from . import Adapter
 
+    @register("mirrors.Mirror")
     def mirror(step, spec):
         return lambda batch, rng: batch.flip(1, batch.among())
 
-    ADAPTER = Adapter(rules={"mirrors.Mirror": Rule((), mirror)})
+    ADAPTER = Adapter()
 """
 
 
@@ -53,6 +56,16 @@ def test_one_file_batches_a_librarys_step_and_the_detectors_still_watch_it(mirro
     line = next(line for line in str(cached.explain()).splitlines() if "Mirror" in line)
     assert "batched" in line and "a generator of its own" in line
     assert_same(next(iter(loader(cached, 12)))[0], torch.stack([dataset[n][0] for n in range(12)]))
+
+
+def test_a_rule_that_is_registered_by_class_brings_no_trust():
+    class Own:
+        pass
+
+    with patch.dict(RULES):
+        register(Own)(lambda step, spec: nothing)
+        assert registry.rule_for(Own())
+        assert not registry.is_trusted(Own())
 
 
 def test_two_views_of_timms_recipe_are_batched():

@@ -1,26 +1,25 @@
 """What cachedata knows about other libraries: one file for each, named after its top-level package.
 
 A file is imported when an object of its library is met, and so never before the user has imported the
-library. It defines an `Adapter` named `ADAPTER`. Its steps are never exempt from the randomness detectors.
+library. It registers rules with `rule.register`, and defines an `Adapter` named `ADAPTER` for all else.
+Its steps are never exempt from the randomness detectors.
 """
 
 import inspect
 import pkgutil
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from importlib import import_module
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ..rule import NoRule, Rule
+from ..rule import NoRule
 
 _LIBRARIES = frozenset(module.name for module in pkgutil.iter_modules(__path__))
 
 
 class Adapter(NamedTuple):
-    #: Batched rules, by the full name of the class that each covers.
-    rules: Mapping[str, Rule] = {}
     #: A callable from a module with one of these prefixes is taken for a transform, whatever it is called.
     transform_modules: tuple[str, ...] = ()
     #: Splits a transform into steps, each called with the keywords that the last returned. Or returns None.
@@ -45,11 +44,10 @@ def unwrapped(step: Any) -> Any:
     return step.transform if isinstance(step, WrappedStep) else step
 
 
-def adapters_for(cls: type) -> Iterator[Adapter]:
-    """Yield the adapters of the libraries that a class or its bases come from."""
-    for library in dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__):
-        if library in _LIBRARIES:
-            yield _adapter(library)
+def adapters_for(cls: type) -> list[Adapter]:
+    """Import and return the adapters of the libraries that a class or its bases come from."""
+    libraries = dict.fromkeys(str(base.__module__).partition(".")[0] for base in cls.__mro__)
+    return [_adapter(library) for library in libraries if library in _LIBRARIES]
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +12,7 @@ from torchvision import transforms as v1
 from ...kernels.inplace_ops import Backend, Op, Patch
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
-from ..rule import Action, NoRule, Rule, never, nothing, sometimes
+from ..rule import Action, NoRule, never, nothing, register, sometimes
 from ..rules.colours import INVERT, painter
 from ..rules.conversions import pil_to_tensor, to_tensor
 from ..rules.crops import size_column
@@ -91,6 +90,7 @@ def _module(step: Any) -> Any:
     return sys.modules[type(step).__module__]
 
 
+@register("timm.data.transforms.RandomResizedCropAndInterpolation", copies_pil=True)
 def _resized_crop(step: Any, spec: InputSpec) -> Action:
     _require_tested(step, step.get_params)
     modes = step.interpolation if isinstance(step.interpolation, tuple | list) else [step.interpolation]
@@ -181,6 +181,7 @@ def _warpers(options: dict[str, Any], spec: InputSpec) -> list[Warper]:
     return [Warper(spec, Backend.PIL, interpolation(SimpleNamespace(interpolation=m)), fill) for m in modes]
 
 
+@register("timm.data.auto_augment.RandAugment")
 def _rand_augment(step: Any, spec: InputSpec) -> Action:
     operations, layers = _Operations(step, step.ops, spec), step.num_layers
     weights = None if step.choice_weights is None else np.array(step.choice_weights, float)[:, None]
@@ -200,6 +201,7 @@ def _rand_augment(step: Any, spec: InputSpec) -> Action:
     return augment
 
 
+@register("timm.data.auto_augment.AutoAugment")
 def _auto_augment(step: Any, spec: InputSpec) -> Action:
     if len(lengths := set(map(len, step.policy))) != 1:
         raise NoRule("its sub-policies differ in length")
@@ -213,6 +215,7 @@ def _auto_augment(step: Any, spec: InputSpec) -> Action:
     return augment
 
 
+@register("timm.data.random_erasing.RandomErasing")
 def _erasing(step: Any, spec: InputSpec) -> Action:
     _require_tested(step, type(step)._erase, _module(step)._get_pixels)
     if (spec.type, spec.dtype) != ("tensor", torch.float32) or str(step.device) != "cpu":
@@ -233,8 +236,10 @@ def _erasing(step: Any, spec: InputSpec) -> Action:
     return sometimes(step.probability, erase)
 
 
-def _unless_tensor(convert: Callable[[Any, InputSpec], Action], step: Any, spec: InputSpec) -> Action:
+@register("timm.data.transforms.MaybeToTensor", "timm.data.transforms.MaybePILToTensor", keeps_spec=never)
+def _maybe_to_tensor(step: Any, spec: InputSpec) -> Action:
     _require_tested(step)
+    convert = to_tensor if type(step).__name__ == "MaybeToTensor" else pil_to_tensor
     return nothing if spec.is_tensor else convert(step, spec)
 
 
@@ -244,14 +249,4 @@ def _equivalent(step: Any) -> ByInput | None:
     return ByInput([], v1.ToTensor(), [])
 
 
-_RULES = {
-    "timm.data.transforms.RandomResizedCropAndInterpolation": Rule((), _resized_crop, copies_pil=True),
-    "timm.data.transforms.MaybeToTensor": Rule((), partial(_unless_tensor, to_tensor), keeps_spec=never),
-    "timm.data.transforms.MaybePILToTensor": Rule(
-        (), partial(_unless_tensor, pil_to_tensor), keeps_spec=never
-    ),
-    "timm.data.auto_augment.RandAugment": Rule((), _rand_augment),
-    "timm.data.auto_augment.AutoAugment": Rule((), _auto_augment),
-    "timm.data.random_erasing.RandomErasing": Rule((), _erasing),
-}
-ADAPTER = Adapter(rules=_RULES, equivalent=_equivalent)
+ADAPTER = Adapter(equivalent=_equivalent)

@@ -1,7 +1,6 @@
 """Rules for the steps that change colours."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torchvision.transforms import v2
 from ...kernels.inplace_ops import Backend, Colour, Op
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
-from ..rule import Action, NoRule, Rule, is_v2, nothing, sometimes
+from ..rule import Action, NoRule, is_v2, nothing, register, sometimes
 from ..specs import InputSpec
 from .settings import backend, number_range
 
@@ -58,21 +57,40 @@ def painter(step: Any, spec: InputSpec, ops: set[Op]) -> Painter:
     return paint
 
 
-def _simple(op: Op, amount: Callable[[Any, InputSpec], float], step: Any, spec: InputSpec) -> Action:
-    paint, value = painter(step, spec, {op}), amount(step, spec)
-    return sometimes(step.p, lambda batch, rng: paint(batch, op, value))
+def _sometimes_paint(step: Any, spec: InputSpec, op: Op, amount: float = 0) -> Action:
+    paint = painter(step, spec, {op})
+    return sometimes(step.p, lambda batch, rng: paint(batch, op, amount))
 
 
-def _bits(step: Any, spec: InputSpec) -> float:
-    fewest = 1 if spec.type == "pil" else 0
+@register(v1.RandomInvert, v2.RandomInvert)
+def _invert(step: Any, spec: InputSpec) -> Action:
+    return _sometimes_paint(step, spec, Op.SOLARIZE, INVERT)
+
+
+@register(v1.RandomAutocontrast, v2.RandomAutocontrast)
+def _autocontrast(step: Any, spec: InputSpec) -> Action:
+    return _sometimes_paint(step, spec, Op.AUTOCONTRAST)
+
+
+@register(v1.RandomEqualize, v2.RandomEqualize)
+def _equalize(step: Any, spec: InputSpec) -> Action:
+    return _sometimes_paint(step, spec, Op.EQUALIZE)
+
+
+@register(v1.RandomPosterize, v2.RandomPosterize)
+def _posterize(step: Any, spec: InputSpec) -> Action:
+    action, fewest = _sometimes_paint(step, spec, Op.POSTERIZE, step.bits), 1 if spec.type == "pil" else 0
     if type(step.bits) is not int or not fewest <= step.bits <= 8:
         raise NoRule("its bits are not a whole number from 1 to 8")
-    return step.bits
+    return action
 
 
-def _threshold(step: Any, spec: InputSpec) -> float:
+@register(v1.RandomSolarize, v2.RandomSolarize)
+def _solarize(step: Any, spec: InputSpec) -> Action:
+    paint = painter(step, spec, {Op.SOLARIZE})
     most = np.inf if spec.type == "pil" else 255 if spec.dtype == torch.uint8 else 1
-    return number_range((step.threshold, step.threshold), 0, most)[0]
+    threshold, _ = number_range((step.threshold, step.threshold), 0, most)
+    return sometimes(step.p, lambda batch, rng: paint(batch, Op.SOLARIZE, threshold))
 
 
 def _jitter_ranges(step: Any) -> dict[Op, tuple[float, float]]:
@@ -83,6 +101,7 @@ def _jitter_ranges(step: Any) -> dict[Op, tuple[float, float]]:
     }
 
 
+@register(v1.ColorJitter, v2.ColorJitter)
 def _jitter(step: Any, spec: InputSpec) -> Action:
     ranges = _jitter_ranges(step)
     paint = painter(step, spec, set(ranges))
@@ -97,6 +116,7 @@ def _jitter(step: Any, spec: InputSpec) -> Action:
     return jitter
 
 
+@register(v2.RandomPhotometricDistort)
 def _photometric(step: Any, spec: InputSpec) -> Action:
     ranges = _jitter_ranges(step)
     if len(ranges) < len(_JITTERED):
@@ -114,6 +134,7 @@ def _photometric(step: Any, spec: InputSpec) -> Action:
     return distort
 
 
+@register(v2.RandomChannelPermutation)
 def _permutation(step: Any, spec: InputSpec) -> Action:
     backend(step, spec)
 
@@ -138,6 +159,17 @@ def _grey(channels: int, step: Any, spec: InputSpec) -> Action:
     return grey
 
 
+@register(v1.Grayscale, v2.Grayscale, keeps_spec=lambda step, spec: step.num_output_channels == spec.channels)
+def _grayscale(step: Any, spec: InputSpec) -> Action:
+    return _grey(step.num_output_channels, step, spec)
+
+
+@register(v1.RandomGrayscale, v2.RandomGrayscale)
+def _random_grayscale(step: Any, spec: InputSpec) -> Action:
+    return sometimes(step.p, _grey(spec.channels, step, spec))
+
+
+@register(v2.RGB, keeps_spec=lambda step, spec: spec.channels == 3)
 def _rgb(step: Any, spec: InputSpec) -> Action:
     backend(step, spec)
     if spec.channels == 3 or (spec.is_tensor and spec.channels > 3):
@@ -145,25 +177,3 @@ def _rgb(step: Any, spec: InputSpec) -> Action:
     if spec.is_tensor and spec.channels == 2:
         raise NoRule("it does not take images of 2 channels")
     return lambda batch, rng: batch.pick_channels(np.arange(3)[:, None] % colours_of(spec))
-
-
-RULES = [
-    Rule((v1.ColorJitter, v2.ColorJitter), _jitter),
-    Rule((v2.RandomPhotometricDistort,), _photometric),
-    Rule((v2.RandomChannelPermutation,), _permutation),
-    Rule(
-        (v1.Grayscale, v2.Grayscale),
-        lambda step, spec: _grey(step.num_output_channels, step, spec),
-        keeps_spec=lambda step, spec: step.num_output_channels == spec.channels,
-    ),
-    Rule(
-        (v1.RandomGrayscale, v2.RandomGrayscale),
-        lambda step, spec: sometimes(step.p, _grey(spec.channels, step, spec)),
-    ),
-    Rule((v2.RGB,), _rgb, keeps_spec=lambda step, spec: spec.channels == 3),
-    Rule((v1.RandomInvert, v2.RandomInvert), partial(_simple, Op.SOLARIZE, lambda step, spec: INVERT)),
-    Rule((v1.RandomPosterize, v2.RandomPosterize), partial(_simple, Op.POSTERIZE, _bits)),
-    Rule((v1.RandomSolarize, v2.RandomSolarize), partial(_simple, Op.SOLARIZE, _threshold)),
-    Rule((v1.RandomAutocontrast, v2.RandomAutocontrast), partial(_simple, Op.AUTOCONTRAST, lambda *_: 0)),
-    Rule((v1.RandomEqualize, v2.RandomEqualize), partial(_simple, Op.EQUALIZE, lambda *_: 0)),
-]

@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 from ...kernels.primitives import Normalize, Scaling
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
-from ..rule import Action, NoRule, Rule, is_v2, never, nothing
+from ..rule import Action, NoRule, is_v2, never, nothing, register
 from ..specs import CLASSES, MASK_DTYPES, PIL_MODES, TENSOR_DTYPES, InputSpec
 from .settings import per_channel, require_image
 
@@ -32,22 +32,26 @@ def _tensor_type(spec: InputSpec) -> Literal["tensor", "image"]:
     return "image" if spec.type == "image" else "tensor"
 
 
+@register(v1.ToTensor, v2.ToTensor, free=True, copies_pil=True, keeps_spec=never)
 def to_tensor(step: Any, spec: InputSpec) -> Action:
     if spec.is_tensor:
         raise NoRule("its input is already a tensor")
     return _converter("tensor", torch.get_default_dtype() if spec.dtype == torch.uint8 else spec.dtype, "v1")
 
 
+@register(v1.PILToTensor, v2.PILToTensor, free=True, copies_pil=True, keeps_spec=never)
 def pil_to_tensor(step: Any, spec: InputSpec) -> Action:
     if spec.type != "pil":
         raise NoRule("its input is not a PIL image")
     return _converter("tensor", spec.dtype)
 
 
+@register(v2.ToImage, free=True, copies_pil=True, keeps_spec=never)
 def _to_image(step: Any, spec: InputSpec) -> Action:
     return _converter("image", spec.dtype)
 
 
+@register(v1.ToPILImage, v2.ToPILImage, keeps_spec=never)
 def _to_pil_image(step: Any, spec: InputSpec) -> Action:
     if spec.type == "pil" or spec.dtype not in (torch.uint8, torch.float32):
         raise NoRule("its input is not a uint8 or float32 tensor or array")
@@ -74,6 +78,7 @@ def _unwrap_target(batch: Lowering, rng: BatchRNG) -> None:
     batch.spec = batch.spec._replace(type="plain")
 
 
+@register(v2.ToPureTensor, free=True, targets=True, keeps_spec=never)
 def _to_pure_tensor(step: Any, spec: InputSpec) -> Action:
     if spec.is_target:
         return _unwrap_target
@@ -81,12 +86,14 @@ def _to_pure_tensor(step: Any, spec: InputSpec) -> Action:
     return _converter("tensor", spec.dtype)
 
 
+@register(v1.ConvertImageDtype, v2.ConvertImageDtype, free=True, targets=True, keeps_spec=never)
 def _convert_image_dtype(step: Any, spec: InputSpec) -> Action:
     if spec.is_target:
         return _cast_target(spec, step.dtype)
     return _converter(_tensor_type(spec), step.dtype, "v2" if is_v2(step) else "v1")
 
 
+@register(v2.ToDtype, free=True, targets=True, keeps_spec=never)
 def _to_dtype(step: Any, spec: InputSpec) -> Action:
     type, dtype = spec.type if spec.is_target else _tensor_type(spec), step.dtype
     if isinstance(dtype, dict):
@@ -100,11 +107,13 @@ def _to_dtype(step: Any, spec: InputSpec) -> Action:
     return _converter(_tensor_type(spec), dtype, "v2" if step.scale else "none")
 
 
+@register(v2.Identity, torch.nn.Identity)
 def _identity(step: Any, spec: InputSpec) -> Action:
     require_image(spec)
     return nothing
 
 
+@register(v1.Normalize, v2.Normalize, free=True, keeps_spec=never)
 def _normalize(step: Any, spec: InputSpec) -> Action:
     if not spec.dtype.is_floating_point or not spec.is_tensor:
         raise NoRule("its input is not a float tensor")
@@ -121,17 +130,3 @@ def _per_channel(values: Any, spec: InputSpec) -> tuple[float, ...]:
 
 def _is_number(value: Any) -> bool:
     return type(value) is float or isinstance(value, Real) or getattr(value, "ndim", None) == 0
-
-
-_CONVERTS: dict[str, Any] = {"free": True, "keeps_spec": never}
-RULES = [
-    Rule((v1.ToTensor, v2.ToTensor), to_tensor, **_CONVERTS),
-    Rule((v1.PILToTensor, v2.PILToTensor), pil_to_tensor, **_CONVERTS),
-    Rule((v2.ToImage,), _to_image, **_CONVERTS),
-    Rule((v1.ToPILImage, v2.ToPILImage), _to_pil_image, keeps_spec=never),
-    Rule((v2.ToPureTensor,), _to_pure_tensor, targets=True, **_CONVERTS),
-    Rule((v1.ConvertImageDtype, v2.ConvertImageDtype), _convert_image_dtype, targets=True, **_CONVERTS),
-    Rule((v2.ToDtype,), _to_dtype, targets=True, **_CONVERTS),
-    Rule((v1.Normalize, v2.Normalize), _normalize, **_CONVERTS),
-    Rule((v2.Identity, torch.nn.Identity), _identity),
-]

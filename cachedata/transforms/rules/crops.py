@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ...kernels.primitives import Border
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
 from ..points import Points
-from ..rule import Action, NoRule, Rule, is_v2, sometimes
+from ..rule import Action, NoRule, is_v2, register, sometimes
 from ..specs import InputSpec
 from .settings import fill_setting, fill_values, require_image
 
@@ -32,11 +31,16 @@ def size_column(size: Any) -> np.ndarray:
     return np.array(size, np.int64)[:, None]
 
 
-def _flip(axis: int, step: Any, spec: InputSpec) -> Action:
+@register(v1.RandomVerticalFlip, v2.RandomVerticalFlip, free=True, targets=True)
+@register(v1.RandomHorizontalFlip, v2.RandomHorizontalFlip, free=True, targets=True)
+def _flip(step: Any, spec: InputSpec) -> Action:
     require_image(spec)
+    axis = 0 if type(step) in (v1.RandomVerticalFlip, v2.RandomVerticalFlip) else 1
     return lambda batch, rng: batch.flip(axis, rng.chance(float(step.p)))
 
 
+@register(v1.CenterCrop, free=True, targets=True, copies_pil=True)
+@register(v2.CenterCrop, free=True, targets=True)
 def _center_crop(step: Any, spec: InputSpec) -> Action:
     require_image(spec)
     size = size_column(step.size)
@@ -50,12 +54,15 @@ def _center_crop(step: Any, spec: InputSpec) -> Action:
     return crop
 
 
+@register(v1.Pad, v2.Pad, free=True, targets=True)
 def _pad(step: Any, spec: InputSpec) -> Action:
     require_image(spec)
     pad, margins = _padder(step, spec), _margins(step.padding)
     return lambda batch, rng: pad(batch, *margins)
 
 
+@register(v1.RandomCrop, free=True, targets=True, copies_pil=True)
+@register(v2.RandomCrop, free=True, targets=True)
 def _random_crop(step: Any, spec: InputSpec) -> Action:
     require_image(spec)
     size, padding = size_column(step.size), step.padding
@@ -120,6 +127,7 @@ def _fill(step: Any, spec: InputSpec, border: Border) -> tuple[float, ...]:
     return fill_values(step, spec) or (0,) * spec.channels
 
 
+@register(v2.RandomZoomOut, targets=True)
 def _zoom_out(step: Any, spec: InputSpec) -> Action:
     require_image(spec)
     fill, (low, high) = _fill(step, spec, Border.CONSTANT), step.side_range
@@ -131,14 +139,3 @@ def _zoom_out(step: Any, spec: InputSpec) -> Action:
         batch.pad(before, room - before, Border.CONSTANT, fill)
 
     return sometimes(step.p, zoom)
-
-
-_MOVES: dict[str, Any] = {"free": True, "targets": True}
-RULES = [
-    Rule((v1.RandomVerticalFlip, v2.RandomVerticalFlip), partial(_flip, 0), **_MOVES),
-    Rule((v1.RandomHorizontalFlip, v2.RandomHorizontalFlip), partial(_flip, 1), **_MOVES),
-    Rule((v1.CenterCrop, v2.CenterCrop), _center_crop, **_MOVES),
-    Rule((v1.Pad, v2.Pad), _pad, **_MOVES),
-    Rule((v1.RandomCrop, v2.RandomCrop), _random_crop, **_MOVES),
-    Rule((v2.RandomZoomOut,), _zoom_out, targets=True),
-]

@@ -12,13 +12,14 @@ from torchvision.transforms import v2
 from ...kernels.inplace_ops import Patch
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
-from ..rule import Action, NoRule, Rule, is_v2, sometimes
+from ..rule import Action, NoRule, is_v2, register, sometimes
 from ..specs import InputSpec
 from .settings import backend, number_range, per_channel
 
 _ATTEMPTS = 10
 
 
+@register(v1.RandomErasing, v2.RandomErasing)
 def _erasing(step: Any, spec: InputSpec) -> Action:
     backend(step, spec)
     if spec.type == "pil" and not is_v2(step):
@@ -51,6 +52,7 @@ def draw_erasures(
     return fits.any(axis=0), np.vstack((corner, box, rng.of("noise").noise_keys())).T
 
 
+@register(v2.GaussianNoise)
 def _noise(step: Any, spec: InputSpec) -> Action:
     backend(step, spec)
     if not spec.is_tensor:
@@ -64,6 +66,3 @@ def _noise(step: Any, spec: InputSpec) -> Action:
         batch.edit(Patch(batch.among(), numbers, means, sigma * white, adds=True, clips=bool(step.clip)))
 
     return add
-
-
-RULES = [Rule((v1.RandomErasing, v2.RandomErasing), _erasing), Rule((v2.GaussianNoise,), _noise)]

@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 from ...kernels.inplace_ops import Op
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
-from ..rule import Action, NoRule, Rule, is_v2
+from ..rule import Action, NoRule, is_v2, register
 from ..specs import InputSpec
 from .colours import INVERT, painter
 from .stencils import sharpener
@@ -94,14 +94,16 @@ class _Operations:
         return self.names[rng.below(len(self.names))]
 
 
-def _trivial(step: Any, spec: InputSpec) -> Action:
+@register(v1.TrivialAugmentWide, v2.TrivialAugmentWide, targets=True)
+def _trivial_augment(step: Any, spec: InputSpec) -> Action:
     operations = _Operations(step, spec, step.num_magnitude_bins)
     return lambda batch, rng: operations(
         batch, operations.pick(rng.of("name")), rng.of("bin").below(step.num_magnitude_bins), rng
     )
 
 
-def _rand(step: Any, spec: InputSpec) -> Action:
+@register(v1.RandAugment, v2.RandAugment, targets=True)
+def _rand_augment(step: Any, spec: InputSpec) -> Action:
     operations = _Operations(step, spec, step.num_magnitude_bins)
     if type(step.magnitude) is not int or not 0 <= step.magnitude < step.num_magnitude_bins:
         raise NoRule("its magnitude is not one of its bins")
@@ -114,7 +116,8 @@ def _rand(step: Any, spec: InputSpec) -> Action:
     return augment
 
 
-def _auto(step: Any, spec: InputSpec) -> Action:
+@register(v1.AutoAugment, v2.AutoAugment, targets=True)
+def _auto_augment(step: Any, spec: InputSpec) -> Action:
     operations = _Operations(step, spec, _AUTO_AUGMENT_BINS)
     known = {_NAMES[name] for name in operations.names}
     policies = step._policies if is_v2(step) else step.policies
@@ -128,10 +131,3 @@ def _auto(step: Any, spec: InputSpec) -> Action:
             operations(batch, names.astype(np.int64), bins.astype(np.int64), rng.of("sign", turn))
 
     return augment
-
-
-RULES = [
-    Rule((v1.TrivialAugmentWide, v2.TrivialAugmentWide), _trivial, targets=True),
-    Rule((v1.RandAugment, v2.RandAugment), _rand, targets=True),
-    Rule((v1.AutoAugment, v2.AutoAugment), _auto, targets=True),
-]

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from ...kernels.primitives import Filter
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
-from ..rule import Action, NoRule, Rule, is_v2
+from ..rule import Action, NoRule, is_v2, register
 from ..specs import InputSpec
 from .crops import size_column
 from .settings import interpolation, require_image
@@ -22,6 +22,7 @@ _PIL_VERSION = tuple(int(part) for part in PIL.__version__.split(".")[:2])
 _ATTEMPTS = 10
 
 
+@register(v1.Resize, v2.Resize, targets=True)
 def _resize(step: Any, spec: InputSpec) -> Action:
     resample, longest = resampler(step, spec), step.max_size
     size = [step.size] if isinstance(step.size, int) else step.size
@@ -45,6 +46,7 @@ def _by_sides(batch: Lowering, shortest: int | np.ndarray | None, longest: int |
     return np.where(batch.size[1] <= batch.size[0], (long, short), (short, long))
 
 
+@register(v2.RandomResize, targets=True)
 def _random_resize(step: Any, spec: InputSpec) -> Action:
     resample, least, most = resampler(step, spec), step.min_size, step.max_size
     if not 0 < least < most:
@@ -52,6 +54,7 @@ def _random_resize(step: Any, spec: InputSpec) -> Action:
     return lambda batch, rng: resample(batch, _by_sides(batch, least + rng.below(most - least), None))
 
 
+@register(v2.RandomShortestSize, targets=True)
 def _shortest_size(step: Any, spec: InputSpec) -> Action:
     resample, choices = resampler(step, spec), np.array(step.min_size)
 
@@ -64,6 +67,7 @@ def _shortest_size(step: Any, spec: InputSpec) -> Action:
     return resize
 
 
+@register(v2.ScaleJitter, targets=True)
 def _scale_jitter(step: Any, spec: InputSpec) -> Action:
     resample, (low, high) = resampler(step, spec), step.scale_range
     target = np.array(step.target_size[::-1])[:, None]
@@ -76,6 +80,7 @@ def _scale_jitter(step: Any, spec: InputSpec) -> Action:
     return resize
 
 
+@register(v1.RandomResizedCrop, v2.RandomResizedCrop, targets=True, copies_pil=True)
 def _random_resized_crop(step: Any, spec: InputSpec) -> Action:
     resample, size = resampler(step, spec), size_column(step.size)
     if min(step.scale) < 0 or min(step.ratio) <= 0 or any(r[0] > r[1] for r in (step.scale, step.ratio)):
@@ -153,12 +158,3 @@ def _filter(step: Any, spec: InputSpec) -> Filter:
     if spec.type == "pil" and spec.channels in (2, 4):
         raise NoRule("PIL weights the colours by alpha")
     return Filter.BILINEAR if name == "bilinear" else Filter.BICUBIC
-
-
-RULES = [
-    Rule((v1.Resize, v2.Resize), _resize, targets=True),
-    Rule((v1.RandomResizedCrop, v2.RandomResizedCrop), _random_resized_crop, targets=True),
-    Rule((v2.RandomResize,), _random_resize, targets=True),
-    Rule((v2.RandomShortestSize,), _shortest_size, targets=True),
-    Rule((v2.ScaleJitter,), _scale_jitter, targets=True),
-]

@@ -10,12 +10,13 @@ from torchvision.transforms import v2
 from ...kernels.inplace_ops import Blur, Sharpen
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
-from ..rule import Action, NoRule, Rule, sometimes
+from ..rule import Action, NoRule, register, sometimes
 from ..specs import InputSpec
 from .colours import colours_of
 from .settings import backend, number_range
 
 
+@register(v1.GaussianBlur, v2.GaussianBlur)
 def _blur(step: Any, spec: InputSpec) -> Action:
     backend(step, spec)
     sigmas, sides = number_range(step.sigma, 1e-30), step.kernel_size
@@ -47,12 +48,7 @@ def sharpener(step: Any, spec: InputSpec) -> Callable[[Lowering, float | np.ndar
     return sharpen
 
 
+@register(v1.RandomAdjustSharpness, v2.RandomAdjustSharpness)
 def _sharpness(step: Any, spec: InputSpec) -> Action:
     sharpen, (factor, _) = sharpener(step, spec), number_range([step.sharpness_factor] * 2, 0)
     return sometimes(step.p, lambda batch, rng: sharpen(batch, factor))
-
-
-RULES = [
-    Rule((v1.GaussianBlur, v2.GaussianBlur), _blur),
-    Rule((v1.RandomAdjustSharpness, v2.RandomAdjustSharpness), _sharpness),
-]

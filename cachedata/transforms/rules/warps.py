@@ -15,7 +15,7 @@ from ...kernels.primitives import Border
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
 from ..points import Points
-from ..rule import Action, NoRule, Rule, sometimes
+from ..rule import Action, NoRule, register, sometimes
 from ..specs import InputSpec
 from . import matrices
 from .settings import backend, fill_values, interpolation, number_range
@@ -112,6 +112,7 @@ def _centre(step: Any) -> Any:
     return step.center
 
 
+@register(v1.RandomRotation, v2.RandomRotation, targets=True)
 def _rotation(step: Any, spec: InputSpec) -> Action:
     warper, degrees, centre = Warper.of(step, spec), number_range(step.degrees), _centre(step)
 
@@ -129,6 +130,7 @@ def _rotation(step: Any, spec: InputSpec) -> Action:
     return rotate
 
 
+@register(v1.RandomAffine, v2.RandomAffine, targets=True)
 def _affine(step: Any, spec: InputSpec) -> Action:
     warper, degrees, centre = Warper.of(step, spec), number_range(step.degrees), _centre(step)
     scales = (1.0, 1.0) if step.scale is None else number_range(step.scale, 1e-30)
@@ -150,6 +152,7 @@ def _affine(step: Any, spec: InputSpec) -> Action:
     return transform
 
 
+@register(v1.RandomPerspective, v2.RandomPerspective, targets=True)
 def _perspective(step: Any, spec: InputSpec) -> Action:
     warper, (distortion, _) = Warper.of(step, spec), number_range([step.distortion_scale] * 2, 0, 1)
 
@@ -164,10 +167,3 @@ def _perspective(step: Any, spec: InputSpec) -> Action:
         warper.apply_perspective(batch, matrix)
 
     return sometimes(step.p, distort)
-
-
-RULES = [
-    Rule((v1.RandomRotation, v2.RandomRotation), _rotation, targets=True),
-    Rule((v1.RandomAffine, v2.RandomAffine), _affine, targets=True),
-    Rule((v1.RandomPerspective, v2.RandomPerspective), _perspective, targets=True),
-]
