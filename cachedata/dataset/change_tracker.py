@@ -11,6 +11,7 @@ from ..builder.fingerprint.hasher import ObjectHasher
 from ..builder.fingerprint.snapshot import StateSnapshot, differs
 from ..builder.options import BuildResult, Options
 from ..builder.probing import on_one_thread, probe, probe_these, recompute, stored_record
+from ..introspect.objects import attributes
 from ..records.layout import Schema
 from ..storage.rewrite import SchemaView
 from ..tracing.plan import Plan, replay_record
@@ -143,7 +144,7 @@ def _is_torchvisions(step: Any) -> bool:
 
 def _is_data(holder: Any, name: str) -> bool:
     """One look into a defaultdict must not hide all other changes to it."""
-    value = vars(holder).get(name)
+    value = attributes(holder).get(name)
     return isinstance(value, np.ndarray) or (isinstance(value, dict) and bool(value))
 
 

@@ -16,6 +16,7 @@ from ..builder.probing import spread
 from ..errors import CacheError
 from ..introspect.code_checks import loaded, run_on, running, stored
 from ..introspect.naming import sample_error
+from ..introspect.objects import attributes
 from ..introspect.randomness import RNGMonitor, forgetting_new_generators
 from ..introspect.values import digest
 from ..records.encode import ChangedSince, Encoder, Unstorable
@@ -89,7 +90,7 @@ class MethodCachedDataset(Dataset[Any]):
 
     def drift(self, reads: Callable[[str], bool]) -> str | None:
         """An attribute that the method reads, and that differs in the copy that the cache was made from."""
-        then, now = vars(self.loads.dataset), vars(self.dataset)
+        then, now = attributes(self.loads.dataset), attributes(self.dataset)
         return next((f"dataset.{k}" for k, v in now.items() if v is not then.get(k) and reads(k)), None)
 
     def prove(self) -> None:

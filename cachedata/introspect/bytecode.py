@@ -1,30 +1,48 @@
-"""Reads bytecode: what a function does, wherever it was written, and which names it takes from outside."""
+"""The one bytecode reader, for Python 3.11 to 3.14. It needs nothing but the standard library."""
 
 import dis
-from bisect import bisect_left
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType
+from itertools import dropwhile, pairwise
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+#: Among the results of `readable_names`, this stands for every attribute.
+ANY_NAME = "*"
 # Python compiles `module.function()` in one way if it saw the import, as in a script, and in another if it
 # did not, as in a notebook. With these left out and LOAD_METHOD renamed, the two are the same.
 _IDLE = frozenset({"NOP", "EXTENDED_ARG", "RESUME", "PRECALL", "PUSH_NULL", "NOT_TAKEN"})
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _SIGNATURE_FLAGS = 0x04 | 0x08 | 0x20  # *args, **kwargs, generator
+#: Instructions that only some versions have, under the names that all have. 3.11 may call in PRECALL.
+_ALIASES = {
+    "LOAD_METHOD": "LOAD_ATTR",
+    "LOAD_SUPER_ATTR": "LOAD_ATTR",
+    "LOAD_NAME": "LOAD_GLOBAL",
+    "LOAD_SMALL_INT": "LOAD_CONST",
+    "PRECALL": "CALL",
+    "CALL_KW": "CALL",
+}
+_SKIPPED = {"KW_NAMES", *_IDLE, *(["CALL"] if "PRECALL" in dis.opmap else [])} - {"PRECALL"}
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 
 
 class Code(NamedTuple):
+    """What a function does, wherever it was written, and which names it takes from outside."""
+
     #: Nested lists of plain values.
     outline: list[Any]
     #: Each global that it loads, with the attributes that it then takes from that.
     chains: frozenset[tuple[str, ...]]
     #: The modules that it imports, with leading dots if relative, and the names that it takes from them.
     imports: frozenset[tuple[str, tuple[str, ...]]]
-    names: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
 def read_code(code: CodeType) -> Code:
+    """Summarize code for a fingerprint. A change to the outline rebuilds users' caches."""
     ops = [op for op in dis.get_instructions(code) if op.opname not in _IDLE]
     offsets = [op.offset for op in ops]
     arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
@@ -35,8 +53,8 @@ def read_code(code: CodeType) -> Code:
     ]
     chains: list[list[str]] = []
     imports: set[tuple[str, tuple[str, ...]]] = set()
-    names, chain = set(code.co_names), None
-    for place, op in enumerate(ops):
+    chain = None
+    for index, op in enumerate(ops):
         name = "LOAD_ATTR" if op.opname == "LOAD_METHOD" else op.opname
         value = code.co_consts[op.arg or 0] if op.opcode in dis.hasconst else op.argval
         if isinstance(value, CodeType):
@@ -44,7 +62,6 @@ def read_code(code: CodeType) -> Code:
             value = inner.outline
             chains += map(list, inner.chains)
             imports |= inner.imports
-            names |= inner.names
         elif op.opcode in _JUMPS:
             value = bisect_left(offsets, value)
         else:
@@ -57,7 +74,108 @@ def read_code(code: CodeType) -> Code:
         else:
             chain = None
         if name == "IMPORT_NAME":
-            imports.add(("." * ops[place - 2].argval + op.argval, ops[place - 1].argval or ()))
+            imports.add(("." * ops[index - 2].argval + op.argval, ops[index - 1].argval or ()))
     for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
         outline.append([bisect_left(offsets, offset) for offset in (entry.start, entry.end, entry.target)])
-    return Code(outline, frozenset(map(tuple, chains)), frozenset(imports), frozenset(names))
+    return Code(outline, frozenset(map(tuple, chains)), frozenset(imports))
+
+
+@lru_cache(maxsize=4096)
+def code_names(code: CodeType) -> frozenset[str]:
+    """Return the globals and attributes that the code names. Like all below, this includes nested code."""
+    return frozenset(name for part in _nested(code) for name in part.co_names)
+
+
+@lru_cache(maxsize=4096)
+def operands(code: CodeType, opname: str) -> frozenset[str]:
+    """Return the names that the code gives to LOAD_ATTR, STORE_ATTR, LOAD_GLOBAL or STORE_GLOBAL."""
+    return frozenset(op.value for part in _nested(code) for op in _operations(part) if op.name == opname)
+
+
+def sets_globals(code: CodeType) -> bool:
+    return bool(operands(code, "STORE_GLOBAL"))
+
+
+def has_try(code: CodeType) -> bool:
+    return any(op.name == "PUSH_EXC_INFO" and after.name != "WITH_EXCEPT_START" for op, after in _pairs(code))
+
+
+def tests_for_none(code: CodeType) -> bool:
+    """Return whether it tests for None anything but an attribute, as in `self.transform is not None`."""
+    return any(
+        (op.name.endswith("_NONE") and before.name != "LOAD_ATTR")
+        or (op.name == "IS_OP" and before.value is None)
+        for before, op in _pairs(code)
+    )
+
+
+@lru_cache(maxsize=4096)
+def readable_names(code: CodeType) -> frozenset[str]:
+    """Return the attributes that the code may read, with ANY_NAME among them if it computes a name."""
+    strings = {constant for part in _nested(code) for constant in part.co_consts if type(constant) is str}
+    names = code_names(code) | (strings - {ANY_NAME})
+    return names | {ANY_NAME} if any(map(_computes_name, _nested(code))) else names
+
+
+def _computes_name(code: CodeType) -> bool:
+    if not {"vars", "__dict__", "asdict"}.isdisjoint(code.co_names):
+        return True
+    if "getattr" not in code.co_names or code.co_name == "__getattr__":
+        return False
+    ops = _operations(code)
+    for index in (index for index, op in enumerate(ops) if op.value == "getattr"):
+        # Only `getattr(a.b, "name")` and `getattr(a.b, "name", constant)` are known not to.
+        rest = dropwhile(lambda op: op.name == "LOAD_ATTR", ops[index + 2 :])
+        shape = [op.value if op.name == "CALL" else op.name for op in rest]
+        if shape[:2] != ["LOAD_CONST", 2] and shape[:3] != ["LOAD_CONST", "LOAD_CONST", 3]:
+            return True
+    return False
+
+
+def passes_a_value(frame: FrameType) -> bool:
+    """Return whether the frame is in a call that has arguments, of which the last is not known to be None."""
+    ops = _operations(frame.f_code)
+    *before, call = ops[: bisect_right(ops, frame.f_lasti, key=lambda op: op.offset)]
+    if "CALL" not in call.name or not call.value:
+        return False
+    names = []
+    while (load := before.pop()).name == "LOAD_ATTR":
+        names.append(load.value)
+    if load.name not in _VARIABLES:
+        return load.name != "LOAD_CONST" or load.value is not None
+    value = frame.f_locals.get(load.value, frame.f_globals.get(load.value))
+    for name in reversed(names):
+        value = getattr(value, name, None)
+    return value is not None
+
+
+class _Operation(NamedTuple):
+    name: str
+    value: Any
+    offset: int
+
+
+@lru_cache(maxsize=4096)
+def _operations(code: CodeType) -> list[_Operation]:
+    """Return the code's own instructions, spelled alike in every version of Python."""
+    found: list[_Operation] = []
+    for op in dis.get_instructions(code):
+        if op.opname == "CALL_KW":
+            found.pop()  # The keywords' names.
+        if parts := re.findall("(?:LOAD|STORE)_FAST", op.opname):  # Since 3.13, it may handle two variables.
+            values = op.argval if len(parts) > 1 else [op.argval]
+            found += [_Operation(name, value, op.offset) for name, value in zip(parts, values, strict=True)]
+        elif op.opname not in _SKIPPED:
+            found.append(_Operation(_ALIASES.get(op.opname, op.opname), op.argval, op.offset))
+    return found
+
+
+def _pairs(code: CodeType) -> Iterator[tuple[_Operation, _Operation]]:
+    return (pair for part in _nested(code) for pair in pairwise(_operations(part)))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)

@@ -1,14 +1,14 @@
 """Reads the user's code for what happens too rarely to show in the probes."""
 
-import dis
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from functools import lru_cache
-from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
-from .randomness import LEAVES, MOST_OBJECTS, code_names, is_users, neighbours, reachable
+from .bytecode import code_names, has_try, operands, tests_for_none
+from .libraries import is_users
+from .objects import LEAVES, MOST_OBJECTS, children, neighbours, reachable
+from .randomness import reads_worker_seed as reads_worker_seed
 
 READING = ("__getitem__", "__call__")
 
@@ -16,71 +16,54 @@ READING = ("__getitem__", "__call__")
 def running(
     roots: Iterable[Any], entries: Iterable[str], ignoring: Iterable[Any] = (), without: str = ""
 ) -> list[CodeType]:
-    """The user's code that `roots` lead to. A method counts if it is among `entries` or other code names it.
+    """Return the user's code that `roots` lead to.
 
-    So `__init__` does not, and neither does the attribute `without`.
+    A method counts if it is among `entries` or other code names it. So `__init__` does not, and neither does
+    the attribute `without`.
     """
     names, found = set(entries), []
     waiting: dict[str, list[Any]] = defaultdict(list)
-    seen = {id(thing): thing for thing in ignoring}
+    seen = {id(obj): obj for obj in ignoring}
     queue = deque(roots)
     while queue and len(seen) < MOST_OBJECTS:
-        thing = queue.popleft()
-        if issubclass(type(thing), LEAVES) or id(thing) in seen:
+        obj = queue.popleft()
+        if issubclass(type(obj), LEAVES) or id(obj) in seen:
             continue
-        seen[id(thing)] = thing
-        if issubclass(type(thing), type):
-            for name, value in (item for base in thing.__mro__[:-1] for item in vars(base).items()):
-                (queue if name in names else waiting[name]).append(value)
+        seen[id(obj)] = obj
+        if issubclass(type(obj), type):
+            for child in (child for base in obj.__mro__[:-1] for child in children(base)):
+                (queue if child.name in names else waiting[child.name]).append(child.value)
             continue
-        queue.extend(neighbours(thing))
-        if type(thing) is FunctionType:
-            found += [thing.__code__] * is_users(thing.__module__)
-            for name in set(code_names(thing.__code__)) - names - {without}:
+        queue.extend(neighbours(obj))
+        if type(obj) is FunctionType:
+            if is_users(obj.__module__):
+                found.append(obj.__code__)
+            for name in code_names(obj.__code__) - names - {without}:
                 names.add(name)
                 queue.extend(waiting.pop(name, ()))
     return found
 
 
 def run_on(holder: Any, step: Any) -> list[CodeType]:
-    """The code of a step that leads back to `holder`, as a bound method or a closure does. Else nothing."""
-    if not any(thing is holder for thing in reachable(step)):
+    """Return a step's code if it leads back to `holder`, as a bound method or a closure does."""
+    if not any(obj is holder for obj in reachable(step)):
         return []
     return running([step, type(holder)], ["__call__"], [holder])
 
 
 def stored(codes: Iterable[CodeType]) -> set[str]:
-    """The attributes that they set."""
-    return {name for code in codes for op, name in _operations(code) if op == "STORE_ATTR"}
+    """Return the attributes that the code sets."""
+    return {name for code in codes for name in operands(code, "STORE_ATTR")}
 
 
 def loaded(codes: Iterable[CodeType]) -> set[str]:
-    """The attributes that they read."""
-    return {name for code in codes for op, name in _operations(code) if op in ("LOAD_ATTR", "LOAD_METHOD")}
-
-
-def reads_worker_seed(codes: Iterable[CodeType]) -> bool:
-    """It is new in each epoch, and no probe runs in a worker."""
-    return any({"get_worker_info", "seed"} <= set(code_names(code)) for code in codes)
+    """Return the attributes that the code reads."""
+    return {name for code in codes for name in operands(code, "LOAD_ATTR")}
 
 
 def catches(codes: Iterable[CodeType]) -> bool:
-    """Whether they have a `try`."""
-    pairs = (pair for code in codes for pair in pairwise(op for op, _ in _operations(code)))
-    return any(op == "PUSH_EXC_INFO" and following != "WITH_EXCEPT_START" for op, following in pairs)
+    return any(map(has_try, codes))
 
 
 def asks_for_none(codes: Iterable[CodeType]) -> bool:
-    """Whether they test for None anything but an attribute, as in `self.transform is not None`."""
-    pairs = (pair for code in codes for pair in pairwise(_operations(code)))
-    return any(
-        (op.endswith("_NONE") and before != "LOAD_ATTR") or (op == "IS_OP" and value is None)
-        for (before, value), (op, _) in pairs
-    )
-
-
-@lru_cache(maxsize=4096)
-def _operations(code: CodeType) -> list[tuple[str, Any]]:
-    own = [(op.opname, op.argval) for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return own + [operation for constant in inner for operation in _operations(constant)]
+    return any(map(tests_for_none, codes))

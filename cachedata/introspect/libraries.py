@@ -18,6 +18,16 @@ from PIL import ImageFile, features
 
 #: `settings` has their versions, where those matter.
 _CORE = frozenset({"torch", "torchvision", "numpy", "PIL", "cachedata"})
+#: Their code is not searched for generators; their objects are.
+_UNSEARCHED = {
+    *_CORE,
+    *sys.stdlib_module_names,
+    "albumentations",
+    "albucore",
+    "pydantic",
+    "pandas",
+    "pyarrow",
+}
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _CODECS = ("jpg", "libjpeg_turbo", "jpg_2000", "libtiff", "webp", "avif")
 
@@ -40,6 +50,11 @@ def settings() -> dict[str, Any]:
 
 def is_installed(path: str) -> bool:
     return path.startswith(_STANDARD) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_users(module: str | None) -> bool:
+    """Return whether a module's code is searched for randomness. That of an unknown library is, too."""
+    return str(module).partition(".")[0] not in _UNSEARCHED
 
 
 def is_library(module: Any) -> bool:

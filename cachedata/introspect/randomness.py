@@ -1,35 +1,42 @@
-"""Detectors of randomness. They can prove it but never rule it out, so the build keeps watching."""
+"""All detectors of randomness. They can prove it but never rule it out, so the build keeps watching.
 
-import functools
+A new type of generator goes into `_GENERATORS`, `_get_state`, `_set_state` and `RNGMonitor.reseed`. A new
+source of entropy goes into `EntropyTrace` (for the probes) and `counted_by` (for the build). What shows only
+in code is found like `reads_worker_seed`. `tracing/cutting.py` turns the findings into each step's verdict.
+"""
+
 import os
 import pickle
 import random
 import sys
 import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import islice
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from contextlib import contextmanager
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..runtime import rng
+from .bytecode import code_names, passes_a_value
+from .callers import CallFilter, is_logging
+from .libraries import is_users
 from .marks import Marked, mark_of
+from .objects import names_attribute as names_attribute
+from .objects import own_dict, reachable, read_slot, slots, users_functions
 
-# Their code is not searched for generators; their objects are.
-_PACKAGES = "torch torchvision numpy PIL cachedata albumentations albucore pydantic pandas pyarrow"
-_LIBRARIES = frozenset({*_PACKAGES.split(), *sys.stdlib_module_names})
-LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, os.PathLike)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
-_MOST_ITEMS = 64
-MOST_OBJECTS = 5000
+#: Functions whose result is new in each call or process, and names by which that could become a seed.
+_EVER_NEW = ("time", "time_ns", "now", "getpid")
+_SEEDING = frozenset({"default_rng", "RandomState", "Random", "manual_seed"})
+#: Names by which a draw from torch could escape an RNGMonitor.
+_HIDING = frozenset({"Generator", "fork_rng", "set_rng_state"})
 
 
 class RNGMonitor:
-    """Watches the global generators, and the private ones that `roots` can reach."""
+    """A watch on the global generators, and on the private ones that `roots` can reach."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         #: Requests for the system's randomness, while someone counts them.
@@ -38,23 +45,22 @@ class RNGMonitor:
         self.extend(roots)
 
     def extend(self, roots: Iterable[Any]) -> bool:
-        """Returns whether `roots` reach generators that were not watched before."""
+        """Watch the generators that `roots` reach too, and return whether any is new."""
+        objects = (obj for root in roots for obj in reachable(root))
+        found = {id(g): g for g in map(_generator_of, objects) if g is not None}
         known = set(map(id, self._private))
-        found = {id(thing): thing for root in roots for thing in reachable(root) if id(thing) not in known}
-        new = [
-            g for g in found.values() if isinstance(g, _GENERATORS) and not isinstance(g, random.SystemRandom)
-        ]
+        new = [generator for key, generator in found.items() if key not in known]
         self._private = self._private + new
         return bool(new)
 
     def snapshot(self) -> bytes:
-        """Equal snapshots mean that nothing was drawn in between."""
+        """Return the state of all generators. Equal snapshots mean that nothing was drawn in between."""
         private = [_get_state(generator) for generator in self._private]
         return pickle.dumps((rng.get_globals(), _gpu_offsets(), self.entropy, private))
 
     @contextmanager
     def fork_rng(self, seed: int) -> Iterator[None]:
-        """Seeds the global generators, and afterwards puts every generator back."""
+        """Seed the global generators, and afterwards put every generator back."""
         entropy, states = self.entropy, [(generator, _get_state(generator)) for generator in self._private]
         offsets = _gpu_offsets()
         try:
@@ -68,7 +74,7 @@ class RNGMonitor:
                 _set_state(generator, state)
 
     def reseed(self, seed: int) -> None:
-        """Starts each private generator on a new stream. Those that were in step stay in step."""
+        """Start each private generator on a new stream. Those that were in step stay in step."""
         for generator in self._private:
             own = zlib.crc32(pickle.dumps((seed, _get_state(generator))))
             if isinstance(generator, np.random.BitGenerator):
@@ -77,8 +83,15 @@ class RNGMonitor:
                 (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(own)
 
 
+def _generator_of(obj: Any) -> Any:
+    """Return what holds the state of a generator, or None if `obj` is not one that has state."""
+    if issubclass(type(obj), np.random.Generator):
+        return obj.bit_generator
+    return obj if isinstance(obj, _GENERATORS) and not isinstance(obj, random.SystemRandom) else None
+
+
 def _gpu_offsets() -> dict[int, int]:
-    """How far each GPU's default generator has drawn. To start CUDA is not to draw, so zeros are left out."""
+    """Return how far each GPU's generator has drawn, without zeros: to start CUDA is not to draw."""
     generators: Any = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return {gpu: offset for gpu, generator in enumerate(generators) if (offset := generator.get_offset())}
 
@@ -104,112 +117,155 @@ def _set_state(generator: Any, state: Any) -> None:
 
 @contextmanager
 def forgetting_new_generators(roots: Iterable[Any]) -> Iterator[None]:
-    """A step may make its generator on first use so that each worker has its own. This keeps it so."""
-    things = (
-        thing for root in roots for thing in reachable(root) if not isinstance(thing, type | ModuleType)
-    )
-    before = [(own, dict(own)) for own in map(own_dict, things) if type(own) is dict]
+    """Drop the generators that the block makes: a step may make one on first use, for each worker."""
+    objects = [obj for root in roots for obj in reachable(root) if not isinstance(obj, type | ModuleType)]
+    before = [(own, dict(own)) for own in map(own_dict, objects) if type(own) is dict]
+    empty = [(slot, obj) for obj in objects for _, slot in slots(type(obj)) if read_slot(slot, obj) is None]
+    generators = (*_GENERATORS, np.random.Generator)
     try:
         yield
     finally:
         for now, old in before:
             for name, value in list(now.items()):
-                if isinstance(value, (*_GENERATORS, np.random.Generator)) and old.get(name) is None:
+                if isinstance(value, generators) and old.get(name) is None:
                     del now[name]
-                    now.update({name: None} if name in old else {})
-
-
-def own_dict(thing: Any) -> Any:
-    """Not through getattr: without a `__dict__` that would ask `__getattr__`, which may raise anything."""
-    try:
-        return object.__getattribute__(thing, "__dict__")
-    except (AttributeError, TypeError):
-        return None
+                    if name in old:
+                        now[name] = None
+        for slot, obj in empty:
+            if isinstance(read_slot(slot, obj), generators):
+                slot.__set__(obj, None)
 
 
 def holds_stochastic(root: Any, ignoring: Sequence[Any] = ()) -> bool:
-    """Whether `root` can reach something marked `stochastic`, which it presumably calls."""
+    """Return whether `root` can reach something marked `stochastic`, which it presumably calls."""
     known = set(map(id, ignoring))
-    marked = (thing for thing in reachable(root, ignoring) if mark_of(thing) == "stochastic")
-    return any(type(thing) is not Marked or id(thing.__wrapped__) not in known for thing in marked)
+    marked = (obj for obj in reachable(root, ignoring) if mark_of(obj) == "stochastic")
+    return any(type(obj) is not Marked or id(obj.__wrapped__) not in known for obj in marked)
 
 
-def users_functions(roots: Iterable[Any], ignoring: Iterable[Any] = ()) -> Iterator[FunctionType]:
-    things = (thing for root in roots for thing in reachable(root, ignoring))
-    return (thing for thing in things if type(thing) is FunctionType and is_users(thing.__module__))
+def reads_worker_seed(codes: Iterable[CodeType]) -> bool:
+    """Return whether the code reads its worker's seed, which is new in each epoch and shows in no probe."""
+    return any({"get_worker_info", "seed"} <= code_names(code) for code in codes)
 
 
-def names_attribute(root: Any, holder: Any, name: str) -> bool:
-    """Whether `root` leads to `holder`, as a bound method does, and its own code has that name in it."""
-    named = any(name in code_names(function.__code__) for function in users_functions([root], [holder]))
-    return named and any(thing is holder for thing in reachable(root))
+class EntropyTrace:
+    """A count of requests for the system's randomness inside `with`. Thorough but slow, so for probes."""
+
+    count = 0
+
+    def __enter__(self) -> None:
+        self._previous: Any = sys.getprofile()
+        sys.setprofile(self._event)
+
+    def __exit__(self, *_: object) -> None:
+        if callable(self._previous) or self._previous is None:
+            sys.setprofile(self._previous)
+        else:  # cProfile
+            sys.setprofile(None)
+            self._previous.enable()
+
+    def _event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            asks = _asks_for_entropy(frame, function)
+        else:
+            asks = (
+                event == "call"
+                and frame.f_code is random.Random.seed.__code__
+                and frame.f_locals["a"] is None
+            )
+        if asks and not is_logging():
+            self.count += 1
 
 
-def reachable(root: Any, ignoring: Iterable[Any] = ()) -> Iterator[Any]:
-    """Objects reached through attributes, closures and the globals that code names; the nearest first."""
-    seen = {id(thing): thing for thing in ignoring}
-    queue = deque([root])
-    while queue and len(seen) < MOST_OBJECTS:
-        thing = queue.popleft()
-        if not issubclass(type(thing), LEAVES) and id(thing) not in seen:
-            seen[id(thing)] = thing
-            yield thing
-            queue.extend(neighbours(thing))
+def _asks_for_entropy(frame: FrameType, function: Any) -> bool:
+    name = function.__name__
+    if name in ("urandom", "getrandom"):
+        return not _is_harmless(frame)
+    if name in _EVER_NEW:  # To time itself is harmless, and to seed a generator with it is not.
+        return is_users(frame.f_globals.get("__name__")) and not _SEEDING.isdisjoint(frame.f_code.co_names)
+    return name == "seed" and isinstance(function.__self__, torch.Generator)
 
 
-def neighbours(thing: Any) -> Iterable[Any]:
-    cls = type(thing)
-    if issubclass(cls, dict | list | tuple | set | deque):
-        return list(islice(dict.values(thing) if issubclass(cls, dict) else thing, _MOST_ITEMS))
-    if cls is FunctionType:
-        return _used_by(thing)
-    if cls is MethodType:
-        return thing.__self__, thing.__func__
-    if cls is type(len):
-        return (thing.__self__,)
-    if cls is functools.partial:
-        return thing.func, thing.args, thing.keywords
-    if cls in (Marked, staticmethod, classmethod):
-        return (thing.__wrapped__,)
-    if cls is property:
-        return (thing.fget,)
-    if issubclass(cls, np.random.Generator):
-        return (thing.bit_generator,)
-    if issubclass(cls, ModuleType):
-        return ()
-    if issubclass(cls, type):
-        return [v for base in thing.__mro__ if is_users(base.__module__) for v in vars(base).values()]
+class TorchDraws(TorchDispatchMode):
+    """A log of the generator's state before each of torch's random operations inside `with`.
+
+    Two runs that note different states are random, even if the generator is out of reach, new, or put back
+    afterwards. It slows every operation down.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._states: list[int] = []
+
+    def take(self) -> list[int]:
+        states, self._states = self._states, []
+        return states
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in function.tags:
+            return function(*args, **kwargs)
+        given = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator))
+        generator = next(given, torch.default_generator)
+        before = _checksum(generator)
+        result = function(*args, **kwargs)
+        if _checksum(generator) != before:  # Attention has the tag, and draws only for its dropout.
+            self._states.append(before)
+        return result
+
+
+def _checksum(generator: torch.Generator) -> int:
+    return zlib.crc32(generator.get_state().numpy().data)
+
+
+def may_hide_torch_draws(roots: Iterable[Any]) -> bool:
+    """Return whether the user's code names something by which a draw could escape an RNGMonitor."""
+    return any(not _HIDING.isdisjoint(code_names(function.__code__)) for function in users_functions(roots))
+
+
+@contextmanager
+def counted_by(monitor: RNGMonitor) -> Iterator[None]:
+    """Count in `monitor` the entropy that numpy, `random` and `os.urandom` give, at no cost to other code."""
+    urandom, seed, calls = os.urandom, random.Random.seed, CallFilter()
+
+    def for_random(size: int) -> bytes:
+        if not _is_harmless(sys._getframe(1)) and calls.counts():
+            monitor.entropy += 1
+        return urandom(size)
+
+    def seeding(self: random.Random, a: Any = None, version: int = 2) -> None:
+        if a is None and not _is_library_work(sys._getframe(1)) and calls.counts():
+            monitor.entropy += 1
+        seed(self, a, version)
+
+    def for_os(size: int) -> bytes:
+        if not _is_library_work(sys._getframe(1)) and calls.counts():
+            monitor.entropy += 1
+        return urandom(size)
+
+    patches = (random, "_urandom", for_random), (random.Random, "seed", seeding), (os, "urandom", for_os)
+    before = [(holder, name, getattr(holder, name)) for holder, name, _ in patches]
     try:
-        return [cls, *vars(thing).values()]
-    except Exception:  # It has no `__dict__`, and its `__getattr__` may raise anything.
-        found = [cls]
-        for slot in (
-            s for base in cls.__mro__ for s in vars(base).values() if type(s) is MemberDescriptorType
-        ):
-            with suppress(AttributeError):
-                found.append(slot.__get__(thing))
-        return found
+        for patch in patches:
+            setattr(*patch)
+        yield
+    finally:
+        for original in before:
+            setattr(*original)
 
 
-def _used_by(function: FunctionType) -> Iterator[Any]:
-    yield from (function.__defaults__, function.__kwdefaults__)
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # The variable is not bound yet.
-            yield cell.cell_contents
-    if is_users(function.__module__):
-        names = set(code_names(function.__code__))
-        for value in (function.__globals__.get(name) for name in sorted(names)):
-            yield value
-            if type(value) is ModuleType and is_users(value.__name__):
-                yield from map(vars(value).get, sorted(names))
+def _is_library_work(frame: FrameType) -> bool:
+    """Return whether a library asks for itself, as `tempfile` does, or a module is being imported."""
+    caller = frame.f_back if frame.f_globals is vars(random) and frame.f_back else frame
+    return not is_users(caller.f_globals.get("__name__")) or caller.f_code.co_name == "<module>"
 
 
-def code_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_names(constant)
-
-
-def is_users(module: str | None) -> bool:
-    return str(module).partition(".")[0] not in _LIBRARIES
+def _is_harmless(frame: FrameType | None) -> bool:
+    """Return whether an import asks, or `RandomState(seed)`, which throws the answer away."""
+    while frame is not None and not is_users(frame.f_globals.get("__name__")):
+        if frame.f_code.co_name == "<module>":
+            return True
+        frame = frame.f_back
+    if frame is None or "RandomState" not in frame.f_code.co_names:
+        return frame is not None and frame.f_code.co_name == "<module>"
+    return passes_a_value(frame)

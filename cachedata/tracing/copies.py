@@ -7,16 +7,9 @@ from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from ..introspect.code_checks import loaded, run_on
-from ..introspect.randomness import is_users
-from .finding import (
-    CONTAINERS,
-    MOST_TRANSFORMS,
-    holds_transforms,
-    is_callable,
-    is_transform,
-    leads_on,
-    outer_names,
-)
+from ..introspect.libraries import is_users
+from ..introspect.objects import MOST_ITEMS, attributes, children, variables
+from .finding import CONTAINERS, holds_transforms, is_callable, is_transform, leads_on
 
 Put = Callable[[Any], None]
 
@@ -49,8 +42,9 @@ class Copy:
     def changes(self) -> Iterator[tuple[Any, str]]:
         """The attributes that running the copy has set or filled, each with its original's holder."""
         for holder, clone in self.pairs:
-            for name, value in vars(clone).items():
-                old = vars(holder).get(name)
+            before = attributes(holder)
+            for name, value in attributes(clone).items():
+                old: Any = before.get(name)
                 if value is old or (old is not None and (callable(old) or holds_transforms(old))):
                     continue
                 if (
@@ -75,15 +69,16 @@ class Copy:
     def _function(self, function: FunctionType) -> FunctionType:
         space = dict(function.__globals__)
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for name, value in outer_names(function).items():
+        for name, child in variables(function).items():
+            value = child.value
             foreign = type(value) is FunctionType and not is_users(value.__module__)
             if value is function or foreign or not leads_on(value):
                 continue
-            if name in cells:
+            if child.kind == "cell":
                 cells[name] = CellType()
-                self._place(partial(setattr, cells[name], "cell_contents"), name, value)
-            else:
-                self._place(partial(space.__setitem__, name), name, value)
+            self._place(
+                child._replace(holder=cells[name] if child.kind == "cell" else space).put, name, value
+            )
         clone = FunctionType(function.__code__, space, None, function.__defaults__, tuple(cells.values()))
         clone.__kwdefaults__ = function.__kwdefaults__
         return clone
@@ -94,8 +89,9 @@ class Copy:
         clone = self._copies[id(holder)] = shallow_copy(holder)
         if clone is not holder:
             self.pairs.append((holder, clone))
-            for name, value in vars(holder).items():
-                self._place(partial(vars(clone).__setitem__, name), name, value)
+            for child in children(holder, "attribute", "slot", namespace=vars):
+                in_clone = child._replace(holder=clone if child.kind == "slot" else vars(clone))
+                self._place(in_clone.put, child.name, child.value)
         return clone
 
     def _place(self, put: Put, name: str, value: Any) -> None:
@@ -105,7 +101,7 @@ class Copy:
         elif (sure := is_transform(name, value)) or is_callable(value):
             put(value)
             self.slots.append(Slot(put, name, value, not sure))
-        elif cls in (list, tuple) and len(value) > MOST_TRANSFORMS and holds_transforms(value[0]):
+        elif cls in (list, tuple) and len(value) > MOST_ITEMS and holds_transforms(value[0]):
             put(cls(self._holder(part) if holds_transforms(part) else part for part in value))
         elif cls is tuple and leads_on(value):
             items = list(value)
@@ -115,7 +111,7 @@ class Copy:
         else:
             if id(value) not in self._copies:
                 self._copies[id(value)] = value.copy()
-                if cls is not set and len(value) <= MOST_TRANSFORMS:
+                if cls is not set and len(value) <= MOST_ITEMS:
                     self._search(self._copies[id(value)], name, lambda: None)
             put(self._copies[id(value)])
 
@@ -169,4 +165,6 @@ def shallow_copy(dataset: Any) -> Any:
     except TypeError:
         return dataset if cls is not type(dataset) else copy.copy(dataset)
     vars(clone).update(vars(dataset))
+    for child in children(dataset, "slot"):
+        child._replace(holder=clone).put(child.value)
     return clone

@@ -8,26 +8,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..introspect.randomness import is_users, own_dict, reachable
-from .finding import MOST_TRANSFORMS, outer_names
+from ..introspect.libraries import is_users
+from ..introspect.objects import ABSENT, MOST_ITEMS, Child, children, own_dict, reachable
 
 #: How far a counter is wound forward, and what any test of it is then made to answer.
 WINDINGS = ((1_000_003, True), (1, False), (101, None))
 _ROUND = math.lcm(*range(1, 17), 2**12, 10**6)
-_ABSENT = object()
-
-
-class _Place(NamedTuple):
-    name: str
-    get: Callable[[], Any]
-    put: Callable[[Any], None]
 
 
 class Counters:
@@ -36,47 +28,48 @@ class Counters:
     def __init__(self, roots: Iterable[Any], ignoring: Iterable[Any] = (), lengths: bool = False) -> None:
         """With `lengths`, a list that grows counts too."""
         roots, ignoring = list(roots), list(ignoring)
-        things = {id(thing): thing for root in roots for thing in reachable(root, ignoring)}
+        objects = {id(obj): obj for root in roots for obj in reachable(root, ignoring)}
         self._numbers = [
-            p for thing in things.values() for p in _places(thing) if _reading(p.get()) is not None
+            child
+            for obj in objects.values()
+            for child in _replaceable(obj)
+            if _reading(child.value) is not None and (lengths or type(child.value) is not list)
         ]
         # One that is kept where it cannot be replaced, as in a tuple, is taken to matter.
-        placed = {id(place.get()) for place in self._numbers}
-        fixed = (
-            thing for thing in things.values() if type(thing) is itertools.count and id(thing) not in placed
-        )
-        self._numbers += [_Place("", partial(next, itertools.repeat(thing)), _cannot_wind) for thing in fixed]
-        self._numbers = [p for p in self._numbers if lengths or type(p.get()) is not list]
+        fixed = objects.keys() - {id(child.value) for child in self._numbers}
+        self._numbers += [
+            Child("item", "", objects[key]) for key in fixed if type(objects[key]) is itertools.count
+        ]
         self._readings: list[float | None] = []
-        self._counting: dict[int, _Place] = {}
+        self._counting: dict[int, Child] = {}
         self._epochs = [
-            place
+            child
             for root in roots
-            for place in _places(root)
-            if "epoch" in place.name.lower() and (place.get() is None or type(place.get()) is int)
+            for child in _replaceable(root)
+            if "epoch" in str(child.name).lower() and (child.value is None or type(child.value) is int)
         ]
 
     def __bool__(self) -> bool:
         return bool(self._counting or self._epochs)
 
     def note(self) -> None:
-        """Call between two reads of one sample. The number of an open shard, say, then stays as it is."""
-        self._readings = [_reading(place.get()) for place in self._numbers]
+        """Read the numbers between two reads of one sample, when that of an open shard stays the same."""
+        self._readings = [_reading(child.getter()()) for child in self._numbers]
 
     def compare(self) -> None:
-        """Call after the second."""
-        for number, (place, earlier) in enumerate(zip(self._numbers, self._readings, strict=True)):
-            if _reading(place.get()) not in (earlier, None):
-                self._counting[number] = place
+        """Take the numbers that have changed since `note` for counters. Call it after the second read."""
+        for index, (child, earlier) in enumerate(zip(self._numbers, self._readings, strict=True)):
+            if _reading(child.getter()()) not in (earlier, None):
+                self._counting[index] = child
 
     @contextmanager
     def wound_forward(self, by: int, answer: bool | None) -> Iterator[None]:
-        """Advances what counts, or is named as an epoch. Raises LookupError if it cannot."""
+        """Advance what counts, or is named as an epoch. Raises LookupError if it cannot."""
         with ExitStack() as restoring:
-            for place in (*self._counting.values(), *self._epochs):
-                value = place.get()
-                restoring.callback(place.put, value)
-                place.put(_wound(value, by, answer))
+            for child in (*self._counting.values(), *self._epochs):
+                value = child.getter()()
+                restoring.callback(child.put, value)
+                child.put(_wound(value, by, answer))
             yield
 
 
@@ -87,10 +80,6 @@ def _wound(value: Any, by: int, answer: bool | None) -> Any:
     start = (_reading(value) or 0) + by
     number = type(start) if answer is None else _RIGGED[type(start), answer]
     return map(number, itertools.count(start)) if type(value) is itertools.count else number(start)
-
-
-def _cannot_wind(value: Any) -> None:
-    raise LookupError
 
 
 def _reading(value: Any) -> float | None:
@@ -114,54 +103,32 @@ def _is_one_number(value: Any) -> bool:
     )
 
 
-def _places(thing: Any) -> Iterator[_Place]:
-    cls = type(thing)
+def _replaceable(obj: Any) -> list[Child]:
+    """Return the references in which `obj` may keep a counter."""
+    cls = type(obj)
     if cls is FunctionType:
-        if is_users(thing.__module__):
-            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-            for name in outer_names(thing):
-                yield (
-                    _attribute(cells[name], "cell_contents")
-                    if name in cells
-                    else _item(thing.__globals__, name)
-                )
-    elif issubclass(cls, dict | list):
-        if len(thing) <= MOST_TRANSFORMS:
-            yield from (
-                _item(thing, key) for key in (list(thing) if isinstance(thing, dict) else range(len(thing)))
-            )
-    elif issubclass(cls, type):
-        if is_users(thing.__module__):
-            yield from (
-                _attribute(thing, name) for name, value in vars(thing).items() if type(value) in (int, float)
-            )
-    elif type(own := own_dict(thing)) is dict and not issubclass(cls, ModuleType):
-        # With its class's, since a counter often starts as a class attribute.
-        for name in {**vars(cls), **own}:
-            yield _Place(str(name), partial(_own_or_inherited, thing, name), partial(_set_own, thing, name))
+        return children(obj, "global", "cell", "attribute") if is_users(obj.__module__) else []
+    if issubclass(cls, dict | list):
+        return children(obj, "item") if len(obj) <= MOST_ITEMS else []
+    if issubclass(cls, type):
+        return [c for c in children(obj) if type(c.value) in (int, float) and is_users(obj.__module__)]
+    found = children(obj, "slot")
+    if type(own := own_dict(obj)) is dict and not issubclass(cls, ModuleType):
+        found += [_Attribute("attribute", name, value, obj) for name, value in {**vars(cls), **own}.items()]
+    return found
 
 
-def _item(container: Any, key: Any) -> _Place:
-    def get() -> Any:
-        is_there = key in container if isinstance(container, dict) else key < len(container)
-        return container[key] if is_there else _ABSENT
+class _Attribute(Child):
+    """An attribute of an object or else of its class, where a counter often starts."""
 
-    return _Place(str(key), get, partial(container.__setitem__, key))
+    def getter(self) -> Callable[[], Any]:
+        return lambda: own_dict(self.holder).get(self.name, vars(type(self.holder)).get(self.name, ABSENT))
 
-
-def _attribute(holder: Any, name: str) -> _Place:
-    return _Place(name, partial(getattr, holder, name, _ABSENT), partial(setattr, holder, name))
-
-
-def _own_or_inherited(thing: Any, name: str) -> Any:
-    return own_dict(thing).get(name, vars(type(thing)).get(name, _ABSENT))
-
-
-def _set_own(thing: Any, name: str, value: Any) -> None:
-    if value is vars(type(thing)).get(name, _ABSENT):
-        own_dict(thing).pop(name, None)
-    else:
-        own_dict(thing)[name] = value
+    def put(self, value: Any) -> None:
+        if value is vars(type(self.holder)).get(self.name, ABSENT):
+            own_dict(self.holder).pop(self.name, None)
+        else:
+            own_dict(self.holder)[self.name] = value
 
 
 def _rigged(base: type, answer: bool) -> type:

@@ -1,11 +1,9 @@
 """Tells what is a transform, what holds transforms, and which callables can be seen through."""
 
-import dis
 import functools
 from argparse import Namespace
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -15,14 +13,14 @@ from torchvision import transforms as v1
 from torchvision.datasets.vision import StandardTransform
 from torchvision.transforms import v2
 
+from ..introspect.bytecode import sets_globals
+from ..introspect.libraries import is_users
 from ..introspect.marks import Marked, mark_of
-from ..introspect.randomness import code_names, is_users, own_dict
+from ..introspect.objects import MOST_ITEMS, attributes, own_dict, variables
 from ..transforms.registry import equivalent, is_library_transform
 from ..transforms.steps import Step, is_container, steps_of
 
 CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
-#: Longer containers hold data, and are not searched.
-MOST_TRANSFORMS = 64
 _DEEPEST = 3
 
 
@@ -44,11 +42,11 @@ def holds_transforms(value: Any, depth: int = 0) -> bool:
     cls = type(value)
     if issubclass(cls, Dataset) or cls in (StandardTransform, torch.nn.ModuleList, torch.nn.ModuleDict):
         return True
-    if type(own := own_dict(value)) is not dict or issubclass(cls, ModuleType | torch.Tensor):
+    if type(own_dict(value)) is not dict or issubclass(cls, ModuleType | torch.Tensor):
         return False
     # A dataset need not inherit from torch's.
     indexable = hasattr(cls, "__getitem__")
-    if indexable and "transform" in own:
+    if indexable and "transform" in attributes(value):
         return True
     if callable(value) or not (is_users(cls.__module__) or cls in (SimpleNamespace, Namespace)):
         return False
@@ -87,16 +85,6 @@ def inside_of(transform: Any) -> Any:
     return compose([*parts, compose(run)] if run else parts) if parts else None
 
 
-def outer_names(function: FunctionType) -> dict[str, Any]:
-    """The globals and enclosing variables that a function names."""
-    space = function.__globals__
-    found = {name: space[name] for name in sorted(set(code_names(function.__code__))) if name in space}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable is not bound yet.
-            found[name] = cell.cell_contents
-    return found
-
-
 def _as_written(step: Step) -> Any:
     return Marked(step.function, step.mark) if step.mark else step.function
 
@@ -118,19 +106,17 @@ def _is_shell(value: Any) -> bool:
         return _is_shell(value.func) or any(is_transform(*argument) for argument in arguments)
     if cls is FunctionType:
         # Its copy has a copy of the globals, where nobody would see what it sets.
-        if not is_users(value.__module__) or any(
-            op.opname == "STORE_GLOBAL" for op in dis.get_instructions(value)
-        ):
+        if not is_users(value.__module__) or sets_globals(value.__code__):
             return False
-        named = (pair for item in outer_names(value).items() for pair in _flattened(*item))
+        named = (pair for name, child in variables(value).items() for pair in _flattened(name, child.value))
         return any(is_transform(*pair) and pair[1] is not value for pair in named)
-    if not is_users(cls.__module__) or not own_dict(value):
+    if not is_users(cls.__module__) or own_dict(value) is None or not attributes(value):
         return False
     if isinstance(value, torch.nn.Module) and (
         value._forward_hooks or value._forward_pre_hooks or next(value.parameters(), None) is not None
     ):
         return False
-    lists = (held for held in own_dict(value).values() if type(held) in (list, tuple) and len(held) > 1)
+    lists = (held for held in attributes(value).values() if type(held) in (list, tuple) and len(held) > 1)
     return any(all(map(is_callable, held)) for held in lists) or any(
         is_transform(name, held) or (is_callable(held) and is_users(type(held).__module__))
         for name, held in _held(value)
@@ -138,7 +124,7 @@ def _is_shell(value: Any) -> bool:
 
 
 def _held(value: Any) -> Iterator[tuple[str, Any]]:
-    for name, attribute in list((own_dict(value) or {}).items()):
+    for name, attribute in attributes(value).items():
         yield from _flattened(str(name), attribute)
 
 
@@ -147,6 +133,6 @@ def _flattened(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any
         value = value._modules
     if type(value) not in CONTAINERS:
         yield name, value
-    elif len(value) <= MOST_TRANSFORMS and depth < _DEEPEST:
+    elif len(value) <= MOST_ITEMS and depth < _DEEPEST:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _flattened(f"{name}[{key!r}]", item, depth + 1)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from ..introspect.entropy import counted_by
-from ..introspect.randomness import RNGMonitor, is_users
+from ..introspect.libraries import is_users
+from ..introspect.randomness import RNGMonitor, counted_by
 from ..transforms.steps import Arguments
 from .sites import Sites
 

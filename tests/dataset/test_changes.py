@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import multiprocessing
 import pickle
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -307,3 +308,30 @@ def test_assigning_what_a_closure_reads_from_the_original():
         cached.scale = 2
     dataset.scale = 2
     assert next(iter(loader(cached, 2)))[0].tolist() == [6, 8]
+
+
+class Trainer:
+    epoch = 0
+
+    def current(self):
+        return self.epoch
+
+
+@pytest.mark.parametrize(
+    ("refer", "read"),
+    [
+        (weakref.ref, lambda x: x().epoch),
+        (weakref.proxy, lambda x: x.epoch),
+        (lambda trainer: weakref.WeakMethod(trainer.current), lambda x: x()()),
+        (lambda trainer: trainer, lambda x, name="epoch": getattr(x, name, None)),
+        (lambda trainer: trainer, lambda x, names=("epoch",): sum(getattr(x, name) for name in names)),
+    ],
+    ids=["ref", "proxy", "method", "getattr", "nested getattr"],
+)
+def test_an_epoch_that_is_read_indirectly(refer, read):
+    trainer = Trainer()
+    reference = refer(trainer)
+    batches = loader(cache(Custom(lambda self, i: i + read(reference), range(2))), 2)
+    assert next(iter(batches)).tolist() == [0, 1]
+    trainer.epoch = 5
+    assert next(iter(batches)).tolist() == [5, 6]

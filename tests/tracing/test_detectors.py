@@ -1,5 +1,6 @@
 """Randomness that hides from a few probes: it is rare, counted, out of reach, or in one sample only."""
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -198,3 +199,40 @@ def test_the_workers_seed():
     with pytest.warns(CacheWarning, match="worker's seed"):
         cache(Custom(lambda self, i: worker_noise(i), numbers()))
     assert cache(Seeding(numbers(), double)).explain().cached == ["double"]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted(torch.utils.data.Dataset):
+    generator: object = None
+    transform: object = float
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.transform(index + (self.generator is not None and self.generator.random() < 1e-6))
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng])
+def test_a_generator_in_a_slot(make):
+    with pytest.warns(CacheWarning, match="draws random numbers"):
+        cache(Slotted(make(0)))
+
+
+def test_a_transform_in_a_slot_is_cut():
+    dataset = Slotted(transform=v1.Compose([double, lambda x: x + torch.rand(1)]))
+    cached = cache(dataset)
+    assert (cached.explain().cached, cached.explain().live) == (["double"], ["<lambda>"])
+    assert_same_samples(cached, dataset)
+
+
+def test_a_counter_in_a_slot():
+    @dataclasses.dataclass(slots=True)
+    class Rarely:
+        calls: int = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return -x if self.calls % 1000 == 0 else x
+
+    assert names(double, Rarely(), items=numbers()) == (["double"], ["Rarely"])

@@ -2,7 +2,6 @@
 
 import copyreg
 import enum
-import functools
 import gc
 import importlib
 import importlib.util
@@ -14,26 +13,20 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from types import (
-    BuiltinFunctionType,
-    FunctionType,
-    MappingProxyType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from ...introspect.bytecode import read_code
+from ...introspect import objects
+from ...introspect.bytecode import code_names, read_code
 from ...introspect.libraries import is_library, release
 from ...introspect.marks import Marked
 from ...introspect.values import is_unread
+from ...runtime.log import ignoring_errors, log_ignored
 from ...tracing.sites import TransformProxy
 
 Children = list[tuple[str, Any]]
@@ -108,22 +101,17 @@ def constructors(cls: type) -> Children:
 
 def _wrapped(value: Any) -> Children | None:
     cls = type(value)
-    if cls is MethodType:
-        return [(".__self__", value.__self__), (".__func__", value.__func__)]
-    if cls is functools.partial:
-        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
-    if cls in (Marked, staticmethod, classmethod):
-        return [(".__wrapped__", value.__wrapped__)]
-    if cls.__name__ == "_lru_cache_wrapper":
-        return [(".__wrapped__", value.__wrapped__), (".memo", _memo(value))]
+    if cls is weakref.ref:
+        return [("()", value())]
+    # The others that the walker follows are hashed as objects, in caches that exist.
+    if not issubclass(cls, (BuiltinFunctionType, weakref.ref, *weakref.ProxyTypes)) and (
+        found := [(f".{child.name}", child.value) for child in objects.children(value, "wrapped")]
+    ):
+        return [*found, (".memo", _memo(value))] if cls.__name__ == "_lru_cache_wrapper" else found
     if cls.__module__.startswith("numba.") and hasattr(value, "py_func"):  # Its state has a random id.
         return [(".py_func", value.py_func)]
     if cls in _VIEWS:
         return [(".items", dict(value) if cls is MappingProxyType else list(value))]
-    if cls in (property, functools.cached_property):
-        return [(".fget", value.fget if cls is property else value.func)]
-    if cls is weakref.ref:
-        return [("()", value())]
     if hasattr(cls, "_cachedata_identity"):
         return [(".source", value._cachedata_identity())]
     return None
@@ -170,21 +158,19 @@ def _class(cls: type, whole: bool) -> Parts:
 
 
 def _function(function: FunctionType) -> Parts:
-    children: Children = []
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable is not bound yet.
-            value = cell.cell_contents
-            children.append((f" > {name}", Behaviour(value) if name == "__class__" else value))
+    children: Children = [
+        (f" > {cell.name}", Behaviour(cell.value) if cell.name == "__class__" else cell.value)
+        for cell in objects.children(function, "cell")
+    ]
     if is_library(_home(function)):
         return Parts([function.__code__.co_qualname, release(_home(function))], children)
     code = read_code(function.__code__)
-    extras = {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    children += [
-        (f".{name}", value) for name, value in {**extras, **vars(function)}.items() if value is not None
-    ]
+    extras = objects.children(function, "default", "attribute")
+    children += [(f".{extra.name}", extra.value) for extra in extras if extra.value is not None]
     used = dict(filter(None, (_follow(function.__globals__, chain) for chain in code.chains)))
+    names, package = code_names(function.__code__), function.__globals__.get("__package__")
     for name, taken in sorted(code.imports):
-        used.update(_imported(name, taken, code.names, function.__globals__.get("__package__")))
+        used.update(_imported(name, taken, names, package))
     return Parts(code.outline, children + [(f" > {name}", used[name]) for name in sorted(used)])
 
 
@@ -201,9 +187,9 @@ def _follow(namespace: dict[str, Any], chain: tuple[str, ...]) -> tuple[str, Any
             plain = _is_users(value) and not hasattr(type(vars(value).get(name)), "__get__")
         else:
             plain = not issubclass(cls, type) and not hasattr(cls, name)
-        if not plain or name not in _attributes(value):
+        if not plain or name not in objects.attributes(value):
             break
-        value, length = _attributes(value)[name], length + 1
+        value, length = objects.attributes(value)[name], length + 1
     return ".".join(chain[:length]), value
 
 
@@ -216,6 +202,7 @@ def _imported(name: str, taken: tuple[str, ...], used: Iterable[str], package: A
             return
         modules = [__import__(name, fromlist=taken)]
     except Exception:  # The function will meet that itself, if it ever comes to this line.
+        log_ignored(f"importing {name} for a fingerprint")
         return
     for module in modules:
         for key in sorted(set(used) & set(vars(module)) - {"__name__", "__file__"}):
@@ -241,7 +228,7 @@ def _instance(value: Any) -> Parts:
         for base in (dict, list, tuple, deque, set, frozenset, str, bytes, int, float):
             if issubclass(cls, base):
                 children.append((".items", base(value) if base is not str else str.__str__(value)))
-        return Parts("object", children + _named(_attributes(value)))
+        return Parts("object", children + _named(objects.attributes(value)))
     if (reduced := _reduced(value)) is not None:
         return Parts("object", children + reduced)
     # A handle of a C library, such as an HDF5 file.
@@ -249,12 +236,12 @@ def _instance(value: Any) -> Parts:
     file = next((name for name in names if isinstance(name, str) and os.path.isfile(name)), None)
     if file:
         return Parts(["handle", file, str(_quietly(value, "name"))], children, file)
-    return Parts("opaque", children + _named(_attributes(value)), opaque=True)
+    return Parts("opaque", children + _named(objects.attributes(value)), opaque=True)
 
 
 def _reduced(value: Any) -> Children | None:
     """A library object's state, as its library would pickle it."""
-    try:
+    with ignoring_errors("pickling an object for a fingerprint"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             reducer = copyreg.dispatch_table.get(type(value))
@@ -269,23 +256,7 @@ def _reduced(value: Any) -> Children | None:
             *(_named(state) if named else [(".state", state)]),
             (".items", list(items) if items else dict(pairs or ())),
         ]
-    except Exception:
-        return None
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """Found without running any of the object's code."""
-    if type(value) is type:
-        return dict(vars(value))
-    found: dict[str, Any] = {}
-    with suppress(AttributeError, TypeError):
-        found.update(object.__getattribute__(value, "__dict__"))
-    for base in type(value).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if type(slot) is MemberDescriptorType:
-                with suppress(AttributeError):
-                    found[name] = slot.__get__(value)
-    return found
+    return None
 
 
 def _named(attributes: dict[str, Any]) -> Children:
@@ -293,7 +264,6 @@ def _named(attributes: dict[str, Any]) -> Children:
 
 
 def _quietly(value: Any, name: str) -> Any:
-    try:
+    with ignoring_errors(f"reading `{name}` for a fingerprint"):
         return getattr(value, name, None)
-    except Exception:
-        return None
+    return None

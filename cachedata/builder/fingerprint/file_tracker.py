@@ -3,14 +3,16 @@
 import os
 import stat
 import sys
+import threading
 from collections.abc import Collection
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
 import torch
 
+from ...introspect.callers import CallFilter, is_logging
 from ...introspect.libraries import is_installed
+from ...runtime.log import log_ignored
 from ...runtime.platform.files import KERNEL_FOLDERS
 from ...storage.sources import ABSENT, FOLDER, Entry, Stamp, content_hash, stamp_of
 
@@ -34,8 +36,10 @@ class FileTracker:
         self._owners: dict[str, set[Any]] = {}
         self._written: set[str] = set()
         self._writable: set[str] = set()
+        self._calls = CallFilter()
 
     def __enter__(self) -> None:
+        self._calls.reader = threading.get_ident()
         if not _listeners:
             _tap()
         _listeners.append(self)
@@ -77,9 +81,7 @@ class FileTracker:
             content = content_hash(path, stamp)
             if stamp_of(path) == stamp:
                 entries.append((path, *stamp, content))
-            elif (
-                path not in self._writable
-            ):  # It changed under the build, so the cache is stale from the start.
+            elif path not in self._writable:  # It changed under the build, so the cache starts out stale.
                 entries.append((path, *stamp, None))
         return entries
 
@@ -95,17 +97,23 @@ def _is_data(path: str) -> bool:
 def _heard(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or isinstance(arguments[0], int):
         return
-    with suppress(Exception):  # An error here would be raised from the dataset's own call.
-        path = os.fsdecode(arguments[0] or ".")
-        importing = sys._getframe(1).f_code.co_filename.startswith(("<frozen importlib", "<frozen zipimport"))
-        if not importing:
-            _tell(path, arguments[2] if event == "open" else 0)
+    try:
+        if not sys._getframe(1).f_code.co_filename.startswith(("<frozen importlib", "<frozen zipimport")):
+            _tell(os.fsdecode(arguments[0] or "."), arguments[2] if event == "open" else 0)
+    except Exception:  # An error here would be raised from the dataset's own call.
+        _log_error()
 
 
 def _tell(path: str, flags: int = 0) -> None:
     if not (path.endswith(".py") or path.startswith(KERNEL_FOLDERS) or is_installed(path)):
         for listener in _listeners:
-            listener.note(path, flags)
+            if listener._calls.counts():
+                listener.note(path, flags)
+
+
+def _log_error() -> None:
+    if not is_logging():  # A handler's own calls come here too.
+        log_ignored("noting a source file")
 
 
 def _tap() -> None:
@@ -121,10 +129,12 @@ class _Tap:
         self._function = function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with suppress(Exception):  # The call itself will say what is wrong with its arguments.
+        try:
             # That a folder exists says nothing of what is in it.
             if "dir_fd" not in kwargs and stamp_of(path := os.fsdecode(args[0]))[0] != FOLDER:
                 _tell(path)
+        except Exception:  # The call itself will say what is wrong with its arguments.
+            _log_error()
         return self._function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

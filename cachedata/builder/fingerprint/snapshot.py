@@ -4,25 +4,22 @@ A fingerprint would take longer than a small epoch. So the objects are walked on
 epoch are a few comparisons that run in C.
 """
 
-import dis
 import io
 import logging
-import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import partial
 from itertools import chain
 from pathlib import PurePath
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...introspect.bytecode import ANY_NAME, operands, readable_names
 from ...introspect.libraries import is_library
-from ...introspect.marks import Marked
-from ...introspect.randomness import own_dict
-from ...tracing.finding import outer_names
+from ...introspect.objects import ABSENT, attributes, children, own_dict, read_slot, slots, variables
+from ...runtime.log import log_ignored
 from .contents import contents_in, objects_in, reader_of
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath)
@@ -30,10 +27,8 @@ _UNWATCHED = (logging.Logger, io.IOBase)
 _CONTAINERS: tuple[Any, ...] = (dict, list, set, deque)
 #: What runs without being named.
 _ENTRIES = "getitem len call getattr iter next contains missing enter array fspath"
-_EVERYTHING = "*"
 #: More objects of one class than this are data, and are watched whole.
 _FEW = 64
-_ABSENT = object()
 
 
 class Binding(NamedTuple):
@@ -94,12 +89,12 @@ class StateSnapshot:
                     yield f"{label}.{name}"
 
     def may_read(self, name: str) -> bool:
-        return not self._names.isdisjoint((name, _EVERYTHING))
+        return not self._names.isdisjoint((name, ANY_NAME))
 
-    def forgive(self, attributes: Collection[tuple[Any, str]]) -> None:
+    def forgive(self, changed: Collection[tuple[Any, str]]) -> None:
         """Call after a read. What that has changed is a counter, a log or a memo, and so are `attributes`."""
-        self._ignored = {*self._ignored, *((id(owner), name) for owner, name in attributes)}
-        scratch = {id(vars(owner).get(name)) for owner, name in attributes}
+        self._ignored = {*self._ignored, *((id(owner), name) for owner, name in changed)}
+        scratch = {id(attributes(owner).get(name)) for owner, name in changed}
         self._bindings = [
             binding
             for binding in self._bindings
@@ -112,7 +107,7 @@ class StateSnapshot:
                     container, before = now.pop(place), old.pop(place)
                     # A counter may be kept among settings.
                     for key in before if type(container) is dict and len(before) <= _FEW else ():
-                        get = partial(dict.get, container, key, _ABSENT)
+                        get = partial(dict.get, container, key, ABSENT)
                         if type(key) is str and not differs(get(), before[key]):
                             self._bindings.append(Binding(label, container, get, before[key]))
         readings = ((label, read, read(), old) for label, read, old in self._contents)
@@ -125,7 +120,7 @@ class StateSnapshot:
             names.update(space)
 
     def _is_read(self, owner: Any, name: str) -> bool:
-        named = name in self._names or (_EVERYTHING in self._names and _is_plain_data(owner, name))
+        named = name in self._names or (ANY_NAME in self._names and _is_plain_data(owner, name))
         return named and (id(owner), name) not in self._ignored
 
     def _visit(self, label: str, values: list[Any]) -> None:
@@ -157,7 +152,7 @@ class StateSnapshot:
                 self._follow(label, objects_in(group))
             elif len(group) > _FEW and not callable(group[0]) and not hasattr(cls, "__getitem__"):
                 self._follow(label, [cls, *map(own_dict, group)])
-                for name, slot in _slots(cls):
+                for name, slot in slots(cls):
                     read = partial(_in_slot, slot, group)
                     self._contents.append((f"{label}.{name}", read, held := read()))
                     self._follow(f"{label}.{name}", held)
@@ -167,7 +162,7 @@ class StateSnapshot:
 
     def _read_contents(self, label: str, group: list[Any], read: Any) -> None:
         reading = _or_absent(read)
-        if reading is not _ABSENT or len(group) == 1:
+        if reading is not ABSENT or len(group) == 1:
             self._contents.append((label, partial(_or_absent, read), reading))
         else:  # One that cannot be read must not hide changes to the others.
             for half in (group[::2], group[1::2]):
@@ -181,55 +176,49 @@ class StateSnapshot:
         cls = type(value)
         if cls is FunctionType:
             self._function(value)
-        elif cls is MethodType:
-            self._follow(label, [value.__self__, value.__func__])
-        elif cls is partial:
-            self._follow(label, [value.func, value.args, value.keywords])
-        elif cls in (property, cached_property):
-            self._follow(label, [value.fget if cls is property else value.func])
-        elif cls in (Marked, staticmethod, classmethod) or cls.__name__ == "_lru_cache_wrapper":
-            self._follow(label, [value.__wrapped__])
+        elif wrapped := children(value, "wrapped"):
+            self._follow(label, [child.value for child in wrapped])
+            if slots(cls):  # As a WeakMethod has, for its function.
+                self._follow(label, attributes(value).values())
         elif hasattr(cls, "_cachedata_identity"):
             self._contents.append((label, value._cachedata_identity, identity := value._cachedata_identity()))
             self._follow(label, [identity])
         elif issubclass(cls, type):
             self._follow(label, value.__bases__)
-            self._offer(value.__name__, value, vars(value))
+            self._offer(value.__name__, value)
         elif not issubclass(cls, ModuleType):
             self._instance(label, value)
         elif not is_library(value.__name__):
-            self._offer(value.__name__, value, vars(value))
+            self._offer(value.__name__, value)
 
     def _instance(self, label: str, value: Any) -> None:
         cls = type(value)
         self._follow(label, [cls])
         if type(own := own_dict(value)) is dict:
             self._spaces.append((label, value, own, set(own)))
-            self._offer(label, value, own)
-        for name, slot in _slots(cls):
-            get = partial(_or_absent, slot.__get__, value)
+            self._offer(label, value)
+        for name, slot in slots(cls):
+            get = partial(read_slot, slot, value)
             self._wait(name, Binding(f"{label}.{name}", value, get, get()))
 
     def _function(self, function: FunctionType) -> None:
         users = not is_library(function.__globals__.get("__name__"))
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for name, value in outer_names(function).items():
-            if name in cells:
-                get = partial(_or_absent, operator.attrgetter("cell_contents"), cells[name])
-                self._monitor(Binding(name, function, get, value))
-            elif users and name in _globals_of(function.__code__):
-                self._monitor(Binding(name, function, partial(function.__globals__.get, name), value))
+        for name, child in variables(function).items():
+            if child.kind == "cell" or (users and name in operands(function.__code__, "LOAD_GLOBAL")):
+                self._monitor(Binding(name, function, child.getter(), child.value))
+        news = readable_names(function.__code__) - self._names
         if users:
-            self._follow(function.__name__, [function.__defaults__, function.__kwdefaults__])
-        news = _names_in(function.__code__) - self._names - (set() if users else {_EVERYTHING})
+            self._follow(function.__name__, [child.value for child in children(function, "default")])
+        else:
+            news -= {ANY_NAME}
         self._names |= news
-        for name in list(self._waiting) if _EVERYTHING in news else news:
+        for name in list(self._waiting) if ANY_NAME in news else news:
             for binding in self._waiting.pop(name, ()):
                 self._wait(name, binding)
 
-    def _offer(self, label: str, owner: Any, space: Any) -> None:
-        for name, value in list(space.items()):
-            self._wait(name, Binding(f"{label}.{name}", owner, partial(space.get, name, _ABSENT), value))
+    def _offer(self, label: str, owner: Any) -> None:
+        for child in children(owner, "attribute"):
+            self._wait(child.name, Binding(f"{label}.{child.name}", owner, child.getter(), child.value))
 
     def _wait(self, name: str, binding: Binding) -> None:
         """Until some code is found to name it."""
@@ -250,61 +239,32 @@ def differs(now: Any, old: Any) -> bool:
     try:
         return now is not old and (not issubclass(type(now), type(old)) or [now] != [old])
     except Exception:  # Two arrays, for one.
+        log_ignored("comparing a value with what it was")
         return True
 
 
-def _or_absent(get: Callable[..., Any], *arguments: Any) -> Any:
-    """An empty slot or cell raises, and so may an odd or closed array."""
-    with suppress(Exception):
-        return get(*arguments)
-    return _ABSENT
-
-
-def _slots(cls: type) -> list[tuple[str, Any]]:
-    spaces = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
-    return [item for space in spaces for item in space.items() if type(item[1]) is MemberDescriptorType]
+def _or_absent(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except Exception:  # An odd or closed array.
+        log_ignored("reading an array's contents")
+        return ABSENT
 
 
 def _in_slot(slot: Any, group: list[Any]) -> list[Any]:
     try:
         return list(map(slot.__get__, group))
     except AttributeError:
-        return [_or_absent(slot.__get__, value) for value in group]
+        return [read_slot(slot, value) for value in group]
 
 
 def _key(now: list[Any], old: list[Any]) -> str:
     """The entry that has changed, if the containers are a single dict."""
     if len(now) != 1 or type(old[0]) is not dict:
         return ""
-    keys = (k for k, value in old[0].items() if differs(dict.get(now[0], k, _ABSENT), value))
+    keys = (k for k, value in old[0].items() if differs(dict.get(now[0], k, ABSENT), value))
     return next((f"[{key!r}]" for key in keys), "")
 
 
 def _is_plain_data(owner: Any, name: str) -> bool:
     return not isinstance(owner, ModuleType) and not str(name).startswith("__")
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
-
-
-@lru_cache(maxsize=4096)
-def _globals_of(code: CodeType) -> frozenset[str]:
-    return frozenset(op.argval for op in _instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-
-
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> frozenset[str]:
-    """The attributes that it may read. All of them, if it computes a name."""
-    names = {*code.co_names, *(constant for constant in code.co_consts if type(constant) is str)}
-    names.update(*(_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)))
-    computes = not {"vars", "__dict__", "asdict"}.isdisjoint(code.co_names)
-    if "getattr" in code.co_names and code.co_name != "__getattr__":
-        ops = [op for op in dis.get_instructions(code) if op.opname not in ("LOAD_ATTR", "PUSH_NULL")]
-        for place in (place for place, op in enumerate(ops) if op.argval == "getattr"):
-            name, following = (op.opname for op in ops[place + 2 : place + 4])
-            computes |= name != "LOAD_CONST" or following not in ("LOAD_CONST", "PRECALL", "CALL")
-    return frozenset(names - {_EVERYTHING} | ({_EVERYTHING} if computes else set()))
