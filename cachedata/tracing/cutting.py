@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..introspect.code_checks import reads_worker_seed, running
-from ..introspect.randomness import holds_stochastic
+from ..introspect.code_checks import running
+from ..introspect.randomness import holds_stochastic, reads_worker_seed
+from ..runtime.log import logger
 from ..transforms.registry import bind, is_trusted, rule_for
 from ..transforms.rule import NoRule
 from ..transforms.steps import Step
@@ -43,6 +44,14 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
         if place < storable:
             return "fused into the batch, to keep the cache small"
         return "its result cannot be stored" if place < prefix else own[place] or "follows a live step"
+
+    for place, step in enumerate(steps):
+        why = reason(place)
+        if signs[place] and signs[place] != why:
+            why += f"; {signs[place]}"
+        if place >= at and fallback_reasons[place]:
+            why += f"; not batched: {fallback_reasons[place]}"
+        logger.debug("%s[%d] %s is %s: %s", name, place, step.name, "cached" if place < at else "live", why)
 
     lengths = {len(call.result) if type(call.result) in (tuple, list) else None for call in calls}
     keys = {tuple(call.result) if type(call.result) is dict else None for call in calls}

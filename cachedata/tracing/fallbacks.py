@@ -1,5 +1,6 @@
 """What to try next when a choice of sites gives no safe cut."""
 
+from ..runtime.log import logger
 from .plan import Unsplittable
 from .sites import Sites
 
@@ -17,6 +18,11 @@ class Fallbacks:
     def after(self, reason: Unsplittable) -> None:
         """Makes the next choice. With none left, raises the reason that is nearest to the code as written."""
         sites = self._sites
+        names = [
+            sites.names[site] + (" (traced into)" if site in sites.traced_into else "")
+            for site in sites.in_use
+        ]
+        logger.debug("Gave up cutting at %s: %s", ", ".join(names) or "no transform", str(reason))
         if reason.inside in sites.traced_into:
             self._closed.add(reason.inside)
             sites.choose(self._closed, sites.wide)
