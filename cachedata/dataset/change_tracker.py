@@ -1,7 +1,6 @@
 """What a cache was made from: whether that has changed, and whether the records serve a new pipeline too."""
 
 from collections import Counter
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from ..builder.options import BuildResult, Options
 from ..builder.probing import on_one_thread, probe, probe_these, recompute, stored_record
 from ..introspect.objects import attributes
 from ..records.layout import Schema
+from ..runtime.log import ignoring_errors
 from ..storage.rewrite import SchemaView
 from ..tracing.plan import Plan, replay_record
 from ..tracing.planner import Planner
@@ -45,12 +45,11 @@ class ChangeTracker:
         stage = [(sites.names[site], sites.transforms[site]) for site in sorted(opened | sites.touched)]
         stage += [(step.name, step.function) for cut in plan.values() for step in cut.cached]
         called = [sites.transforms[site] for site in (*plan, *sites.traced_into)]
-        self._watched = _Watched(
-            sites.dataset, [sites.transforms[s] for s in sites.in_use], called, stage, []
-        )
+        in_use = [sites.transforms[site] for site in sites.in_use]
+        self._watched = _Watched(sites.dataset, in_use, called, stage, [])
         self._remember()
         if planner.probes:
-            with suppress(Exception), planner.monitor.fork_rng(0):
+            with ignoring_errors("reading a sample to find counters"), planner.monitor.fork_rng(0):
                 replay_record(recompute(planner, plan, planner.probes[0]), plan)
             self._watched.scratch.extend(pair for pair in sites.working().changes() if not _is_data(*pair))
             self._state.forgive(self._watched.scratch)
@@ -60,7 +59,7 @@ class ChangeTracker:
         names, unused = source.reach() if type(source) is MethodCalls else ((), [])
         ignored = {(id(holder), name) for holder, name in (*scratch, *unused)}
         root = source.dataset if type(source) is TransformedDataset else source
-        # What is reached first gives its name to a change, and the user knows nothing of Loads.
+        # What is reached first gives its name to a change, and the user knows nothing of MethodCalls.
         inner = [("dataset", source.dataset)] if type(source) is MethodCalls else []
         self._state = StateSnapshot([*inner, ("dataset", root), *stage], transforms, ignored, names)
         self._steps = _steps(called)
@@ -68,18 +67,18 @@ class ChangeTracker:
         self._settings = [(step, dict(vars(step))) for step in self._steps if _is_torchvisions(step)]
 
     def reads(self, name: str) -> bool:
-        """Whether the cached stage may read an attribute of this name."""
+        """Return whether the cached stage may read an attribute of this name."""
         return self._state.may_read(name)
 
     def is_transform(self, value: Any) -> bool:
         return any(value is transform for transform in self._watched.transforms)
 
     def stale_because(self) -> str | None:
-        """The name of something that the records were made from, and that has changed."""
+        """Return the name of something that the records were made from and that has changed, or None."""
         return self._known or self._state.change()
 
     def is_rewired(self) -> bool:
-        """Whether a transform was replaced, or has other steps or settings."""
+        """Return whether a transform was replaced, or has other steps or settings."""
         return (
             any(binding.get() is not binding.value for binding in self._state.stopped)
             or list(map(id, _steps(self._watched.called))) != list(map(id, self._steps))
@@ -87,7 +86,7 @@ class ChangeTracker:
         )
 
     def reused(self, planner: Planner, options: Options, replaced: Any) -> BuildResult | None:
-        """The same records under a new plan, if only live steps differ. `replaced` was assigned over."""
+        """Return the records under a new plan, if only live steps differ. `replaced` was assigned over."""
         old, sites = self._built, planner.sites
         if old is None or self.stale_because() or not self._each_had_one_use(replaced):
             return None
@@ -105,10 +104,11 @@ class ChangeTracker:
             if not old.covers(index):
                 continue
             stored = stored_record(old.store, index - int(np.searchsorted(skipped, index)))
-            same = stored.data == record.data or stored.data == getattr(
-                on_one_thread(planner, plan, index), "data", None
-            )
-            if not same or schemas.setdefault(stored.schema, record.schema) != record.schema:
+            if stored.data != record.data:
+                again = on_one_thread(planner, plan, index)
+                if again is None or stored.data != again.data:
+                    return None
+            if schemas.setdefault(stored.schema, record.schema) != record.schema:
                 return None
         if all(schema == other for schema, other in schemas.items()):
             return old._replace(plan=plan, found=True)
@@ -118,14 +118,14 @@ class ChangeTracker:
         return old._replace(plan=plan, store=store, found=True)
 
     def _each_had_one_use(self, replaced: Any) -> bool:
-        """Records do not tell apart two places that held one transform."""
+        """Return whether each replaced transform had one holder: records do not tell two of them apart."""
         own = [binding for binding in self._state.stopped if type(binding.owner) is not StandardTransform]
         uses = Counter(id(binding.value) for binding in own)
         gone = [replaced, *(binding.value for binding in own if binding.get() is not binding.value)]
         return all(uses[id(transform)] <= 1 for transform in gone)
 
     def __getstate__(self) -> Any:
-        """The copy of a dataset is watched anew."""
+        """Leave the snapshot out, since the copy of a dataset is watched anew."""
         return self._watched, self.stale_because() or ("the transform" if self.is_rewired() else None)
 
     def __setstate__(self, state: Any) -> None:
@@ -143,13 +143,13 @@ def _is_torchvisions(step: Any) -> bool:
 
 
 def _is_data(holder: Any, name: str) -> bool:
-    """One look into a defaultdict must not hide all other changes to it."""
+    """Return whether the attribute holds data: one look into a defaultdict must not hide later changes."""
     value = attributes(holder).get(name)
     return isinstance(value, np.ndarray) or (isinstance(value, dict) and bool(value))
 
 
 def _stage(sites: Sites, plan: Plan) -> list[Any]:
-    """All that goes into the records, other than the dataset."""
+    """Return all that goes into the records, other than the dataset."""
     return [
         [(cut.name, [step.function for step in cut.cached]) for _, cut in sorted(plan.items()) if cut.at],
         [sites.working(site).root for site in sorted(sites.traced_into)],
@@ -159,10 +159,10 @@ def _stage(sites: Sites, plan: Plan) -> list[Any]:
 
 
 def _are_alike(*stages: list[Any]) -> bool:
-    walkers = [ObjectHasher({}) for _ in stages]
+    hashers = [ObjectHasher({}) for _ in stages]
     try:
-        for walker, stage in zip(walkers, stages, strict=True):
-            walker.add("stage", stage)
+        for hasher, stage in zip(hashers, stages, strict=True):
+            hasher.add("stage", stage)
     except RecursionError:
         return False
-    return walkers[0].parts == walkers[1].parts
+    return hashers[0].parts == hashers[1].parts

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import PurePath
 from types import FunctionType
@@ -20,6 +19,7 @@ from ..introspect.objects import attributes
 from ..introspect.randomness import RNGMonitor, forgetting_new_generators
 from ..introspect.values import digest
 from ..records.encode import ChangedSince, Encoder, Unstorable
+from ..runtime.log import ignoring_errors, log_ignored
 from ..tracing.batches import reads_batches
 from ..tracing.copies import Copy
 from ..tracing.plan import Unsplittable
@@ -29,7 +29,7 @@ _PROBES = 4
 
 
 class MethodCalls(Dataset[Any]):
-    """A sample for each distinct call of the method."""
+    """A dataset with a sample for each distinct call of the method."""
 
     def __init__(self, dataset: Any, name: str, calls: list[Arguments] | None) -> None:
         """Without `calls`, the method takes the sample's index."""
@@ -43,7 +43,7 @@ class MethodCalls(Dataset[Any]):
         return getattr(self.dataset, self.name)(*args, **kwargs)
 
     def reach(self) -> tuple[list[str], list[tuple[Any, str]]]:
-        """The name that this reads by, and the methods of the dataset that it does not run."""
+        """Return the name that this reads by, and the methods of the dataset that it does not run."""
         classes = type(self.dataset).__mro__
         others = (method for cls in classes for name, method in vars(cls).items() if name != "__getitem__")
         # As in `super().__getitem__(index)`.
@@ -57,13 +57,13 @@ class MethodCachedDataset(Dataset[Any]):
 
     def __init__(self, dataset: Any, loads: MethodCalls, results: Pipeline) -> None:
         self.dataset, self.loads, self.results = dataset, loads, results
-        self._places: dict[Any, int] | None = None
+        self._positions: dict[Any, int] | None = None
         # A Subset leaves out the calls that failed in the build.
         kept = results.source.indices if type(results.source) is Subset else range(results.length)
         if loads.calls is not None:
-            self._places = {_key(loads.calls[n]): place for place, n in enumerate(kept)}
+            self._positions = {_key(loads.calls[n]): position for position, n in enumerate(kept)}
         elif type(kept) is not range:
-            self._places = {int(n): place for place, n in enumerate(kept)}
+            self._positions = {int(n): position for position, n in enumerate(kept)}
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -82,23 +82,24 @@ class MethodCachedDataset(Dataset[Any]):
 
     def _answer(self, method: Callable[..., Any], call: Arguments) -> Any:
         key = _key(call)
-        if self._places is not None:
-            place = self._places.get(key)
+        if self._positions is not None:
+            position = self._positions.get(key)
         else:
-            place = key if type(key) is int and 0 <= key < self.results.length else None
-        return method(*call.args, **call.kwargs) if place is None else self.results.sample(place)
+            position = key if type(key) is int and 0 <= key < self.results.length else None
+        return method(*call.args, **call.kwargs) if position is None else self.results.sample(position)
 
     def drift(self, reads: Callable[[str], bool]) -> str | None:
-        """An attribute that the method reads, and that differs in the copy that the cache was made from."""
+        """Name an attribute that the method reads and that differs in the copy that was cached, if any."""
         then, now = attributes(self.loads.dataset), attributes(self.dataset)
         return next((f"dataset.{k}" for k, v in now.items() if v is not then.get(k) and reads(k)), None)
 
     def prove(self) -> None:
-        """Raises Unsplittable if the dataset needs more of the method than its result."""
+        """Raise Unsplittable if the dataset needs more of the method than its result."""
         monitor = RNGMonitor([self.dataset])
 
         def outcome(index: int, answer: Callable[..., Any]) -> Any:
-            with monitor.fork_rng(index), forgetting_new_generators([self.dataset]), suppress(Exception):
+            forgetting = forgetting_new_generators([self.dataset])
+            with ignoring_errors("checking only= on a sample"), monitor.fork_rng(index), forgetting:
                 return digest(_intercepted(Copy(self.dataset, set()).root, self.loads.name, answer)[index])
 
         for index in spread(len(self), 2):
@@ -114,11 +115,11 @@ class MethodCachedDataset(Dataset[Any]):
 
 
 def calls_of(dataset: Any, name: Any) -> MethodCalls:
-    """Finds the calls that reading each sample makes. Raises CacheError or Unsplittable."""
-    kind = type(dataset).__name__
+    """Find the calls that reading each sample makes. Raises CacheError or Unsplittable."""
+    owner = type(dataset).__name__
     if not isinstance(name, str) or name == "__getitem__" or not callable(getattr(dataset, name, None)):
         raise CacheError(
-            f"only={name!r} does not name a loading method of {kind}. Pass the name of a method that its "
+            f"only={name!r} does not name a loading method of {owner}. Pass the name of a method that its "
             "__getitem__ calls. For a Subset, wrap the dataset inside it and take the Subset of that."
         )
     rest = running([type(dataset)], ["__getitem__", "__getitems__"], without=name)
@@ -130,7 +131,7 @@ def calls_of(dataset: Any, name: Any) -> MethodCalls:
         keys = {index: [_key(call) for call, _ in made] for index, made in probes.items()}
         if probes and all(key is None for made in keys.values() for key in made):
             raise CacheError(
-                f"{kind}.__getitem__ does not call self.{name} with an index, a path or other plain values, "
+                f"{owner}.__getitem__ does not call self.{name} with an index, a path or other plain values, "
                 "so there is nothing to cache. Pass the name of a method that it calls in that way."
             )
         if all(index in made and all(type(key) is int for key in made) for index, made in keys.items()):
@@ -153,12 +154,12 @@ def _calls(
     made: list[tuple[Arguments, Any]] = []
 
     def note(method: Callable[..., Any], call: Arguments) -> Any:
-        place = len(made)
+        position = len(made)
         made.append((call, None))
         if answers is not None and len(made) == len(answers):
             raise _Enough
-        made[place] = call, answers[place] if answers and faked else _run(method, call)
-        return copy.deepcopy(made[place][1])
+        made[position] = call, answers[position] if answers and faked else _run(method, call)
+        return copy.deepcopy(made[position][1])
 
     try:
         _intercepted(dataset, name, note)[index]
@@ -167,16 +168,17 @@ def _calls(
     except Exception as error:
         if answers is None:
             raise sample_error(dataset, index, None, error) from error
+        log_ignored("listing a sample's calls")
     return made
 
 
 def _run(method: Callable[..., Any], call: Arguments) -> Any:
-    """A copy, since the rest of `__getitem__` may edit what is the dataset's own memory."""
+    """Call the method and copy its result, since the rest of `__getitem__` may edit the dataset's memory."""
     return copy.deepcopy(method(*call.args, **call.kwargs))
 
 
 def _key(call: Arguments) -> Any:
-    """Equal for equal arguments. None if they cannot be compared."""
+    """Return a key that is equal for equal arguments, or None if they cannot be compared."""
     if not call.joint and isinstance(value := call.args[0], int | np.integer | str | PurePath):
         return value if isinstance(value, str | PurePath) else int(value)
     encoder = Encoder()
@@ -187,7 +189,7 @@ def _key(call: Arguments) -> Any:
 
 
 def _intercepted(dataset: Any, name: str, answer: Callable[[Any, Arguments], Any]) -> Any:
-    """An object that has the dataset's very attributes, and so follows any change to them, but for one."""
+    """Return a twin that shares the dataset's `__dict__`, and whose method `name` calls `answer`."""
     cls: Any = type(dataset)
     twin: Any = object.__new__(_subclass(cls, name))
     object.__setattr__(twin, "__dict__", vars(dataset))

@@ -33,7 +33,7 @@ _CODECS = ("jpg", "libjpeg_turbo", "jpg_2000", "libtiff", "webp", "avif")
 
 
 def settings() -> dict[str, Any]:
-    """What decides, for the whole process, how files decode and what steps compute."""
+    """Return what decides, for the whole process, how files decode and what steps compute."""
     found = {
         "the version of Pillow": PIL.__version__,
         "the version of numpy": np.__version__,
@@ -44,8 +44,9 @@ def settings() -> dict[str, Any]:
     }
     known = {*features.codecs, *features.modules, *features.features}
     found |= {f"the version of Pillow's {name}": features.version(name) for name in _CODECS if name in known}
-    # Only when set: what was built without it is just as good with it.
-    return found | ({"ImageFile.LOAD_TRUNCATED_IMAGES": True} if ImageFile.LOAD_TRUNCATED_IMAGES else {})
+    if ImageFile.LOAD_TRUNCATED_IMAGES:  # Only when set: what was built without it is just as good with it.
+        found["ImageFile.LOAD_TRUNCATED_IMAGES"] = True
+    return found
 
 
 def is_installed(path: str) -> bool:
@@ -58,36 +59,35 @@ def is_users(module: str | None) -> bool:
 
 
 def is_library(module: Any) -> bool:
-    """By a module's name. A script, a notebook and an editable install are the user's."""
+    """Return whether a module's name is a library's. Scripts, notebooks and editable installs are not."""
     if not isinstance(module, str) or module == "__main__":
         return False
     top = module.partition(".")[0]
     if top in _CORE or top in sys.builtin_module_names:
         return True
-    place = _file_of(module) or _place_of(top)
-    return is_installed(place) or _is_recorded(top) if place else top in sys.stdlib_module_names
+    path = _file_of(module) or _path_of(top)
+    return is_installed(path) or _is_recorded(top) if path else top in sys.stdlib_module_names
 
 
 def release(module: str, imported: bool = True) -> list[Any]:
-    """What changes when the library does. Without `imported`, the same whether it has been or not."""
+    """Return what changes when the library does. Without `imported`, importing it changes nothing."""
     top = module.partition(".")[0]
     if top in _CORE or top in sys.stdlib_module_names:
         return [module]
     if not imported:
-        return [module, _contents(_place_of(top))]
+        return [module, _contents(_path_of(top))]
     version = getattr(sys.modules.get(top), "__dict__", {}).get("__version__")
-    return [module, str(version), _contents(_place_of(top)), _contents(_file_of(module))]
+    return [module, str(version), _contents(_path_of(top)), _contents(_file_of(module))]
 
 
 @cache
 def _is_recorded(top: str) -> bool:
-    """Whether pip put it in a folder of another name, as with `--target`."""
+    """Return whether pip installed the package into a folder of another name, as with `--target`."""
     with suppress(OSError):
-        if place := _place_of(top):
-            mention = f"\n{os.path.basename(place)}{'/' if os.path.isdir(place) else ','}".encode()
-            return any(
-                mention in b"\n" + r.read_bytes() for r in Path(place).parent.glob("*.dist-info/RECORD")
-            )
+        if path := _path_of(top):
+            mention = f"\n{os.path.basename(path)}{'/' if os.path.isdir(path) else ','}".encode()
+            records = Path(path).parent.glob("*.dist-info/RECORD")
+            return any(mention in b"\n" + record.read_bytes() for record in records)
     return False
 
 
@@ -95,24 +95,21 @@ def _file_of(module: str) -> str | None:
     return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
 
 
-def _place_of(top: str) -> str | None:
-    """A top-level package's folder, or module's file. Looking for it imports nothing."""
+def _path_of(top: str) -> str | None:
+    """Return a top-level package's folder, or a module's file, without importing it."""
     with suppress(ImportError, ValueError):
         if spec := importlib.util.find_spec(top):
-            return next(
-                iter(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None
-            )
+            file = spec.origin if spec.has_location else None
+            return next(iter(spec.submodule_search_locations or ()), file)
     return None
 
 
 @cache
-def _contents(place: str | None) -> Any:
-    """A source file's hash, or the sizes of a package's top files. Neither depends on its place."""
+def _contents(path: str | None) -> Any:
+    """Return a source file's hash, or the sizes of a package's top files. Neither depends on the path."""
     with suppress(OSError):
-        if place and place.endswith(".py"):
-            return hashlib.sha256(Path(place).read_bytes()).hexdigest()
-        if place and os.path.isdir(place):
-            return sorted(
-                (file.name, file.stat().st_size) for file in Path(place).iterdir() if file.is_file()
-            )
+        if path and path.endswith(".py"):
+            return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+        if path and os.path.isdir(path):
+            return sorted((f.name, f.stat().st_size) for f in Path(path).iterdir() if f.is_file())
     return None

@@ -1,4 +1,4 @@
-"""The user's word on whether a step is random."""
+"""The marks by which a user declares a step deterministic or stochastic."""
 
 import functools
 import sys
@@ -13,7 +13,7 @@ _CLASS_MARK = "_cachedata_mark"
 
 
 def deterministic(step: AnyStep) -> AnyStep:
-    """Declares that `step` may be cached, whatever it seems to draw.
+    """Declare that `step` may be cached, whatever it seems to draw.
 
     Wraps a function or an object, or decorates a function or a class. If the step is random after all,
     its result is frozen: that is on the caller. A step that follows a live one stays live.
@@ -22,7 +22,7 @@ def deterministic(step: AnyStep) -> AnyStep:
 
 
 def stochastic(step: AnyStep) -> AnyStep:
-    """Declares that `step`, and so everything after it, must run anew in each epoch.
+    """Declare that `step`, and so everything after it, must run anew in each epoch.
 
     Wraps a function or an object, or decorates a function or a class.
     """
@@ -30,7 +30,7 @@ def stochastic(step: AnyStep) -> AnyStep:
 
 
 class Marked:
-    """Behaves as the step that it wraps, which is left unchanged."""
+    """A step with a mark. It behaves as the step that it wraps, which is left unchanged."""
 
     def __init__(self, step: Callable[..., Any], mark: Mark) -> None:
         self.__wrapped__ = step
@@ -69,9 +69,8 @@ def mark_of(step: Any) -> Mark | None:
     # A subclass may add randomness, so only the cautious mark is inherited.
     inherited = "stochastic" if getattr(cls, _CLASS_MARK, None) == "stochastic" else None
     methods = (vars(cls).get(name) for name in ("__call__", "forward"))
-    return vars(cls).get(_CLASS_MARK, inherited) or next(
-        (m._mark for m in methods if type(m) is Marked), None
-    )
+    on_method = next((method._mark for method in methods if type(method) is Marked), None)
+    return vars(cls).get(_CLASS_MARK, inherited) or on_method
 
 
 def _mark(step: AnyStep, mark: Mark) -> AnyStep:

@@ -9,15 +9,17 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from ..errors import CacheError
+from ..runtime.log import log_ignored
 
 _MOST_FILES = 16
 
 
 def files_of(dataset: Any, index: Any) -> list[str]:
-    """What looks like a file's name in the sample's entry of each list that the dataset keeps."""
+    """Return what looks like a file's name in the sample's entry of each list that the dataset keeps."""
     try:
         return list(_files_of(dataset, index))
     except Exception:  # A guess about someone else's class must not hide the error being reported.
+        log_ignored("looking for a sample's files")
         return []
 
 

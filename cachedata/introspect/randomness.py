@@ -128,9 +128,9 @@ def forgetting_new_generators(roots: Iterable[Any]) -> Iterator[None]:
         for now, old in before:
             for name, value in list(now.items()):
                 if isinstance(value, generators) and old.get(name) is None:
-                    del now[name]
-                    if name in old:
-                        now[name] = None
+                    now[name] = None
+                    if name not in old:
+                        del now[name]
         for slot, obj in empty:
             if isinstance(read_slot(slot, obj), generators):
                 slot.__set__(obj, None)

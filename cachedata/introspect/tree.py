@@ -29,15 +29,14 @@ def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if cls is SimpleNamespace:
         return vars(value).items()
     if dataclasses.is_dataclass(cls):
-        names = dict.fromkeys(
-            [*(field.name for field in dataclasses.fields(cls)), *getattr(value, "__dict__", ())]
-        )
+        fields = (field.name for field in dataclasses.fields(cls))
+        names = dict.fromkeys([*fields, *getattr(value, "__dict__", ())])
         return [(name, getattr(value, name)) for name in names if hasattr(value, name)]
     return None
 
 
 def is_not_builtin(value: Any) -> bool:
-    """An `is_leaf` that opens only dicts, lists and tuples, and so runs none of the user's code."""
+    """Return whether it is no dict, list or tuple. As an `is_leaf`, this runs none of the user's code."""
     return not issubclass(type(value), dict | list | tuple)
 
 
@@ -90,7 +89,7 @@ def rebuilder(container: Any, keys: Sequence[Any]) -> Callable[[Sequence[Any]], 
 
 
 class Tree:
-    """The values in `root` for which `is_leaf` holds. `unflatten` puts others in their places, in a copy."""
+    """The values in `root` for which `is_leaf` holds. `unflatten` replaces them with others, in a copy."""
 
     def __init__(self, root: Any, is_leaf: Predicate) -> None:
         self.leaves: list[Any] = []

@@ -20,20 +20,15 @@ _MOST_PIECES = 64
 
 
 def digest(value: Any, depth: int = 0) -> Any:
-    """A small summary that is equal for values of equal type and bits, however they lie in memory."""
+    """Return a small summary that is equal for values of equal type and bits, whatever their strides."""
     cls = type(value)
     if isinstance(value, Image.Image):
         return Image.Image, value.mode, value.size, zlib.crc32(value.tobytes()), value.getpalette()
     if isinstance(value, torch.Tensor):
         plain = value.detach().as_subclass(torch.Tensor).cpu().to_dense().resolve_conj().resolve_neg()
         flat = plain.contiguous().as_strided((plain.numel(),), (1,))
-        return (
-            cls,
-            value.dtype,
-            value.shape,
-            zlib.crc32(flat.view(torch.uint8).numpy().data),
-            str(vars(value)),
-        )
+        checksum = zlib.crc32(flat.view(torch.uint8).numpy().data)
+        return cls, value.dtype, value.shape, checksum, str(vars(value))
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return value.dtype, value.shape, isinstance(value, np.generic), zlib.crc32(value.tobytes())
     if value is None or isinstance(value, int | float | complex | str | bytes | PurePath | Enum):
@@ -48,17 +43,17 @@ def digest(value: Any, depth: int = 0) -> Any:
 
 
 def pieces(value: Any, depth: int = 3) -> Iterator[Any]:
-    """A value, and what the tuples, lists and dicts in it hold. Only types are looked at."""
+    """Yield a value, and what the tuples, lists and dicts in it hold. Only types are looked at."""
     return (piece for _, piece, _ in tree.walk(value, tree.is_not_builtin, depth, _MOST_PIECES))
 
 
 def is_unread(value: Any) -> bool:
-    """An opened image file. Reading it early would change what `draft` or `thumbnail` decodes."""
+    """Return whether it is an image yet to be decoded. Doing so early would defeat `draft` or `thumbnail`."""
     return issubclass(type(value), Image.Image) and bool(getattr(value, "tile", None))
 
 
 class Undo:
-    """An in-place step may be writing into the dataset's own memory, which is not ours to change."""
+    """Copies by which to undo in-place steps, which may be writing into the dataset's own memory."""
 
     def __init__(self) -> None:
         self._restorers: list[Callable[[], bool]] = []
@@ -71,7 +66,7 @@ class Undo:
                 self._restorers.append(partial(_restore, value, _copy(value)))
 
     def restore(self) -> bool:
-        """Returns whether anything had changed."""
+        """Undo all edits to what was kept, and return whether there were any."""
         restorers, self._restorers = self._restorers, []
         return any([restorer() for restorer in reversed(restorers)])  # noqa: C419 (all must run)
 

@@ -8,12 +8,12 @@ from ..transforms.steps import Step
 from .plan import Plan
 
 _PICTURES = "pil", "tensor", "typed", "array"
-#: The forms that an "again" node can refer to, beside lists.
+#: The tags that an "again" node can refer to, beside lists.
 _NUMBERED = *_PICTURES, "numbers", "mapping", "object"
 
 
 def batchable_schema(record: Schema, plan: Plan) -> Schema | None:
-    """The record with each repeated picture in place of its "again". None if only `replay` will do."""
+    """Return the schema with each "again" replaced by its picture, or None if only `replay` will do."""
     objects = list(_numbered(record))
     repeated = {objects[node.meta] for node in record.walk() if node.tag == "again"}
     if any(schema.tag not in _PICTURES for schema in repeated):
@@ -21,14 +21,14 @@ def batchable_schema(record: Schema, plan: Plan) -> Schema | None:
     record = _spelled_out(record, objects) if repeated else record
     calls, results = record.children[:-1], results_in(record)
     #: For each call, the live steps that lead to its result, and the stored value that they start from.
-    ways: list[tuple[Step, ...]] = []
+    chains: list[tuple[Step, ...]] = []
     origins: list[Schema] = []
     for call in calls:
         cut, source = plan[call.meta], call.children[0]
         before: tuple[Step, ...] = ()
         origin = source
         if source.tag == "hole" and not source.meta.path and not plan[calls[source.meta.call].meta].joint:
-            before, origin = ways[source.meta.call], origins[source.meta.call]
+            before, origin = chains[source.meta.call], origins[source.meta.call]
             # A result that several take is made again for each, and only rules do that alike every time.
             if results.count(source.meta.call) > 1 and not (
                 all(is_trusted(step.function) for step in before) and _leaves_input(cut.live)
@@ -36,19 +36,19 @@ def batchable_schema(record: Schema, plan: Plan) -> Schema | None:
                 return None
         elif results_in(source):
             return None
-        ways.append((*before, *cut.live))
+        chains.append((*before, *cut.live))
         origins.append(origin)
         if cut.joint and (source.children[1].children or all(cut.fallback_reasons[cut.at :])):
             return None
         if repeated.intersection(origin.walk()) and not (
-            origin in repeated and _leaves_input(ways[-1], origin.tag)
+            origin in repeated and _leaves_input(chains[-1], origin.tag)
         ):
             return None
     return record
 
 
 def results_in(schema: Schema) -> list[int]:
-    """The numbers of the calls whose results land there."""
+    """Return the numbers of the calls whose results land in `schema`."""
     return [node.meta.call for node in schema.walk() if node.tag == "hole"]
 
 
@@ -59,15 +59,15 @@ def _spelled_out(schema: Schema, objects: list[Schema]) -> Schema:
 
 
 def _numbered(schema: Schema) -> Iterator[Schema]:
-    """In the order in which the encoder counts them."""
-    for child in schema.children[schema.tag == "typed" :]:
+    """Yield the nodes that an "again" can refer to, in the order in which the encoder counts them."""
+    for child in schema.children[1:] if schema.tag == "typed" else schema.children:
         yield from _numbered(child)
     if schema.tag in _NUMBERED or (schema.tag, schema.meta) == ("sequence", list):
         yield schema
 
 
 def _leaves_input(steps: Sequence[Step], tag: str = "") -> bool:
-    """Whether nothing can write to the input: a step copies it before any that might."""
+    """Return whether nothing can write to the input: a step copies it before any that might."""
     for step in (step.function for step in steps):
         if tag == "pil" and copies_pil(step):
             break

@@ -1,8 +1,7 @@
-"""A dataset's own `__getitems__`. Torch's loader reads through that, and a cache through `__getitem__`."""
+"""Checks a dataset's `__getitems__`: PyTorch's DataLoader reads through that, and a cache does not."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,13 +9,20 @@ from torch.utils.data import StackDataset, Subset
 
 from ..introspect.randomness import RNGMonitor
 from ..introspect.values import Undo, digest, pieces
+from ..runtime.log import ignoring_errors
 from ..transforms.steps import Arguments
 from .plan import Unsplittable
 from .sites import Sites
 
 
+class _Outcome(NamedTuple):
+    digest: Any
+    sizes: list[Any]
+    generators: bytes
+
+
 def reads_batches(dataset: Any) -> bool:
-    """Whether it has a `__getitems__` that does more than pass the indices on."""
+    """Return whether it has a `__getitems__` that does more than pass the indices on."""
     # Of the class, since one that a wrapper forwards would bypass the wrapper.
     method = getattr(type(dataset), "__getitems__", None)
     if method is StackDataset.__getitems__:
@@ -28,10 +34,9 @@ def reads_batches(dataset: Any) -> bool:
 
 
 def check_batches(sites: Sites, monitor: RNGMonitor, indices: list[int]) -> None:
-    """Raises Unsplittable if a batch is not its samples, read one by one."""
-    reader = _Reader(sites, monitor)
+    """Raise Unsplittable if a batch differs from its samples, read one by one."""
     try:
-        if _differs(reader, indices):
+        if _differs(_Reader(sites, monitor), indices):
             raise Unsplittable(
                 "its `__getitems__` gives other samples than its `__getitem__`",
                 "Move what works on a whole batch, such as padding to the longest, into a `collate_fn`.",
@@ -45,37 +50,37 @@ def _differs(reader: "_Reader", indices: list[int]) -> bool:
     if singles is None or batch is None or singles == batch:
         return False
     others = [reader.singles(indices, seed) for seed in (1, 2)]
-    if singles[2] == reader.idle(0) and all(other and other[0] == singles[0] for other in others):
+    if singles.generators == reader.idle(0) and all(o and o.digest == singles.digest for o in others):
         return True
     # A batch may draw in another order. That shows neither in a batch of one, nor in sizes that are fixed.
     one = reader.singles(indices[:1], 0)
     if one == reader.singles(indices[:1], 0) and one != reader.batch(indices[:1], 0):
         return True
-    return all(other and other[1] == singles[1] for other in others) and batch[1] != singles[1]
+    return all(other and other.sizes == singles.sizes for other in others) and batch.sizes != singles.sizes
 
 
 class _Reader:
-    """An outcome is a digest, the sizes, and the generators' states. It is None if reading failed."""
+    """A handler that runs the real steps. Its reads return None if they fail."""
 
     def __init__(self, sites: Sites, monitor: RNGMonitor) -> None:
         self._sites, self._monitor, self._undo = sites, monitor, Undo()
 
-    def singles(self, indices: list[int], seed: int) -> Any:
+    def singles(self, indices: list[int], seed: int) -> _Outcome | None:
         return self._outcome(lambda dataset: [dataset[index] for index in indices], seed)
 
-    def batch(self, indices: list[int], seed: int) -> Any:
+    def batch(self, indices: list[int], seed: int) -> _Outcome | None:
         return self._outcome(lambda dataset: dataset.__getitems__(list(indices)), seed)
 
     def idle(self, seed: int) -> bytes:
         with self._monitor.fork_rng(seed):
             return self._monitor.snapshot()
 
-    def _outcome(self, read: Callable[[Any], Any], seed: int) -> Any:
-        with self._monitor.fork_rng(seed), suppress(Exception):
+    def _outcome(self, read: Callable[[Any], Any], seed: int) -> _Outcome | None:
+        with ignoring_errors("comparing a batch with its samples"), self._monitor.fork_rng(seed):
             try:
                 samples = read(self._sites.answering_to(self))
                 samples = list(samples) if type(samples) is tuple else samples
-                return digest(samples), list(map(_size, pieces(samples))), self._monitor.snapshot()
+                return _Outcome(digest(samples), list(map(_size, pieces(samples))), self._monitor.snapshot())
             finally:
                 self._undo.restore()
         return None
@@ -88,7 +93,7 @@ class _Reader:
         return self.called(site, arguments)
 
     def touched(self, site: int, harmless: bool) -> None:
-        """The real steps are running."""
+        """Allow it, since the real steps are running."""
 
 
 def _size(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Shallow copies of a dataset, or of a callable, in which each transform can be swapped for a stand-in."""
+"""Shallow copies of a dataset, or of a callable, in which each transform can be swapped for a proxy."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ Put = Callable[[Any], None]
 
 
 class Slot(NamedTuple):
-    """A place in a copy where something callable is kept."""
+    """An attribute, item or variable of a copy in which something callable is kept."""
 
     put: Put
     name: str
@@ -25,10 +25,10 @@ class Slot(NamedTuple):
 
 
 class Copy:
-    """Of `root`, of the datasets and other holders inside it, and of their lists and dicts.
+    """A shallow copy of `root`, of the datasets and other holders inside it, and of their lists and dicts.
 
     Those are copied because a dataset may remember samples in them, unless they are in `shared`: a transform
-    can see them too. With `shell`, the root is a callable that is seen through.
+    can see them too. With `shell`, the root is a callable that is traced into.
     """
 
     def __init__(self, root: Any, shared: set[int], shell: bool = False) -> None:
@@ -37,33 +37,30 @@ class Copy:
         self.slots: list[Slot] = []
         self._shared = shared
         self._copies: dict[int, Any] = {}
-        self.root = self._shell(root) if shell else self._holder(root)
+        self.root = self._callable(root) if shell else self._holder(root)
 
     def changes(self) -> Iterator[tuple[Any, str]]:
-        """The attributes that running the copy has set or filled, each with its original's holder."""
+        """Yield the attributes that running the copy has set or filled, each with its original's holder."""
         for holder, clone in self.pairs:
             before = attributes(holder)
             for name, value in attributes(clone).items():
                 old: Any = before.get(name)
                 if value is old or (old is not None and (callable(old) or holds_transforms(old))):
                     continue
-                if (
-                    type(old) not in (*CONTAINERS, set)
-                    or type(old) is not type(value)
-                    or len(old) != len(value)
-                ):
+                are_containers = type(old) is type(value) and type(old) in (*CONTAINERS, set)
+                if not are_containers or len(old) != len(value):
                     yield holder, name
 
-    def _shell(self, shell: Any) -> Any:
-        if type(shell) is FunctionType:
-            return self._function(shell)
-        if type(shell) is MethodType:
-            return MethodType(shell.__func__, self._holder(shell.__self__))
-        if type(shell) is not partial:
-            return self._holder(shell)
-        bound = _Bound(self._function(shell.func) if type(shell.func) is FunctionType else shell.func)
+    def _callable(self, root: Any) -> Any:
+        if type(root) is FunctionType:
+            return self._function(root)
+        if type(root) is MethodType:
+            return MethodType(root.__func__, self._holder(root.__self__))
+        if type(root) is not partial:
+            return self._holder(root)
+        bound = _Bound(self._function(root.func) if type(root.func) is FunctionType else root.func)
         for name in ("args", "keywords"):
-            self._place(partial(setattr, bound, name), name, getattr(shell, name))
+            self._copy_into(partial(setattr, bound, name), name, getattr(root, name))
         return bound
 
     def _function(self, function: FunctionType) -> FunctionType:
@@ -76,7 +73,7 @@ class Copy:
                 continue
             if child.kind == "cell":
                 cells[name] = CellType()
-            self._place(
+            self._copy_into(
                 child._replace(holder=cells[name] if child.kind == "cell" else space).put, name, value
             )
         clone = FunctionType(function.__code__, space, None, function.__defaults__, tuple(cells.values()))
@@ -91,10 +88,10 @@ class Copy:
             self.pairs.append((holder, clone))
             for child in children(holder, "attribute", "slot", namespace=vars):
                 in_clone = child._replace(holder=clone if child.kind == "slot" else vars(clone))
-                self._place(in_clone.put, child.name, child.value)
+                self._copy_into(in_clone.put, child.name, child.value)
         return clone
 
-    def _place(self, put: Put, name: str, value: Any) -> None:
+    def _copy_into(self, put: Put, name: str, value: Any) -> None:
         cls = type(value)
         if holds_transforms(value):
             put(self._holder(value))
@@ -116,9 +113,9 @@ class Copy:
             put(self._copies[id(value)])
 
     def _is_shared(self, value: Any) -> bool:
-        return id(value) in self._shared and not (
-            type(value) is list and any(map(holds_transforms, value[:1]))
-        )
+        if id(value) not in self._shared:
+            return False
+        return not (type(value) is list and value and holds_transforms(value[0]))
 
     def _search(self, container: Any, name: str, changed: Callable[[], None]) -> None:
         def put(key: Any, value: Any) -> None:
@@ -128,7 +125,7 @@ class Copy:
         for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
             label = str(key) if name == "_modules" else f"{name}[{key!r}]"
             if leads_on(item) or is_transform(label, item):
-                self._place(partial(put, key), label, item)
+                self._copy_into(partial(put, key), label, item)
 
 
 class _Bound:
@@ -145,7 +142,7 @@ class _Bound:
 
 
 def transform_reading(original: Any, dataset: Any, name: str) -> str | None:
-    """A callable in `dataset` that is bound to `original` and reads that attribute, and so never a copy's."""
+    """Name a callable in `dataset` that reads that attribute of `original`, and so never of a copy."""
     slots = (slot for slot in Copy(dataset, set()).slots if slot.name != name)
     return next((slot.name for slot in slots if name in loaded(run_on(original, slot.transform))), None)
 

@@ -88,19 +88,15 @@ def _reading(value: Any) -> float | None:
         return int(start) if start.isdecimal() else None
     if type(value) is list:
         return len(value)
-    if (
-        issubclass(type(value), np.number)
-        or (type(value) is np.ndarray and value.size == 1)
-        or _is_one_number(value)
-    ):
+    if _is_one_number(value):
         value = value.item()
     return value if type(value) is int or (type(value) is float and not math.isnan(value)) else None
 
 
 def _is_one_number(value: Any) -> bool:
-    return (
-        type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided and value.numel() == 1
-    )
+    if type(value) is torch.Tensor:
+        return value.is_cpu and value.layout == torch.strided and value.numel() == 1
+    return issubclass(type(value), np.number) or (type(value) is np.ndarray and value.size == 1)
 
 
 def _replaceable(obj: Any) -> list[Child]:
@@ -132,7 +128,7 @@ class _Attribute(Child):
 
 
 def _rigged(base: type, answer: bool) -> type:
-    """A number whose tests all give `answer`: no winding would hit upon `calls % 1000 == 0`."""
+    """Return a number type whose tests all give `answer`: no winding would hit `calls % 1000 == 0`."""
 
     def arithmetic(name: str) -> Any:
         def method(self: Any, other: Any) -> Any:

@@ -12,46 +12,49 @@ from ..transforms.steps import Step
 from .plan import Cut
 from .tracer import Call
 
+_OVERRULED: dict[str | None, str | None] = {"deterministic": None, "stochastic": "marked stochastic"}
+
 
 class Evidence(NamedTuple):
     """A site's calls. The pairs are the same call on the same sample under two seeds."""
 
     calls: list[Call]
     pairs: list[tuple[Call, Call]]
-    #: The places of the steps whose results depend on a counter.
+    #: The indices of the steps whose results depend on a counter.
     counting: Collection[int] = ()
 
 
 def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wary: bool, late: bool) -> Cut:
-    """
+    """Return the cut of one transform, and log the reason for each step.
+
     `needed`: the dataset uses the result, so no deterministic step may be put off.
     `wary`: something was random that no probe could pin down, so users' own steps are not trusted.
     `late`: the input is another transform's live result.
     """
     calls = seen.calls
-    signs = [_sign_of_randomness(step, place, seen, wary) for place, step in enumerate(steps)]
+    signs = [_sign_of_randomness(step, index, seen, wary) for index, step in enumerate(steps)]
     own = [_OVERRULED.get(step.mark, sign) for step, sign in zip(steps, signs, strict=True)]
-    fallback_reasons = [_obstacle(step, place, calls) for place, step in enumerate(steps)]
-    prefix = 0 if late else next((place for place, sign in enumerate(own) if sign), len(steps))
+    fallback_reasons = [_fallback_reason(step, index, calls) for index, step in enumerate(steps)]
+    prefix = 0 if late else next((index for index, sign in enumerate(own) if sign), len(steps))
     storable = prefix
     while storable and not (needed and prefix == len(steps)) and _nbytes(calls, storable) is None:
         storable -= 1
     at = storable if needed else _before_widening(steps, calls, fallback_reasons, storable)
 
-    def reason(place: int) -> str:
-        if place < at:
-            return "marked deterministic" if steps[place].mark else "deterministic"
-        if place < storable:
+    def reason(index: int) -> str:
+        if index < at:
+            return "marked deterministic" if steps[index].mark else "deterministic"
+        if index < storable:
             return "fused into the batch, to keep the cache small"
-        return "its result cannot be stored" if place < prefix else own[place] or "follows a live step"
+        return "its result cannot be stored" if index < prefix else own[index] or "follows a live step"
 
-    for place, step in enumerate(steps):
-        why = reason(place)
-        if signs[place] and signs[place] != why:
-            why += f"; {signs[place]}"
-        if place >= at and fallback_reasons[place]:
-            why += f"; not batched: {fallback_reasons[place]}"
-        logger.debug("%s[%d] %s is %s: %s", name, place, step.name, "cached" if place < at else "live", why)
+    for index, step in enumerate(steps):
+        why = reason(index)
+        if signs[index] and signs[index] != why:
+            why += f"; {signs[index]}"
+        if index >= at and fallback_reasons[index]:
+            why += f"; not batched: {fallback_reasons[index]}"
+        logger.debug("%s[%d] %s is %s: %s", name, index, step.name, "cached" if index < at else "live", why)
 
     lengths = {len(call.result) if type(call.result) in (tuple, list) else None for call in calls}
     keys = {tuple(call.result) if type(call.result) is dict else None for call in calls}
@@ -64,37 +67,34 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
         joint=calls[0].joint,
         length=lengths.pop() if len(lengths) == 1 else None,
         keys=keys.pop() if len(keys) == 1 else None,
-        frozen=frozenset(place for place in range(at) if signs[place]),
+        frozen=frozenset(index for index in range(at) if signs[index]),
     )
 
 
-_OVERRULED: dict[str | None, str | None] = {"deterministic": None, "stochastic": "marked stochastic"}
-
-
 def would_cache_work(steps: Sequence[Step], seen: Evidence, wary: bool) -> bool:
-    """Whether a deterministic step that is not next to free comes before the first random one."""
-    for place, step in enumerate(steps):
-        if _OVERRULED.get(step.mark, _sign_of_randomness(step, place, seen, wary)):
+    """Return whether a deterministic step that is not next to free comes before the first random one."""
+    for index, step in enumerate(steps):
+        if _OVERRULED.get(step.mark, _sign_of_randomness(step, index, seen, wary)):
             break
         if not ((rule := rule_for(step.function)) and rule.free):
             return True
     return False
 
 
-def _sign_of_randomness(step: Step, place: int, seen: Evidence, wary: bool) -> str | None:
+def _sign_of_randomness(step: Step, index: int, seen: Evidence, wary: bool) -> str | None:
     # By name too, since a RandomCrop that happens to fit its probes exactly draws nothing.
     lineage = [cls for cls in type(step.function).__mro__ if cls.__module__.startswith("torchvision.")]
-    if any(cls.__name__.startswith("Random") for cls in lineage) or any(c.drew[place] for c in seen.calls):
+    if any(cls.__name__.startswith("Random") for cls in lineage) or any(c.drew[index] for c in seen.calls):
         return "draws random numbers"
-    if any(call.used_entropy[place] for call in seen.calls):
+    if any(call.used_entropy[index] for call in seen.calls):
         return "makes a generator of its own"
     for one, other in seen.pairs:
-        before, after = (one.values[p].digest == other.values[p].digest for p in (place, place + 1))
-        if before and one.torch_draws[place] != other.torch_draws[place]:
+        before, after = (one.values[p].digest == other.values[p].digest for p in (index, index + 1))
+        if before and one.torch_draws[index] != other.torch_draws[index]:
             return "draws random numbers"
         if before and not after:
             return "gives different results for one input"
-    if place in seen.counting:
+    if index in seen.counting:
         return "depends on a count of its calls, or on an epoch number"
     if is_trusted(step.function):
         return None
@@ -105,10 +105,10 @@ def _sign_of_randomness(step: Step, place: int, seen: Evidence, wary: bool) -> s
     return "the build saw randomness that may be this step's" if wary else None
 
 
-def _obstacle(step: Step, place: int, calls: list[Call]) -> str | None:
+def _fallback_reason(step: Step, index: int, calls: list[Call]) -> str | None:
     try:
         for call in calls:
-            bind(step.function, call.values[place].kind)
+            bind(step.function, call.values[index].kind)
     except NoRule as reason:
         return str(reason)
     return None
@@ -117,19 +117,20 @@ def _obstacle(step: Step, place: int, calls: list[Call]) -> str | None:
 def _before_widening(
     steps: Sequence[Step], calls: list[Call], fallback_reasons: list[str | None], at: int
 ) -> int:
-    """Moves the cut back before a step such as ToTensor, if all that this makes live is next to free."""
+    """Move the cut back before a step such as ToTensor, if all that this makes live is next to free."""
     best = at
-    for place in reversed(range(at)):
-        rule, nbytes = rule_for(steps[place].function), _nbytes(calls, place)
-        random = any(call.drew[place] for call in calls) or steps[place].name.startswith("Random")
-        if rule is None or not rule.free or fallback_reasons[place] or random or nbytes is None:
+    for index in reversed(range(at)):
+        rule, nbytes = rule_for(steps[index].function), _nbytes(calls, index)
+        random = any(call.drew[index] for call in calls) or steps[index].name.startswith("Random")
+        if rule is None or not rule.free or fallback_reasons[index] or random or nbytes is None:
             break
-        before, after = (calls[0].values[p].kind for p in (place, place + 1))
-        if before and after and before.dtype.itemsize < after.dtype.itemsize:
-            best = place if nbytes <= (_nbytes(calls, best) or 0) else best
+        before, after = (calls[0].values[p].kind for p in (index, index + 1))
+        widens = before and after and before.dtype.itemsize < after.dtype.itemsize
+        if widens and nbytes <= (_nbytes(calls, best) or 0):
+            best = index
     return best
 
 
-def _nbytes(calls: list[Call], place: int) -> int | None:
-    sizes = [call.values[place].nbytes for call in calls]
+def _nbytes(calls: list[Call], index: int) -> int | None:
+    sizes = [call.values[index].nbytes for call in calls]
     return None if None in sizes else sum(filter(None, sizes))

@@ -25,13 +25,11 @@ _LABEL_COLOURS, _LABEL_LEVELS = 256, 32
 _PIXELS_COUNTED = 1 << 14
 #: So many loose numbers beside an image may be the corners of a box.
 _CORNERS = 4
-
-
-_PLACE = roles.words(
+_COORDINATES = roles.words(
     "b?box|bndbox|keypoint|kpt|landmark|point|joint|polygon|segmentation|coord|coordinate|cent(er|re)|roi"
     "|x|c[xy]|[xy](min|max|\\d)|width|height|left|top|right|bottom|corner|rect|col"  # A lone y is a label.
 )
-_NO_PLACE = roles.words(
+_NO_COORDINATES = roles.words(
     "class|category|categorie|id|index|indice|token|attention|caption|attr|attribute|embedding|weight"
     "|iscrowd|difficult|area|orig|original"
 )
@@ -69,28 +67,27 @@ class _Leaf(NamedTuple):
 
 
 def downscaled(record: Record, plan: Plan, short_side: int) -> Record:
-    """The record itself if no image in it has a longer short side. Raises Unscalable."""
+    """Return a smaller record, or the same if no image in it is too large. Raises Unscalable."""
     refs: dict[int, ResultRef] = {}
     values, leaves = _decoded(record, plan, refs)
     if not (smaller := _Scaling(leaves, short_side).replacements()):
         return record
     encoder, calls = Encoder(refs), record.schema.children[:-1]
     *inputs, sample = (encoder.add(_replaced(value, smaller)) for value in values)
-    return encoder.finish(
-        [*(Schema("call", c.meta, (i,)) for c, i in zip(calls, inputs, strict=True)), sample]
-    )
+    scaled = [Schema("call", call.meta, (given,)) for call, given in zip(calls, inputs, strict=True)]
+    return encoder.finish([*scaled, sample])
 
 
 def has_image(record: Record, plan: Plan) -> bool:
-    return any(_likeness(leaf)[0] for leaf in _decoded(record, plan, {})[1])
+    return any(_image_signs(leaf)[0] for leaf in _decoded(record, plan, {})[1])
 
 
 def _decoded(record: Record, plan: Plan, refs: dict[int, ResultRef]) -> tuple[list[Any], list[_Leaf]]:
-    """Each call's input and the sample, and all that those hold. Fills `refs`, by their stand-ins' `id`."""
+    """Return each call's input and the sample, and their leaves. Fill `refs`, by the `id` of markers."""
 
     def proxy(ref: ResultRef) -> object:
-        refs[id(thing := object())] = ref
-        return thing
+        refs[id(marker := object())] = ref
+        return marker
 
     decoder = Decoder.of_record(record, proxy)
     *calls, sample = record.schema.children
@@ -106,13 +103,13 @@ def _decoded(record: Record, plan: Plan, refs: dict[int, ResultRef]) -> tuple[li
 class _Scaling:
     def __init__(self, leaves: list[_Leaf], short_side: int) -> None:
         self._leaves, self._short_side = leaves, short_side
-        self._main = max(leaves, key=_likeness, default=None)
+        self._main = max(leaves, key=_image_signs, default=None)
         self._typed_points = any(roles.role_of(leaf.value) in ("boxes", "keypoints") for leaf in leaves)
 
     def replacements(self) -> dict[int, Any]:
-        """The smaller values, by the `id` of those that they replace."""
+        """Return the smaller values, by the `id` of those that they replace."""
         main = self._main
-        if main is None or not _likeness(main)[0]:
+        if main is None or not _image_signs(main)[0]:
             return {}
         size = roles.size_of(main.value)
         assert size is not None
@@ -138,20 +135,22 @@ class _Scaling:
         loose: dict[tuple[Any, ...], list[np.ndarray]] = defaultdict(list)
         for leaf in leaves:
             array = _as_numbers(leaf.value)
-            if self._may_be_a_place(leaf, array):
-                raise self._refusal(f"{leaf.name} may hold places in the image, and would not scale with it")
+            if self._may_be_coordinates(leaf, array):
+                raise self._refusal(
+                    f"{leaf.name} may hold positions in the image, and would not scale with it"
+                )
             is_number = array is not None and array.size == 1 and array.dtype.kind != "b"
-            if is_number and type(leaf.path[-1]) is int and not leaf.is_named(_NO_PLACE):
+            if is_number and type(leaf.path[-1]) is int and not leaf.is_named(_NO_COORDINATES):
                 loose[leaf.path[:-1]].append(array)  # type: ignore[arg-type]
         for numbers in loose.values():
             large = [number for number in numbers if abs(number) > 1]
             if (large and len(numbers) >= _CORNERS) or sum(n.dtype.kind == "f" for n in large) > 1:
                 raise self._refusal(
-                    "its loose numbers may be places in the image, and would not scale with it"
+                    "its loose numbers may be positions in the image, and would not scale with it"
                 )
 
     def _rows_axis(self, leaf: _Leaf, size: _Size) -> int | None:
-        """Which axis runs down a picture of this size. None if it is no picture."""
+        """Return the axis that runs down a picture of this size, or None if it is no picture."""
         value = leaf.value
         if isinstance(value, (Image.Image, tv_tensors.TVTensor)):
             if (own := roles.size_of(value)) != size:
@@ -180,19 +179,17 @@ class _Scaling:
         rows, columns = (
             (2 * np.arange(n) + 1) * old // (2 * n) for n, old in zip((height, width), size, strict=True)
         )
-        return value[(..., rows[:, None], columns, *[slice(None)] * (axis == -3))]
+        return value[..., rows[:, None], columns, :] if axis == -3 else value[..., rows[:, None], columns]
 
     def _is_photo(self, leaf: _Leaf, axis: int, unmarked: list[_Leaf]) -> bool:
-        """Whether its pixels may be blended. In doubt not: that costs a photo little, and ruins a mask."""
+        """Return whether to blend its pixels. In doubt not: that costs a photo little, and ruins a mask."""
         value = leaf.value
         if leaf.is_named(roles.MASK_NAMES) or leaf.is_under(roles.MASK_NAMES):
             return False
         if leaf.is_under(_PER_PIXEL):
             raise self._refusal(f"the values of {leaf.name} depend on the size of a pixel")
         is_pil = isinstance(value, Image.Image)
-        if not (
-            value.mode in roles.PHOTO_MODES if is_pil else _dtype(value) in _BLENDABLE and all(value.shape)
-        ):
+        if not (value.mode in roles.PHOTO_MODES if is_pil else _is_blendable(value)):
             return False
         if len(unmarked) == 1:
             return True
@@ -201,33 +198,29 @@ class _Scaling:
         pixels = array.reshape(-1, array.shape[-1])
         pixels = pixels[:: len(pixels) // _PIXELS_COUNTED | 1, :3].astype(np.float64)
         colours = len(np.unique(pixels @ 1024.0 ** np.arange(pixels.shape[1])))
-        if leaf.is_named(roles.IMAGE_NAMES) or leaf is next(
-            each for each in unmarked if not each.is_named(roles.MASK_NAMES)
-        ):
+        not_masks = (each for each in unmarked if not each.is_named(roles.MASK_NAMES))
+        if leaf.is_named(roles.IMAGE_NAMES) or leaf is next(not_masks):
             return colours > _LABEL_LEVELS
         if array.shape[-1] < 3 and ((np.abs(pixels) > 1) & (pixels != pixels.round())).any():
             raise self._refusal(f"the values of {leaf.name} may be in pixels, as those of optical flow are")
         return array.shape[-1] == 3 and colours > _LABEL_COLOURS
 
-    def _may_be_a_place(self, leaf: _Leaf, array: np.ndarray | None) -> bool:
+    def _may_be_coordinates(self, leaf: _Leaf, array: np.ndarray | None) -> bool:
         if isinstance(leaf.value, str):  # VOC's annotations are text.
-            return leaf.is_under(_PLACE) and bool(_NUMBERS.fullmatch(leaf.value))
+            return leaf.is_under(_COORDINATES) and bool(_NUMBERS.fullmatch(leaf.value))
         if array is None:  # A table with named columns may have any.
             return bool(getattr(getattr(leaf.value, "dtype", None), "names", None))
         is_map = array.ndim > 1 and sorted(array.shape)[-2] > roles.TABLE_COLUMNS
-        if (
-            is_map
-            and not leaf.is_named(_NO_PLACE)
-            and (leaf.is_named(roles.MASK_NAMES) or not leaf.is_under(_PLACE))
-        ):
+        is_no_table = leaf.is_named(roles.MASK_NAMES) or not leaf.is_under(_COORDINATES)
+        if is_map and is_no_table and not leaf.is_named(_NO_COORDINATES):
             return True
         # Shares of the image's size, and one-hot labels, hold at any scale.
         if not (np.abs(array) > 1).any():
             return False
-        if leaf.is_under(_PLACE) or array.size == 1:
-            return leaf.is_under(_PLACE) and not leaf.is_named(_ORIGINAL)
+        if leaf.is_under(_COORDINATES) or array.size == 1:
+            return leaf.is_under(_COORDINATES) and not leaf.is_named(_ORIGINAL)
         labels = self._typed_points and array.ndim == 1 and array.dtype.kind != "f"
-        return not (labels or leaf.is_named(_NO_PLACE))
+        return not (labels or leaf.is_named(_NO_COORDINATES))
 
     def _refusal(self, cause: str) -> Unscalable:
         return Unscalable(
@@ -238,12 +231,12 @@ class _Scaling:
         )
 
 
-def _likeness(leaf: _Leaf) -> tuple[bool, ...]:
+def _image_signs(leaf: _Leaf) -> tuple[bool, ...]:
     return roles.sample_image_signs(leaf.value, leaf.key)
 
 
-def _dtype(value: Any) -> str:
-    return str(value.dtype).removeprefix("torch.")
+def _is_blendable(array: np.ndarray | torch.Tensor) -> bool:
+    return str(array.dtype).removeprefix("torch.") in _BLENDABLE and all(array.shape)
 
 
 def _as_numbers(value: Any) -> np.ndarray | None:
@@ -272,7 +265,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[tree.Path, Any]]:
 
 
 def _replaced(value: Any, smaller: dict[int, Any]) -> Any:
-    """Mutable containers are edited, so that one which occurs twice stays one."""
+    """Swap in the smaller values. Mutable containers are edited, so that one which occurs twice stays one."""
     if _is_run_of_numbers(value) or (items := tree.children(value)) is None:
         return smaller.get(id(value), value)
     replaced = {key: _replaced(item, smaller) for key, item in items}

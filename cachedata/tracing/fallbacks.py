@@ -6,7 +6,9 @@ from .sites import Sites
 
 
 class Fallbacks:
-    """First a callable that was seen through becomes one step, then all do. Then the same is tried with every
+    """The order in which choices of sites are tried.
+
+    First a callable that was traced into becomes one step, then all do. Then the same is tried with every
     callable of the dataset as a transform, whatever its name.
     """
 
@@ -16,12 +18,9 @@ class Fallbacks:
         self._plainest: Unsplittable | None = None
 
     def after(self, reason: Unsplittable) -> None:
-        """Makes the next choice. With none left, raises the reason that is nearest to the code as written."""
+        """Make the next choice. With none left, raise the reason that is nearest to the code as written."""
         sites = self._sites
-        names = [
-            sites.names[site] + (" (traced into)" if site in sites.traced_into else "")
-            for site in sites.in_use
-        ]
+        names = [sites.names[s] + (" (traced into)" if s in sites.traced_into else "") for s in sites.in_use]
         logger.debug("Gave up cutting at %s: %s", ", ".join(names) or "no transform", str(reason))
         if reason.inside in sites.traced_into:
             self._closed.add(reason.inside)

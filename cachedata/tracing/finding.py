@@ -1,4 +1,4 @@
-"""Tells what is a transform, what holds transforms, and which callables can be seen through."""
+"""Tells what is a transform, what holds transforms, and which callables can be traced into."""
 
 import functools
 from argparse import Namespace
@@ -18,7 +18,7 @@ from ..introspect.libraries import is_users
 from ..introspect.marks import Marked, mark_of
 from ..introspect.objects import MOST_ITEMS, attributes, own_dict, variables
 from ..transforms.registry import equivalent, is_library_transform
-from ..transforms.steps import Step, is_container, steps_of
+from ..transforms.steps import is_container, steps_of
 
 CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
 _DEEPEST = 3
@@ -29,7 +29,7 @@ def is_callable(value: Any) -> bool:
 
 
 def is_transform(name: str, value: Any) -> bool:
-    """Whether it is taken for one at first sight. Any other callable is, once the dataset is seen to draw."""
+    """Return whether it is plainly a transform. Any other callable is tried once the dataset draws."""
     if not callable(value) or isinstance(value, type):
         return False
     if "transform" in name.lower() or "augment" in name.lower() or _is_known(value):
@@ -38,7 +38,7 @@ def is_transform(name: str, value: Any) -> bool:
 
 
 def holds_transforms(value: Any, depth: int = 0) -> bool:
-    """Whether it is a dataset, or some other object that is to be copied and searched like one."""
+    """Return whether it is a dataset, or some other object that is to be copied and searched like one."""
     cls = type(value)
     if issubclass(cls, Dataset) or cls in (StandardTransform, torch.nn.ModuleList, torch.nn.ModuleDict):
         return True
@@ -58,52 +58,46 @@ def holds_transforms(value: Any, depth: int = 0) -> bool:
 
 
 def leads_on(value: Any) -> bool:
-    """Whether it is, or is a small container of, something callable or a holder."""
+    """Return whether it is, or is a small container of, something callable or a holder of transforms."""
     return any(is_callable(item) or holds_transforms(item) for _, item in _flattened("", value))
 
 
 def inside_of(transform: Any) -> Any:
-    """A callable that does what `transform` does by calling transforms that it holds, or None.
+    """Return a callable that does what `transform` does by calling transforms that it holds, or None.
 
     A Compose with such a callable among its steps is regrouped, so that the callable stands alone.
     """
     if mark_of(transform):
         return None
     if not is_container(transform):
-        return equivalent(transform) or (transform if _is_shell(transform) else None)
+        return equivalent(transform) or (transform if _calls_transforms(transform) else None)
     compose = v2.Compose if isinstance(transform, v2.Compose) else v1.Compose
     parts: list[Any] = []
     run: list[Any] = []
-    hopeless = False
+    is_live = False
     for step in steps_of(transform):
-        hopeless |= step.name.startswith("Random") or step.mark == "stochastic"
-        if hopeless or step.mark or inside_of(step.function) is None:
-            run.append(_as_written(step))
+        is_live |= step.name.startswith("Random") or step.mark == "stochastic"
+        if is_live or step.mark or inside_of(step.function) is None:
+            run.append(Marked(step.function, step.mark) if step.mark else step.function)
         else:
             parts += [compose(run), step.function] if run else [step.function]
             run = []
     return compose([*parts, compose(run)] if run else parts) if parts else None
 
 
-def _as_written(step: Step) -> Any:
-    return Marked(step.function, step.mark) if step.mark else step.function
-
-
 def _is_known(value: Any) -> bool:
-    if not is_callable(value):
-        return False
-    return mark_of(value) is not None or is_library_transform(value)
+    return is_callable(value) and (mark_of(value) is not None or is_library_transform(value))
 
 
-def _is_shell(value: Any) -> bool:
+def _calls_transforms(value: Any) -> bool:
     cls = type(value)
     if cls in (v1.Lambda, v2.Lambda):
-        return _is_shell(value.lambd)
+        return _calls_transforms(value.lambd)
     if cls is MethodType:
-        return not isinstance(value.__self__, Dataset | type) and _is_shell(value.__self__)
+        return not isinstance(value.__self__, Dataset | type) and _calls_transforms(value.__self__)
     if cls is functools.partial:
         arguments = _flattened("", [*value.args, value.keywords])
-        return _is_shell(value.func) or any(is_transform(*argument) for argument in arguments)
+        return _calls_transforms(value.func) or any(is_transform(*argument) for argument in arguments)
     if cls is FunctionType:
         # Its copy has a copy of the globals, where nobody would see what it sets.
         if not is_users(value.__module__) or sets_globals(value.__code__):

@@ -1,12 +1,12 @@
 """Finds the line on which a dataset's own code draws, for the warning."""
 
 import sys
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from ..introspect.libraries import is_users
 from ..introspect.randomness import RNGMonitor, counted_by
+from ..runtime.log import ignoring_errors
 from ..transforms.steps import Arguments
 from .sites import Sites
 
@@ -15,9 +15,9 @@ _MOST_LINES = 5000
 
 
 def drawing_line(sites: Sites, monitor: RNGMonitor, index: int, seed: int) -> str | None:
-    """As "file, line n". None if it does not draw again, or not on a line of the user's."""
+    """Return "file, line n", or None if it does not draw again on a line of the user's."""
     finder, previous = _Finder(sites, monitor), sys.gettrace()
-    with monitor.fork_rng(seed), counted_by(monitor), suppress(Exception):
+    with ignoring_errors("looking for the line that draws"), monitor.fork_rng(seed), counted_by(monitor):
         finder.state = monitor.snapshot()
         sys.settrace(finder.event)
         try:
@@ -40,12 +40,9 @@ class _Finder:
         if self._paused or self.found or self._lines > _MOST_LINES or not _is_written_by_user(frame):
             return None
         self._look()
-        place = (
-            frame.f_back
-            if event == "return" and frame.f_back and _is_written_by_user(frame.f_back)
-            else frame
-        )
-        self._line, self._lines = f"{place.f_code.co_filename}, line {place.f_lineno}", self._lines + 1
+        if event == "return" and frame.f_back and _is_written_by_user(frame.f_back):
+            frame = frame.f_back
+        self._line, self._lines = f"{frame.f_code.co_filename}, line {frame.f_lineno}", self._lines + 1
         return self.event
 
     def _look(self) -> None:
@@ -64,13 +61,9 @@ class _Finder:
         return self.called(site, arguments)
 
     def touched(self, site: int, harmless: bool) -> None:
-        """The real steps are running."""
+        """Allow it, since the real steps are running."""
 
 
 def _is_written_by_user(frame: FrameType) -> bool:
-    module = str(frame.f_globals.get("__name__"))
-    return (
-        is_users(module)
-        and not module.startswith("namedtuple_")
-        and "-packages/" not in frame.f_code.co_filename
-    )
+    module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+    return is_users(module) and not module.startswith("namedtuple_") and "-packages/" not in file

@@ -19,7 +19,7 @@ _IN_PIXELS = _CROPS | {
 
 
 def sized_already(plan: Plan) -> str | None:
-    """A cached step that sets the size of what comes out. Storing less would change the batch's shape."""
+    """Name a cached step that sets the output's size, if any. Storing less would change the batch's shape."""
     for cut in plan.values():
         if not any(_is(step.function, _RESIZES) for step in cut.live):
             for step in reversed(cut.cached):
@@ -29,7 +29,7 @@ def sized_already(plan: Plan) -> str | None:
 
 
 def measured_in_pixels(plan: Plan, short_side: int) -> list[str]:
-    """The names of the live steps whose effect depends on the size of the stored image."""
+    """Return the names of the live steps whose effect depends on the size of the stored image."""
     return list(dict.fromkeys(name for cut in plan.values() for name in _measured(cut, short_side)))
 
 
@@ -49,6 +49,6 @@ def _is(step: Any, names: set[str]) -> bool:
 
 def _parts(step: Any) -> Iterator[Any]:
     yield (step := unwrapped(step))
-    held = getattr(step, "transforms", ())
-    for child in held if hasattr(held, "__len__") else ():
-        yield from _parts(child)
+    if hasattr(held := getattr(step, "transforms", ()), "__len__"):
+        for child in held:
+            yield from _parts(child)

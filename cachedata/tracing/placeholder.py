@@ -1,4 +1,4 @@
-"""What a stand-in returns in place of a result that will only exist in each epoch."""
+"""What a proxy returns in place of a result that will only exist in each epoch."""
 
 import sys
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from ..records.layout import Pick, ResultRef
 
 
 class ResultUsed(BaseException):
-    """Not an Exception, because datasets often answer those with `return self[i + 1]`."""
+    """The dataset used a placeholder. It is no Exception, which a dataset may answer with `self[i + 1]`."""
 
 
 class Placeholders:
@@ -45,7 +45,7 @@ _NOT_THE_USERS = ("cachedata.", "torch.", "torchvision.transforms.", "numpy.", "
 
 
 class Placeholder:
-    """Allows indexing, unpacking and `items()`, which can be replayed. Any other use is refused."""
+    """A future result. Only what can be replayed is allowed: indexing, unpacking, `items()`."""
 
     __slots__ = ("_state",)
 
@@ -62,7 +62,7 @@ class Placeholder:
         return _refuse(self) if length is None else (_pick(self, Pick(i, length)) for i in range(length))
 
     def __getattribute__(self, name: str) -> Any:
-        """This also catches isinstance, which asks for `__class__`."""
+        """Refuse all but `items`. This also catches isinstance, which asks for `__class__`."""
         keys = object.__getattribute__(self, "_state")[3]
         if name != "items" or not keys or any(type(key) is not str for key in keys):
             _refuse(self)

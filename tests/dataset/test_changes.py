@@ -160,7 +160,7 @@ def test_a_table():
     assert next(iter(loader(cached, 3)))[1].tolist() == [0, 7, 2]
 
 
-def test_the_state_of_a_callable_that_is_seen_through():
+def test_the_state_of_a_callable_that_is_traced_into():
     views = Views(augmentation())
     batches = loader(cache(Listed(pictures(), views)), 12)
     views.count = 3
@@ -212,7 +212,7 @@ def test_progressive_resizing_of_a_live_step_keeps_the_records():
     assert cached._pipeline.store is store
 
 
-def test_one_of_two_places_gets_a_new_transform():
+def test_one_of_two_holders_gets_a_new_transform():
     shared = v1.RandomCrop(8)
     parts = [Listed(pictures(count), shared) for count in (100, 1, 100)]
     cached = cache(dataset := data.ConcatDataset(parts))

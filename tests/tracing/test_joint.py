@@ -159,7 +159,7 @@ class Remembering(Views):
         (Views(Stacked(augmentation())), ["Stacked"]),
     ],
 )
-def test_a_callable_that_cannot_be_seen_through_stays_one_step(transform, live, tmp_path):
+def test_a_callable_that_cannot_be_traced_into_stays_one_step(transform, live, tmp_path):
     items = pictures(30)
     items[17] = items[17].resize((15, 12))
     dataset = Listed(items, transform)

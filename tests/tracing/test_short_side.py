@@ -208,12 +208,12 @@ def test_what_might_not_line_up_is_refused(extra):
 
 
 def test_points_are_not_taken_for_a_grey_image():
-    with pytest.raises(CacheError, match=r"sample\[1\] may hold places"):
+    with pytest.raises(CacheError, match=r"sample\[1\] may hold positions"):
         cache([(pixels(40, 60, 1)[:, :, 0], np.full((2, 17, 3), 9.5))] * 3, short_side=20)
 
 
 def test_a_table_with_named_columns_is_refused():
-    with pytest.raises(CacheError, match="may hold places"):
+    with pytest.raises(CacheError, match="may hold positions"):
         cache(beside(np.full(2, 9, [("xmin", "f4"), ("ymin", "f4")])), short_side=20)
 
 

@@ -32,12 +32,12 @@ class _Tensors(NamedTuple):
 
 
 def contents_in(reading: Any) -> Any:
-    """Less the count of edits, which also rises when one is undone."""
+    """Return a reading without torch's count of edits, which also rises when one is undone."""
     return reading.contents if type(reading) is _Tensors else reading
 
 
 def reader_of(group: list[Any]) -> Callable[[], Any] | None:
-    """For objects of one class: what reads their contents, or None if they are not arrays."""
+    """Return a function that digests these objects of one class, or None if they are not arrays."""
     first, pandas = group[0], sys.modules.get("pandas")
     if isinstance(first, torch.Tensor):
         return partial(_tensors, [tensor for tensor in group if not tensor.is_inference()], group[:_FEW])
@@ -51,16 +51,14 @@ def reader_of(group: list[Any]) -> Callable[[], Any] | None:
     if isinstance(first, _BUFFERS):
         return lambda: [checksum(bytes(value)) for value in group]
     if pandas and isinstance(first, pandas.DataFrame):
-        return lambda: [
-            (name, _digest(np.asarray(column))) for table in group for name, column in table.items()
-        ]
+        return lambda: [(name, _digest(np.asarray(c))) for table in group for name, c in table.items()]
     if pandas and isinstance(first, pandas.Series):
         return lambda: [_digest(np.asarray(column)) for column in group]
     return None
 
 
 def objects_in(group: list[Any]) -> Iterator[Any]:
-    """The items of arrays and tables that hold Python objects. The reader sees only if one is replaced."""
+    """Yield the Python objects in arrays and tables. A digest shows only whether one is replaced."""
     pandas = sys.modules.get("pandas")
     for value in group:
         is_table = pandas and isinstance(value, pandas.DataFrame)
@@ -71,7 +69,7 @@ def objects_in(group: list[Any]) -> Iterator[Any]:
 
 
 def _tensors(counted: list[torch.Tensor], read: list[torch.Tensor]) -> Any:
-    """Torch counts a tensor's edits, but not those that go through numpy or `.data`."""
+    """Return edit counts and digests: torch does not count edits that go through numpy or `.data`."""
     plain = (t.detach() for t in read if t.is_cpu and t.layout == torch.strided and not t.is_nested)
     bits = (t.view(torch.int16) if t.dtype == torch.bfloat16 else t for t in plain)
     numbers = (t.as_subclass(torch.Tensor).numpy(force=True) for t in bits if t.dtype in _NUMPY_DTYPES)
@@ -88,15 +86,13 @@ def _arrays(arrays: list[np.ndarray]) -> Callable[[], Any]:
             others.append(array)
             continue
         flat = np.asarray(array).reshape(-1).view(np.uint8)
-        middle = len(flat) // 2
-        views.append(
-            (flat if whole or len(flat) <= _SHORT_ARRAY else flat[middle : middle + _SHORT_ROW]).data
-        )
+        is_short, middle = whole or len(flat) <= _SHORT_ARRAY, len(flat) // 2
+        views.append((flat if is_short else flat[middle : middle + _SHORT_ROW]).data)
     return lambda: (list(map(checksum, views)), [_digest(array, _SHORT_ARRAY) for array in others])
 
 
 def _is_mapped(array: Any) -> bool:
-    """Then its file is the source, and reading it would go to the disk."""
+    """Return whether it is a read-only map. Its file is the source, and reading it would go to the disk."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     return isinstance(array, np.memmap) and array.mode == "r"
@@ -108,9 +104,8 @@ def _digest(array: np.ndarray, most: int = _WHOLE_BYTES) -> Any:
     if array.nbytes <= most or array.nbytes <= _SHORT_ROW * len(array) or array.ndim == 1:
         return checksum(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     # The centre of every row shows a replaced sample, and a scatter shows an edit to them all.
-    array = np.asarray(array).transpose(
-        0, *sorted(range(1, array.ndim), key=lambda axis: -array.strides[axis])
-    )
+    axes = sorted(range(1, array.ndim), key=lambda axis: -array.strides[axis])
+    array = np.asarray(array).transpose(0, *axes)
     centre = tuple(side // 2 for side in array.shape[1:])
     if array.flags.c_contiguous:  # Eight bytes cost no more than one.
         start = min(int(np.ravel_multi_index(centre, array.shape[1:])) * array.itemsize, array[0].nbytes - 8)

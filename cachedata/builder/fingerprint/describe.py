@@ -34,6 +34,8 @@ Children = list[tuple[str, Any]]
 #: Their state is not data: cached code that draws from a generator is not cached.
 _STATELESS = (logging.Logger, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+#: The walker unwraps these too, but to hash them in that way would rebuild caches.
+_HASHED_AS_OBJECTS = (BuiltinFunctionType, weakref.ref, *weakref.ProxyTypes)
 _FEW_RESULTS = 3
 #: The module and name under which fingerprints hold our own classes. A change here rebuilds users' caches.
 _STORED_NAMES = {
@@ -43,6 +45,7 @@ _STORED_NAMES = {
     "_Bound": ("cachedata.split.copies", "_Bound"),
     "ByInput": ("cachedata.split.presets", "_ByInput"),
 }
+_METHODS = (FunctionType, Marked, staticmethod, classmethod)
 _CONSTRUCTORS = ("__init__", "__post_init__")
 
 
@@ -103,10 +106,8 @@ def _wrapped(value: Any) -> Children | None:
     cls = type(value)
     if cls is weakref.ref:
         return [("()", value())]
-    # The others that the walker follows are hashed as objects, in caches that exist.
-    if not issubclass(cls, (BuiltinFunctionType, weakref.ref, *weakref.ProxyTypes)) and (
-        found := [(f".{child.name}", child.value) for child in objects.children(value, "wrapped")]
-    ):
+    if not issubclass(cls, _HASHED_AS_OBJECTS) and (wrapped := objects.children(value, "wrapped")):
+        found = [(f".{child.name}", child.value) for child in wrapped]
         return [*found, (".memo", _memo(value))] if cls.__name__ == "_lru_cache_wrapper" else found
     if cls.__module__.startswith("numba.") and hasattr(value, "py_func"):  # Its state has a random id.
         return [(".py_func", value.py_func)]
@@ -118,25 +119,25 @@ def _wrapped(value: Any) -> Children | None:
 
 
 def _memo(wrapper: Any) -> list[Any]:
-    """What a function of the user's has remembered, if that is a few results, such as files that it read.
+    """Return what a function of the user's has remembered, if that is a few results, such as files.
 
     A function that will not open its file again is known by those. More would be a memo of samples.
     """
     if not 0 < wrapper.cache_info().currsize <= _FEW_RESULTS or is_library(wrapper.__module__):
         return []
     own = wrapper.__wrapped__, vars(wrapper)
-    held = (thing for thing in gc.get_referents(wrapper) if not any(thing is part for part in own))
-    return [thing for thing in held if not isinstance(thing, type) and type(thing) is not object]
+    held = (obj for obj in gc.get_referents(wrapper) if not any(obj is part for part in own))
+    return [obj for obj in held if not isinstance(obj, type) and type(obj) is not object]
 
 
 def _is_users(cls: type) -> bool:
     methods = (method for method in vars(cls).values() if type(method) is FunctionType)
-    return not is_library(cls.__module__) or any(not is_library(_home(method)) for method in methods)
+    return not is_library(cls.__module__) or any(not is_library(_module_of(method)) for method in methods)
 
 
-def _home(function: FunctionType) -> Any:
-    """Not `__module__`, which a decorator's wrapper copies from what it wraps."""
-    return function.__globals__.get("__name__")
+def _module_of(function: FunctionType) -> str:
+    """Return the name of a function's module. Its `__module__` may be a copy, made by a decorator."""
+    return function.__globals__.get("__name__", "__main__")
 
 
 def _class(cls: type, whole: bool) -> Parts:
@@ -148,9 +149,7 @@ def _class(cls: type, whole: bool) -> Parts:
     children: Children = [(f" < {b.__name__}", b if whole else Behaviour(b)) for b in cls.__bases__]
     for name, value in sorted(vars(cls).items()):
         special = name.startswith("__") and name.endswith("__")
-        method = type(value) in (FunctionType, Marked, staticmethod, classmethod) or hasattr(
-            value, "__wrapped__"
-        )
+        method = type(value) in _METHODS or hasattr(value, "__wrapped__")
         wanted = method and (whole or name not in _CONSTRUCTORS) and "annotate" not in name
         if wanted if special else name != "_abc_impl":
             children.append((f".{name}", value))
@@ -162,8 +161,8 @@ def _function(function: FunctionType) -> Parts:
         (f" > {cell.name}", Behaviour(cell.value) if cell.name == "__class__" else cell.value)
         for cell in objects.children(function, "cell")
     ]
-    if is_library(_home(function)):
-        return Parts([function.__code__.co_qualname, release(_home(function))], children)
+    if is_library(_module_of(function)):
+        return Parts([function.__code__.co_qualname, release(_module_of(function))], children)
     code = read_code(function.__code__)
     extras = objects.children(function, "default", "attribute")
     children += [(f".{extra.name}", extra.value) for extra in extras if extra.value is not None]
@@ -175,7 +174,7 @@ def _function(function: FunctionType) -> Parts:
 
 
 def _follow(namespace: dict[str, Any], chain: tuple[str, ...]) -> tuple[str, Any] | None:
-    """As far along `a.b.c` as plain look-ups go, so that `config.size` does not depend on `config.rate`."""
+    """Follow `a.b.c` as far as plain look-ups go, so that `config.size` does not depend on `config.rate`."""
     if chain[0] not in namespace or chain[0] in ("__name__", "__file__"):
         return None
     value, length = namespace[chain[0]], 1
@@ -193,8 +192,8 @@ def _follow(namespace: dict[str, Any], chain: tuple[str, ...]) -> tuple[str, Any
     return ".".join(chain[:length]), value
 
 
-def _imported(name: str, taken: tuple[str, ...], used: Iterable[str], package: Any) -> Iterator[Any]:
-    """What an `import` inside a function leads to. The user's modules are imported now, to be read."""
+def _imported(name: str, taken: tuple[str, ...], used: Iterable[str], package: str | None) -> Iterator[Any]:
+    """Yield what an `import` inside a function leads to. The user's modules are imported now, to be read."""
     try:
         name = importlib.util.resolve_name(name, package)
         if is_library(name.partition(".")[0]):
@@ -240,7 +239,7 @@ def _instance(value: Any) -> Parts:
 
 
 def _reduced(value: Any) -> Children | None:
-    """A library object's state, as its library would pickle it."""
+    """Return a library object's state as its library would pickle it, or None if that fails."""
     with ignoring_errors("pickling an object for a fingerprint"):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -19,12 +19,12 @@ from ...storage.sources import ABSENT, FOLDER, Entry, Stamp, content_hash, stamp
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _listeners: list["FileTracker"] = []
-#: The functions that `_tap` has replaced, and where.
-_tapped: list[tuple[Any, str, Any]] = []
+#: The functions that `_patch` has replaced, and where.
+_patched: list[tuple[Any, str, Any]] = []
 
 
 class FileTracker:
-    """Records inside `with`. A file that the dataset writes is its log or scratch space, and no source."""
+    """The files that are read inside `with`. One that the dataset writes is its log or scratch space."""
 
     def __init__(self, absolute: bool) -> None:
         """Without `absolute`, a relative path stays so, and is checked from where the dataset runs then."""
@@ -41,16 +41,16 @@ class FileTracker:
     def __enter__(self) -> None:
         self._calls.reader = threading.get_ident()
         if not _listeners:
-            _tap()
+            _patch()
         _listeners.append(self)
-        _hook().__setstate__((_heard, (), None, None))
+        _hook().__setstate__((_on_audit_event, (), None, None))
 
     def __exit__(self, *_: object) -> None:
         _listeners.remove(self)
         if not _listeners:
             _hook().__setstate__((_IDLE, (), None, None))
-            while _tapped:
-                setattr(*_tapped.pop())
+            while _patched:
+                setattr(*_patched.pop())
 
     def note(self, file: Any, flags: int = 0) -> None:
         path = os.path.abspath(os.fsdecode(file)) if self._absolute else os.fsdecode(file)
@@ -71,7 +71,7 @@ class FileTracker:
         return self._stamps.keys()
 
     def entries(self, ignoring: Collection[Any] = ()) -> list[Entry]:
-        """Less the files that only the owners in `ignoring` have opened."""
+        """Return the source files, without those that only the owners in `ignoring` have opened."""
         entries = []
         for path, stamp in self._stamps.items():
             if path in self._written or all(owner in ignoring for owner in self._owners.get(path, [None])):
@@ -94,17 +94,17 @@ def _is_data(path: str) -> bool:
     return stat.S_ISREG(mode) or stat.S_ISDIR(mode)
 
 
-def _heard(event: str, arguments: tuple[Any, ...]) -> None:
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or isinstance(arguments[0], int):
         return
     try:
         if not sys._getframe(1).f_code.co_filename.startswith(("<frozen importlib", "<frozen zipimport")):
-            _tell(os.fsdecode(arguments[0] or "."), arguments[2] if event == "open" else 0)
+            _report(os.fsdecode(arguments[0] or "."), arguments[2] if event == "open" else 0)
     except Exception:  # An error here would be raised from the dataset's own call.
         _log_error()
 
 
-def _tell(path: str, flags: int = 0) -> None:
+def _report(path: str, flags: int = 0) -> None:
     if not (path.endswith(".py") or path.startswith(KERNEL_FOLDERS) or is_installed(path)):
         for listener in _listeners:
             if listener._calls.counts():
@@ -116,15 +116,15 @@ def _log_error() -> None:
         log_ignored("noting a source file")
 
 
-def _tap() -> None:
-    """`os.stat` is behind every "if this file exists". The other two read images in C."""
+def _patch() -> None:
+    """Wrap `os.stat`, which is behind every "if this file exists", and two C readers of images."""
     for holder, name in ((os, "stat"), (torch.ops.image, "read_file"), (sys.modules.get("cv2"), "imread")):
         if (function := getattr(holder, name, None)) is not None:
-            _tapped.append((holder, name, function))
-            setattr(holder, name, _Tap(function))
+            _patched.append((holder, name, function))
+            setattr(holder, name, _Reporting(function))
 
 
-class _Tap:
+class _Reporting:
     def __init__(self, function: Any) -> None:
         self._function = function
 
@@ -132,13 +132,13 @@ class _Tap:
         try:
             # That a folder exists says nothing of what is in it.
             if "dir_fd" not in kwargs and stamp_of(path := os.fsdecode(args[0]))[0] != FOLDER:
-                _tell(path)
+                _report(path)
         except Exception:  # The call itself will say what is wrong with its arguments.
             _log_error()
         return self._function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """Torch looks an operator's overloads up by its name."""
+        """Forward to the function, since torch looks an operator's overloads up by its name."""
         return getattr(self._function, name)
 
 
@@ -147,7 +147,7 @@ _IDLE = {}.get  # type: ignore[var-annotated]
 
 @cache
 def _hook() -> Any:
-    """An audit hook cannot be removed. This one runs no Python code while nobody listens."""
+    """Install the audit hook. It cannot be removed, so it runs no Python code while nobody listens."""
     hook = partial(_IDLE)
     sys.addaudithook(hook)
     return hook

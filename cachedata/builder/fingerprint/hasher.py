@@ -16,6 +16,7 @@ from .describe import Behaviour, Parts, constructors, describe
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NESTING = frozenset({list, tuple, dict})
 _SEQUENCES, _MAPPINGS = (list, tuple, deque), (dict, OrderedDict, defaultdict)
+_DATA = (torch.Tensor, np.ndarray, dict, tuple)
 #: A larger dict, or a longer list of datasets or steps, gets one hash.
 _FEW = 64
 _FEW_OBJECTS = 1024
@@ -28,13 +29,13 @@ _COUNTING_DTYPES = (torch.int32, torch.int64)
 
 
 class ObjectHasher:
-    """`parts` has a hash for each label, such as `dataset.root`. It leaves out the labelled parts below.
+    """A hash in `parts` for each label, such as `dataset.root`. Each leaves out the labelled parts below.
 
     Nothing in them depends on addresses, on hash seeds, or on the name of the module that holds the code.
     """
 
     def __init__(self, large: dict[int, tuple[Any, str]]) -> None:
-        """`large` remembers the hashes of large arrays, between walkers."""
+        """`large` remembers the hashes of large arrays, between hashers."""
         self.parts: dict[str, str] = {}
         #: The labels of objects, and of containers that hold data, as opposed to counters and empty memos.
         self.filled: set[str] = set()
@@ -70,9 +71,7 @@ class ObjectHasher:
         key = label is None, cls is Behaviour, id(value.cls if cls is Behaviour else value)
         if key not in self._seen:
             self._seen[key] = value, hash_of(["same as", label])
-            digest = (
-                self._container(value, label) if cls in _SEQUENCES + _MAPPINGS else self._object(value, label)
-            )
+            digest = (self._container if cls in _SEQUENCES + _MAPPINGS else self._object)(value, label)
             if label is None:
                 self._seen[key] = value, digest
             return digest
@@ -86,7 +85,8 @@ class ObjectHasher:
             self.classes[value.cls if cls is Behaviour else value] = None
         if parts.file:
             self.files.add(str(parts.file))
-        self._opaque += parts.opaque
+        if parts.opaque:
+            self._opaque += 1
         digest = self._joined(parts, label)
         if parts.head == "object" and label is not None:
             self.filled.add(label)
@@ -127,9 +127,8 @@ class ObjectHasher:
         try:
             pickler.dump(items)
         except (ValueError, RecursionError):  # It contains itself.
-            return self._joined(
-                Parts(name, [("", item) for item in (value.items() if mapping else value)]), None
-            )
+            entries = value.items() if mapping else value
+            return self._joined(Parts(name, [("", entry) for entry in entries]), None)
         return hasher.hexdigest()[:16]
 
     def _unless_plain(self, value: Any) -> str | None:
@@ -184,10 +183,7 @@ def _is_blank(array: Any, size: int) -> bool:
 
 
 def _has_behaviour(value: Any) -> bool:
-    """Whether it may hold a counter or code, which should not be hashed together with its neighbours."""
+    """Return whether it may hold a counter or code, which should not be hashed with its neighbours."""
     cls = type(value)
-    return callable(value) or (hasattr(cls, "__getitem__") and cls.__dictoffset__ != 0 and not _is_data(cls))
-
-
-def _is_data(cls: type) -> bool:
-    return issubclass(cls, torch.Tensor | np.ndarray | dict | tuple)
+    is_data = issubclass(cls, _DATA)
+    return callable(value) or (hasattr(cls, "__getitem__") and cls.__dictoffset__ != 0 and not is_data)

@@ -21,18 +21,18 @@ _FOLDER_OWN = ("root", "samples", "imgs", "extensions", "transform", "target_tra
 
 
 class _Group(NamedTuple):
-    """The parts of one thing. `site` is None for the dataset, and `place` for a whole transform.
+    """The hashes of the dataset (`site` is None), of a whole transform (`position` is None) or of one step.
 
-    The place of a transform's own code, for when it is seen through, is -1.
+    The position of a transform's own code, for when it is traced into, is -1.
     """
 
     site: int | None
-    place: int | None
+    position: int | None
     hasher: ObjectHasher
 
 
 class Fingerprint:
-    """Made before the dataset is read, of the dataset and of every step. A recipe selects from that.
+    """Hashes of the dataset and of every step, made before any read. A cache's recipe selects from them.
 
     We know what is done with CachedDataset's own `transform=`, and with an ImageFolder's. So the recipe
     says only which of their steps are cached, and not whether any follow.
@@ -65,16 +65,16 @@ class Fingerprint:
         return [cls for group in self._groups for cls in group.hasher.classes]
 
     def differences(self, parts: dict[str, str]) -> list[str]:
-        """The labels of a cache's parts that are not so now."""
+        """Return the labels of a cache's parts that have another hash now."""
         return [label for label, part in parts.items() if self._parts.get(label) != part]
 
     def current(self, labels: list[str]) -> dict[str, str]:
         return {label: self._parts[label] for label in labels if label in self._parts}
 
     def leave_out_scratch(self) -> None:
-        """Call after some reads. What they changed is a counter, a memo or a handle, and not a setting.
+        """Leave out what reads have changed so far: that is a counter, a memo or a handle, not a setting.
 
-        What held data stays in as it was: one edit in place, or one look into a defaultdict, must not hide
+        What held data stays in as it was: one edit in position, or one look into a defaultdict, must not hide
         all other changes to it. So does what has only gained another name.
         """
         for before, after in zip(self._groups, self._walk(), strict=False):
@@ -90,11 +90,11 @@ class Fingerprint:
         return {label: part for w in hashers for label, part in w.parts.items() if label not in self._scratch}
 
     def files(self, plan: Plan, wary: bool) -> list[str]:
-        """Those that are held open or mapped."""
+        """Return the files that are held open or mapped."""
         return sorted({file for hasher in self._selected(plan, wary) for file in hasher.files})
 
     def cuts(self, plan: Plan) -> dict[str, str]:
-        """Where each transform is cut. Caches with equal parts and cuts have equal records."""
+        """Return where each transform is cut. Caches with equal parts and cuts have equal records."""
         side = self._sites.short_side
         return self._cuts(plan) | ({"short_side": str(side)} if side else {})
 
@@ -102,7 +102,7 @@ class Fingerprint:
         sites, chains = self._sites, self._chains or {}
         if sites.traced_into or sites.wide:  # Then we do not know what is done with the results.
             return {self._labels[site]: f"site {site}, seen through" for site in sites.traced_into} | {
-                self._labels[site]: _words(site, cut, bool(cut.live)) for site, cut in sorted(plan.items())
+                self._labels[site]: _cut_text(site, cut, bool(cut.live)) for site, cut in sorted(plan.items())
             }
         cuts = {
             name: f"{sum(plan[s].at for s in chain if s in plan)} cached" for name, chain in chains.items()
@@ -111,32 +111,32 @@ class Fingerprint:
             for site, cut in sorted(plan.items()):
                 optional = site == self._added and not chains
                 if cut.at or not optional:
-                    cuts[self._labels[site]] = _words(site, cut, bool(cut.live) and not optional)
+                    cuts[self._labels[site]] = _cut_text(site, cut, bool(cut.live) and not optional)
         return cuts
 
     def _selected(self, plan: Plan, wary: bool) -> Iterator[ObjectHasher]:
-        for site, place, hasher in self._groups:
+        for site, position, hasher in self._groups:
             cut = None if site is None else plan.get(site)
             if site is None:
                 yield hasher
             elif site not in self._sites.in_use:
                 continue
             elif site in self._sites.traced_into:
-                if place == -1 or (place is None and site in self._sites.touched):
+                if position == -1 or (position is None and site in self._sites.touched):
                     yield hasher
             elif cut is None or site in self._sites.touched:
-                if place is None:  # The dataset may use any of it.
+                if position is None:  # The dataset may use any of it.
                     yield hasher
-            elif place is None or not 0 <= place < len(cut.steps):
+            elif position is None or not 0 <= position < len(cut.steps):
                 continue
             # After a build that could not tell which step was random, every suspect counts.
-            elif place < cut.at or (wary and not is_trusted(cut.steps[place].function)):
+            elif position < cut.at or (wary and not is_trusted(cut.steps[position].function)):
                 yield hasher
 
     def _walk(self) -> list[_Group]:
         groups = [self._group(None, None, {**settings(), **self._dataset()})]
         sites = self._sites
-        # The doubtful sites have no stand-ins there, so all of them counts as the dataset's.
+        # The doubtful sites have no proxies there, so all of them counts as the dataset's.
         alone = [s for s in range(sites.first_doubtful) if self._chains is None or s not in sites.outer]
         chains = (self._chains or {}) | {self._labels[site]: [site] for site in alone}
         for name, chain in chains.items():
@@ -145,15 +145,16 @@ class Fingerprint:
                 transform = self._sites.transforms[site]
                 groups.append(self._group(site, None, {self._labels[site]: transform}))
                 if site in sites.insides:
+                    code = {f"{name}[{number}]'s code": sites.working(site).root}
+                    groups.append(self._group(site, -1, code))
+                for position, step in enumerate(steps_of(transform)):
                     groups.append(
-                        self._group(site, -1, {f"{name}[{number}]'s code": sites.working(site).root})
+                        self._group(site, position, {f"{name}[{number}] {step.name}": step.function})
                     )
-                for place, step in enumerate(steps_of(transform)):
-                    groups.append(self._group(site, place, {f"{name}[{number}] {step.name}": step.function}))
                     number += 1
         return groups
 
-    def _group(self, site: int | None, place: int | None, roots: dict[str, Any]) -> _Group:
+    def _group(self, site: int | None, position: int | None, roots: dict[str, Any]) -> _Group:
         hasher = ObjectHasher(self._large)
         for label, value in roots.items():
             try:
@@ -163,7 +164,7 @@ class Fingerprint:
                     f"The state of {label} is nested too deeply to fingerprint. Keep it in flat lists or "
                     "arrays, or use the memory backend."
                 ) from None
-        return _Group(site, place, hasher)
+        return _Group(site, position, hasher)
 
     def _dataset(self) -> dict[str, Any]:
         dataset = self._sites.with_proxies()
@@ -175,37 +176,36 @@ class Fingerprint:
         vars(rest).update({name: value for name, value in vars(folder).items() if name not in _FOLDER_OWN})
         root = os.path.join(folder.root, "")
         names = [os.fspath(path) for path, _ in folder.samples]
+        relative = [n[len(root) :] if n.startswith(root) else os.path.abspath(n) for n in names]
         return {
             "the folder's path": os.path.realpath(root),
-            "the list of files": hash_of(
-                [n[len(root) :] if n.startswith(root) else os.path.abspath(n) for n in names]
-            ),
+            "the list of files": hash_of(relative),
             "the list of labels": [label for _, label in folder.samples],
             "dataset": rest,
         }
 
 
-def _words(site: int, cut: Cut, deferred: bool) -> str:
-    return f"site {site}, {cut.at} cached" + ", joint" * cut.joint + ", deferred" * deferred
+def _cut_text(site: int, cut: Cut, deferred: bool) -> str:
+    flags = [word for word, applies in (("joint", cut.joint), ("deferred", deferred)) if applies]
+    return ", ".join([f"site {site}", f"{cut.at} cached", *flags])
 
 
 def _added_site(sites: Sites) -> int | None:
-    """That of CachedDataset's `transform=`, unless the dataset has the same object."""
+    """Return the site of CachedDataset's `transform=`, unless the dataset holds the same object."""
     if type(sites.dataset) is not TransformedDataset or sites.uses(sites.dataset.transform) != 1:
         return None
     return sites.outer[-1]
 
 
 def _folder_chains(sites: Sites) -> dict[str, list[int]] | None:
-    """The sites that a DatasetFolder's images and labels go through. None for any other dataset."""
+    """Return the sites that a DatasetFolder's images and labels go through, or None for other datasets."""
     extended = type(sites.dataset) is TransformedDataset
     folder = without_added_transform(sites.dataset)
     methods = ("__getitem__", "__len__")
     if any(getattr(type(folder), name) is not getattr(DatasetFolder, name) for name in methods):
         return None
-    if not isinstance(folder.root, str | os.PathLike) or not all(
-        isinstance(path, str | os.PathLike) for path, _ in folder.samples
-    ):
+    paths = [folder.root, *(path for path, _ in folder.samples)]
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
         return None
     numbers = {id(transform): site for site, transform in enumerate(sites.transforms) if site in sites.outer}
     first = [folder.transform, sites.dataset.transform if extended else None]

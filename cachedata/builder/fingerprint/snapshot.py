@@ -41,7 +41,7 @@ class Binding(NamedTuple):
 
 
 class StateSnapshot:
-    """Of all that `roots` lead to, through the attributes that the code on the way names.
+    """A snapshot of all that `roots` lead to, through the attributes that the code on the way names.
 
     The walk ends at `stops`, and the attributes that hold those are left in `stopped`. It skips the
     attributes in `ignored`, which are given by their owner's id.
@@ -62,7 +62,7 @@ class StateSnapshot:
         self._containers: list[tuple[str, list[Any], list[Any]]] = []
         self._contents: list[tuple[str, Callable[[], Any], Any]] = []
         #: Each object's attributes, and the names that it had.
-        self._spaces: list[tuple[str, Any, dict[str, Any], set[str]]] = []
+        self._namespaces: list[tuple[str, Any, dict[str, Any], set[str]]] = []
         self._waiting: dict[str, list[Binding]] = defaultdict(list)
         self._roots: set[int] = set()
         self._seen: dict[int, Any] = {}
@@ -76,23 +76,22 @@ class StateSnapshot:
         self._seen.clear()
 
     def change(self) -> str | None:
-        """The name of something that has changed."""
+        """Return the name of something that has changed, or None."""
         return next(self._changes(), None)
 
     def _changes(self) -> Iterator[str]:
         yield from (binding.label for binding in self._bindings if differs(binding.get(), binding.value))
         yield from (label + _key(now, old) for label, now, old in self._containers if differs(now, old))
         yield from (label for label, read, old in self._contents if differs(read(), old))
-        for label, owner, space, names in self._spaces:
-            for name in space.keys() - names if len(space) != len(names) else ():
-                if self._is_read(owner, name):
-                    yield f"{label}.{name}"
+        for label, owner, space, names in self._namespaces:
+            if len(space) != len(names):
+                yield from (f"{label}.{name}" for name in space.keys() - names if self._is_read(owner, name))
 
     def may_read(self, name: str) -> bool:
         return not self._names.isdisjoint((name, ANY_NAME))
 
     def forgive(self, changed: Collection[tuple[Any, str]]) -> None:
-        """Call after a read. What that has changed is a counter, a log or a memo, and so are `attributes`."""
+        """Stop watching `changed`, and what a read has just changed: those are counters, logs or memos."""
         self._ignored = {*self._ignored, *((id(owner), name) for owner, name in changed)}
         scratch = {id(attributes(owner).get(name)) for owner, name in changed}
         self._bindings = [
@@ -102,36 +101,38 @@ class StateSnapshot:
             and not differs(binding.get(), binding.value)
         ]
         for label, now, old in self._containers:
-            for place in reversed(range(len(now)) if id(now[0]) in scratch or differs(now, old) else ()):
-                if id(now[place]) in scratch or differs(now[place], old[place]):
-                    container, before = now.pop(place), old.pop(place)
-                    # A counter may be kept among settings.
-                    for key in before if type(container) is dict and len(before) <= _FEW else ():
-                        get = partial(dict.get, container, key, ABSENT)
-                        if type(key) is str and not differs(get(), before[key]):
-                            self._bindings.append(Binding(label, container, get, before[key]))
+            if id(now[0]) in scratch or differs(now, old):
+                for index in reversed(range(len(now))):
+                    if id(now[index]) in scratch or differs(now[index], old[index]):
+                        self._keep_settings(label, now.pop(index), old.pop(index))
         readings = ((label, read, read(), old) for label, read, old in self._contents)
         self._contents = [
             (label, read, now)
             for label, read, now, old in readings
             if not differs(contents_in(now), contents_in(old))
         ]
-        for _, _, space, names in self._spaces:
+        for _, _, space, names in self._namespaces:
             names.update(space)
+
+    def _keep_settings(self, label: str, container: Any, before: Any) -> None:
+        """Watch the unchanged entries of a small dict, since a counter may be kept among settings."""
+        if type(container) is dict and len(before) <= _FEW:
+            for key, value in before.items():
+                get = partial(dict.get, container, key, ABSENT)
+                if type(key) is str and not differs(get(), value):
+                    self._bindings.append(Binding(label, container, get, value))
 
     def _is_read(self, owner: Any, name: str) -> bool:
         named = name in self._names or (ANY_NAME in self._names and _is_plain_data(owner, name))
         return named and (id(owner), name) not in self._ignored
 
     def _visit(self, label: str, values: list[Any]) -> None:
-        """One level of the walk, for any number of values at once."""
+        """Take one step of the walk, for any number of values at once."""
         classes = set(map(type, values))
         for cls in classes:
             if issubclass(cls, _IMMUTABLE + _UNWATCHED):
                 continue
-            group: list[Any] = (
-                values if len(classes) == 1 else [value for value in values if type(value) is cls]
-            )
+            group: list[Any] = values if len(classes) == 1 else [v for v in values if type(v) is cls]
             if issubclass(cls, tuple | frozenset):
                 self._follow(label, chain.from_iterable(group))
                 continue
@@ -160,13 +161,14 @@ class StateSnapshot:
                 for value in group:
                     self._object(label, value)
 
-    def _read_contents(self, label: str, group: list[Any], read: Any) -> None:
+    def _read_contents(self, label: str, group: list[Any], read: Callable[[], Any]) -> None:
         reading = _or_absent(read)
         if reading is not ABSENT or len(group) == 1:
             self._contents.append((label, partial(_or_absent, read), reading))
         else:  # One that cannot be read must not hide changes to the others.
             for half in (group[::2], group[1::2]):
-                self._read_contents(label, half, reader_of(half))
+                if read_half := reader_of(half):
+                    self._read_contents(label, half, read_half)
 
     def _follow(self, label: str, values: Iterable[Any]) -> None:
         if items := list(values):
@@ -195,7 +197,7 @@ class StateSnapshot:
         cls = type(value)
         self._follow(label, [cls])
         if type(own := own_dict(value)) is dict:
-            self._spaces.append((label, value, own, set(own)))
+            self._namespaces.append((label, value, own, set(own)))
             self._offer(label, value)
         for name, slot in slots(cls):
             get = partial(read_slot, slot, value)
@@ -205,14 +207,14 @@ class StateSnapshot:
         users = not is_library(function.__globals__.get("__name__"))
         for name, child in variables(function).items():
             if child.kind == "cell" or (users and name in operands(function.__code__, "LOAD_GLOBAL")):
-                self._monitor(Binding(name, function, child.getter(), child.value))
-        news = readable_names(function.__code__) - self._names
+                self._watch(Binding(name, function, child.getter(), child.value))
+        new_names = readable_names(function.__code__) - self._names
         if users:
             self._follow(function.__name__, [child.value for child in children(function, "default")])
         else:
-            news -= {ANY_NAME}
-        self._names |= news
-        for name in list(self._waiting) if ANY_NAME in news else news:
+            new_names -= {ANY_NAME}
+        self._names |= new_names
+        for name in list(self._waiting) if ANY_NAME in new_names else new_names:
             for binding in self._waiting.pop(name, ()):
                 self._wait(name, binding)
 
@@ -221,16 +223,16 @@ class StateSnapshot:
             self._wait(child.name, Binding(f"{label}.{child.name}", owner, child.getter(), child.value))
 
     def _wait(self, name: str, binding: Binding) -> None:
-        """Until some code is found to name it."""
+        """Watch a binding, or keep it waiting until some code is found to name it."""
         if not self._is_read(binding.owner, name):
             self._waiting[name].append(binding)
         elif isinstance(binding.owner, type) and is_library(binding.owner.__module__):
             if callable(binding.value) or hasattr(type(binding.value), "__get__"):
                 self._follow(binding.label, [binding.value])  # Only to learn which attributes it reads.
         else:
-            self._monitor(binding)
+            self._watch(binding)
 
-    def _monitor(self, binding: Binding) -> None:
+    def _watch(self, binding: Binding) -> None:
         (self.stopped if id(binding.value) in self._stops else self._bindings).append(binding)
         self._follow(binding.label, [binding.value])
 
@@ -259,7 +261,7 @@ def _in_slot(slot: Any, group: list[Any]) -> list[Any]:
 
 
 def _key(now: list[Any], old: list[Any]) -> str:
-    """The entry that has changed, if the containers are a single dict."""
+    """Return the key of the entry that has changed, if the containers are a single dict."""
     if len(now) != 1 or type(old[0]) is not dict:
         return ""
     keys = (k for k, value in old[0].items() if differs(dict.get(now[0], k, ABSENT), value))
