@@ -6,8 +6,9 @@ import queue
 import socket
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,11 @@ import torch
 
 from .bytecode import sets_globals
 from .libraries import is_users
-from .objects import MOST_OBJECTS, neighbours, own_dict, reachable, users_functions
+from .objects import MOST_OBJECTS, children, neighbours, own_dict, reachable, slots
 
 #: A thread that holds one of these takes jobs, and anyone may send it one.
 _CHANNELS = (queue.Queue, queue.SimpleQueue, asyncio.AbstractEventLoop, socket.socket)
-_MUTABLE = (dict, list, set, bytearray, np.ndarray, torch.Tensor, type(threading.Lock()))
+_MUTABLE = (dict, list, set, deque, bytearray, np.ndarray, torch.Tensor, type(threading.Lock()))
 _HANDLE = logging.Logger.handle.__code__
 
 
@@ -74,27 +75,30 @@ def _is_unrelated(thread: threading.Thread, datasets: list[Any]) -> bool:
     if type(thread) not in (threading.Thread, threading.Timer) and not is_users(type(thread).__module__):
         return False
     try:
-        theirs, ours = list(reachable(thread)), list(reachable(datasets))
+        theirs, ours = (list(reachable(root, forward=False)) for root in (thread, datasets))
+        functions = (obj for obj in theirs if type(obj) is FunctionType and is_users(obj.__module__))
         return (
             max(len(theirs), len(ours)) < MOST_OBJECTS
             and not any(issubclass(type(obj), _CHANNELS) for obj in theirs)
-            and not any(sets_globals(function.__code__) for function in users_functions([thread]))
-            and set(_mutable_ids(theirs)).isdisjoint(_mutable_ids(ours))
+            and not any(sets_globals(function.__code__) for function in functions)
+            and set(map(id, _state_in(theirs))).isdisjoint(map(id, _state_in(ours)))
         )
     except RuntimeError:  # A container changed while it was searched.
         return False
 
 
-def _mutable_ids(objects: list[Any]) -> Iterator[int]:
-    for obj in (each for parent in objects for each in (parent, *neighbours(parent))):
+def _state_in(objects: list[Any]) -> Iterator[Any]:
+    """Yield all through which two threads could pass a value."""
+    for obj in (each for parent in objects for each in (parent, *neighbours(parent, forward=False))):
         cls = type(obj)
-        if issubclass(cls, type):
-            if is_users(obj.__module__):
-                yield id(obj)
-        elif issubclass(cls, _MUTABLE) or is_users(cls.__module__) or _has_state(obj):
-            yield id(obj)
-
-
-def _has_state(obj: Any) -> bool:
-    shared_by_all = FunctionType | type(sys) | logging.Logger
-    return not issubclass(type(obj), shared_by_all) and (bool(own_dict(obj)) or hasattr(type(obj), "append"))
+        if cls is FunctionType:
+            yield from (cell.holder for cell in children(obj, "cell"))
+        elif issubclass(cls, type | ModuleType):
+            if is_users(obj.__module__ if issubclass(cls, type) else own_dict(obj).get("__name__")):
+                yield obj
+        elif (
+            issubclass(cls, _MUTABLE)
+            or (own_dict(obj) is not None and cls is not logging.Logger)
+            or slots(cls)
+        ):
+            yield obj

@@ -165,8 +165,11 @@ def _function_parts(function: FunctionType) -> Iterator[Child]:
     )
 
 
-def reachable(root: Any, ignoring: Iterable[Any] = ()) -> Iterator[Any]:
-    """Yield the objects that `root` leads to, the nearest first, and at most MOST_OBJECTS."""
+def reachable(root: Any, ignoring: Iterable[Any] = (), forward: bool = True) -> Iterator[Any]:
+    """Yield the objects that `root` leads to, the nearest first, and at most MOST_OBJECTS.
+
+    With `forward`, a proxy shows the attributes of its target. That runs its code, and counts as a use of it.
+    """
     seen = {id(obj): obj for obj in ignoring}
     queue = deque([root])
     while queue and len(seen) < MOST_OBJECTS:
@@ -174,10 +177,10 @@ def reachable(root: Any, ignoring: Iterable[Any] = ()) -> Iterator[Any]:
         if not issubclass(type(obj), LEAVES) and id(obj) not in seen:
             seen[id(obj)] = obj
             yield obj
-            queue.extend(neighbours(obj))
+            queue.extend(neighbours(obj, forward))
 
 
-def neighbours(obj: Any) -> list[Any]:
+def neighbours(obj: Any, forward: bool = True) -> list[Any]:
     """Return what a search visits after `obj`: its children and its class, but no code of a library."""
     cls = type(obj)
     if issubclass(cls, ModuleType):
@@ -185,7 +188,7 @@ def neighbours(obj: Any) -> list[Any]:
     if issubclass(cls, type):
         return [child.value for base in obj.__mro__ if is_users(base.__module__) for child in children(base)]
     found: list[Any] = [cls]
-    for kind, _, value, _, _ in children(obj, namespace=_forwarded_dict):
+    for kind, _, value, _, _ in children(obj, namespace=_forwarded_dict if forward else own_dict):
         if kind != "global" or is_users(obj.__module__):
             found.append(value)
             if kind == "global" and type(value) is ModuleType and is_users(value.__name__):

@@ -12,7 +12,7 @@ import pytest
 
 from cachedata import CacheWarning
 from tests.support import disk
-from tests.support.common import Custom, cache
+from tests.support.common import Custom, augmentation, cache, pictures
 
 blind, wrap = disk.blind, disk.wrap
 
@@ -36,17 +36,17 @@ def meanwhile(action):
 
 def slow(self, index):
     time.sleep(0.003)
-    return index
+    return self.transform(self.items[index])
 
 
 def test_another_threads_entropy_is_not_the_datasets():
-    dataset = Custom(slow, range(20))
+    dataset = Custom(slow, pictures(20), augmentation())
     with meanwhile(lambda: os.urandom(4)):
-        assert list(cache(dataset)) == list(range(20))  # A CacheWarning would be an error.
+        assert "RandomCrop" in cache(dataset).explain().live  # A CacheWarning would be an error.
 
 
 def test_another_threads_files_are_no_sources(wrap, tmp_path):
-    dataset, status = Custom(slow, range(20)), tmp_path / "status"
+    dataset, status = Custom(slow, pictures(20), augmentation()), tmp_path / "status"
     status.write_text("starting")
     with meanwhile(status.read_text):
         assert wrap(dataset) == ""
@@ -89,7 +89,27 @@ def polling_thread():
         yield run
 
 
-OWN_THREADS = [new_threads, running_pool, polling_thread]
+@contextmanager
+def thread_that_shares_a_variable():
+    waiting = None
+
+    def run(job):
+        nonlocal waiting
+        waiting = job
+        while waiting:
+            time.sleep(0.0002)
+
+    def poll():
+        nonlocal waiting
+        if waiting:
+            waiting()
+            waiting = None
+
+    with meanwhile(poll):
+        yield run
+
+
+OWN_THREADS = [new_threads, running_pool, polling_thread, thread_that_shares_a_variable]
 
 
 @pytest.mark.parametrize("threads", OWN_THREADS)
