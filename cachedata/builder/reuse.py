@@ -22,10 +22,10 @@ from ..storage.stored_schemas import StoredSchemas
 from ..tracing.capture import CutFails
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
-from ..tracing.transformed_dataset import without_added_transform
 from .fingerprint.recipe import Fingerprint
 from .options import BuildResult, Options, Skipped
 from .probing import on_one_thread, probe, probe_these, recompute, stored_record
+from .sealing import manifest_name
 
 #: Reopening reads the source this often at most. Beyond the probes, it stops after this many seconds.
 MOST_READS = 32
@@ -77,12 +77,12 @@ class Search:
         if self._rejected:
             name, reason = next(iter(self._rejected.values()))
             return f"rebuilding the cache {name}: {reason}"
-        kind = type(without_added_transform(self._planner.sites.dataset)).__name__
+        dataset = manifest_name(self._planner.sites.dataset)
         near = [
             (len(changes), -manifest.created, cache.folder.name, changes)
             for cache in self._caches
             if (manifest := cache.manifest)
-            and manifest.dataset == kind
+            and manifest.dataset == dataset
             and (changes := self._changes(manifest))
         ]
         if near:

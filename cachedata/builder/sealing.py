@@ -59,7 +59,7 @@ def seal(
         created=int(time.time()),
         backend=job["backend"],
         compression=job["compression"],
-        dataset=type(own).__name__,
+        dataset=manifest_name(dataset),
         source=os.fspath(root) if isinstance(root, str | Path) else None,
         count=count,
         shard_size=job["shard_size"],
@@ -74,6 +74,13 @@ def seal(
         files={**listing, files.SOURCES: (file.size, file.checksum), **written},
     )
     return manifest, sources.digest()
+
+
+def manifest_name(dataset: Any) -> str:
+    """Return a manifest's "dataset". The calls of `only=` keep the name that released caches have."""
+    cls = type(without_added_transform(dataset))
+    is_method_calls = cls.__name__ == "MethodCalls" and cls.__module__.startswith("cachedata.")
+    return "Loads" if is_method_calls else cls.__name__
 
 
 class _SourceList:

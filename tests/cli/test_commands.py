@@ -283,3 +283,22 @@ def test_bench_on_disk_leaves_nothing(run, root, kind, monkeypatch):
     monkeypatch.setattr(compare, "_PAUSE", 0)
     assert run("bench", "mine:ready", "--backend", kind, "--device", "cpu")["backend"] == kind
     assert not root.exists()
+
+
+class Squares:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.load(index)
+
+    def load(self, index):
+        return index * index
+
+
+def test_ls_prints_the_released_names(root, capsys):
+    CachedDataset(Squares(), only="load", path=root, progress=False)
+    assert main(["ls"]) == 0
+    header, row, _ = capsys.readouterr().out.splitlines()
+    assert header.split() == "Name State Backend Samples Size Built Dataset Cached steps".split()
+    assert row.split()[-1] == "Loads"

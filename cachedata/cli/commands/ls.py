@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     entries = [describe(cache) for cache in caches_anywhere(place_of(arguments))]
-    rows = [("Name", "StateSnapshot", "Backend", "Samples", "Size", "BuildResult", "Dataset", "Cached steps")]
+    rows = [("Name", "State", "Backend", "Samples", "Size", "Built", "Dataset", "Cached steps")]
     rows += [
         (
             entry["name"],
