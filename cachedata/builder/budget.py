@@ -95,7 +95,7 @@ def estimate(
         with planner.monitor.fork_rng(0):
             for index in spread(count, _ESTIMATED_FROM):  # A few probes are not enough.
                 with suppress(Exception):  # The build reports these.
-                    sizes.append(size_of(capture.record(index).data))
+                    sizes.append(size_of(capture.record(index, planner.files).data))
     return float(np.mean(sizes)) + extra
 
 

@@ -63,7 +63,7 @@ def build(
             discard()
             if planner.wary:
                 break
-            planner.wary = True
+            planner.become_wary()
     raise Unsplittable(cause, MOVE_RANDOMNESS)
 
 
@@ -95,7 +95,7 @@ def _scouted(planner: Planner, plan: Plan, skip: bool) -> Plan:
     """The plan, once it has met samples that a partial build would never read. Raises Surprise."""
     indices, reading = spread(len(planner.sites.dataset), _SCOUTED), RecordReader(planner, plan, 0, skip)
     with planner.monitor.fork_rng(0):
-        records = zip(reading.records(indices), indices, strict=True)
+        records = zip(reading.records(indices, planner.files), indices, strict=True)
         seen = {calls_of(record.schema): index for record, index in records if isinstance(record, Record)}
     for calls in sorted(seen.keys() - {calls_of(record.schema) for record in planner.records.values()}):
         planner.probe(seen[calls])

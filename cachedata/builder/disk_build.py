@@ -4,7 +4,7 @@ import math
 import os
 import time
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import count as numbers
 from pathlib import Path
@@ -33,6 +33,7 @@ from .budget import Budget, DiskBudget, estimate, stored_size
 from .build import first_difference
 from .destinations import FolderDestination, ShardDestination
 from .executors.dispatch import Dispatch, workers_of
+from .fingerprint.file_tracker import FileTracker
 from .fingerprint.recipe import Fingerprint
 from .options import BuildResult, Options
 from .probing import on_one_thread, recompute, spread
@@ -53,8 +54,11 @@ _MOST_FILES = 8192
 class DiskBuild:
     """The caller holds the folder's lock."""
 
-    def __init__(self, folder: Path, planner: Planner, fingerprint: Fingerprint, options: Options) -> None:
+    def __init__(
+        self, folder: Path, planner: Planner, fingerprint: Fingerprint, tracker: FileTracker, options: Options
+    ) -> None:
         self._folder, self._planner, self._fingerprint, self._options = folder, planner, fingerprint, options
+        self._tracker = tracker
         self._backend = options.backend or "lmdb"
         self._count = len(planner.sites.dataset)
         job = read_note(folder, files.JOB)
@@ -230,7 +234,7 @@ class DiskBuild:
             rest = float(np.mean([len(record.data) - moved for record in planner.records.values()] or [1]))
             piece = min(max(1 << math.ceil(math.log2(max(rest, 1))), 1 << 12), LARGEST_PIECE)
         for file in self._fingerprint.files(plan, planner.wary):
-            planner.sites.opens.note(file)
+            self._tracker.note(file)
         live = {(site, place) for site, cut in plan.items() for place in range(cut.at, len(cut.steps))}
         self._job = {
             "release": [FORMAT, __version__],
@@ -243,32 +247,30 @@ class DiskBuild:
             "shard_size": shard_size,
             "fields": fields,
             "piece": piece,
-            "sources": planner.sites.opens.entries(ignoring=live),
+            "sources": self._tracker.entries(ignoring=live),
         }
         files.write_file(self._folder, files.MARKER, MARKER_TEXT)
         self._writer().create()
         write_note(self._folder, files.JOB, self._job)
 
     def _write_shards(self, plan: Plan, workers: int) -> None:
-        # A job that an earlier release began has no count.
-        todo, job = [n for n in self._shards() if n not in self._done], {**self._job, "count": self._count}
+        todo = [number for number in self._shards() if number not in self._done]
         if self._options.executor is None or not todo:
-            written = self._write_here(plan, job, min(workers, len(todo)), todo)
+            reader = RecordReader(self._planner, plan, min(workers, len(todo)), self._options.skip)
+            write = self._shard_writer(reader)
+            written = reader.run(lambda number: self._keep_note(number, write(number)), todo)
         else:
             dispatch = Dispatch(
-                self._planner, self._fingerprint, plan, self._options, job, self._destination()
+                self._planner, self._fingerprint, plan, self._options, self._job, self._destination()
             )
             written = dispatch.run(todo, self._keep_note)
         with progress_bar(self._count, self._options.progress, self._finished()) as bar, closing(written):
             for number in written:
                 bar.update(len(self._span(number)))
 
-    def _write_here(
-        self, plan: Plan, job: dict[str, Any], workers: int, todo: list[int]
-    ) -> Generator[int, None, None]:
-        reading = RecordReader(self._planner, plan, workers, self._options.skip)
-        shards = ShardJob.of(self._planner, reading, job, self._fingerprint.is_folder, self._writer())
-        return reading.run(lambda number: self._keep_note(number, shards.write(number)), todo)
+    def _shard_writer(self, reader: RecordReader) -> Callable[[int], dict[str, Any]]:
+        """Return a function that writes a shard on this machine, and returns its note."""
+        return ShardJob(self._planner, reader, self._job, self._fingerprint.is_folder, self._writer()).write
 
     def _keep_note(self, number: int, note: dict[str, Any]) -> int:
         write_note(self._folder, note_name(number), note)

@@ -11,13 +11,14 @@ import numpy as np
 
 from ..errors import CacheError
 from ..introspect.naming import files_of
+from ..records.layout import Record
 from ..runtime.progress import progress_bar
 from ..storage.backends.protocol import ENTRY_BYTES
 from ..storage.disk import DiskStore
 from ..tracing.plan import Plan
-from ..tracing.sites import Sites
 from .budget import estimate, smaller, stored_size
 from .disk_build import DiskBuild
+from .fill import fill_span
 from .fingerprint.file_tracker import FileTracker
 from .options import BuildResult, Skipped
 from .probing import recompute
@@ -72,7 +73,7 @@ class LimitedDiskBuild(DiskBuild):
             beyond = [entry for entry in skipped if entry.index >= count]
             for entry in beyond:  # So that a repair is noticed.
                 for file in files_of(planner.sites.dataset, entry.index):
-                    planner.sites.opens.note(file)
+                    self._tracker.note(file)
                 with suppress(Exception):
                     recompute(planner, plan, entry.index)
             built = super().fill(plan, workers)
@@ -133,34 +134,32 @@ class LimitedDiskBuild(DiskBuild):
         spans = takewhile(lambda _: skip or total <= room, spans_for(planner, workers))
         # A number is kept in its record and in its field.
         numbers = sum(field.nbytes for field in self._common_fields if not field.moved)
-        job = partial(_sizes, reading, planner.sites, size_of, self._empty_row, numbers)
-        opens = planner.sites.opens
-        try:
-            bar = progress_bar(count, self._options.progress, verb="measuring")
-            with bar, closing(reading.run(job, spans)) as results:
-                for span, found, unreadable in results:
-                    sizes[span.start : span.stop] = found
-                    total += sum(found)
-                    skipped += unreadable
-                    bar.update(len(span))
-        finally:
-            planner.sites.opens = opens
+        sink = partial(_MeasuringSink, size_of, self._empty_row, numbers)
+        results = reading.run(lambda span: fill_span(reading, span, sink(span)), spans)
+        with progress_bar(count, self._options.progress, verb="measuring") as bar, closing(results):
+            for span, found, unreadable in results:
+                sizes[span.start : span.stop] = found
+                total += sum(found)
+                skipped += unreadable
+                bar.update(len(span))
         return sizes.cumsum() * _PADDING, sorted(skipped)
 
 
-def _sizes(
-    reading: RecordReader, sites: Sites, size_of: Callable[[bytes], int], empty: int, extra: int, span: range
-) -> tuple[range, list[int], list[Skipped]]:
-    """A skipped sample takes `empty`, and any other `extra` beside its record."""
-    sites.opens = opens = FileTracker(absolute=True)
-    for file in (file for index in span for file in files_of(sites.dataset, index)):
-        opens.note(file)
-    sizes, skipped = [], []
-    for record in reading.records(span):
-        if isinstance(record, Skipped):
-            skipped.append(record)
-            sizes.append(empty + len(json.dumps(record)))
-        else:
-            sizes.append(extra + size_of(record.data))
-    lines = sum(len(path) + _SOURCE_BYTES for path in opens.paths) // len(span)
-    return span, [size + ENTRY_BYTES + lines for size in sizes], skipped
+class _MeasuringSink:
+    """A sink that keeps only sizes. A skipped sample takes `empty` bytes, and any other `extra` more."""
+
+    notes_listed_files = True
+
+    def __init__(self, size_of: Callable[[bytes], int], empty: int, extra: int, span: range) -> None:
+        self.tracker = FileTracker(absolute=True)
+        self._size_of, self._empty, self._extra, self._span = size_of, empty, extra, span
+        self._sizes: list[int] = []
+
+    def add(self, record: Record | None) -> None:
+        self._sizes.append(self._empty if record is None else self._extra + self._size_of(record.data))
+
+    def finish(self, skipped: list[Skipped]) -> tuple[range, list[int], list[Skipped]]:
+        for entry in skipped:
+            self._sizes[entry.index - self._span.start] += len(json.dumps(entry))
+        lines = sum(len(path) + _SOURCE_BYTES for path in self.tracker.paths) // len(self._span)
+        return self._span, [size + ENTRY_BYTES + lines for size in self._sizes], skipped

@@ -60,7 +60,6 @@ class OnDemandRecords:
 
     def __init__(self, planner: Planner, built: BuildResult, num_workers: int | None) -> None:
         self.sites, self.monitor = planner.sites, planner.monitor
-        self.sites.opens = None
         self._plan, self._stored = built.plan, built.store
         self._pace, self._asked = Pace.of(planner), num_workers
         #: For each skipped sample, how many that are kept come before it.
@@ -114,7 +113,7 @@ class OnDemandRecords:
     def _records(self, indices: list[int]) -> list[Any]:
         self._reading = self._reading or RecordReader(self, self._plan, 0, skip=False)
         with self.monitor.fork_rng(0):
-            records: list[Any] = list(self._reading.records(indices))
+            records: list[Any] = list(self._reading.records(indices, None))
         if not all(self._is_proved(calls_of(record.schema)) for record in records):
             raise PlanViolation(None, "it calls its transforms in a way that no cached sample does")
         return records

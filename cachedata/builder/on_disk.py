@@ -46,10 +46,10 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
         raise CacheError(
             f"path is inside {source}, where a cache would become a class. Pass a folder outside it."
         )
-    planner.sites.opens = FileTracker(absolute=fingerprint.is_folder)
+    tracker = FileTracker(absolute=fingerprint.is_folder)
     search = (RemoteSearch if isinstance(root, Url) else Search)(local, planner, fingerprint, options)
-    with rng.fork_rng():  # Network clients draw the pauses between their retries.
-        built = search.find() or _build_once(planner, options, local, fingerprint, search)
+    with planner.watching(tracker), rng.fork_rng():  # Network clients draw the pauses between retries.
+        built = search.find() or _build_once(planner, options, local, fingerprint, tracker, search)
     if missing := getattr(built.store.schemas, "substitutes", None):
         message = f"Some samples hold a {missing[0]}, which is not imported, so they get a stand-in for it."
         warnings.warn(f"{message} Import it before wrapping the dataset.", CacheWarning, stacklevel=5)
@@ -57,7 +57,12 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
 
 
 def _build_once(
-    planner: Planner, options: Options, root: Path, fingerprint: Fingerprint, search: Search
+    planner: Planner,
+    options: Options,
+    root: Path,
+    fingerprint: Fingerprint,
+    tracker: FileTracker,
+    search: Search,
 ) -> BuildResult:
     if options.backend != "zarr":
         require_lmdb()
@@ -70,7 +75,9 @@ def _build_once(
     folder = root / (name + UNFINISHED)
     try:
         with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
-            staging = (RemoteDiskBuild if url else LimitedDiskBuild)(folder, planner, fingerprint, options)
+            staging = (RemoteDiskBuild if url else LimitedDiskBuild)(
+                folder, planner, fingerprint, tracker, options
+            )
             try:
                 if found := search.find():
                     staging.abandon()

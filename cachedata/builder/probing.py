@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from itertools import chain
 
 import numpy as np
@@ -12,6 +11,7 @@ from ..errors import CacheError
 from ..introspect.randomness import users_functions
 from ..records.extents import Extents
 from ..records.layout import Record, Store
+from ..runtime.log import ignoring_errors
 from ..tracing.capture import Capture
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
@@ -70,17 +70,17 @@ def stored_record(store: Store, place: int) -> Record:
 
 def on_one_thread(planner: Planner, plan: Plan, index: int) -> Record | None:
     """The record as a worker makes it: the last bit of a large sum depends on torch's thread count."""
-    capture, threads = Capture(planner.sites, plan, planner.monitor, careful=True), torch.get_num_threads()
-    with planner.monitor.fork_rng(0), suppress(Exception):
-        try:
-            torch.set_num_threads(1)
-            return capture.record(index)
-        finally:
-            torch.set_num_threads(threads)
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        with ignoring_errors("reading a sample on one thread"):
+            return recompute(planner, plan, index)
+    finally:
+        torch.set_num_threads(threads)
     return None
 
 
 def recompute(planner: Planner, plan: Plan, index: int) -> Record:
     """Raises CutFails, or what the dataset raises."""
     with planner.monitor.fork_rng(0):
-        return Capture(planner.sites, plan, planner.monitor, careful=True).record(index)
+        return Capture(planner.sites, plan, planner.monitor, careful=True).record(index, planner.files)

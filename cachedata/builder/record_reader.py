@@ -21,7 +21,7 @@ from ..tracing.capture import Capture, CutFails
 from ..tracing.downscale import Unscalable
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
-from ..tracing.sites import Sites
+from ..tracing.sites import FileWatcher, Sites
 from .options import Skipped
 
 _LONGEST_ERROR = 200
@@ -55,9 +55,9 @@ class RecordReader:
 
     def __init__(self, planner: Watched, plan: Plan, workers: int, skip: bool) -> None:
         self._sites, self._monitor = planner.sites, planner.monitor
+        self.dataset = planner.sites.dataset
         self._workers, self._skip = workers, skip
         self._capture = Capture(planner.sites, plan, planner.monitor, careful=not workers)
-        self._capture.minds_settings = planner.sites.opens is not None
         hiding = may_hide_torch_draws([planner.sites.dataset, *planner.sites.transforms])
         self._torch = TorchDraws() if hiding and not plan.freezes_randomness else None
         self._over = mmap.mmap(-1, 1)  # Shared with the workers, who then drop what they are doing.
@@ -89,8 +89,9 @@ class RecordReader:
         if self._over[0]:
             raise CacheError("The build was given up.")
 
-    def records(self, span: Sequence[int]) -> Iterator[Record | Skipped]:
+    def records(self, span: Sequence[int], files: FileWatcher | None) -> Iterator[Record | Skipped]:
         """For a job to go through to the end. Raises Surprise, after the last record at the latest."""
+        self._files = files
         with counted_by(self._monitor):
             before = self._monitor.snapshot()
             for index in span:
@@ -112,7 +113,8 @@ class RecordReader:
 
     def _record(self, index: int) -> Record | Skipped:
         try:
-            return self._capture.record(index)
+            # A cache that others will reuse must not depend on settings that its fingerprint lacks.
+            return self._capture.record(index, self._files, strict=self._files is not None)
         except CutFails as failure:
             raise PlanViolation(index, str(failure)) from None
         except Unscalable as error:
@@ -120,9 +122,9 @@ class RecordReader:
         except Exception as error:
             if self._skip and not isinstance(error, MemoryError | Unstorable) and not self._loads(index):
                 text = " ".join(f"{type(error).__name__}: {error}".split())
-                return Skipped(index, file_of(self._sites.dataset, index), text[:_LONGEST_ERROR])
+                return Skipped(index, file_of(self.dataset, index), text[:_LONGEST_ERROR])
             step = self._capture.blame(error)
-            named = sample_error(self._sites.dataset, index, step, error, skippable=not self._skip)
+            named = sample_error(self.dataset, index, step, error, skippable=not self._skip)
             raise PlanViolation(index, str(error), named) from error
 
     def _loads(self, index: int) -> bool:

@@ -4,18 +4,18 @@ import json
 import os
 import zlib
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..introspect.naming import files_of
-from ..storage.backends.protocol import Writer
+from ..records.layout import Record
+from ..storage.backends.protocol import ShardWriter, Writer
 from ..storage.backends.zarr_fields import Field
 from ..storage.backends.zarr_writer import Opener, ZarrWriter
 from ..storage.files import WORK, write_file
 from ..storage.schema_table import SchemaTable
 from ..tracing.planner import Planner
-from ..tracing.sites import Sites
+from .fill import fill_span
 from .fingerprint.file_tracker import FileTracker
 from .options import Skipped
 from .record_reader import RecordReader
@@ -49,59 +49,46 @@ def zarr_writer(job: dict[str, Any], folder: Path = Path(), opener: Opener | Non
     )
 
 
-@dataclass
 class ShardJob:
-    #: Tells this attempt's notes from those of an earlier one.
-    job_id: str
-    shard_size: int
-    count: int
-    writer: Writer
-    reading: RecordReader
-    sites: Sites
-    absolute_paths: bool
-    #: Whether the dataset lists a file for each sample. Those count even if a C library opens them.
-    lists_files: bool
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         planner: Planner,
-        reading: RecordReader,
+        reader: RecordReader,
         job: dict[str, Any],
         absolute_paths: bool,
         writer: Writer,
-    ) -> "ShardJob":
-        sites = planner.sites
-        listed = any(os.path.isfile(f) for index in planner.probes for f in files_of(sites.dataset, index))
-        return cls(job["id"], job["shard_size"], job["count"], writer, reading, sites, absolute_paths, listed)
+    ) -> None:
+        self._reader, self._job, self._absolute_paths, self._writer = reader, job, absolute_paths, writer
+        self._listed = any(os.path.isfile(f) for i in planner.probes for f in files_of(reader.dataset, i))
 
     def write(self, number: int) -> dict[str, Any]:
-        """Returns the shard's note."""
-        span = span_of(number, self.shard_size, self.count)
-        schemas, schema_ids, checksums, skipped = SchemaTable(), [], [], []
-        opens = FileTracker(self.absolute_paths)
-        for index in span if self.lists_files else ():
-            for file in dict.fromkeys(files_of(self.sites.dataset, index)):
-                opens.note(file)
-        outer, self.sites.opens = self.sites.opens, opens
-        try:
-            with closing(self.writer.shard(number)) as shard:
-                for record in self.reading.records(span):
-                    if isinstance(record, Skipped):
-                        skipped.append(record)
-                        shard.add(None)
-                    else:
-                        schema_ids.append(schemas.add(record.schema))
-                        checksums.append(zlib.crc32(record.data))
-                        shard.add(record)
-                written = shard.finish()
-        finally:
-            self.sites.opens = outer
+        """Write a shard, and return its note."""
+        span = span_of(number, self._job["shard_size"], self._job["count"])
+        with closing(self._writer.shard(number)) as shard:
+            sink = _ShardSink(shard, FileTracker(self._absolute_paths), self._listed)
+            # The id tells this attempt's notes from those of an earlier one.
+            return {"job": self._job["id"], **fill_span(self._reader, span, sink)}
+
+
+class _ShardSink:
+    def __init__(self, shard: ShardWriter, tracker: FileTracker, listed: bool) -> None:
+        self.tracker, self.notes_listed_files = tracker, listed
+        self._shard, self._schemas = shard, SchemaTable()
+        self._schema_ids: list[int] = []
+        self._checksums: list[int] = []
+
+    def add(self, record: Record | None) -> None:
+        if record is not None:
+            self._schema_ids.append(self._schemas.add(record.schema))
+            self._checksums.append(zlib.crc32(record.data))
+        self._shard.add(record)
+
+    def finish(self, skipped: list[Skipped]) -> dict[str, Any]:
+        written = self._shard.finish()
         return {
-            "job": self.job_id,
-            "index": [written.starts, written.lengths, schema_ids, checksums],
-            "forms": schemas.as_json(),
+            "index": [written.starts, written.lengths, self._schema_ids, self._checksums],
+            "forms": self._schemas.as_json(),
             "skipped": skipped,
             "files": written.files,
-            "sources": opens.entries(),
+            "sources": self.tracker.entries(),
         }

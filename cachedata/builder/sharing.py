@@ -6,7 +6,7 @@ import pickle
 import random
 import time
 import weakref
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
@@ -16,6 +16,7 @@ import numpy as np
 
 from ..runtime import machine
 from ..runtime.hashing import hash_of
+from ..runtime.log import ignoring_errors, log_ignored
 from ..runtime.platform import limits
 from ..runtime.platform.files import anonymous_file, reopen, write_at
 from ..runtime.platform.rendezvous import Host, claim, meet, run_id
@@ -25,8 +26,8 @@ from ..storage.sources import Stamp, stamp_of
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
 from .build import build, origins_of
-from .fill import Stamps, fill
 from .fingerprint.recipe import Fingerprint
+from .memory_build import Stamps, fill_memory
 from .options import BuildResult, Options, Skipped
 from .probing import on_one_thread, probe, probe_these, recompute, stored_record
 from .reuse import MOST_READS, RECHECK_SECONDS
@@ -49,32 +50,32 @@ class _Offer(NamedTuple):
 
 
 def build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -> BuildResult:
-    """A rank that cannot be sure of another's cache builds its own."""
-    planner.sites.opens = Stamps(absolute=fingerprint.is_folder)
-    probe(planner, options.skip)
-    plan = planner.plan()
-    with suppress(Exception):  # With its scratch, a recipe only matches less often.
-        fingerprint.leave_out_scratch()
-    wanted = hash_of([run_id(), options.skip, options.max_bytes, _recipe(planner, fingerprint, plan)])
-    if any(name.startswith(wanted) for name in _stores):
-        gc.collect()  # Ranks must agree on which stores live, whenever their collectors last ran.
-    name = next(name for name in (f"{wanted}-{n}" for n in count(1)) if name not in _stores)
-    built = _build_as(name, planner, options, fingerprint)
+    """Build the cache for all ranks, or take over another's. A rank that is in doubt builds its own."""
+    stamps = Stamps(absolute=fingerprint.is_folder)
+    with planner.watching(stamps):
+        name = _store_name(planner, options, fingerprint)
+        met = meet(
+            name, cache(partial(say, "waiting for another rank on this machine that is building the cache"))
+        )
+        built = None
+        if isinstance(met, Host):
+            built = _build_for_all(planner, options, fingerprint, stamps, met)
+        elif met and not (built := _taken_over(planner, options, fingerprint, *met)):
+            say("another rank's cache does not match what this one reads, so it builds its own")
+    built = built or build(planner, options, partial(fill_memory, planner, options, None))
     _stores[name] = built.store
     return built
 
 
-def _build_as(name: str, planner: Planner, options: Options, fingerprint: Fingerprint) -> BuildResult:
-    waiting = cache(partial(say, "waiting for another rank on this machine that is building the cache"))
-    met = meet(name, waiting)
-    if isinstance(met, Host):
-        return _build_for_all(planner, options, fingerprint, met)
-    if met:
-        if built := _taken_over(planner, options, fingerprint, *met):
-            return built
-        say("another rank's cache does not match what this one reads, so it builds its own")
-    planner.sites.opens = None
-    return build(planner, options, partial(fill, planner, options))
+def _store_name(planner: Planner, options: Options, fingerprint: Fingerprint) -> str:
+    probe(planner, options.skip)
+    plan = planner.plan()
+    with ignoring_errors("finding the dataset's scratch attributes"):  # The recipe only matches less often.
+        fingerprint.leave_out_scratch()
+    wanted = hash_of([run_id(), options.skip, options.max_bytes, _recipe(planner, fingerprint, plan)])
+    if any(name.startswith(wanted) for name in _stores):
+        gc.collect()  # Ranks must agree on which stores live, whenever their collectors last ran.
+    return next(name for name in (f"{wanted}-{n}" for n in count(1)) if name not in _stores)
 
 
 def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
@@ -82,10 +83,11 @@ def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
     return hash_of([fingerprint.parts(plan, planner.wary), cuts, planner.sites.short_side])
 
 
-def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint, host: Host) -> BuildResult:
+def _build_for_all(
+    planner: Planner, options: Options, fingerprint: Fingerprint, stamps: Stamps, host: Host
+) -> BuildResult:
     with ExitStack() as unless_served:
         unless_served.callback(host.close)
-        stamps = planner.sites.opens
         for file in fingerprint.files(planner.unproved_plan(), planner.wary):
             stamps.note(file)
         with ExitStack() as building:
@@ -94,7 +96,7 @@ def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint,
             if long and options.num_workers is None and (cores := claim(hash_of([run_id(), "cores"]))):
                 building.callback(cores.close)
                 options = replace(options, num_workers=limits.all_cores())
-            built = build(planner, options, partial(fill, planner, options))
+            built = build(planner, options, partial(fill_memory, planner, options, stamps))
         store = built.store
         assert isinstance(store, MemoryStore)
         recipe = _recipe(planner, fingerprint, built.plan)
@@ -103,6 +105,7 @@ def _build_for_all(planner: Planner, options: Options, fingerprint: Fingerprint,
         try:
             message = pickle.dumps(offer)
         except Exception:  # The samples have a local class.
+            log_ignored("offering the cache to other ranks")
             return built
         with anonymous_file("cachedata-offer") as note:
             write_at(note.fileno(), message, 0)
@@ -123,6 +126,7 @@ def _taken_over(
             with reopen(note) as file:
                 offer: _Offer = pickle.load(file)
         except Exception:  # The samples have a class that this rank lacks.
+            log_ignored("reading another rank's offer")
             return None
         store = MemoryStore(os.dup(data), *offer.details)
     planner.adopt(offer.hints)
@@ -149,7 +153,7 @@ def _reads_the_same(planner: Planner, built: BuildResult) -> bool:
         if index not in planner.records and time.perf_counter() > deadline:
             break
         record = planner.records.get(index)
-        with suppress(Exception):  # Its own build will report that.
+        with ignoring_errors("rechecking another rank's cache"):  # Its own build will report that.
             record = record or recompute(planner, built.plan, index)
         if stored != record and stored != on_one_thread(planner, built.plan, index):
             return False

@@ -136,7 +136,7 @@ class _Samples:
 def _live_plan(plain: Pipeline, transform: Callable[[Any], Any]) -> Plan:
     try:
         with planning(TransformedDataset(_Samples(plain), transform)) as planner:
-            planner.sites.choose(planner.sites.insides, wide=False)  # The stored forms have one call.
+            planner.stop_tracing_into()  # The stored forms have one call.
             probe(planner, skip=False)
             (cut,) = planner.unproved_plan().values()
     except Unsplittable as reason:

@@ -157,7 +157,6 @@ def _on_disk(planner: Planner, options: Options, root: Path | Url) -> BuildResul
     try:
         return find_or_build(planner, options, root)
     except NothingFits:
-        planner.sites.opens = None
         return build_in_memory(planner, replace(options, max_bytes=0))
 
 

@@ -11,7 +11,7 @@ from ..transforms.steps import Arguments, Chain, Step
 from .downscale import downscaled
 from .placeholder import Placeholders, ResultUsed
 from .plan import Plan
-from .sites import Sites
+from .sites import FileWatcher, Sites
 
 KEEPS_RESULTS = "it keeps a transform's result from one read to the next"
 _POISON = (Pick("an argument's item, after the call"),)
@@ -41,27 +41,28 @@ class Capture(Chain):
         self._placeholders = Placeholders()
         self._complete: set[Schema] = set()
         self._owners: dict[int, list[int]] = {}
-        #: Whether it is a surprise if the dataset reads a live transform's settings, and no probe did.
-        self.minds_settings = False
 
-    def record(self, index: int) -> Record:
+    def record(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
         """As it is stored. Raises CutFails, Unstorable, Unscalable, or what the dataset raised."""
-        return self.scaled(self.exact(index))
+        return self.scaled(self.exact(index, files, strict))
 
     def scaled(self, record: Record) -> Record:
         side = self._sites.short_side
         return record if side is None else downscaled(record, self._plan, side)
 
-    def exact(self, index: int) -> Record:
-        """Whatever `short_side` is, so that it replays to the dataset's own sample."""
-        self._index = index
+    def exact(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
+        """Return the record at full size, which replays to the dataset's own sample.
+
+        With `strict`, the cut fails if the dataset reads a live transform's settings and no probe did.
+        """
+        self._index, self._strict = index, strict
         self._calls: list[Schema] = []
         self._problem: Exception | None = None
         self._inside: int | None = None
         self._placeholders.clear()
         self._encoder = Encoder(self._placeholders.refs)
         try:
-            sample = self._add(self._sites.read(index, self), None)
+            sample = self._add(self._sites.read(index, self, files), None)
         except (Exception, ResultUsed) as error:
             if not self._problem and not self._placeholders.used:
                 if isinstance(error, ResultUsed):  # A placeholder from an earlier capture.
@@ -79,11 +80,11 @@ class Capture(Chain):
             raise self._problem
         return self._checked(self._encoder.finish([*self._calls, sample]))
 
-    def check_arguments_unread(self, index: int) -> None:
+    def check_arguments_unread(self, index: int, files: FileWatcher | None) -> None:
         """Raises CutFails if the dataset looks again into a dict or list that a live step may edit."""
         self._poisoning = True
         try:
-            nodes = self.exact(index).schema.walk()
+            nodes = self.exact(index, files).schema.walk()
             read = any(node.tag == "hole" and node.meta.path == _POISON for node in nodes)
         except CutFails as failure:
             read = failure.site is not None  # Otherwise it returns the container itself, which is replayed.
@@ -122,7 +123,7 @@ class Capture(Chain):
             )
             if not harmless or left:
                 self._stop(CutFails(f"it sets or reads the state of `{name}`", owner))
-            if self.minds_settings and site not in self._sites.touched:
+            if self._strict and site not in self._sites.touched:
                 self._stop(CutFails(f"it reads the settings of `{name}` for some samples only"))
 
     def _live_in(self, site: int) -> list[int]:

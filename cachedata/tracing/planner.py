@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import cycle
 from typing import Any, TypeVar
@@ -24,7 +25,7 @@ from .lines import drawing_line
 from .pixels import sized_already
 from .plan import Cut, Plan, Unsplittable
 from .proof import Proof
-from .sites import Sites
+from .sites import FileWatcher, Sites
 from .tracer import Trace, Tracer, trial_seed
 
 _OR_ONLY = 'Or cache just its loading method, with CachedDataset(dataset, only="its_name").'
@@ -43,8 +44,7 @@ class Planner:
         self.sites = Sites(dataset)
         self._short_side = short_side
         self.monitor = RNGMonitor([dataset, *self.sites.transforms])
-        #: Set when the build meets randomness that no probe reproduces.
-        self.wary = False
+        self._wary = False
         #: The probes' records under the latest plan.
         self.records: dict[int, Record] = {}
         self._tracer = Tracer(self.sites, self.monitor)
@@ -80,6 +80,31 @@ class Planner:
         return [self.sites.transforms[site] for site in self.sites.in_use]
 
     @property
+    def wary(self) -> bool:
+        """Whether a build has met randomness that no probe reproduces."""
+        return self._wary
+
+    def become_wary(self) -> None:
+        self._wary = True
+
+    def stop_tracing_into(self) -> None:
+        """Treat every callable that holds transforms as one step."""
+        self.sites.choose(self.sites.insides, wide=False)
+
+    @property
+    def files(self) -> FileWatcher | None:
+        return self._tracer.files
+
+    @contextmanager
+    def watching(self, files: FileWatcher) -> Iterator[None]:
+        """Pass `files` to the planner's reads within the block."""
+        outer, self._tracer.files = self.files, files
+        try:
+            yield
+        finally:
+            self._tracer.files = outer
+
+    @property
     def seconds_per_record(self) -> float:
         return max(statistics.fmean(self._seconds or [0]), 1e-6)
 
@@ -92,7 +117,7 @@ class Planner:
         before = self.hints([])
         self._adopted.update(hints["needed"])
         self._needed |= self._adopted
-        self.wary |= hints["wary"]
+        self._wary |= hints["wary"]
         return self.hints([]) != before
 
     def witnesses(self) -> list[int]:
@@ -185,7 +210,7 @@ class Planner:
                 self.records = {index: self._record(capture, index) for index in self._trials}
                 if any(trial.edited_in_place for pair in self._trials.values() for trial in pair):
                     with self.monitor.fork_rng(0):
-                        capture.check_arguments_unread(next(iter(self._trials)))
+                        capture.check_arguments_unread(next(iter(self._trials)), self.files)
             except CutFails as failure:
                 if failure.site is None or failure.site in self._needed:
                     raise Unsplittable(str(failure), _MOVE_CODE, failure.inside) from None
@@ -244,7 +269,7 @@ class Planner:
             try:
                 with counters.wound_forward(*winding), self.monitor.fork_rng(index):
                     before = self.monitor.snapshot()
-                    if capture.exact(index) != record or self.monitor.snapshot() != before:
+                    if capture.exact(index, self.files) != record or self.monitor.snapshot() != before:
                         return True
             except Exception:
                 return True
@@ -283,7 +308,7 @@ class Planner:
         with self.monitor.fork_rng(trial_seed(index, 2)):
             try:
                 start = time.perf_counter()
-                record = capture.exact(index)
+                record = capture.exact(index, self.files)
                 self._seconds.append(time.perf_counter() - start)
                 return record
             except CutFails:

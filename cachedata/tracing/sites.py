@@ -24,6 +24,17 @@ class Handler(Protocol):
         """The dataset reached into the transform. `harmless`: it only read a plain value."""
 
 
+class FileWatcher(Protocol):
+    """A context manager that notes which files are opened. The builder passes one to each read."""
+
+    #: Who is opening files now: a step's site and position, or None for the dataset.
+    owner: tuple[int, int] | None
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *error: object) -> None: ...
+
+
 class Sites:
     """A dataset's transforms, numbered. One object that is kept in several places is one site.
 
@@ -42,8 +53,6 @@ class Sites:
         self.reads = 0
         #: The sites whose insides the dataset was seen to use.
         self.touched: set[int] = set()
-        #: Records the files that are opened during a read, for a cache on disk.
-        self.opens: Any = None
         #: What `short_side` comes to under the latest plan. Records are scaled to it.
         self.short_side: int | None = None
         #: For each site that can be seen through: what is called in its place, and the sites in that.
@@ -101,13 +110,13 @@ class Sites:
         self.traced_into = can.intersection(self.in_use)
         self.release()
 
-    def read(self, index: int, handler: Handler | None) -> Any:
+    def read(self, index: int, handler: Handler | None, files: FileWatcher | None = None) -> Any:
         """A sample of the working copy: with stand-ins that answer to `handler`, or with none."""
         dataset = self.answering_to(handler)
         self.reads += 1
-        if self.opens is None or handler is None:
+        if files is None:
             return dataset[index]
-        with self.opens:
+        with files:
             return dataset[index]
 
     def uses(self, transform: Any) -> int:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from types import SimpleNamespace
 from typing import Any
 
 from ..introspect.entropy import EntropyTrace, TorchDraws
@@ -16,7 +15,7 @@ from ..transforms.registry import is_trusted
 from ..transforms.specs import InputSpec, JointSpec, spec_of
 from ..transforms.steps import Arguments, Chain, Step, steps_of
 from .plan import Unsplittable
-from .sites import Sites
+from .sites import FileWatcher, Sites
 
 _ONLY_CALL = "Make the dataset only call its transform."
 _SMALL = (int, Enum, type(None))
@@ -69,6 +68,7 @@ class Trace:
 class Tracer(Chain):
     def __init__(self, sites: Sites, monitor: RNGMonitor) -> None:
         super().__init__()
+        self.files: FileWatcher | None = None
         self._sites = sites
         self._monitor = monitor
         self._undo = Undo()
@@ -94,7 +94,7 @@ class Tracer(Chain):
             self._state = self._monitor.snapshot(), self._entropy.count
             try:
                 with self._watching(closely=True):
-                    trial.sample = self._sites.read(index, self)
+                    trial.sample = self._sites.read(index, self, self.files)
                 trial.digest = digest(trial.sample)
             except _Nested:
                 raise Unsplittable("one of its transforms calls another", _ONLY_CALL, self._inside) from None
@@ -136,14 +136,16 @@ class Tracer(Chain):
         return bool(self._sites.in_use)
 
     def call(self, step: Step, arguments: Arguments) -> Any:
-        opens = self._sites.opens or SimpleNamespace()
-        opens.owner = self._call.site, len(self._call.drew)  # If it stays live, its files are no sources.
+        if self.files:
+            self.files.owner = self._call.site, len(self._call.drew)  # A live step's files are not sources.
         self._in_step = True
         try:
             with self._watching(closely=not is_trusted(step.function)):
                 result = super().call(step, arguments)
         finally:
-            opens.owner, self._in_step = None, False
+            self._in_step = False
+            if self.files:
+                self.files.owner = None
         drew, used_entropy = self._since()
         self._call.drew.append(drew)
         self._call.used_entropy.append(used_entropy)

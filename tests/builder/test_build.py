@@ -1,6 +1,9 @@
 """The build: its processes, progress, size estimate and the sharing of its memory."""
 
+import ast
 import os
+from pathlib import Path
+import re
 import re
 import time
 from pathlib import Path
@@ -169,3 +172,15 @@ def test_kernels_are_cached_on_disk_and_storage_libraries_stay_unimported():
 def test_bad_arguments(dataset, arguments, message):
     with pytest.raises(CacheError, match=message):
         cache(dataset, **arguments)
+
+
+def test_only_the_tracing_layer_assigns_to_the_planners_objects():
+    root, found = Path(machine.__file__).parents[1], []
+    files = [file for file in root.rglob("*.py") if file.relative_to(root).parts[0] != "tracing"]
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_text())):
+            is_target = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+            if is_target and re.search(r"\b_?(planner|sites|capture|tracer)\.", ast.unparse(node)):
+                found.append(f"{file.name}: {ast.unparse(node)}")
+    assert root / "builder" / "build.py" in files
+    assert found == []

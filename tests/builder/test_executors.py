@@ -249,14 +249,14 @@ def enter_pool():
 
 
 def test_a_worker_with_another_folder_is_an_error(tmp_path, monkeypatch):
-    outlet = dispatch.ShardTask.of
+    make_task = dispatch.Dispatch._task
 
     def moved(*arguments):
-        errand = outlet(*arguments)
-        return errand._replace(destination=type(errand.destination)(tmp_path / "unshared", errand.job["id"]))
+        task = make_task(*arguments)
+        return task._replace(destination=type(task.destination)(tmp_path / "unshared", task.job["id"]))
 
     (tmp_path / "unshared").mkdir()
-    monkeypatch.setattr(dispatch.ShardTask, "of", moved)
+    monkeypatch.setattr(dispatch.Dispatch, "_task", moved)
     with processes(1) as pool, pytest.raises(CacheError, match="does not see the build in"):
         cache(logged(tmp_path), path=tmp_path / "root", executor=pool)
     assert not files_in(tmp_path / "unshared") and not builds(tmp_path / "root")

@@ -143,7 +143,7 @@ def test_samples_that_cannot_be_sent_are_built_by_each(rank):
 
 @pytest.mark.parametrize("fate", ["finishes", "fails", "is killed"])
 def test_a_rank_that_waits_for_a_builder(rank, tmp_path, monkeypatch, fate):
-    def fill(*arguments, real=sharing.fill):
+    def fill(*arguments, real=sharing.fill_memory):
         if not (tmp_path / "building").exists():
             (tmp_path / "building").touch()
             # As a build's workers do, it inherits the socket, and may outlive its parent for a while.
@@ -157,7 +157,7 @@ def test_a_rank_that_waits_for_a_builder(rank, tmp_path, monkeypatch, fate):
                 os.kill(os.getpid(), signal.SIGKILL)
         return real(*arguments)
 
-    monkeypatch.setattr(sharing, "fill", fill)
+    monkeypatch.setattr(sharing, "fill_memory", fill)
     monkeypatch.setattr(sharing, "say", lambda message: (tmp_path / message.split()[0]).touch())
     monkeypatch.setattr("cachedata.runtime.platform.rendezvous._QUIET_SECONDS", 0.01)
     builder = rank(lambda: cache(range(5))).start()

@@ -4,11 +4,15 @@ import os
 import pickle
 import secrets
 import warnings
+import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+
+from PIL import ImageFile
 
 from ...errors import CacheError
 from ...runtime import pickling
@@ -19,6 +23,7 @@ from ...tracing.planner import Planner
 from ..destinations import ShardDestination
 from ..fingerprint.recipe import Fingerprint
 from ..options import Options
+from ..probing import on_one_thread
 from ..record_reader import RecordReader
 from ..shards import zarr_writer
 from .isolation import Crashed, dismiss, isolated, unpacked
@@ -60,26 +65,17 @@ class Dispatch:
         destination: ShardDestination,
     ) -> None:
         assert options.executor is not None
-        self._executor, self._options, self._job, self._destination = (
-            options.executor,
-            options,
-            job,
-            destination,
-        )
+        self._executor, self._options = options.executor, options
+        self._job, self._destination = job, destination
         self._key = secrets.token_hex(8)
         self._failures: Counter[int] = Counter()
         self._errand = b""
         #: A large errand, as a future of Dask's.
         self._shared: Any = None
         if not isinstance(options.executor, ThreadPoolExecutor):
-            dataset = _packed(planner.sites.dataset)
-            parts = self._parts_on_arrival(dataset, fingerprint.parts(plan, planner.wary))
-            errand = ShardTask.of(
-                dataset, parts, fingerprint.cuts(plan), planner, plan, options, job, destination
-            )
-            self._errand = pickle.dumps(errand)
+            self._errand = pickle.dumps(self._task(planner, fingerprint, plan))
         reading = RecordReader(planner, plan, 1, options.skip)
-        self._delivery = Delivery.of(planner, reading, job, fingerprint.is_folder, destination)
+        self._delivery = Delivery(planner, reading, job, fingerprint.is_folder, destination)
         planner.sites.release()
 
     def run(
@@ -114,6 +110,26 @@ class Dispatch:
         if (client := _dask_client(self._executor)) and client.status != "running":
             raise _stopped(ConnectionError("the Dask client has lost its scheduler"))
         return [future for future in running if future.done()]
+
+    def _task(self, planner: Planner, fingerprint: Fingerprint, plan: Plan) -> ShardTask:
+        dataset = _packed(planner.sites.dataset)
+        # What is marked deterministic in spite of its draws need not repeat.
+        records = {} if plan.freezes_randomness else planner.records
+        return ShardTask(
+            dataset=dataset,
+            options=replace(self._options, executor=None),
+            job=self._job,
+            destination=self._destination,
+            directory=os.getcwd(),
+            truncated_images=ImageFile.LOAD_TRUNCATED_IMAGES,
+            hints=planner.hints(planner.probes),
+            cuts=fingerprint.cuts(plan),
+            parts=self._parts_on_arrival(dataset, fingerprint.parts(plan, planner.wary)),
+            checksums={
+                index: {zlib.crc32(r.data) for r in (record, on_one_thread(planner, plan, index)) if r}
+                for index, record in records.items()
+            },
+        )
 
     def _parts_on_arrival(self, dataset: bytes, parts: dict[str, str]) -> dict[str, str]:
         """The recipe of a copy that has been through pickle, which may drop handles and the like.

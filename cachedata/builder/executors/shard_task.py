@@ -6,7 +6,6 @@ import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,13 +14,12 @@ from PIL import ImageFile
 from ... import __version__
 from ...errors import CacheError
 from ...storage.sources import first_change
-from ...tracing.plan import Plan, Unsplittable
+from ...tracing.plan import Unsplittable
 from ...tracing.planner import Planner
 from ..destinations import ShardDestination
-from ..fingerprint.file_tracker import FileTracker
 from ..fingerprint.recipe import Fingerprint
 from ..options import Options
-from ..probing import on_one_thread, probe_these
+from ..probing import probe_these
 from ..record_reader import RecordReader
 from ..shards import ShardJob, zarr_writer
 from .isolation import isolated
@@ -33,25 +31,20 @@ at_home: dict[tuple[int, str], Callable[[int], Any]] = {}
 _latest: dict[str, bytes] = {}
 
 
-@dataclass
 class Delivery:
-    """Writes a shard to an outlet. Returns its note, and the outlet's receipt."""
+    """A job that writes a shard to a destination, and returns its note and the destination's receipt."""
 
-    shards: ShardJob
-    destination: ShardDestination
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         planner: Planner,
-        reading: RecordReader,
+        reader: RecordReader,
         job: dict[str, Any],
-        absolute: bool,
+        absolute_paths: bool,
         destination: ShardDestination,
-    ) -> "Delivery":
-        return cls(
-            ShardJob.of(planner, reading, job, absolute, zarr_writer(job, opener=destination.new_file)),
-            destination,
+    ) -> None:
+        self.destination = destination
+        self.shards = ShardJob(
+            planner, reader, job, absolute_paths, zarr_writer(job, opener=destination.new_file)
         )
 
     def __call__(self, number: int) -> tuple[dict[str, Any], Any]:
@@ -80,28 +73,6 @@ class ShardTask(NamedTuple):
     #: For each probe, the checksums that its record may have.
     checksums: dict[int, set[int]]
 
-    @classmethod
-    def of(
-        cls,
-        dataset: bytes,
-        parts: dict[str, str],
-        cuts: dict[str, str],
-        planner: Planner,
-        plan: Plan,
-        options: Options,
-        job: dict[str, Any],
-        destination: ShardDestination,
-    ) -> "ShardTask":
-        # What is marked deterministic in spite of its draws need not repeat.
-        records = {} if plan.freezes_randomness else planner.records
-        checksums = {
-            index: {zlib.crc32(r.data) for r in (record, on_one_thread(planner, plan, index)) if r}
-            for index, record in records.items()
-        }
-        here = os.getcwd(), ImageFile.LOAD_TRUNCATED_IMAGES
-        options, hints = replace(options, executor=None), planner.hints(planner.probes)
-        return cls(dataset, options, job, destination, *here, hints, cuts, parts, checksums)
-
     def prepare(self) -> Delivery:
         """In a process of its own."""
         if self.job["release"][1] != __version__:
@@ -117,7 +88,6 @@ class ShardTask(NamedTuple):
         fingerprint = Fingerprint(planner.sites)
         if labels := fingerprint.differences(self.parts):
             raise _differs(f"it differs in {'; '.join(labels[:3])}")
-        planner.sites.opens = FileTracker(absolute=fingerprint.is_folder)
         planner.adopt(self.hints)
         try:
             probe_these(planner, self.hints["probes"], skip=False)
@@ -131,7 +101,7 @@ class ShardTask(NamedTuple):
                 raise _differs(f"it gets other values for sample {index}")
         planner.sites.release()
         reading = RecordReader(planner, plan, 1, self.options.skip)
-        return Delivery.of(planner, reading, self.job, fingerprint.is_folder, self.destination)
+        return Delivery(planner, reading, self.job, fingerprint.is_folder, self.destination)
 
 
 def load(dataset: bytes) -> Any:

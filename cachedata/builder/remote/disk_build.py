@@ -2,7 +2,7 @@
 
 import shutil
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -123,12 +123,9 @@ class RemoteDiskBuild(LimitedDiskBuild):
         super()._start(plan, recipe, shard_size, fields)
         (self._url / files.MARKER).write(MARKER_TEXT)
 
-    def _write_here(
-        self, plan: Plan, job: dict[str, Any], workers: int, todo: list[int]
-    ) -> Generator[int, None, None]:
-        reading = RecordReader(self._planner, plan, workers, self._options.skip)
-        delivery = Delivery.of(self._planner, reading, job, self._fingerprint.is_folder, self._destination())
-        return reading.run(lambda number: self._keep_note(number, delivery(number)[0]), todo)
+    def _shard_writer(self, reader: RecordReader) -> Callable[[int], dict[str, Any]]:
+        deliver = Delivery(self._planner, reader, self._job, self._fingerprint.is_folder, self._destination())
+        return lambda number: deliver(number)[0]
 
     def _unpublished(self, manifest: Manifest) -> DiskStore:
         writer = zarr_writer(self._job)

@@ -1,0 +1,146 @@
+"""Fills the memory store."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from ..introspect.naming import files_of
+from ..records.layout import Record, Schema
+from ..runtime.progress import progress_bar
+from ..storage.memory import INDEX_BYTES, MemoryWriter
+from ..storage.sources import Stamp
+from ..tracing.plan import Plan
+from ..tracing.planner import Planner
+from .allowance import Allowance
+from .budget import MemoryBudget, estimate
+from .fill import fill_span
+from .fingerprint.file_tracker import FileTracker
+from .options import BuildResult, Options, Skipped
+from .record_reader import RecordReader, spans_for
+
+_WRITE_SIZE = 1 << 18
+
+
+class Stamps(FileTracker):
+    """The source files by their stamps alone, which is enough among the ranks of one run."""
+
+    def found(self) -> dict[str, Stamp]:
+        return {path: stamp for path, stamp in self._stamps.items() if path not in self._written}
+
+    def add(self, found: dict[str, Stamp]) -> None:
+        for path, stamp in found.items():
+            self._stamps.setdefault(path, stamp)
+
+    def fresh(self) -> "Stamps":
+        return Stamps(self._absolute)
+
+
+class _Filled(NamedTuple):
+    span: range
+    starts: np.ndarray
+    schemas: list[Schema]
+    #: -1 for a skipped sample.
+    schema_ids: np.ndarray
+    nbytes: int
+    skipped: list[Skipped]
+    sources: dict[str, Stamp]
+
+
+def fill_memory(
+    planner: Planner, options: Options, stamps: Stamps | None, plan: Plan, workers: int
+) -> BuildResult:
+    """Raises Surprise if the plan turns out not to hold."""
+    count, budget = len(planner.sites.dataset), MemoryBudget()
+    expected = count
+    if options.max_bytes is None or options.max_bytes > budget.limit:
+        budget.require(estimate(planner, plan, budget, INDEX_BYTES) * count, count, options.max_bytes)
+    elif not options.skip:
+        size = np.mean([len(record.data) for record in planner.records.values()] or [0]) + INDEX_BYTES
+        expected = min(count, int(options.max_bytes / size))
+    starts, schema_ids = np.empty(count, np.int64), np.full(count, -1, np.int32)
+    schemas: dict[Schema, int] = {}
+    skipped: list[Skipped] = []
+    done = nbytes = 0
+    reading = RecordReader(planner, plan, workers, options.skip)
+    spans: Iterable[range] = spans_for(planner, workers)
+    allowance = None if options.max_bytes is None else Allowance(options.max_bytes, reading.check)
+    if allowance and not options.skip:  # The length depends on which of the other samples can be read.
+        spans = takewhile(lambda _: allowance.end is None, spans)
+    with closing(MemoryWriter()) as writer, progress_bar(expected, options.progress) as bar:
+
+        def job(span: range) -> _Filled:
+            listed = stamps is not None and bool(files_of(reading.dataset, span[0]))
+            return fill_span(reading, span, _MemorySink(span, writer, allowance, stamps, listed))
+
+        with closing(reading.run(job, spans)) as results:
+            for filled in results:
+                if stamps:
+                    stamps.add(filled.sources)
+                numbers = [schemas.setdefault(schema, len(schemas)) for schema in filled.schemas]
+                starts[filled.span.start : filled.span.stop] = filled.starts
+                schema_ids[filled.span.start : filled.span.stop] = np.array([*numbers, -1])[filled.schema_ids]
+                skipped += filled.skipped
+                done += len(filled.span)
+                nbytes += filled.nbytes + INDEX_BYTES * int((filled.schema_ids >= 0).sum())
+                if nbytes > budget.limit:  # The estimate was too low.
+                    budget.require(nbytes * count / done, count, options.max_bytes)
+                bar.total = max(expected, done)
+                bar.update(len(filled.span))
+        bar.total, stored = done, schema_ids >= 0
+        store = writer.publish(schemas, starts[stored], schema_ids[stored])
+        return BuildResult(plan, store, sorted(skipped), end=allowance.end if allowance else None)
+
+
+class _MemorySink:
+    """A sink that appends records straight to the store. Under a budget it first waits for the whole span."""
+
+    def __init__(
+        self,
+        span: range,
+        writer: MemoryWriter,
+        allowance: Allowance | None,
+        stamps: Stamps | None,
+        listed: bool,
+    ) -> None:
+        self.tracker, self.notes_listed_files = stamps and stamps.fresh(), listed
+        self._span, self._writer, self._allowance = span, writer, allowance
+        self._starts, self._schema_ids = np.zeros(len(span), np.int64), np.full(len(span), -1, np.int32)
+        self._schemas: dict[Schema, int] = {}
+        self._pending: list[Record | None] = []
+        self._pending_bytes = self._written_bytes = self._written_rows = 0
+
+    def add(self, record: Record | None) -> None:
+        self._pending.append(record)
+        if record is not None and self._allowance is None:
+            self._pending_bytes += len(record.data)
+            if self._pending_bytes >= _WRITE_SIZE:
+                self._write()
+
+    def finish(self, skipped: list[Skipped]) -> _Filled:
+        if self._allowance:
+            sizes = [None if record is None else len(record.data) for record in self._pending]
+            del self._pending[self._allowance.take(self._span, sizes) :]
+        self._write()
+        schemas, sources = list(self._schemas), self.tracker.found() if self.tracker else {}
+        return _Filled(
+            self._span, self._starts, schemas, self._schema_ids, self._written_bytes, skipped, sources
+        )
+
+    def _write(self) -> None:
+        data = b"".join([record.data for record in self._pending if record is not None])
+        start, starts, schema_ids, schemas = (
+            self._writer.append(data),
+            self._starts,
+            self._schema_ids,
+            self._schemas,
+        )
+        for row, record in enumerate(self._pending, self._written_rows):
+            if record is not None:
+                starts[row], schema_ids[row] = start, schemas.setdefault(record.schema, len(schemas))
+                start += len(record.data)
+        self._written_rows += len(self._pending)
+        self._written_bytes += len(data)
+        self._pending, self._pending_bytes = [], 0
