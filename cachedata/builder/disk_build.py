@@ -6,7 +6,6 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import closing, suppress
-from itertools import count as numbers
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ import numpy as np
 
 from .. import __version__
 from ..runtime.hashing import hash_of
-from ..runtime.platform.files import sync_folder
 from ..runtime.progress import progress_bar, say
 from ..storage import files
 from ..storage.backends.lmdb_backend import LmdbWriter
@@ -22,8 +20,8 @@ from ..storage.backends.protocol import CHECKSUM, ENTRY_BYTES, Writer
 from ..storage.backends.zarr_fields import Field, common_fields
 from ..storage.backends.zarr_writer import LARGEST_PIECE, Misfit
 from ..storage.disk import DiskStore
+from ..storage.local import LocalRoot, remove_own_files
 from ..storage.manifest import FORMAT, Manifest
-from ..storage.root import MARKER_TEXT, examine, remove, remove_work
 from ..storage.schema_table import SchemaTable
 from ..storage.sources import first_change
 from ..storage.stored_schemas import StoredSchemas
@@ -58,7 +56,7 @@ class DiskBuild:
         self, folder: Path, planner: Planner, fingerprint: Fingerprint, tracker: FileTracker, options: Options
     ) -> None:
         self._folder, self._planner, self._fingerprint, self._options = folder, planner, fingerprint, options
-        self._tracker = tracker
+        self._tracker, self._local = tracker, LocalRoot(folder.parent)
         self._backend = options.backend or "lmdb"
         self._count = len(planner.sites.dataset)
         job = read_note(folder, files.JOB)
@@ -78,10 +76,10 @@ class DiskBuild:
         return any(path.stem.isdigit() for path in (self._folder / files.WORK).glob("*.json"))
 
     def abandon(self) -> None:
-        remove(self._folder)
+        remove_own_files(self._folder)
 
     def discard(self) -> None:
-        remove(self._folder, keeping=(files.LOCK,))
+        remove_own_files(self._folder, keeping=(files.LOCK,))
         self._job, self._done = {}, set()
 
     def fill(self, plan: Plan, workers: int) -> BuildResult:
@@ -131,20 +129,10 @@ class DiskBuild:
 
     def publish(self, built: BuildResult, replaces: list[str]) -> BuildResult:
         manifest, name = self._complete(built, replaces)
-        manifest.write(self._folder)
-        for number in numbers(1):
-            target = self._folder.with_name(name if number == 1 else f"{name}-{number}")
-            old = None if target.is_symlink() else examine(target)
-            # It was found, and would not do.
-            if old and old.state in ("ready", "stale", "damaged"):
-                with suppress(OSError):
-                    remove(target, old.manifest)
-            if not os.path.lexists(target):
-                break
-        self._folder.rename(target)
-        sync_folder(target.parent)
-        remove_work(target)
-        return built._replace(store=DiskStore(target, manifest, self._schemas(target, manifest)))
+        return self._opened(built, self._local.publish(self._folder, manifest, name).folder, manifest)
+
+    def _opened(self, built: BuildResult, folder: Path, manifest: Manifest) -> BuildResult:
+        return built._replace(store=DiskStore(folder, manifest, self._schemas(folder, manifest)))
 
     def _recipe(self, plan: Plan) -> dict[str, Any]:
         return {
@@ -249,7 +237,7 @@ class DiskBuild:
             "piece": piece,
             "sources": self._tracker.entries(ignoring=live),
         }
-        files.write_file(self._folder, files.MARKER, MARKER_TEXT)
+        self._local.begin(self._folder)
         self._writer().create()
         write_note(self._folder, files.JOB, self._job)
 

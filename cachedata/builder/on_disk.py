@@ -14,8 +14,10 @@ from ..runtime.hashing import hash_of
 from ..runtime.progress import say
 from ..storage.backends.lmdb_backend import require_lmdb
 from ..storage.files import UNFINISHED
+from ..storage.local import LocalRoot
+from ..storage.locations import resolve_root
 from ..storage.lock import holding
-from ..storage.root import examine, one_cache, resolve_root
+from ..storage.root import not_a_root
 from ..storage.urls import Url
 from ..tracing.plan import Unsplittable
 from ..tracing.planner import Planner
@@ -36,8 +38,8 @@ _NO_ROOM = 16 << 20
 
 def find_or_build(planner: Planner, options: Options, root: Path | Url) -> BuildResult:
     """Raises Unsplittable or CacheError."""
-    if isinstance(root, Path) and examine(root):
-        raise one_cache(root)
+    if isinstance(root, Path) and LocalRoot(root).examine(root):
+        raise not_a_root(root)
     fingerprint = Fingerprint(planner.sites)
     local = root if isinstance(root, Path) else resolve_root(None)
     if fingerprint.is_folder and local.resolve().is_relative_to(

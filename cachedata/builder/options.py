@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from ..errors import CacheError
 from ..records.layout import Store
 from ..runtime.sizes import parse_bytes
+from ..storage.locations import resolve_location
 from ..storage.manifest import BACKENDS, COMPRESSIONS
-from ..storage.root import resolve_place
 from ..storage.urls import Url
 from ..tracing.plan import Plan
 
@@ -75,5 +75,5 @@ class Options:
                 f"num_workers is {num_workers!r}. Pass 0 or more, or leave it out to use all cores."
             )
         backend = "zarr" if compression else backend
-        root = resolve_place(path) if backend in BACKENDS or path is not None else None
+        root = resolve_location(path) if backend in BACKENDS or path is not None else None
         return cls(root, backend, compression, on_error == "skip", num_workers, progress)

@@ -3,7 +3,7 @@
 import random
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +14,10 @@ from ..introspect.naming import name_sample, sample_error
 from ..records.encode import Unstorable
 from ..records.layout import Record, Schema
 from ..storage.disk import DiskStore
+from ..storage.local import LocalRoot, refutation
 from ..storage.manifest import Manifest
 from ..storage.rewrite import redeferred, with_call, without_last_call
-from ..storage.root import Cache, caches_in, refutation, refute
+from ..storage.root import Cache
 from ..storage.sources import source_change
 from ..storage.stored_schemas import StoredSchemas
 from ..tracing.capture import CutFails
@@ -44,7 +45,7 @@ class Search:
         self._root, self._planner, self._fingerprint, self._options = root, planner, fingerprint, options
         self.plan = Plan()
         self._planned = False
-        self._caches: list[Cache] = []
+        self._caches: Sequence[Cache[Path]] = []
         #: By build: the folder and the reason, for each cache that had the right recipe and would not do.
         self._rejected: dict[str, tuple[str, str]] = {}
 
@@ -69,8 +70,8 @@ class Search:
                     self._rejected[manifest.id] = cache.folder.name, f"it is damaged: {error.cause}"
         return None
 
-    def _listed(self) -> list[Cache]:
-        return caches_in(self._root)
+    def _listed(self) -> Sequence[Cache[Path]]:
+        return LocalRoot(self._root).list()
 
     def why_not(self) -> str | None:
         """One line. None if the root has no cache that could be taken for this one."""
@@ -142,7 +143,7 @@ class Search:
         if any(news) or planner.probes != before or not self._planned:
             self.plan, self._planned = planner.plan(), True
 
-    def _open(self, cache: Cache, manifest: Manifest) -> BuildResult:
+    def _open(self, cache: Cache[Path], manifest: Manifest) -> BuildResult:
         if cache.error:
             raise cache.error
         if cache.state == "stale":
@@ -217,7 +218,7 @@ class Search:
     def _refute(self, store: DiskStore, index: int) -> Stale:
         """Leaves word, since the next opening would probably pick other samples."""
         reason = f"{name_sample(self._planner.sites.dataset, index)} differs from what is stored for it"
-        refute(store.folder, reason)
+        LocalRoot.refute(store.folder, reason)
         return Stale(reason)
 
 

@@ -1,10 +1,10 @@
 """A cache on its own, without the dataset that it was built from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..batching.pipeline import Pipeline
 from ..builder.build import planning
@@ -14,16 +14,16 @@ from ..runtime import rng
 from ..storage.disk import DiskStore
 from ..storage.fetching import copies_from, fetch, say_offline
 from ..storage.files import REFUTED
+from ..storage.local import refutation
+from ..storage.locations import root_at
 from ..storage.manifest import Manifest
-from ..storage.remote import RemoteCache, remote_caches_at
+from ..storage.remote import RemoteRoot
 from ..storage.rewrite import redeferred
-from ..storage.root import Cache, caches_at, refutation, resolve_root
+from ..storage.root import Cache, Folder
 from ..storage.stored_schemas import StoredSchemas
 from ..storage.urls import Unreachable, Url, is_url
 from ..tracing.plan import Plan, Unsplittable
 from ..tracing.transformed_dataset import TransformedDataset
-
-_AnyCache = TypeVar("_AnyCache", Cache, RemoteCache)
 
 
 class Stored:
@@ -52,14 +52,15 @@ def locate(path: Any, whole: bool = True) -> Stored:
     if is_url(path):
         with rng.fork_rng():  # Network clients draw the pauses between their retries.
             path = _local_copy(Url.of(path), whole)
-    cache = _the_one(caches_at(path), resolve_root(path), whole)
+    root = root_at(path)
+    cache = _the_one(root.find(), root.location, whole)
     assert cache.manifest is not None
     return Stored(cache.folder, cache.manifest)
 
 
 def _local_copy(url: Url, whole: bool) -> Path:
     try:
-        caches = remote_caches_at(url)
+        caches = RemoteRoot(url).find()
     except Unreachable:
         if not (copies := [copy for copy in copies_from(url) if copy.state == "ready"]):
             raise
@@ -71,14 +72,16 @@ def _local_copy(url: Url, whole: bool) -> Path:
     return fetch(_the_one(caches, url, whole), shown=True)
 
 
-def _kind(cache: Cache) -> str:
+def _kind(cache: Cache[Path]) -> str:
     """Equal for builds that differ only in their source files."""
     manifest = cache.manifest
     return repr(manifest and (manifest.recipe["parts"], manifest.recipe["cuts"], manifest.partial))
 
 
-def _the_one(caches: list[_AnyCache], root: Path | Url, whole: bool) -> _AnyCache:
-    finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or caches[:1]
+def _the_one(caches: Sequence[Cache[Folder]], root: Folder, whole: bool) -> Cache[Folder]:
+    finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or list(
+        caches[:1]
+    )
     finished = [cache for cache in finished if cache.state not in ("replaced", "stale")] or finished
     finished = [cache for cache in finished if not (cache.manifest and cache.manifest.partial)] or finished
     if not finished:

@@ -11,14 +11,15 @@ from pathlib import Path
 from ..errors import CacheError, Damaged
 from ..runtime.hashing import hash_of
 from ..runtime.machine import DISK_SHARE
-from ..runtime.platform.files import sync_folder
 from ..runtime.progress import progress_bar, say
 from ..runtime.sizes import format_bytes
 from . import files
+from .local import LocalRoot, remove_own_files
+from .locations import resolve_root
 from .lock import holding
 from .manifest import Manifest
-from .remote import RemoteCache, refute_remote
-from .root import Cache, caches_in, examine, remove, remove_work, resolve_root
+from .remote import RemoteRoot
+from .root import Cache
 from .urls import Absent, Url, at_once
 from .verify import damaged_samples
 
@@ -32,14 +33,15 @@ def copy_of(folder: Url) -> Path:
     return resolve_root(None) / f"{hash_of(root)}-{int(hash_of(name)[:12], 16)}"
 
 
-def copies_from(url: Url) -> list[Cache]:
+def copies_from(url: Url) -> list[Cache[Path]]:
     """Of the cache that `url` is, or of those in it."""
     own, start = copy_of(url), f"{hash_of(str(url))}-"
-    return [c for c in caches_in(own.parent) if c.folder == own or c.folder.name.startswith(start)]
+    return [c for c in LocalRoot(own.parent).list() if c.folder == own or c.folder.name.startswith(start)]
 
 
 def has_copy(folder: Url, manifest: Manifest) -> bool:
-    copy = examine(copy_of(folder))
+    path = copy_of(folder)
+    copy = LocalRoot(path.parent).examine(path)
     return bool(copy and copy.state == "ready" and copy.manifest and copy.manifest.id == manifest.id)
 
 
@@ -47,26 +49,24 @@ def say_offline(url: Url) -> None:
     say(f"{url} cannot be reached, so the copy that was fetched from it is used")
 
 
-def fetch(remote: RemoteCache, shown: bool) -> Path:
+def fetch(remote: Cache[Url], shown: bool) -> Path:
     """Raises Damaged if an object is not as the manifest says."""
     url, manifest, target = remote.folder, remote.manifest, copy_of(remote.folder)
     if remote.error or manifest is None:
         raise remote.error or Damaged(f"{files.MANIFEST} is missing", url)
     if has_copy(url, manifest):
         return target
+    root = LocalRoot(target.parent)
     folder = target.with_name(hash_of([target.name, manifest.id]) + files.UNFINISHED)
     try:
         with holding(folder, cache(partial(say, f"waiting for another process that is fetching {url}"))):
             if has_copy(url, manifest):
-                remove(folder)
+                remove_own_files(folder)
                 return target
-            if old := examine(target):
-                remove(target, old.manifest)
+            if old := root.examine(target):
+                root.remove(old)
             _fill(url, manifest, folder, shown)
-            manifest.write(folder)
-            folder.rename(target)
-            sync_folder(target.parent)
-            remove_work(target)
+            root.publish(folder, manifest, target.name, renumber=False)
     except OSError as error:
         raise CacheError(
             f"{url} cannot be fetched into {target.parent}: {error}\n"
@@ -94,7 +94,7 @@ def _fill(url: Url, manifest: Manifest, folder: Path, shown: bool) -> None:
             if damaged := damaged_samples(folder, manifest, int):
                 raise Damaged(f"sample {damaged[0]} does not match its checksum")
         except Damaged as error:
-            remove(folder)
+            remove_own_files(folder)
             raise Damaged(error.cause, url) from None
 
 
@@ -134,7 +134,7 @@ def damaged_objects(url: Url, manifest: Manifest, advance: Callable[[int], objec
         damaged += [name] * (not intact)
         advance(size)
     if damaged:
-        refute_remote(url, f"checksums differ for {damaged[0]}")
+        RemoteRoot.refute(url, f"checksums differ for {damaged[0]}")
     return damaged
 
 

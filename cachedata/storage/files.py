@@ -32,8 +32,9 @@ STORED_NAME = re.compile(
     r"|(index|records/\d+|fields/\w[\w.-]*)/(zarr\.json|c(\.\d+)+)",
     re.ASCII,
 )
+OWN_FOLDER = re.compile(r"work|index|(records|fields)(/[^/]+)?")
 #: The other files that we write.
-PASSING_NAME = re.compile(
+AUXILIARY_NAME = re.compile(
     r"manifest\.json|stamps\.bin|stale\.txt|work/(lock|turn|job\.json|\d+\.json|\d+_\w+_\w+\.tmp)"
 )
 

@@ -2,8 +2,6 @@
 
 import ast
 import os
-from pathlib import Path
-import re
 import re
 import time
 from pathlib import Path

@@ -17,7 +17,6 @@ from torchvision.datasets import ImageFolder
 
 from cachedata import CachedDataset, CacheError
 from cachedata.builder.executors import dispatch
-from cachedata.builder.remote import disk_build
 from cachedata.storage import remote as roots
 from tests.builder.test_executors import UNPROBED, Elsewhere, processes
 from tests.support import remote
@@ -198,16 +197,16 @@ def test_a_scheduler_that_is_not_one(command, folder, tmp_path, monkeypatch):
 
 
 def test_builders_that_publish_at_one_moment(server, url, machine, command, tmp_path, monkeypatch):
-    dataset, upload = logged(tmp_path), disk_build.RemoteDiskBuild._upload
+    dataset, upload = logged(tmp_path), roots.RemoteRoot._upload
 
-    def overtaken(self, manifest):
-        monkeypatch.setattr(disk_build.RemoteDiskBuild, "_upload", upload)
+    def overtaken(*arguments):
+        monkeypatch.setattr(roots.RemoteRoot, "_upload", upload)
         machine("second")
         assert_same_samples(cache(dataset, path=url), dataset)
         machine("first")
-        return upload(self, manifest)
+        return upload(*arguments)
 
-    monkeypatch.setattr(disk_build.RemoteDiskBuild, "_upload", overtaken)
+    monkeypatch.setattr(roots.RemoteRoot, "_upload", overtaken)
     assert_same_samples(cache(dataset, path=url), dataset)
     assert [entry["state"] for entry in command("ls", url)] == ["ready", "replaced"]
     assert len(command("prune", url)["removed"]) == 1

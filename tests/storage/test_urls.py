@@ -18,7 +18,7 @@ from torchvision.datasets import ImageFolder
 
 from cachedata import CachedDataset, CacheError
 from cachedata.storage import fetching, urls
-from cachedata.storage import remote as roots
+from cachedata.storage.remote import RemoteRoot
 from tests.builder.test_executors import UNPROBED, processes
 from tests.support import remote
 from tests.support.common import Custom, Listed, assert_same_samples, augmentation, cache, pictures
@@ -120,7 +120,8 @@ def test_a_shard_that_lands_after_its_build_was_given_up_is_taken_away(plain, tm
 
     def give_up(index):
         if index == UNPROBED:
-            roots.remove_remote(*roots.remote_caches_in(urls.Url.of(url)))
+            root = RemoteRoot(urls.Url.of(url))
+            root.remove(*root.list())
 
     with on_read(give_up), pytest.raises(CacheError, match="does not see the build"):
         cache(logged(tmp_path), path=url)

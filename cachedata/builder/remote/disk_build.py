@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...errors import CacheError
 from ...runtime.hashing import hash_of
 from ...runtime.machine import DISK_SHARE
 from ...runtime.sizes import LARGEST, format_bytes
@@ -15,17 +14,9 @@ from ...storage.backends.zarr_fields import Field
 from ...storage.disk import DiskStore
 from ...storage.fetching import fetch
 from ...storage.manifest import Manifest
-from ...storage.remote import (
-    RemoteCache,
-    content_of,
-    examine_remote,
-    first_misfit,
-    remote_caches_in,
-    remove_remote,
-)
-from ...storage.root import MARKER_TEXT
+from ...storage.remote import SHARD_FILE, RemoteRoot, first_misfit
 from ...storage.sampled import SampledStore, make_refs
-from ...storage.urls import Listed, Url, at_once
+from ...storage.urls import Listed, Url
 from ...tracing.plan import Plan
 from ..budget import Budget
 from ..destinations import ShardDestination, UrlDestination
@@ -41,14 +32,14 @@ class RemoteDiskBuild(LimitedDiskBuild):
     _left: dict[str, Listed]
 
     @property
-    def _root(self) -> Url:
+    def _root(self) -> RemoteRoot:
         assert isinstance(self._options.root, Url)
-        return self._options.root
+        return RemoteRoot(self._options.root)
 
     @property
     def _url(self) -> Url:
-        """Named by the recipe and by the job, so no two attempts share an object."""
-        return self._root / f"{self._job['recipe']}-{int(hash_of(self._job['id'])[:12], 16)}"
+        """The build's folder. It is named by the recipe and the job, so no two attempts share an object."""
+        return self._root.location / f"{self._job['recipe']}-{int(hash_of(self._job['id'])[:12], 16)}"
 
     def abandon(self) -> None:
         try:
@@ -58,45 +49,26 @@ class RemoteDiskBuild(LimitedDiskBuild):
 
     def discard(self) -> None:
         # With a manifest it is published, and somebody may be using it.
-        if self._job and (cache := examine_remote(self._url)) and files.MANIFEST not in cache.own:
-            remove_remote(cache)
+        if self._job and (cache := self._root.examine(self._url)) and files.MANIFEST not in cache.objects:
+            self._root.remove(cache)
         super().discard()
 
     def publish(self, built: BuildResult, replaces: list[str]) -> BuildResult:
         manifest, name = self._complete(built, replaces)
         assert isinstance(built.store, DiskStore)
-        content = manifest.recipe["content"] = hash_of([name, zlib.crc32(built.store.checksums.data)])
-        twins = (c for c in remote_caches_in(self._root) if c.state == "ready" and content_of(c) == content)
-        twin = next((c for c in twins if c.manifest and c.manifest.id not in replaces), None)
-        remote = twin or self._upload(manifest)
-        manifest = remote.manifest or manifest
+        manifest.recipe["content"] = hash_of([name, zlib.crc32(built.store.checksums.data)])
+        remote = self._root.publish(self._folder, manifest, self._url.name)
         self.abandon()
-        if not self._root.fetching:  # Nothing will be read. The name is for the command to show.
+        if not self._root.location.fetching:  # Nothing will be read. The name is for the command to show.
             built.store.folder = Path(remote.folder.name)
             return built
-        folder = fetch(remote, self._options.progress)
-        return built._replace(store=DiskStore(folder, manifest, self._schemas(folder, manifest)))
-
-    def _upload(self, manifest: Manifest) -> RemoteCache:
-        """What no shard has, and then the manifest."""
-        url, writer = self._url, zarr_writer(self._job)
-        shards = {name for number in self._shards() for name in writer.files_of(number)}
-
-        def send(name: str) -> None:
-            (url / name).write((self._folder / name).read_bytes())
-
-        manifest.write(self._folder)
-        list(at_once(send, manifest.files.keys() - shards))
-        if problem := first_misfit(manifest.files, url.objects()):
-            raise CacheError(f"In {url}, {problem}, though it was written. Run again: the build resumes.")
-        send(files.MANIFEST)
-        return RemoteCache(url, "ready", manifest)
+        return self._opened(built, fetch(remote, self._options.progress), remote.manifest or manifest)
 
     def _destination(self) -> ShardDestination:
         return UrlDestination(self._url)
 
     def _budget(self) -> Budget:
-        if not self._root.fetching:
+        if not self._root.location.fetching:
             return Budget(LARGEST, "a cache can be no larger")
         local = self._folder.parent
         return Budget(
@@ -116,20 +88,19 @@ class RemoteDiskBuild(LimitedDiskBuild):
         writer = zarr_writer(self._job)
         undone = (name for n in self._shards() if n not in self._done for name in writer.files_of(n))
         self._destination().clear(name for name in undone if name in self._left)
-        (self._url / files.MARKER).write(MARKER_TEXT)  # Its time shows that the build goes on.
+        self._root.begin(self._url)  # The marker's time shows that the build goes on.
         return True
 
     def _start(self, plan: Plan, recipe: str, shard_size: int, fields: list[Field]) -> None:
         super()._start(plan, recipe, shard_size, fields)
-        (self._url / files.MARKER).write(MARKER_TEXT)
+        self._root.begin(self._url)
 
     def _shard_writer(self, reader: RecordReader) -> Callable[[int], dict[str, Any]]:
         deliver = Delivery(self._planner, reader, self._job, self._fingerprint.is_folder, self._destination())
         return lambda number: deliver(number)[0]
 
     def _unpublished(self, manifest: Manifest) -> DiskStore:
-        writer = zarr_writer(self._job)
-        for name in (name for number in self._shards() for name in writer.files_of(number)):
+        for name in filter(SHARD_FILE.fullmatch, manifest.files):
             (self._folder / name).unlink(missing_ok=True)  # From an earlier sealing.
         make_refs(self._folder, manifest)
         return SampledStore(self._url, self._folder, manifest, self._schemas(self._folder, manifest))

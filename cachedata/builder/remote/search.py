@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +12,10 @@ from ...storage.backends.zarr_writer import INDEX_FILE
 from ...storage.disk import DiskStore
 from ...storage.fetching import copies_from, copy_of, download, fetch, has_copy, say_offline
 from ...storage.files import REFUTED, SOURCES, STAMPS
+from ...storage.local import refutation, remove_own_files
 from ...storage.manifest import Manifest
-from ...storage.remote import RemoteCache, is_marked, refute_remote, remote_caches_in
-from ...storage.root import Cache, one_cache, refutation, remove
+from ...storage.remote import RemoteRoot, is_marked
+from ...storage.root import Cache, not_a_root
 from ...storage.sampled import SampledStore, make_refs
 from ...storage.urls import Unreachable, Url
 from ..options import BuildResult
@@ -25,7 +26,7 @@ class RemoteSearch(Search):
     """Its root is the local one, and the options have the URL."""
 
     #: By the name of their folders. None while the URL cannot be reached.
-    _remote: dict[str, RemoteCache] | None = None
+    _remote: dict[str, Cache[Url]] | None = None
     #: Where the samples are, while a cache is checked that has not been fetched.
     _sampled: Url | None = None
 
@@ -37,8 +38,8 @@ class RemoteSearch(Search):
     def find(self) -> BuildResult | None:
         try:
             if is_marked(self._url):
-                raise one_cache(self._url)
-            self._remote = {cache.folder.name: cache for cache in remote_caches_in(self._url)}
+                raise not_a_root(self._url)
+            self._remote = {cache.folder.name: cache for cache in RemoteRoot(self._url).list()}
         except Unreachable:
             self._remote = None
             if not (self._url.fetching and copies_from(self._url) and (built := super().find())):
@@ -47,12 +48,12 @@ class RemoteSearch(Search):
             return built
         return super().find()
 
-    def _listed(self) -> list[Cache]:
+    def _listed(self) -> Sequence[Cache[Path]]:
         if self._remote is None:
             return copies_from(self._url)
         return [Cache(Path(name), c.state, c.manifest, c.error) for name, c in self._remote.items()]
 
-    def _open(self, cache: Cache, manifest: Manifest) -> BuildResult:
+    def _open(self, cache: Cache[Path], manifest: Manifest) -> BuildResult:
         if self._remote is None:
             return super()._open(cache, manifest)
         remote = self._remote[cache.folder.name]
@@ -66,7 +67,7 @@ class RemoteSearch(Search):
             try:
                 return self._open_at(copy, url, manifest)
             except Damaged:  # That says nothing of the original.
-                remove(copy, manifest)
+                remove_own_files(copy, manifest)
         with _outline(url, manifest) as folder:
             self._sampled = url
             try:
@@ -87,7 +88,7 @@ class RemoteSearch(Search):
             return super()._open(Cache(folder, "ready", manifest), manifest)
         except Exception as error:
             if (folder / REFUTED).exists() and (self._sampled or not isinstance(error, Damaged)):
-                refute_remote(url, refutation(folder))
+                RemoteRoot.refute(url, refutation(folder))
             raise
 
     def _recheck(self, store: DiskStore) -> None:

@@ -4,9 +4,9 @@ import argparse
 import time
 import warnings
 from dataclasses import replace
-from typing import Any
 
 from ...errors import CacheError, CacheWarning
+from ...storage.locations import resolve_location
 from ...storage.manifest import BACKENDS, COMPRESSIONS
 from ...storage.urls import Url
 from .. import source
@@ -46,9 +46,8 @@ def register(commands: Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ...dataset.cached_dataset import CachedDataset
-    from ...storage.root import resolve_place
 
-    root: Any = resolve_place(arguments.path)
+    root = resolve_location(arguments.path)
     root = replace(root, fetching=False) if isinstance(root, Url) else root
     with users_code(), warnings.catch_warnings(), executor_at(arguments.scheduler) as executor:
         dataset, transform, hidden = source.load_with_transform(arguments.source, arguments.transform)

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from ...storage.root import caches_at
+from ...storage.locations import root_at
 from ...storage.urls import is_url
 from .. import source
 from ..shared import Commands, add_command, add_limits, show, users_code
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ...dataset.opened import locate, open_pipeline
 
     with users_code():
-        if is_url(arguments.source) or (os.path.isdir(arguments.source) and caches_at(arguments.source)):
+        if is_url(arguments.source) or (os.path.isdir(arguments.source) and root_at(arguments.source).find()):
             transform = arguments.transform and source.load_transform(arguments.transform)
             pipeline = open_pipeline(locate(arguments.source, whole=False), transform)
             explanation = explain_opened(pipeline.plan, pipeline.store)

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import Any
 
 from ...runtime.sizes import format_bytes
-from ...storage.remote import RemoteCache, caches_anywhere
-from ...storage.root import Cache, resolve_place
+from ...storage.locations import root_at
+from ...storage.root import Cache
 from ..shared import Commands, add_command, add_place, place_of, show
 
 
@@ -24,7 +24,8 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    entries = [describe(cache) for cache in caches_anywhere(place_of(arguments))]
+    root = root_at(place_of(arguments))
+    entries = [_describe(cache, root.nbytes(cache)) for cache in root.find()]
     rows = [("Name", "State", "Backend", "Samples", "Size", "Built", "Dataset", "Cached steps")]
     rows += [
         (
@@ -41,8 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if entries else []
-    size, root = format_bytes(sum(entry["nbytes"] for entry in entries)), resolve_place(place_of(arguments))
-    total = f"{len(entries)} cache{'s' * (len(entries) != 1)}, {size}, in {root}"
+    size = format_bytes(sum(entry["nbytes"] for entry in entries))
+    total = f"{len(entries)} cache{'s' * (len(entries) != 1)}, {size}, in {root.location}"
     show(arguments, entries, "\n".join([*table, total]))
     return 0
 
@@ -51,14 +52,14 @@ def _samples(entry: dict[str, Any]) -> str:
     return f"{entry['samples']:,}" + (f" of {entry['part_of']:,}" if entry["part_of"] else "")
 
 
-def describe(cache: Cache | RemoteCache) -> dict[str, Any]:
+def _describe(cache: Cache[Any], nbytes: int) -> dict[str, Any]:
     manifest = cache.manifest
     return {
         "name": cache.folder.name,
         "path": str(cache.folder),
         "state": cache.state,
         "problem": cache.error and str(cache.error),
-        "nbytes": cache.nbytes,
+        "nbytes": nbytes,
         "backend": manifest and manifest.backend,
         "compression": manifest and manifest.compression,
         "samples": manifest and manifest.length,

@@ -2,13 +2,13 @@
 
 import argparse
 import time
-from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
 
 from ...errors import CacheError
 from ...runtime.sizes import format_bytes
-from ...storage.lock import Busy, holding
-from ...storage.remote import RemoteCache, caches_anywhere, remove_remote
-from ...storage.root import Cache, remove
+from ...storage.locations import root_at
+from ...storage.root import Cache, CacheRoot
 from ..shared import Commands, add_command, add_place, at_least, place_of, show
 
 _USELESS = ("unfinished", "damaged", "stale", "replaced")
@@ -36,9 +36,10 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     removed, kept, lines = [], [], []
     verb = "Would remove" if arguments.dry_run else "Removed"
-    for cache in caches_anywhere(place_of(arguments)):
-        entry = {"path": str(cache.folder), "state": cache.state, "nbytes": (nbytes := cache.nbytes)}
-        if _is_chosen(cache, arguments) and (arguments.dry_run or _remove(cache)):
+    root = root_at(place_of(arguments))
+    for cache in root.find():
+        entry = {"path": str(cache.folder), "state": cache.state, "nbytes": (nbytes := root.nbytes(cache))}
+        if _is_chosen(cache, arguments) and (arguments.dry_run or _remove(root, cache)):
             removed.append((entry, nbytes))
             others = ", but for files that are not cachedata's" * (not arguments.dry_run and _has_more(cache))
             lines.append(f"{verb} {cache.folder} ({cache.state}, {format_bytes(nbytes)}){others}")
@@ -56,28 +57,20 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _has_more(cache: Cache | RemoteCache) -> bool:
-    return cache.folder.exists() if isinstance(cache, Cache) else bool(cache.folder.objects())
+def _has_more(cache: Cache[Any]) -> bool:
+    return cache.folder.exists() if isinstance(cache.folder, Path) else bool(cache.folder.objects())
 
 
-def _is_chosen(cache: Cache | RemoteCache, arguments: argparse.Namespace) -> bool:
-    if cache.state in _SPARED or (isinstance(cache, Cache) and cache.folder.is_symlink()):
+def _is_chosen(cache: Cache[Any], arguments: argparse.Namespace) -> bool:
+    if cache.state in _SPARED or (isinstance(cache.folder, Path) and cache.folder.is_symlink()):
         return False
     days = (time.time() - cache.manifest.created) / 86400 if cache.manifest else 0
     old = arguments.older_than is not None and days > arguments.older_than
     return cache.state in _USELESS or arguments.all or old
 
 
-def _remove(cache: Cache | RemoteCache) -> bool:
-    """False if a build has taken it up since it was listed."""
-    if isinstance(cache, RemoteCache):
-        remove_remote(cache)
-        return True
+def _remove(root: CacheRoot[Any], cache: Cache[Any]) -> bool:
     try:
-        with holding(cache.folder) if cache.state == "unfinished" else nullcontext():
-            remove(cache.folder, cache.manifest)
-    except Busy:
-        return False
+        return root.remove(cache)
     except OSError as error:
         raise CacheError(f"{cache.folder} cannot be removed: {error}. Check its permissions.") from error
-    return True

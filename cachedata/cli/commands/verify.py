@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import CacheError, Damaged
-from ...storage.remote import RemoteCache, caches_anywhere
-from ...storage.root import Cache, refute, resolve_place
+from ...storage.local import LocalRoot
+from ...storage.locations import root_at
+from ...storage.root import Cache
 from ...storage.urls import Url
 from ..shared import Commands, add_command, add_place, place_of, show
 
@@ -26,17 +27,17 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    place = place_of(arguments)
-    caches = caches_anywhere(place)
+    root = root_at(place_of(arguments))
+    caches = root.find()
     finished = [cache for cache in caches if cache.state not in ("building", "unfinished")]
     if not finished:
-        raise (caches and caches[0].error) or CacheError(f"There is no cache in {resolve_place(place)}.")
+        raise (caches and caches[0].error) or CacheError(f"There is no cache in {root.location}.")
     results = [_verify(cache) for cache in finished]
     show(arguments, results, "\n".join(map(_as_text, results)))
     return 0 if all(result["ok"] for result in results) else 1
 
 
-def _verify(cache: Cache | RemoteCache) -> dict[str, Any]:
+def _verify(cache: Cache[Any]) -> dict[str, Any]:
     from ...runtime.progress import progress_bar
     from ...storage.fetching import damaged_objects
     from ...storage.sources import source_change
@@ -61,7 +62,7 @@ def _verify(cache: Cache | RemoteCache) -> dict[str, Any]:
             if files or samples:
                 shown = ", ".join(map(str, samples[:_SHOWN])) + ", ..." * (len(samples) > _SHOWN)
                 names = [*files, *[f"sample{'s' * (len(samples) > 1)} {shown}"] * bool(samples)]
-                refute(folder, cause := f"checksums differ for {' and '.join(names)}")
+                LocalRoot.refute(folder, cause := f"checksums differ for {' and '.join(names)}")
                 raise Damaged(cause, folder)
             change = source_change(folder, manifest, remember=False)
         except CacheError as problem:
