@@ -15,7 +15,7 @@ from .. import __version__
 from ..runtime.hashing import hash_of
 from ..runtime.progress import progress_bar, say
 from ..storage import files
-from ..storage.backends.lmdb_backend import LmdbWriter
+from ..storage.backends import BACKENDS, load_class
 from ..storage.backends.protocol import CHECKSUM, ENTRY_BYTES, Writer
 from ..storage.backends.zarr_fields import Field, common_fields
 from ..storage.backends.zarr_writer import LARGEST_PIECE, Misfit
@@ -38,7 +38,7 @@ from .probing import on_one_thread, recompute, spread
 from .record_reader import RecordReader
 from .reuse import offered_classes
 from .sealing import seal
-from .shards import ShardJob, note_name, read_note, span_of, write_note, zarr_writer
+from .shards import ShardJob, note_name, read_note, span_of, write_note
 
 #: A shard is what an interruption can cost. It is the smallest that any of these asks for.
 _FEWEST_SHARDS = 8
@@ -144,9 +144,7 @@ class DiskBuild:
         return [Field.from_json(entry) for entry in self._job["fields"]]
 
     def _writer(self) -> Writer:
-        if self._backend == "lmdb":
-            return LmdbWriter(self._folder)
-        return zarr_writer(self._job, self._folder)
+        return load_class(BACKENDS[self._backend].writer)(self._folder, self._job)
 
     def _destination(self) -> ShardDestination:
         return FolderDestination(self._folder, self._job["id"])

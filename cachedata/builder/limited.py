@@ -13,6 +13,7 @@ from ..errors import CacheError
 from ..introspect.naming import files_of
 from ..records.layout import Record
 from ..runtime.progress import progress_bar
+from ..storage.backends import BACKENDS
 from ..storage.backends.protocol import ENTRY_BYTES
 from ..storage.disk import DiskStore
 from ..tracing.plan import Plan
@@ -24,8 +25,6 @@ from .options import BuildResult, Skipped
 from .probing import recompute
 from .record_reader import RecordReader, spans_for
 
-#: What a cache takes beside its samples and its recipe: pages or metadata, and the rest of the manifest.
-_OVERHEAD = {"lmdb": 48 << 10, "zarr": 6 << 10}
 #: A source file's line, beside its path.
 _SOURCE_BYTES = 76
 #: Padding grows with the cache.
@@ -55,7 +54,7 @@ class LimitedDiskBuild(DiskBuild):
     def _fill_within(self, limit: int, plan: Plan, workers: int) -> BuildResult:
         planner, options, whole = self._planner, self._options, self._count
         size_of = stored_size(options.compression)
-        room = limit - _OVERHEAD[self._backend] - len(json.dumps(self._recipe(plan)))
+        room = limit - BACKENDS[self._backend].overhead - len(json.dumps(self._recipe(plan)))
         size = estimate(planner, plan, None, ENTRY_BYTES, size_of)
         if not self.has_shards:  # Before measuring, which may take hours. Shards have taken their space.
             budget = self._budget()

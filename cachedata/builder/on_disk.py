@@ -66,7 +66,7 @@ def _build_once(
     tracker: FileTracker,
     search: Search,
 ) -> BuildResult:
-    if options.backend != "zarr":
+    if options.backend in (None, "lmdb"):
         require_lmdb()
     fingerprint.leave_out_scratch()
     # The cut may yet move, but every process that wants this cache starts from the same one.

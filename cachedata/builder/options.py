@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from ..errors import CacheError
 from ..records.layout import Store
 from ..runtime.sizes import parse_bytes
+from ..storage.backends import BACKENDS
 from ..storage.locations import resolve_location
-from ..storage.manifest import BACKENDS, COMPRESSIONS
+from ..storage.manifest import COMPRESSIONS
 from ..storage.urls import Url
 from ..tracing.plan import Plan
 
@@ -61,7 +62,8 @@ class Options:
         cls, backend: Any, path: Any, compression: Any, on_error: Any, num_workers: Any, progress: bool
     ) -> "Options":
         if backend not in (None, "memory", *BACKENDS):
-            raise CacheError(f"There is no backend {backend!r}. Pass 'memory', 'lmdb' or 'zarr'.")
+            *others, last = map(repr, ["memory", *BACKENDS])
+            raise CacheError(f"There is no backend {backend!r}. Pass {', '.join(others)} or {last}.")
         if backend == "memory" and path is not None:
             raise CacheError("The memory backend has no path. Leave one of the two out.")
         if compression not in (None, *COMPRESSIONS):

@@ -22,7 +22,7 @@ def placed(options: Options, executor: Any) -> Options:
         raise CacheError(
             "An executor's workers write to a store. Pass path=, a folder or URL that all share."
         )
-    if options.backend == "lmdb":
+    if options.backend not in (None, "zarr"):
         cause = "A URL holds" if isinstance(root, Url) else "An executor's workers write"
         raise CacheError(f"{cause} only zarr caches. Leave backend out, or pass 'zarr'.")
     if isinstance(root, Url) and root.is_private:

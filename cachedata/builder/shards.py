@@ -11,7 +11,7 @@ from ..introspect.naming import files_of
 from ..records.layout import Record
 from ..storage.backends.protocol import ShardWriter, Writer
 from ..storage.backends.zarr_fields import Field
-from ..storage.backends.zarr_writer import Opener, ZarrWriter
+from ..storage.backends.zarr_writer import field_file, records_file
 from ..storage.files import WORK, write_file
 from ..storage.schema_table import SchemaTable
 from ..tracing.planner import Planner
@@ -43,10 +43,9 @@ def note_name(number: int) -> str:
     return f"{WORK}/{number}.json"
 
 
-def zarr_writer(job: dict[str, Any], folder: Path = Path(), opener: Opener | None = None) -> ZarrWriter:
-    return ZarrWriter(
-        folder, job["shard_size"], list(map(Field.from_json, job["fields"])), job["piece"], opener
-    )
+def files_of_shard(job: dict[str, Any], number: int) -> list[str]:
+    """Return the names of a shard's files in a zarr cache."""
+    return [records_file(number), *(field_file(Field.from_json(entry), number) for entry in job["fields"])]
 
 
 class ShardJob:

@@ -14,9 +14,8 @@ from ..records.extents import BadRow, Extents
 from ..records.layout import ALIGN, RecordBatch
 from ..runtime.platform import limits
 from ..runtime.sizes import LARGEST
-from .backends.lmdb_backend import LmdbReader
+from .backends import BACKENDS, load_class
 from .backends.protocol import CHECKSUM, ENTRY_BYTES, LENGTH, SCHEMA, START, Reader
-from .backends.zarr_reader import ZarrReader
 from .files import MANIFEST
 from .manifest import Manifest
 from .read_ahead import ReadAhead
@@ -34,7 +33,7 @@ class DiskStore:
         self.folder, self.manifest, self.schemas = folder, manifest, schemas
         self.nbytes = manifest.nbytes
         manifest.check_files(folder)
-        self._reader: Reader = (LmdbReader if manifest.backend == "lmdb" else ZarrReader)(folder, manifest)
+        self._reader: Reader = load_class(BACKENDS[manifest.backend].reader)(folder, manifest)
         raw = self._reader.index
         if len(raw) != ENTRY_BYTES * manifest.count or zlib.crc32(raw.data) != manifest.layout.get(
             "checksum"

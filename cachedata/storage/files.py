@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..runtime.platform.files import sync_folder
+from .backends import BACKENDS
 
 MANIFEST = "manifest.json"
 #: Shows that a folder is ours when its manifest is missing or unreadable.
@@ -28,11 +29,11 @@ UNFINISHED = ".partial"
 
 #: The files that a manifest may list.
 STORED_NAME = re.compile(
-    r"cachedata\.txt|sources\.jsonl|data\.mdb|((records|fields)/)?zarr\.json"
-    r"|(index|records/\d+|fields/\w[\w.-]*)/(zarr\.json|c(\.\d+)+)",
-    re.ASCII,
+    "|".join([r"cachedata\.txt|sources\.jsonl", *(backend.files for backend in BACKENDS.values())]), re.ASCII
 )
-OWN_FOLDER = re.compile(r"work|index|(records|fields)(/[^/]+)?")
+OWN_FOLDER = re.compile(
+    "|".join([WORK, *(name for backend in BACKENDS.values() for name in backend.folders)])
+)
 #: The other files that we write.
 AUXILIARY_NAME = re.compile(
     r"manifest\.json|stamps\.bin|stale\.txt|work/(lock|turn|job\.json|\d+\.json|\d+_\w+_\w+\.tmp)"

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import CacheError, Damaged, NewerFormat
 from ..runtime.sizes import LARGEST, format_bytes
+from .backends import BACKENDS
 from .files import MANIFEST, STORED_NAME, write_file
 
 #: What a cache has unless it uses something that came later. It is in every cache's name.
@@ -19,7 +20,6 @@ FORMAT = 1
 NEWEST_FORMAT = 2
 MOST_BYTES = 64 << 20
 MOST_NESTING = 64
-BACKENDS = ("lmdb", "zarr")
 COMPRESSIONS = ("zstd",)
 
 

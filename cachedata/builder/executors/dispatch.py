@@ -25,7 +25,7 @@ from ..fingerprint.recipe import Fingerprint
 from ..options import Options
 from ..probing import on_one_thread
 from ..record_reader import RecordReader
-from ..shards import zarr_writer
+from ..shards import files_of_shard
 from .isolation import Crashed, dismiss, isolated, unpacked
 from .shard_task import SAME_EVERYWHERE, Delivery, ShardTask, at_home, load, write_shard
 
@@ -179,7 +179,7 @@ class Dispatch:
         except Crashed as error:
             return self._again(number, error)
         except Conflict as error:
-            self._destination.clear(zarr_writer(self._job).files_of(number))
+            self._destination.clear(files_of_shard(self._job, number))
             return self._again(number, error)
         if change := first_change(note["sources"]):
             raise CacheError(

@@ -7,12 +7,14 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import ImageFile
 
 from ... import __version__
 from ...errors import CacheError
+from ...storage.backends.zarr_writer import ZarrWriter
 from ...storage.sources import first_change
 from ...tracing.plan import Unsplittable
 from ...tracing.planner import Planner
@@ -21,7 +23,7 @@ from ..fingerprint.recipe import Fingerprint
 from ..options import Options
 from ..probing import probe_these
 from ..record_reader import RecordReader
-from ..shards import ShardJob, zarr_writer
+from ..shards import ShardJob
 from .isolation import isolated
 
 SAME_EVERYWHERE = "Give every worker the same files, code and library versions as this process."
@@ -44,7 +46,7 @@ class Delivery:
     ) -> None:
         self.destination = destination
         self.shards = ShardJob(
-            planner, reader, job, absolute_paths, zarr_writer(job, opener=destination.new_file)
+            planner, reader, job, absolute_paths, ZarrWriter(Path(), job, destination.new_file)
         )
 
     def __call__(self, number: int) -> tuple[dict[str, Any], Any]:

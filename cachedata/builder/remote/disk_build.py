@@ -24,7 +24,7 @@ from ..executors.shard_task import Delivery
 from ..limited import LimitedDiskBuild
 from ..options import BuildResult
 from ..record_reader import RecordReader
-from ..shards import zarr_writer
+from ..shards import files_of_shard
 
 
 class RemoteDiskBuild(LimitedDiskBuild):
@@ -85,8 +85,9 @@ class RemoteDiskBuild(LimitedDiskBuild):
         self._left = self._url.objects()
         if files.MARKER not in self._left or files.MANIFEST in self._left or not super()._take_up(plan):
             return False
-        writer = zarr_writer(self._job)
-        undone = (name for n in self._shards() if n not in self._done for name in writer.files_of(n))
+        undone = (
+            name for n in self._shards() if n not in self._done for name in files_of_shard(self._job, n)
+        )
         self._destination().clear(name for name in undone if name in self._left)
         self._root.begin(self._url)  # The marker's time shows that the build goes on.
         return True

@@ -6,8 +6,9 @@ import warnings
 from dataclasses import replace
 
 from ...errors import CacheError, CacheWarning
+from ...storage.backends import BACKENDS
 from ...storage.locations import resolve_location
-from ...storage.manifest import BACKENDS, COMPRESSIONS
+from ...storage.manifest import COMPRESSIONS
 from ...storage.urls import Url
 from .. import source
 from ..cluster import executor_at

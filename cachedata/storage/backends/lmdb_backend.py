@@ -37,7 +37,7 @@ def require_lmdb() -> Any:
 
 
 class LmdbWriter:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, job: dict[str, Any]) -> None:
         self._folder, self._file = folder, folder / _DATA
 
     def create(self) -> None:

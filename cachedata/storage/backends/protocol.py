@@ -36,7 +36,7 @@ class ShardWriter(Protocol):
 
 
 class Writer(Protocol):
-    """Any process may write any shard, in any order, and more than once."""
+    """A writer, made from the folder and the job. Any process may write any shard, in any order, or twice."""
 
     def create(self) -> None: ...
 
@@ -56,7 +56,7 @@ class Fetched(NamedTuple):
 
 
 class Reader(Protocol):
-    """Its constructor raises Damaged if the manifest's layout does not fit the files."""
+    """A reader, made from the folder and the manifest. That raises Damaged if they do not fit together."""
 
     @property
     def index(self) -> np.ndarray:

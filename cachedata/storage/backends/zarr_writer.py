@@ -68,20 +68,11 @@ def field_file(field: Field, shard: int) -> str:
 class ZarrWriter:
     """With compression, records are packed in pieces of `piece` bytes, and fields sample by sample."""
 
-    def __init__(
-        self,
-        folder: Path,
-        shard_size: int,
-        fields: list[Field],
-        piece: int | None,
-        opener: Opener | None = None,
-    ) -> None:
+    def __init__(self, folder: Path, job: dict[str, Any], opener: Opener | None = None) -> None:
         """With an `opener`, the shards go to that, and only the rest to the folder."""
-        self.folder, self.shard_size, self.fields, self.piece = folder, shard_size, fields, piece
+        self.folder, self.shard_size, self.piece = folder, job["shard_size"], job["piece"]
+        self.fields = [Field.from_json(entry) for entry in job["fields"]]
         self.opener = opener or partial(NewFile, folder)
-
-    def files_of(self, shard: int) -> list[str]:
-        return [records_file(shard), *(field_file(field, shard) for field in self.fields)]
 
     def create(self) -> None:
         """Shards need nothing in place."""
