@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..errors import CacheError
+from ..runtime.log import ignoring_errors
 from ..runtime.machine import DISK_SHARE
 from ..runtime.platform import limits
 from ..runtime.sizes import format_bytes
@@ -36,27 +36,26 @@ class Budget:
 
     def require(self, nbytes: float, count: int, max_bytes: int | None = None) -> None:
         """`nbytes` is the expected size of all `count` samples."""
-        if nbytes > self.limit and (max_bytes is None or max_bytes > self.limit):
-            scaled = [
-                f"pass short_side={side}, which stores the images downscaled, in about "
-                f"{format_bytes(size * count)}{' (still too much)' * (size * count > self.limit)}"
-                for side, size in filter(None, [self.smaller()])
-            ]
-            allowed = f"max_bytes allows {format_bytes(max_bytes)}, " if max_bytes else ""
-            options = (
-                f'pass max_bytes="{format_bytes(0.9 * self.limit)}", which caches what fits and computes the '
-                "rest in each epoch, with the same results",
-                *scaled,
-                "put a Resize before the first random step, so that smaller images are stored",
-                f"cache a Subset of up to about {int(count * self.limit / nbytes):,} samples",
-                *self._options,
-                "or pass the dataset to the loader without CachedDataset.",
-            )
-            raise CacheError(
-                f"The cache would take about {format_bytes(nbytes)} ({count:,} samples of "
-                f"{format_bytes(nbytes / count)}), {allowed}and only {self._free}. You can:\n  - "
-                + ";\n  - ".join(options)
-            )
+        if nbytes <= self.limit or (max_bytes is not None and max_bytes <= self.limit):
+            return
+        options = [
+            f'pass max_bytes="{format_bytes(0.9 * self.limit)}", which caches what fits and computes the '
+            "rest in each epoch, with the same results",
+            "put a Resize before the first random step, so that smaller images are stored",
+            f"cache a Subset of up to about {int(count * self.limit / nbytes):,} samples",
+            *self._options,
+            "or pass the dataset to the loader without CachedDataset.",
+        ]
+        if smaller := self.smaller():
+            side, total = smaller[0], smaller[1] * count
+            about = format_bytes(total) + (" (still too much)" if total > self.limit else "")
+            options.insert(1, f"pass short_side={side}, which stores the images downscaled, in about {about}")
+        allowed = f"max_bytes allows {format_bytes(max_bytes)}, " if max_bytes else ""
+        raise CacheError(
+            f"The cache would take about {format_bytes(nbytes)} ({count:,} samples of "
+            f"{format_bytes(nbytes / count)}), {allowed}and only {self._free}. You can:\n  - "
+            + ";\n  - ".join(options)
+        )
 
 
 class MemoryBudget(Budget):
@@ -94,30 +93,34 @@ def estimate(
         capture = Capture(planner.sites, plan, planner.monitor, careful=True)
         with planner.monitor.fork_rng(0):
             for index in spread(count, _ESTIMATED_FROM):  # A few probes are not enough.
-                with suppress(Exception):  # The build reports these.
+                with ignoring_errors("estimating the cache's size"):  # The build reports these.
                     sizes.append(size_of(capture.record(index, planner.files).data))
     return float(np.mean(sizes)) + extra
 
 
 def stored_size(compression: str | None) -> Callable[[bytes], int]:
     """About what a record takes on disk."""
-    codec: Any = zstd() if compression else None
+    if not compression:
+        return len
+    codec = zstd()
 
     def packed(data: bytes) -> int:
         pieces = (data[start : start + LARGEST_PIECE] for start in range(0, len(data), LARGEST_PIECE))
         return sum(min(len(codec.encode(piece)), len(piece)) + _PIECE_BYTES for piece in pieces)
 
-    return packed if codec else len
+    return packed
 
 
 def smaller(
     planner: Planner, plan: Plan, extra: int, size_of: Callable[[bytes], int]
 ) -> tuple[int, float] | None:
     """The largest of the usual sides that saves a tenth. Downscaled sizes vary little, so the probes do."""
+    if sized_already(plan):
+        return None
     records = planner.records.values()
     before = sum(size_of(record.data) for record in records)
     with suppress(Unscalable):
-        for side in () if sized_already(plan) else _SHORT_SIDES:
+        for side in _SHORT_SIDES:
             if (after := sum(size_of(downscaled(r, plan, side).data) for r in records)) < 0.9 * before:
                 return side, after / len(records) + extra
     return None

@@ -3,7 +3,7 @@
 import pickle
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ..introspect.randomness import forgetting_new_generators
 from ..records.layout import Record, Schema
 from ..runtime import machine
+from ..runtime.log import ignoring_errors
 from ..runtime.processes import can_fork
 from ..tracing.capture import KEEPS_RESULTS
 from ..tracing.placeholder import ResultUsed
@@ -76,11 +77,10 @@ class Pace(NamedTuple):
 
     @classmethod
     def of(cls, planner: Planner) -> "Pace":
-        try:
+        with ignoring_errors("pickling the probes' schemas"):
             pickle.dumps([record.schema for record in planner.records.values()])
-        except Exception:
-            return cls(planner.seconds_per_record, False)
-        return cls(planner.seconds_per_record, True)
+            return cls(planner.seconds_per_record, True)
+        return cls(planner.seconds_per_record, False)
 
     def workers(self, count: int, asked: int | None) -> int:
         if not self.portable or not can_fork():
@@ -97,7 +97,7 @@ def _scouted(planner: Planner, plan: Plan, skip: bool) -> Plan:
     with planner.monitor.fork_rng(0):
         records = zip(reading.records(indices, planner.files), indices, strict=True)
         seen = {calls_of(record.schema): index for record, index in records if isinstance(record, Record)}
-    for calls in sorted(seen.keys() - {calls_of(record.schema) for record in planner.records.values()}):
+    for calls in sorted(seen.keys() - probed_calls(planner)):
         planner.probe(seen[calls])
     return planner.plan()
 
@@ -111,10 +111,9 @@ def first_difference(planner: Planner, built: BuildResult) -> int | None:
             continue
         if (stored := stored_record(built.store, index - before)) == record:
             continue
-        with suppress(Exception):
-            if recompute(planner, built.plan, index) == record and stored == on_one_thread(
-                planner, built.plan, index
-            ):
+        with ignoring_errors("reading a probe again"):
+            repeats = recompute(planner, built.plan, index) == record
+            if repeats and stored == on_one_thread(planner, built.plan, index):
                 continue
         return index
     return None
@@ -125,10 +124,8 @@ def _audit(planner: Planner, built: BuildResult) -> BuildResult:
     plan, store = built.plan, built.store
     if not plan.freezes_randomness and (index := first_difference(planner, built)) is not None:
         raise PlanViolation(None, f"sample {index} differs from one read to the next")
-    proved = {calls_of(record.schema) for record in planner.records.values()}
-    unproved = {
-        calls_of(schema): n for n, schema in enumerate(store.schemas) if calls_of(schema) not in proved
-    }
+    proved = probed_calls(planner)
+    unproved = {calls: n for n, calls in enumerate(map(calls_of, store.schemas)) if calls not in proved}
     if not unproved:
         return built
     origins = origins_of(planner, built)
@@ -150,3 +147,7 @@ def origins_of(planner: Planner, built: BuildResult) -> np.ndarray:
 def calls_of(schema: Schema) -> tuple[int, ...]:
     """The sites whose calls a record defers."""
     return tuple(call.meta for call in schema.children[:-1])
+
+
+def probed_calls(planner: Planner) -> set[tuple[int, ...]]:
+    return {calls_of(record.schema) for record in planner.records.values()}

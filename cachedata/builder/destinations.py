@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol
 
 from ..errors import CacheError
 from ..storage import files
@@ -13,26 +12,31 @@ from ..storage.urls import Url
 from .shards import read_note
 
 
-class ShardDestination(Protocol):
+class ShardDestination:
+    """The worker calls `check`, `new_file`, `receipt` and `withdraw`, and the driver calls the others."""
+
     def check(self) -> None:
-        """On the worker. Raises CacheError unless it sees this very build there."""
+        """Raise CacheError unless this very build can be seen there."""
+        raise NotImplementedError
 
-    def new_file(self, name: str, checked: bool) -> Sink: ...
+    def new_file(self, name: str, checked: bool) -> Sink:
+        raise NotImplementedError
 
-    def receipt(self) -> Any:
-        """On the worker, for the files that it has committed since the last one."""
+    def receipt(self) -> dict[str, str]:
+        """Return the temporary name of each file that was committed since the last call, if it has one."""
+        return {}
 
     def withdraw(self, names: Iterable[str]) -> None:
-        """On the worker. Removes the files that it has just written, if the build was given up meanwhile."""
+        """Remove the files that were just written, if the build was given up meanwhile."""
 
-    def accept(self, receipt: Any) -> None:
-        """On the driver, once for each shard."""
+    def accept(self, receipt: dict[str, str]) -> None:
+        """Give a shard's files their final names. It is called once for each shard."""
 
     def clear(self, names: Iterable[str]) -> None:
-        """On the driver, for the files of a shard that has not been accepted."""
+        """Remove what lies under the final names of a shard that has not been accepted."""
 
 
-class FolderDestination:
+class FolderDestination(ShardDestination):
     """Files keep their temporary names, and the driver, who has the lock, renames those that it accepts."""
 
     def __init__(self, folder: Path, job_id: str) -> None:
@@ -55,18 +59,12 @@ class FolderDestination:
         written, self._files = self._files, []
         return {file.name: file.held for file in written if file.held}
 
-    def withdraw(self, names: Iterable[str]) -> None:
-        """They went with the folder."""
-
     def accept(self, receipt: dict[str, str]) -> None:
         for name, held in receipt.items():
             files.put_in_place(self._folder, self._folder / files.WORK / held, name)
 
-    def clear(self, names: Iterable[str]) -> None:
-        """No worker writes under those names."""
 
-
-class UrlDestination:
+class UrlDestination(ShardDestination):
     """The folder belongs to one attempt of one builder, and an object in it is never written over."""
 
     def __init__(self, folder: Url) -> None:
@@ -82,15 +80,9 @@ class UrlDestination:
     def new_file(self, name: str, checked: bool) -> Sink:
         return _Upload(self._folder, name)
 
-    def receipt(self) -> None:
-        """The objects are in place."""
-
     def withdraw(self, names: Iterable[str]) -> None:
         if not is_marked(self._folder):  # Without the marker, `prune` could not tell that they are ours.
             self.clear(names)
-
-    def accept(self, receipt: None) -> None:
-        """The objects are in place."""
 
     def clear(self, names: Iterable[str]) -> None:
         for name in names:

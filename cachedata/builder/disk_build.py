@@ -5,7 +5,7 @@ import os
 import time
 import zlib
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import __version__
 from ..runtime.hashing import hash_of
+from ..runtime.log import ignoring_errors
 from ..runtime.progress import progress_bar, say
 from ..storage import files
 from ..storage.backends import BACKENDS, load_class
@@ -38,7 +39,7 @@ from .probing import on_one_thread, recompute, spread
 from .record_reader import RecordReader
 from .reuse import offered_classes
 from .sealing import seal
-from .shards import ShardJob, note_name, read_note, span_of, write_note
+from .shards import Job, ShardJob, note_name, read_note, shard_note, shards_of, span_of, write_note
 
 #: A shard is what an interruption can cost. It is the smallest that any of these asks for.
 _FEWEST_SHARDS = 8
@@ -60,7 +61,7 @@ class DiskBuild:
         self._backend = options.backend or "lmdb"
         self._count = len(planner.sites.dataset)
         job = read_note(folder, files.JOB)
-        self._job: dict[str, Any] = job if job and job.get("release") == [FORMAT, __version__] else {}
+        self._job: Job = job if job and job.get("release") == [FORMAT, __version__] else {}
         self._done: set[int] = set()
         self._inherited = bool(self._job)
         #: The hash of the source files, once all shards are there.
@@ -99,7 +100,9 @@ class DiskBuild:
                 self._write_shards(plan, workers)
                 return self._seal(plan)
             except Misfit as misfit:  # A field's size varies after all, so it cannot be an ordinary array.
-                fields = [field for field in self._fields() if field in misfit.args[0]]
+                fields = [
+                    field for field in map(Field.from_json, self._job["fields"]) if field in misfit.args[0]
+                ]
                 shard_size = self._job["shard_size"]
                 self.discard()
                 self._start(plan, recipe, shard_size, fields)
@@ -116,32 +119,23 @@ class DiskBuild:
         """The whole manifest, and the cache's name."""
         assert isinstance(built.store, DiskStore)
         manifest, planner = built.store.manifest, self._planner
-        frozen = built.plan.freezes_randomness
-        repeatable = not frozen or first_difference(planner, built) is None
+        repeatable = not built.plan.freezes_randomness or first_difference(planner, built) is None
         recipe = self._recipe(built.plan)
         manifest.recipe = {**recipe, "repeatable": repeatable}
         manifest.hints = planner.hints(planner.witnesses())
         manifest.replaces = replaces
         skipped = [entry.index for entry in built.skipped]
-        return manifest, hash_of(
-            [FORMAT, recipe, self._backend, manifest.compression, self._sources, skipped]
-        )
+        name = hash_of([FORMAT, recipe, self._backend, manifest.compression, self._sources, skipped])
+        return manifest, name
 
     def publish(self, built: BuildResult, replaces: list[str]) -> BuildResult:
         manifest, name = self._complete(built, replaces)
-        return self._opened(built, self._local.publish(self._folder, manifest, name).folder, manifest)
-
-    def _opened(self, built: BuildResult, folder: Path, manifest: Manifest) -> BuildResult:
-        return built._replace(store=DiskStore(folder, manifest, self._schemas(folder, manifest)))
+        cache = self._local.publish(self._folder, manifest, name)
+        return built._replace(store=self._store(cache.folder, manifest))
 
     def _recipe(self, plan: Plan) -> dict[str, Any]:
-        return {
-            "parts": self._fingerprint.parts(plan, self._planner.wary),
-            "cuts": self._fingerprint.cuts(plan),
-        }
-
-    def _fields(self) -> list[Field]:
-        return [Field.from_json(entry) for entry in self._job["fields"]]
+        fingerprint = self._fingerprint
+        return {"parts": fingerprint.parts(plan, self._planner.wary), "cuts": fingerprint.cuts(plan)}
 
     def _writer(self) -> Writer:
         return load_class(BACKENDS[self._backend].writer)(self._folder, self._job)
@@ -153,21 +147,10 @@ class DiskBuild:
         return DiskBudget(self._folder.parent)
 
     def _has_files(self, listing: files.Listing) -> bool:
-        paths = ((self._folder / name, size) for name, (size, _) in listing.items())
-        return all(path.is_file() and path.stat().st_size == size for path, size in paths)
-
-    def _shards(self) -> range:
-        return range(-(-self._count // self._job["shard_size"]))
-
-    def _span(self, number: int) -> range:
-        return span_of(number, self._job["shard_size"], self._count)
+        return all(files.has_size(self._folder / name, size) for name, (size, _) in listing.items())
 
     def _finished(self) -> int:
-        return sum(len(self._span(number)) for number in self._done)
-
-    def _note(self, number: int) -> dict[str, Any] | None:
-        note = read_note(self._folder, note_name(number))
-        return note if note and note["job"] == self._job["id"] else None
+        return sum(len(span_of(self._job, number)) for number in self._done)
 
     def _take_up(self, plan: Plan) -> bool:
         """Finds the finished shards. False if the source has changed since: any of them may then be stale."""
@@ -176,14 +159,15 @@ class DiskBuild:
             return False
         self._done = set()
         firsts: list[tuple[int, int]] = []
-        for number in self._shards():
-            if (note := self._note(number)) is None or (note["skipped"] and not self._options.skip):
+        for number in shards_of(self._job):
+            note = shard_note(self._folder, self._job, number)
+            if note is None or (note["skipped"] and not self._options.skip):
                 continue
             if first_change(note["sources"]):
                 return False
             if self._has_files(note["files"]):
                 self._done.add(number)
-                stored = sorted(set(self._span(number)) - {entry[0] for entry in note["skipped"]})
+                stored = sorted(set(span_of(self._job, number)) - {entry[0] for entry in note["skipped"]})
                 firsts += zip(stored[:1], note["index"][CHECKSUM], strict=False)
         if plan.freezes_randomness:
             return True
@@ -191,7 +175,7 @@ class DiskBuild:
 
     def _still_gives(self, plan: Plan, index: int, checksum: int) -> bool:
         for make in (recompute, on_one_thread):
-            with suppress(Exception):
+            with ignoring_errors("rechecking a finished shard"):
                 if (record := make(self._planner, plan, index)) and zlib.crc32(record.data) == checksum:
                     return True
         return False
@@ -240,7 +224,7 @@ class DiskBuild:
         write_note(self._folder, files.JOB, self._job)
 
     def _write_shards(self, plan: Plan, workers: int) -> None:
-        todo = [number for number in self._shards() if number not in self._done]
+        todo = [number for number in shards_of(self._job) if number not in self._done]
         if self._options.executor is None or not todo:
             reader = RecordReader(self._planner, plan, min(workers, len(todo)), self._options.skip)
             write = self._shard_writer(reader)
@@ -252,7 +236,7 @@ class DiskBuild:
             written = dispatch.run(todo, self._keep_note)
         with progress_bar(self._count, self._options.progress, self._finished()) as bar, closing(written):
             for number in written:
-                bar.update(len(self._span(number)))
+                bar.update(len(span_of(self._job, number)))
 
     def _shard_writer(self, reader: RecordReader) -> Callable[[int], dict[str, Any]]:
         """Return a function that writes a shard on this machine, and returns its note."""
@@ -264,14 +248,13 @@ class DiskBuild:
 
     def _seal(self, plan: Plan) -> BuildResult:
         """A store that can be audited. Only the manifest is left to write."""
-        dataset, notes = self._planner.sites.dataset, map(self._note, self._shards())
-        manifest, self._sources = seal(
-            self._folder, self._job, notes, self._writer(), dataset, plan, self._count
-        )
+        dataset = self._planner.sites.dataset
+        manifest, self._sources = seal(self._folder, self._job, self._writer(), dataset, plan)
         return BuildResult(plan, self._unpublished(manifest), manifest.skipped)
 
     def _unpublished(self, manifest: Manifest) -> DiskStore:
-        return DiskStore(self._folder, manifest, self._schemas(self._folder, manifest))
+        return self._store(self._folder, manifest)
 
-    def _schemas(self, folder: Path, manifest: Manifest) -> StoredSchemas:
-        return StoredSchemas(folder, manifest, offered_classes(self._planner, self._fingerprint))
+    def _store(self, folder: Path, manifest: Manifest) -> DiskStore:
+        classes = offered_classes(self._planner, self._fingerprint)
+        return DiskStore(folder, manifest, StoredSchemas(folder, manifest, classes))

@@ -1,24 +1,171 @@
-"""Builds a cache in memory."""
+"""Builds a cache in memory, once for all ranks of a machine: the first builds it, and the others map it."""
 
-from functools import partial
+import gc
+import os
+import pickle
+import random
+import time
+import weakref
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache, partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..runtime import machine
-from ..runtime.log import ignoring_errors
-from ..runtime.platform import rendezvous
+from ..runtime.hashing import hash_of
+from ..runtime.log import ignoring_errors, log_ignored
+from ..runtime.platform import limits
+from ..runtime.platform.files import anonymous_file, reopen, write_at
+from ..runtime.platform.rendezvous import IS_AVAILABLE, Host, claim, meet, run_id
+from ..runtime.progress import say
+from ..storage.memory import MemoryStore
+from ..storage.sources import Stamp, stamp_of
+from ..tracing.plan import Plan
 from ..tracing.planner import Planner
-from .build import build
+from .build import build, origins_of
 from .fingerprint.recipe import Fingerprint
-from .memory_build import fill_memory
-from .options import BuildResult, Options
-from .sharing import build_shared
+from .memory_fill import Stamps, fill_memory
+from .options import BuildResult, Options, Skipped
+from .probing import on_one_thread, probe, probe_these, recompute, stored_record
+from .reuse import MOST_READS, RECHECK_SECONDS
+
+#: Builds longer than this, in seconds, borrow the cores of the ranks that wait.
+_LONG = 1.0
+#: Wrapping a dataset again builds it again, as in one process. So each living store has a name of its own.
+_stores: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+class _Offer(NamedTuple):
+    """What a rank needs to take over a store, and to tell that it is the one that it would have built."""
+
+    details: tuple[Any, ...]
+    skipped: list[Skipped]
+    hints: dict[str, Any]
+    recipe: str
+    sources: dict[str, Stamp]
+    end: int | None
 
 
 def build_in_memory(planner: Planner, options: Options) -> BuildResult:
     """Raises CacheError if a sample fails or the cache will not fit."""
-    if rendezvous.IS_AVAILABLE and machine.may_have_neighbours():
+    if IS_AVAILABLE and machine.may_have_neighbours():
         fingerprint = None
         with ignoring_errors("fingerprinting the dataset"):  # Then nothing shows that ranks have the same.
             fingerprint = Fingerprint(planner.sites)
         if fingerprint:
-            return build_shared(planner, options, fingerprint)
+            return _build_shared(planner, options, fingerprint)
     return build(planner, options, partial(fill_memory, planner, options, None))
+
+
+def _build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -> BuildResult:
+    """Build the cache for all ranks, or take over another's. A rank that is in doubt builds its own."""
+    stamps = Stamps(absolute=fingerprint.is_folder)
+    with planner.watching(stamps):
+        name = _store_name(planner, options, fingerprint)
+        met = meet(
+            name, cache(partial(say, "waiting for another rank on this machine that is building the cache"))
+        )
+        built = None
+        if isinstance(met, Host):
+            built = _build_for_all(planner, options, fingerprint, stamps, met)
+        elif met and not (built := _taken_over(planner, options, fingerprint, *met)):
+            say("another rank's cache does not match what this one reads, so it builds its own")
+    built = built or build(planner, options, partial(fill_memory, planner, options, None))
+    _stores[name] = built.store
+    return built
+
+
+def _store_name(planner: Planner, options: Options, fingerprint: Fingerprint) -> str:
+    probe(planner, options.skip)
+    plan = planner.plan()
+    with ignoring_errors("finding the dataset's scratch attributes"):  # The recipe only matches less often.
+        fingerprint.leave_out_scratch()
+    wanted = hash_of([run_id(), options.skip, options.max_bytes, _recipe(planner, fingerprint, plan)])
+    if any(name.startswith(wanted) for name in _stores):
+        gc.collect()  # Ranks must agree on which stores live, whenever their collectors last ran.
+    return next(name for name in (f"{wanted}-{n}" for n in count(1)) if name not in _stores)
+
+
+def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
+    cuts = [(site, cut.at, cut.joint, bool(cut.live)) for site, cut in sorted(plan.items())]
+    return hash_of([fingerprint.parts(plan, planner.wary), cuts, planner.sites.short_side])
+
+
+def _build_for_all(
+    planner: Planner, options: Options, fingerprint: Fingerprint, stamps: Stamps, host: Host
+) -> BuildResult:
+    with ExitStack() as unless_served:
+        unless_served.callback(host.close)
+        for file in fingerprint.files(planner.unproved_plan(), planner.wary):
+            stamps.note(file)
+        with ExitStack() as building:
+            long = planner.seconds_per_record * len(planner.sites.dataset) > _LONG
+            # Ranks with different datasets build side by side, and only one of them may take all cores.
+            if long and options.num_workers is None and (cores := claim(hash_of([run_id(), "cores"]))):
+                building.callback(cores.close)
+                options = replace(options, num_workers=limits.all_cores())
+            built = build(planner, options, partial(fill_memory, planner, options, stamps))
+        store = built.store
+        assert isinstance(store, MemoryStore)
+        recipe = _recipe(planner, fingerprint, built.plan)
+        hints = planner.hints(planner.probes)
+        offer = _Offer(store.details, built.skipped, hints, recipe, stamps.found(), built.end)
+        try:
+            message = pickle.dumps(offer)
+        except Exception:  # The samples have a local class.
+            log_ignored("offering the cache to other ranks")
+            return built
+        with anonymous_file("cachedata-offer") as note:
+            write_at(note.fileno(), message, 0)
+            host.serve([os.dup(store.fileno()), os.dup(note.fileno())])
+        weakref.finalize(store, host.close)
+        unless_served.pop_all()
+        return built
+
+
+def _taken_over(
+    planner: Planner, options: Options, fingerprint: Fingerprint, data: int, note: int
+) -> BuildResult | None:
+    with ExitStack() as files:
+        files.callback(os.close, data)
+        files.callback(os.close, note)
+        try:
+            # Opened anew, since all guests share the position of the descriptor that they were sent.
+            with reopen(note) as file:
+                offer: _Offer = pickle.load(file)
+        except Exception:  # The samples have a class that this rank lacks.
+            log_ignored("reading another rank's offer")
+            return None
+        store = MemoryStore(os.dup(data), *offer.details)
+    planner.adopt(offer.hints)
+    probe_these(planner, offer.hints["probes"], options.skip)
+    built = BuildResult(planner.plan(), store, offer.skipped, end=offer.end)
+    if _recipe(planner, fingerprint, built.plan) != offer.recipe:
+        return None
+    if any(stamp_of(path) != stamp for path, stamp in offer.sources.items()):
+        return None
+    frozen = built.plan.freezes_randomness
+    return built if frozen or _reads_the_same(planner, built) else None
+
+
+def _reads_the_same(planner: Planner, built: BuildResult) -> bool:
+    """A dataset may ask which rank it is on, and no fingerprint shows that."""
+    origins = origins_of(planner, built)
+    places = np.flatnonzero(np.isin(origins, planner.probes)).tolist()
+    if len(places) != sum(map(built.covers, planner.probes)):
+        return False
+    others = random.Random(machine.rank()).sample(range(len(origins)), min(len(origins), MOST_READS))
+    deadline = time.perf_counter() + RECHECK_SECONDS
+    for place in dict.fromkeys(places + others):
+        index, stored = int(origins[place]), stored_record(built.store, place)
+        if index not in planner.records and time.perf_counter() > deadline:
+            break
+        record = planner.records.get(index)
+        with ignoring_errors("rechecking another rank's cache"):  # Its own build will report that.
+            record = record or recompute(planner, built.plan, index)
+        if stored != record and stored != on_one_thread(planner, built.plan, index):
+            return False
+    return True

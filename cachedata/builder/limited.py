@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import CacheError
 from ..introspect.naming import files_of
 from ..records.layout import Record
+from ..runtime.log import ignoring_errors
 from ..runtime.progress import progress_bar
 from ..storage.backends import BACKENDS
 from ..storage.backends.protocol import ENTRY_BYTES
@@ -73,7 +74,7 @@ class LimitedDiskBuild(DiskBuild):
             for entry in beyond:  # So that a repair is noticed.
                 for file in files_of(planner.sites.dataset, entry.index):
                     self._tracker.note(file)
-                with suppress(Exception):
+                with ignoring_errors("reading a skipped sample again"):
                     recompute(planner, plan, entry.index)
             built = super().fill(plan, workers)
             assert isinstance(built.store, DiskStore)
@@ -91,10 +92,9 @@ class LimitedDiskBuild(DiskBuild):
         """How many samples to store, how many go in a shard, and the bytes that they take."""
         workers, files_each, empty = self._writers(workers), 1 + len(self._common_fields), self._empty_row
         for count in range(int(np.searchsorted(totals, room, "right")), 0, -1):
-            resumed = self._job.get("count") == count
-            rows = (
-                self._job["shard_size"] if resumed else super()._shard_size(count, size, workers, files_each)
-            )
+            rows = super()._shard_size(count, size, workers, files_each)
+            if self._job.get("count") == count:  # The interrupted build had settled on this count.
+                rows = self._job["shard_size"]
             # Zarr's last chunk is as large as the others.
             if (nbytes := totals[count - 1] + -count % rows * empty) <= room:
                 return count, rows, int(nbytes)

@@ -15,7 +15,7 @@ from ..runtime.platform import forks
 from ..tracing.downscale import Unscalable
 from ..tracing.planner import Planner
 from ..tracing.sites import Sites
-from .build import Pace, calls_of
+from .build import Pace, calls_of, probed_calls
 from .options import BuildResult, Options
 from .record_reader import PlanViolation, RecordReader
 
@@ -64,7 +64,7 @@ class OnDemandRecords:
         self._pace, self._asked = Pace.of(planner), num_workers
         #: For each skipped sample, how many that are kept come before it.
         self._gaps = np.array([entry.index - n for n, entry in enumerate(built.skipped)], np.int64)
-        self._proved = {calls_of(record.schema): True for record in planner.records.values()}
+        self._proved = dict.fromkeys(probed_calls(planner), True)
         self._reading: RecordReader | None = None
 
     def workers(self, count: int) -> int:
@@ -124,21 +124,18 @@ class OnDemandRecords:
         return self._proved[calls]
 
     def _warning(self, index: int, cause: str) -> str:
+        size = ", at full size" if self.sites.short_side else ""
         return (
             f"{name_sample(self.sites.dataset, index)} is beyond max_bytes, and does what the build did not "
-            f"see: {cause}. Such samples run as written{', at full size' * bool(self.sites.short_side)}, so "
+            f"see: {cause}. Such samples run as written{size}, so "
             "nothing is frozen, but their draws differ from those under a larger budget. "
             "If a step is random, mark it stochastic()."
         )
 
     def __getstate__(self) -> dict[str, Any]:
         """Sites and generators are known by their identity, so a copy of the dataset finds them anew."""
-        return {
-            **vars(self),
-            "sites": (self.sites.dataset, self.sites.choice),
-            "monitor": None,
-            "_reading": None,
-        }
+        sites = self.sites.dataset, self.sites.choice
+        return {**vars(self), "sites": sites, "monitor": None, "_reading": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

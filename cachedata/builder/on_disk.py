@@ -42,9 +42,8 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
         raise not_a_root(root)
     fingerprint = Fingerprint(planner.sites)
     local = root if isinstance(root, Path) else resolve_root(None)
-    if fingerprint.is_folder and local.resolve().is_relative_to(
-        source := Path(without_added_transform(planner.sites.dataset).root).resolve()
-    ):
+    source = fingerprint.is_folder and Path(without_added_transform(planner.sites.dataset).root).resolve()
+    if source and local.resolve().is_relative_to(source):
         raise CacheError(
             f"path is inside {source}, where a cache would become a class. Pass a folder outside it."
         )
@@ -71,15 +70,16 @@ def _build_once(
     fingerprint.leave_out_scratch()
     # The cut may yet move, but every process that wants this cache starts from the same one.
     recipe = fingerprint.parts(search.plan, planner.wary), fingerprint.cuts(search.plan)
-    url = [str(options.root)] * isinstance(options.root, Url)
-    budget = [options.max_bytes] * (options.max_bytes is not None)
-    name = hash_of([recipe, options.backend or "lmdb", options.compression, *url, *budget])
-    folder = root / (name + UNFINISHED)
+    key: list[object] = [recipe, options.backend or "lmdb", options.compression]
+    if is_remote := isinstance(options.root, Url):
+        key.append(str(options.root))
+    if options.max_bytes is not None:
+        key.append(options.max_bytes)
+    folder = root / (hash_of(key) + UNFINISHED)
+    build_class = RemoteDiskBuild if is_remote else LimitedDiskBuild
     try:
         with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
-            staging = (RemoteDiskBuild if url else LimitedDiskBuild)(
-                folder, planner, fingerprint, tracker, options
-            )
+            staging = build_class(folder, planner, fingerprint, tracker, options)
             try:
                 if found := search.find():
                     staging.abandon()
@@ -89,9 +89,8 @@ def _build_once(
                 if hints := staging.hints:
                     planner.adopt(hints)
                     probe_these(planner, hints["probes"], options.skip)
-                return staging.publish(
-                    build(planner, options, staging.fill, staging.discard), search.replaced
-                )
+                built = build(planner, options, staging.fill, staging.discard)
+                return staging.publish(built, search.replaced)
             except BaseException as error:
                 with suppress(OSError, CacheError):
                     if isinstance(error, Unsplittable) or not staging.has_shards:

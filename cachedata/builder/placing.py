@@ -14,9 +14,8 @@ def placed(options: Options, executor: Any) -> Options:
     if executor is None and not isinstance(root, Url):
         return options
     if executor is not None and not isinstance(executor, Executor):
-        fix = (
-            "client.get_executor()" if hasattr(executor, "get_executor") else "a concurrent.futures.Executor"
-        )
+        is_client = hasattr(executor, "get_executor")
+        fix = "client.get_executor()" if is_client else "a concurrent.futures.Executor"
         raise CacheError(f"executor is a {type(executor).__name__}. Pass {fix}.")
     if root is None:
         raise CacheError(

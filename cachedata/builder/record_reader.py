@@ -15,6 +15,7 @@ from ..introspect.values import digest
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..runtime import rng
+from ..runtime.log import ignoring_errors
 from ..runtime.platform.forks import end_with_parent
 from ..runtime.processes import Failure, Workers, WorkersLost
 from ..tracing.capture import Capture, CutFails
@@ -129,12 +130,10 @@ class RecordReader:
 
     def _loads(self, index: int) -> bool:
         """Whether it was only our stand-in, or bad luck, that made it fail."""
-        with self._monitor.fork_rng(index):
-            try:
-                digest(self._sites.read(index, None))
-            except Exception:
-                return False
-        return True
+        with self._monitor.fork_rng(index), ignoring_errors("reading a failed sample without proxies"):
+            digest(self._sites.read(index, None))
+            return True
+        return False
 
     def _first_to_draw(self, span: Sequence[int]) -> int | None:
         for index in span:

@@ -13,6 +13,7 @@ from ..errors import Damaged
 from ..introspect.naming import name_sample, sample_error
 from ..records.encode import Unstorable
 from ..records.layout import Record, Schema
+from ..runtime.log import log_ignored
 from ..storage.disk import DiskStore
 from ..storage.local import LocalRoot, refutation
 from ..storage.manifest import Manifest
@@ -114,15 +115,16 @@ class Search:
         ):
             names.append("max_bytes")
         unread = rest is not None and rest["skipped"] is None
-        return names + ["on_error"] * bool(unread if options.skip else manifest.all_skipped)
+        if unread if options.skip else manifest.all_skipped:
+            names.append("on_error")
+        return names
 
     def _changes(self, manifest: Manifest) -> list[str]:
         labels = self._fingerprint.differences(manifest.recipe["parts"])
         changes: list[str] = []
         for label in labels:  # A part that is gone takes all below it along.
-            if not any(
-                label.startswith(c) and not label[len(c)].isalnum() for c in changes[-1:] if c != label
-            ):
+            last = changes[-1] if changes else label
+            if last == label or not label.startswith(last) or label[len(last)].isalnum():
                 changes.append(label)
         changes = [_short(label) for label in changes]
         if not changes:
@@ -156,9 +158,8 @@ class Search:
         if manifest.recipe["repeatable"]:
             self._recheck(store)
         skipped = list(map(Skipped._make, manifest.all_skipped))
-        return BuildResult(
-            self.plan, store, skipped, found=True, end=manifest.count if manifest.partial else None
-        )
+        end = manifest.count if manifest.partial else None
+        return BuildResult(self.plan, store, skipped, found=True, end=end)
 
     def _adapter(self, manifest: Manifest) -> Callable[[Schema], Schema] | None:
         """For a cache that was built with live steps where there now are none, or the other way round."""
@@ -194,6 +195,7 @@ class Search:
             except (CutFails, Unstorable):
                 raise self._refute(store, index) from None
             except Exception as error:
+                log_ignored("rechecking a cache")
                 if index in skipped:
                     continue
                 if not self._options.skip:
@@ -235,13 +237,8 @@ def offered_classes(planner: Planner, fingerprint: Fingerprint) -> list[type]:
 def _preference(manifest: Manifest) -> tuple[int, int, bool, bool, int]:
     """The most samples and steps cached, then the fastest to read, then the newest."""
     steps = sum(len(transform["cached"]) for transform in manifest.transforms)
-    return (
-        -manifest.count,
-        -steps,
-        manifest.compression is not None,
-        manifest.backend != "lmdb",
-        -manifest.created,
-    )
+    compressed = manifest.compression is not None
+    return -manifest.count, -steps, compressed, manifest.backend != "lmdb", -manifest.created
 
 
 def _short(label: str) -> str:

@@ -5,7 +5,6 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +20,12 @@ from ..storage.schema_table import SchemaTable
 from ..tracing.plan import Plan
 from ..tracing.transformed_dataset import without_added_transform
 from .options import Skipped
-from .shards import note_name, span_of
+from .shards import Job, note_name, shard_note, shards_of, span_of
 
 
-def seal(
-    folder: Path,
-    job: dict[str, Any],
-    notes: Iterable[dict[str, Any] | None],
-    writer: Writer,
-    dataset: Any,
-    plan: Plan,
-    count: int,
-) -> tuple[Manifest, str]:
+def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tuple[Manifest, str]:
     """Returns the manifest, unwritten and with nothing yet about reuse, and the hash of the source files."""
-    own = without_added_transform(dataset)
+    own, count = without_added_transform(dataset), job["count"]
     index, schemas = np.zeros((count, 4), np.int64), SchemaTable()
     index[:, SCHEMA] = -1
     listing = files.write_file(folder, files.MARKER, MARKER_TEXT)
@@ -42,10 +33,10 @@ def seal(
     with files.new_file(folder, files.SOURCES) as file:
         sources = _SourceList(file)
         sources.add(job["sources"])
-        for number, note in enumerate(notes):
-            if note is None:
+        for number in shards_of(job):
+            if (note := shard_note(folder, job, number)) is None:
                 raise OSError(f"{note_name(number)} was removed during the build")
-            span, entries = span_of(number, job["shard_size"], count), np.array(note["index"], np.int64).T
+            span, entries = span_of(job, number), np.array(note["index"], np.int64).T
             entries[:, SCHEMA] = np.array(schemas.merge(note["forms"]), np.int64)[entries[:, SCHEMA]]
             index[np.delete(span, [entry[0] - span.start for entry in note["skipped"]])] = entries
             skipped += map(Skipped._make, note["skipped"])

@@ -20,9 +20,16 @@ from .fingerprint.file_tracker import FileTracker
 from .options import Skipped
 from .record_reader import RecordReader
 
+#: The content of a build's `job.json`: all that is settled before its first shard. See `DiskBuild._start`.
+Job = dict[str, Any]
 
-def span_of(number: int, shard_size: int, count: int) -> range:
-    return range(number * shard_size, min((number + 1) * shard_size, count))
+
+def shards_of(job: Job) -> range:
+    return range(-(-job["count"] // job["shard_size"]))
+
+
+def span_of(job: Job, number: int) -> range:
+    return range(number * job["shard_size"], min((number + 1) * job["shard_size"], job["count"]))
 
 
 def write_note(folder: Path, name: str, content: dict[str, Any]) -> None:
@@ -43,7 +50,12 @@ def note_name(number: int) -> str:
     return f"{WORK}/{number}.json"
 
 
-def files_of_shard(job: dict[str, Any], number: int) -> list[str]:
+def shard_note(folder: Path, job: Job, number: int) -> dict[str, Any] | None:
+    note = read_note(folder, note_name(number))
+    return note if note and note["job"] == job["id"] else None
+
+
+def files_of_shard(job: Job, number: int) -> list[str]:
     """Return the names of a shard's files in a zarr cache."""
     return [records_file(number), *(field_file(Field.from_json(entry), number) for entry in job["fields"])]
 
@@ -53,18 +65,18 @@ class ShardJob:
         self,
         planner: Planner,
         reader: RecordReader,
-        job: dict[str, Any],
-        absolute_paths: bool,
+        job: Job,
+        absolute: bool,
         writer: Writer,
     ) -> None:
-        self._reader, self._job, self._absolute_paths, self._writer = reader, job, absolute_paths, writer
+        self._reader, self._job, self._absolute, self._writer = reader, job, absolute, writer
         self._listed = any(os.path.isfile(f) for i in planner.probes for f in files_of(reader.dataset, i))
 
     def write(self, number: int) -> dict[str, Any]:
         """Write a shard, and return its note."""
-        span = span_of(number, self._job["shard_size"], self._job["count"])
+        span = span_of(self._job, number)
         with closing(self._writer.shard(number)) as shard:
-            sink = _ShardSink(shard, FileTracker(self._absolute_paths), self._listed)
+            sink = _ShardSink(shard, FileTracker(self._absolute), self._listed)
             # The id tells this attempt's notes from those of an earlier one.
             return {"job": self._job["id"], **fill_span(self._reader, span, sink)}
 

@@ -24,15 +24,15 @@ def add_command(
     return parser
 
 
-def add_place(parser: argparse.ArgumentParser) -> None:
+def add_path(parser: argparse.ArgumentParser) -> None:
     """Either spelling is taken, since `build` needs the flag."""
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("place", metavar="PATH", nargs="?", help=f"a root, or one cache ({DEFAULT_ROOT})")
+    group.add_argument("location", metavar="PATH", nargs="?", help=f"a root, or one cache ({DEFAULT_ROOT})")
     group.add_argument("--path", metavar="P", help="the same as PATH")
 
 
-def place_of(arguments: argparse.Namespace) -> str | None:
-    return arguments.path if arguments.place is None else arguments.place
+def path_of(arguments: argparse.Namespace) -> str | None:
+    return arguments.path if arguments.location is None else arguments.location
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +62,10 @@ def users_code() -> Iterator[None]:
     """What a dataset prints must not spoil the JSON."""
     with redirect_stdout(sys.stderr):
         yield
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def show(arguments: argparse.Namespace, result: Any, text: str) -> None:

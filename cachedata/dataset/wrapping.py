@@ -70,9 +70,9 @@ class Wrapping:
                 if skipped := self._explanation.skipped:
                     say(list_skipped(skipped))
         except Unsplittable as reason:
-            skips = ", and skips no samples" * self._options.skip
-            skips = ", at full size" * bool(self._options.short_side) + skips
-            message = f"{type(dataset).__name__} runs uncached{skips}: {reason}. {reason.fix}"
+            size = ", at full size" if self._options.short_side else ""
+            skips = ", and skips no samples" if self._options.skip else ""
+            message = f"{type(dataset).__name__} runs uncached{size}{skips}: {reason}. {reason.fix}"
             warnings.warn(message, CacheWarning, stacklevel=3)
             self._pipeline = Pipeline(source, Plan(), None)
             self._explanation = explain_declined(source, str(reason))
@@ -100,9 +100,8 @@ class Wrapping:
             source = Subset(source, kept)  # type: ignore[arg-type]
         self._pipeline = Pipeline(source, built.plan, store)
         explanation = explain_cache(built.plan, len(source), store, built.skipped)
-        self._explanation = replace(
-            explanation, max_bytes=options.max_bytes, short_side=planner.sites.short_side
-        )
+        short_side = planner.sites.short_side
+        self._explanation = replace(explanation, max_bytes=options.max_bytes, short_side=short_side)
         self._kept, self._found = kept, built.found
 
     def _build_only(self, dataset: Any, transform: Any, earlier: MethodCachedDataset | None) -> None:
@@ -123,9 +122,8 @@ class Wrapping:
             loaded = MethodCachedDataset(dataset, loads, self._pipeline)
             loaded.prove()
         self._loaded = loaded
-        self._pipeline = Pipeline(
-            loaded if transform is None else TransformedDataset(loaded, transform), Plan(), None
-        )
+        source = loaded if transform is None else TransformedDataset(loaded, transform)
+        self._pipeline = Pipeline(source, Plan(), None)
 
     def _for_epoch(self) -> Pipeline:
         """The pipeline for an epoch that starts now. Our loader asks at each epoch's first `next()`."""
@@ -133,14 +131,12 @@ class Wrapping:
         if self._pipeline.store is None and len(self._pipeline.source) != self._pipeline.length:
             self._pipeline = Pipeline(self._pipeline.source, Plan(), None)
             self._source_length = self._pipeline.length
-        if (change_tracker := self._change_tracker) is None:
+        if (tracker := self._change_tracker) is None:
             return self._pipeline
-        if change := change_tracker.stale_because() or (
-            self._loaded and self._loaded.drift(change_tracker.reads)
-        ):
+        if change := tracker.stale_because() or (self._loaded and self._loaded.drift(tracker.reads)):
             say(f"{change} has changed, so the cache is brought up to date")
             self._wrap(self._wrapped, self._added)
-        elif change_tracker.is_rewired():
+        elif tracker.is_rewired():
             self._wrap(self._wrapped, self._added, rewired=self._only is None)
         return self._pipeline
 

@@ -72,9 +72,8 @@ def find_class(description: Any, offered: Iterable[type]) -> type:
     module, name = description["module"], description["name"]
     shape = {key: description[key] for key in ("kind", "fields", "values")}
     # The class may have moved from a notebook to a module, so its module only breaks ties.
-    named = sorted(
-        (cls for cls in offered if cls.__qualname__ == name), key=lambda c: _module_of(c) != module
-    )
+    named = [cls for cls in offered if cls.__qualname__ == name]
+    named.sort(key=lambda cls: _module_of(cls) != module)
     for cls in (*named, _imported(module, name), _imported("__main__", name)):
         if issubclass(type(cls), type) and _shape(cls) == shape:
             return cls

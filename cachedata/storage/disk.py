@@ -34,10 +34,8 @@ class DiskStore:
         self.nbytes = manifest.nbytes
         manifest.check_files(folder)
         self._reader: Reader = load_class(BACKENDS[manifest.backend].reader)(folder, manifest)
-        raw = self._reader.index
-        if len(raw) != ENTRY_BYTES * manifest.count or zlib.crc32(raw.data) != manifest.layout.get(
-            "checksum"
-        ):
+        raw, checksum = self._reader.index, manifest.layout.get("checksum")
+        if len(raw) != ENTRY_BYTES * manifest.count or zlib.crc32(raw.data) != checksum:
             raise Damaged("its index does not match its checksum", folder)
         index = np.frombuffer(raw, "<i8").reshape(-1, 4)
         stored = index[:, SCHEMA] >= 0

@@ -1,6 +1,5 @@
 """Copies a cache from a URL into the local root: once for all processes, resumably, and checked."""
 
-import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
@@ -78,7 +77,7 @@ def fetch(remote: Cache[Url], shown: bool) -> Path:
 def _fill(url: Url, manifest: Manifest, folder: Path, shown: bool) -> None:
     """A file gets its name only when it has been checked, so those that have one are done."""
     files.remove_temporaries(folder)
-    todo = [name for name, (size, _) in manifest.files.items() if _size_of(folder / name) != size]
+    todo = [name for name, (size, _) in manifest.files.items() if not files.has_size(folder / name, size)]
     left, free = sum(manifest.files[name][0] for name in todo), shutil.disk_usage(folder).free
     if left > DISK_SHARE * free:
         raise OSError(f"it needs {format_bytes(left)} more, and {format_bytes(free)} is free")
@@ -131,7 +130,8 @@ def damaged_objects(url: Url, manifest: Manifest, advance: Callable[[int], objec
     damaged = []
     verdicts = at_once(lambda name: _ever(partial(attempt, name)), manifest.files)
     for (name, (size, _)), intact in zip(manifest.files.items(), verdicts, strict=True):
-        damaged += [name] * (not intact)
+        if not intact:
+            damaged.append(name)
         advance(size)
     if damaged:
         RemoteRoot.refute(url, f"checksums differ for {damaged[0]}")
@@ -157,7 +157,3 @@ def _blocks(url: Url, size: int) -> Iterator[bytes]:
 
 def _matches(manifest: Manifest, name: str, size: int, checksum: int | None) -> bool:
     return manifest.files[name][0] == size and manifest.files[name][1] in (checksum, None)
-
-
-def _size_of(path: Path) -> int | None:
-    return os.path.getsize(path) if path.is_file() else None

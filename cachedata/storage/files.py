@@ -123,6 +123,10 @@ def new_file(folder: Path, name: str) -> Iterator[NewFile]:
         file.close()
 
 
+def has_size(path: Path, size: int) -> bool:
+    return path.is_file() and path.stat().st_size == size
+
+
 def checksum_of(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:

@@ -8,18 +8,8 @@ from pathlib import Path
 
 from ..errors import CacheError, Damaged, NewerFormat
 from ..runtime.platform.files import sync_folder
-from .files import (
-    AUXILIARY_NAME,
-    LOCK,
-    MANIFEST,
-    MARKER,
-    OWN_FOLDER,
-    REFUTED,
-    STORED_NAME,
-    UNFINISHED,
-    WORK,
-    write_file,
-)
+from . import files
+from .files import LOCK, MANIFEST, MARKER, REFUTED, UNFINISHED, WORK
 from .lock import Busy, holding, is_held
 from .manifest import Manifest
 from .root import FOLDER_NAME, MARKER_TEXT, Cache, CacheRoot, State, mark_replaced
@@ -27,8 +17,6 @@ from .sources import source_change
 
 
 class LocalRoot(CacheRoot[Path]):
-    _write = staticmethod(write_file)
-
     def list(self) -> Sequence[Cache[Path]]:
         root = self.location
         try:
@@ -107,6 +95,10 @@ class LocalRoot(CacheRoot[Path]):
                 total += path.stat().st_size
         return total
 
+    @staticmethod
+    def _write(folder: Path, name: str, data: bytes) -> None:
+        files.write_file(folder, name, data)
+
 
 def refutation(folder: Path) -> str:
     """Return the reason that `refute` recorded."""
@@ -123,7 +115,7 @@ def remove_own_files(folder: Path, manifest: Manifest | None = None, keeping: tu
         if path not in (folder / name for name in keeping):
             path.unlink(missing_ok=True)
     for parent, _, _ in os.walk(folder, topdown=False):
-        if parent == str(folder) or OWN_FOLDER.fullmatch(Path(parent).relative_to(folder).as_posix()):
+        if parent == str(folder) or files.OWN_FOLDER.fullmatch(Path(parent).relative_to(folder).as_posix()):
             with suppress(OSError):
                 os.rmdir(parent)
 
@@ -133,8 +125,8 @@ def _own_files(folder: Path, manifest: Manifest | None = None) -> Iterator[Path]
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):
             name = path.relative_to(folder).as_posix()
-            stored = name in manifest.files if manifest else STORED_NAME.fullmatch(name)
-            if (stored or AUXILIARY_NAME.fullmatch(name)) and not path.is_symlink():
+            stored = name in manifest.files if manifest else files.STORED_NAME.fullmatch(name)
+            if (stored or files.AUXILIARY_NAME.fullmatch(name)) and not path.is_symlink():
                 yield path
 
 

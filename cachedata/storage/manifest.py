@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +14,7 @@ from ..errors import CacheError, Damaged, NewerFormat
 from ..runtime.sizes import LARGEST, format_bytes
 from .backends import BACKENDS
 from .files import MANIFEST, STORED_NAME, write_file
+from .urls import Url
 
 #: What a cache has unless it uses something that came later. It is in every cache's name.
 FORMAT = 1
@@ -88,8 +90,19 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """Raises Damaged, NewerFormat, or CacheError if the system will not let us read."""
-        content = _parse(folder)
+        """Read a folder's manifest. Raises Damaged, NewerFormat, or CacheError if it cannot be read."""
+        try:
+            if not (folder / MANIFEST).is_file():
+                raise Damaged(f"{MANIFEST} is missing", folder)
+            _check_size((folder / MANIFEST).stat().st_size, folder)
+            return cls.parse((folder / MANIFEST).read_bytes(), folder)
+        except OSError as error:
+            raise unreadable(folder, error) from error
+
+    @classmethod
+    def parse(cls, text: bytes, folder: Path | Url) -> "Manifest":
+        _check_size(len(text), folder)
+        content = _load_json(text, folder)
         version = content.get("format") if isinstance(content, dict) else None
         if type(version) is int and version > NEWEST_FORMAT and "cachedata" in content:
             raise NewerFormat(
@@ -203,28 +216,20 @@ def _text(content: dict[str, Any]) -> bytes:
     return json.dumps(content, separators=(",", ":")).encode()
 
 
-def _parse(folder: Path) -> Any:
-    path = folder / MANIFEST
-    try:
-        if not path.is_file():
-            raise Damaged(f"{MANIFEST} is missing", folder)
-        if path.stat().st_size > MOST_BYTES:
-            raise Damaged(f"{MANIFEST} is over the limit of {MOST_BYTES >> 20} MiB", folder)
-        level = [content := json.loads(path.read_bytes())]
-    except OSError as error:
-        raise unreadable(folder, error) from error
-    except ValueError as error:
-        raise Damaged(f"{MANIFEST} is not valid JSON ({error})", folder) from None
-    except RecursionError:
-        pass
-    else:
+def _check_size(nbytes: int, folder: Path | Url) -> None:
+    if nbytes > MOST_BYTES:
+        raise Damaged(f"{MANIFEST} is over the limit of {MOST_BYTES >> 20} MiB", folder)
+
+
+def _load_json(text: bytes, folder: Path | Url) -> Any:
+    with suppress(RecursionError):
+        try:
+            level = [content := json.loads(text)]
+        except ValueError as error:
+            raise Damaged(f"{MANIFEST} is not valid JSON ({error})", folder) from None
         for _ in range(MOST_NESTING + 1):
-            containers = [item.values() if type(item) is dict else item for item in level if _nests(item)]
+            containers = [item for item in level if type(item) in (dict, list)]
             if not containers:
                 return content
-            level = [item for container in containers for item in container]
+            level = [item for each in containers for item in (each.values() if type(each) is dict else each)]
     raise Damaged(f"{MANIFEST} is nested over the limit of {MOST_NESTING} levels", folder)
-
-
-def _nests(value: Any) -> bool:
-    return type(value) in (dict, list)

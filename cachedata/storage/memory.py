@@ -3,6 +3,7 @@
 import mmap
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from multiprocessing import context, reduction
 from typing import Any
 
@@ -36,9 +37,8 @@ class MemoryWriter:
 
     def publish(self, schemas: Iterable[Schema], starts: np.ndarray, schema_ids: np.ndarray) -> "MemoryStore":
         # The spare word is there because an empty file cannot be mapped.
-        index = self.append(
-            starts.astype(np.int64).tobytes() + schema_ids.astype(np.int32).tobytes() + bytes(8)
-        )
+        table = starts.astype(np.int64).tobytes() + schema_ids.astype(np.int32).tobytes()
+        index = self.append(table + bytes(8))
         return MemoryStore(os.dup(self._file.fileno()), tuple(schemas), len(starts), index)
 
     def close(self) -> None:
@@ -99,7 +99,6 @@ def _inherit(descriptor: Any, *details: Any) -> MemoryStore:
 
 
 def _refill(data: bytes, *details: Any) -> MemoryStore:
-    writer = MemoryWriter()
-    with writer._file as file:
+    with closing(MemoryWriter()) as writer:
         writer.append(data)
-        return MemoryStore(os.dup(file.fileno()), *details)
+        return MemoryStore(os.dup(writer._file.fileno()), *details)

@@ -4,7 +4,6 @@ There are no locks. Each build has a folder of its own, which is marked first an
 """
 
 import re
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,18 +38,18 @@ class RemoteRoot(CacheRoot[Url]):
             return None
         # In this order, since all the rest is there before the manifest is.
         text, objects = (folder / MANIFEST).read_if_there(), folder.objects()
-        cache = Cache(folder, "ready", objects={n: o for n, o in objects.items() if _may_be_ours(n)})
+        own = {n: o for n, o in objects.items() if n in (MANIFEST, REFUTED) or STORED_NAME.fullmatch(n)}
+        cache = Cache(folder, "ready", objects=own)
         if text is None:
-            times = [entry.written or time.time() for entry in cache.objects.values()]
-            cache.state = "building" if time.time() - max(times, default=0) < QUIET_SECONDS else "unfinished"
+            latest = max((entry.written or time.time() for entry in own.values()), default=0)
+            cache.state = "building" if time.time() - latest < QUIET_SECONDS else "unfinished"
             fix = "Wait for it, or run the same build again"
             cache.error = CacheError(f"The build of {folder} has not finished. {fix}.")
             return cache
         try:
-            manifest = cache.manifest = _parsed(text, folder)
-            cache.objects = {
-                n: o for n, o in objects.items() if n in manifest.files or n in (MANIFEST, REFUTED)
-            }
+            manifest = cache.manifest = Manifest.parse(text, folder)
+            listed = {*manifest.files, MANIFEST, REFUTED}
+            cache.objects = {name: entry for name, entry in objects.items() if name in listed}
             # A web server may list nothing. What is missing then shows when it is fetched.
             if MARKER in objects and (problem := first_misfit(manifest.files, objects)):
                 raise Damaged(problem, folder)
@@ -87,11 +86,8 @@ class RemoteRoot(CacheRoot[Url]):
         # The cache is absent from the first step, and the folder is recognized as ours until the last.
         if MANIFEST in cache.objects:
             (cache.folder / MANIFEST).delete()
-        list(
-            at_once(
-                Url.delete, [cache.folder / name for name in cache.objects if name not in (MANIFEST, MARKER)]
-            )
-        )
+        rest = [cache.folder / name for name in cache.objects if name not in (MANIFEST, MARKER)]
+        list(at_once(Url.delete, rest))
         (cache.folder / MARKER).delete()
         return True
 
@@ -121,18 +117,3 @@ def _content_of(manifest: Manifest | None) -> str | None:
     """Return a hash that is equal for builds of the same samples from the same source."""
     content = manifest and manifest.recipe.get("content")
     return content if isinstance(content, str) else None
-
-
-def _may_be_ours(name: str) -> bool:
-    return name in (MANIFEST, REFUTED) or STORED_NAME.fullmatch(name) is not None
-
-
-def _parsed(text: bytes, folder: Url) -> Manifest:
-    with tempfile.TemporaryDirectory(prefix="cachedata-") as scratch:
-        Path(scratch, MANIFEST).write_bytes(text)
-        try:
-            return Manifest.read(Path(scratch))
-        except Damaged as error:
-            raise Damaged(error.cause, folder) from None
-        except NewerFormat as error:
-            raise NewerFormat(str(error).replace(scratch, str(folder))) from None

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ class SchemaView:
     """A store's records, read by other forms."""
 
     def __init__(self, store: Store, schemas: Sequence[Schema]) -> None:
-        self._store: Any = store._store if isinstance(store, SchemaView) else store
+        self._store: Store = store._store if isinstance(store, SchemaView) else store
         self.schemas, self.nbytes = schemas, store.nbytes
 
     @property
@@ -93,7 +92,8 @@ def _without_calls(schema: Schema, joint: Collection[int]) -> Schema:
 
 def _objects(node: Schema) -> list[Schema]:
     """What "again" counts, in the decoder's order."""
-    found = [thing for child in node.children[node.tag == "typed" :] for thing in _objects(child)]
+    children = node.children[1:] if node.tag == "typed" else node.children
+    found = [thing for child in children for thing in _objects(child)]
     return [*found, node] if is_numbered(node.tag, node.meta) else found
 
 

@@ -61,7 +61,7 @@ class CacheRoot(ABC, Generic[Folder]):
 
     @staticmethod
     @abstractmethod
-    def _write(folder: Folder, name: str, data: bytes) -> object: ...
+    def _write(folder: Folder, name: str, data: bytes) -> None: ...
 
     def find(self) -> Sequence[Cache[Folder]]:
         """Return the one cache that the location is, or else those in it."""

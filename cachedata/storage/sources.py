@@ -61,11 +61,8 @@ def first_change(entries: Iterable[Sequence[Any]], memo: Path | None = None) -> 
         return None
     verdict = hashlib.sha256(json.dumps(touched).encode()).digest()
     with suppress(OSError):
-        if (
-            memo
-            and (memo / STAMPS).stat().st_size == len(verdict)
-            and (memo / STAMPS).read_bytes() == verdict
-        ):
+        kept = memo and memo / STAMPS
+        if kept and kept.stat().st_size == len(verdict) and kept.read_bytes() == verdict:
             return None
     for path, stamp, content in touched:
         if content_hash(path, stamp) != content:

@@ -120,7 +120,7 @@ class StoredSchemas(Sequence[Schema]):
 
     def _keyed(self, tag: str, name: str, written: list[Any], children: list[int]) -> Any:
         keys = tuple(map(self._constant, written))
-        _require(len(set(keys)) == len(children) - (tag == "typed") == len(keys))
+        _require(len(set(keys)) == len(children[1:] if tag == "typed" else children) == len(keys))
         if tag == "mapping":
             return self._class(name, dict, OrderedDict), keys
         _require(tag == "object" or self._nodes[children[0]][0] == "tensor")
@@ -193,9 +193,11 @@ class _Assembly:
         _require(tag != "again" or meta < self._objects)
         words = 1 + meta[1] if tag in ("scalar", "array", "tensor") else _WORDS.get(tag, 0)
         word, self._words = self._words if words else 0, self._words + words
-        self._objects -= tag == "typed"  # Its plain tensor has no number of its own.
+        if tag == "typed":  # Its plain tensor has no number of its own.
+            self._objects -= 1
         schema = Schema(tag, meta, tuple(map(self._value, children)), word)
-        self._objects += is_numbered(tag, meta)
+        if is_numbered(tag, meta):
+            self._objects += 1
         return schema
 
 

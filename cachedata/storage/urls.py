@@ -128,9 +128,10 @@ class Url:
     def delete(self) -> None:
         def delete(system: Any, path: str) -> None:
             system.rm_file(path)
-            with suppress(OSError):  # Where folders exist, those that are now empty go too.
-                for _ in range(0 if system.async_impl else self._below.count("/") - 1):
-                    system.rmdir(path := path.rpartition("/")[0])
+            if not system.async_impl:  # Where folders exist, those that are now empty go too.
+                with suppress(OSError):
+                    for _ in range(self._below.count("/") - 1):
+                        system.rmdir(path := path.rpartition("/")[0])
 
         with suppress(Absent):
             self._tried("removed", delete)
@@ -169,7 +170,7 @@ class Url:
             time.sleep(pause)
         # Out here it has no context, whose text might hold a credential.
         fix = "the URL, the credentials and their rights" if lasting else "the network and the store"
-        tries = f" in {attempt} attempts" * (attempt > 1)
+        tries = f" in {attempt} attempts" if attempt > 1 else ""
         raise kind(f"{self} could not be {verb}{tries}: {cause}\nCheck {fix}, and run again.")
 
     def _system(self) -> tuple[Any, str]:
@@ -190,8 +191,8 @@ class Url:
     def _scrubbed(self, text: str) -> str:
         for login in _LOGIN.findall(self._base):
             secret = login.partition(":")[2] or login
-            for schema in filter(None, (f"{login}@", secret, unquote(secret))):
-                text = text.replace(schema, "")
+            for spelling in filter(None, (f"{login}@", secret, unquote(secret))):
+                text = text.replace(spelling, "")
         return text
 
 

@@ -118,9 +118,8 @@ class Capture(Chain):
         name, transform = self._sites.names[site], self._sites.transforms[site]
         for owner in self._live_in(site):
             # A call leaves nothing in a step that has a rule.
-            left = any(call.meta == owner for call in self._calls) and (
-                owner == site or not is_trusted(transform)
-            )
+            was_called = any(call.meta == owner for call in self._calls)
+            left = was_called and (owner == site or not is_trusted(transform))
             if not harmless or left:
                 self._stop(CutFails(f"it sets or reads the state of `{name}`", owner))
             if self._strict and site not in self._sites.touched:
@@ -192,8 +191,8 @@ class Capture(Chain):
         """A result that lands nowhere was probably tested, or dropped by the dataset's `except`."""
         if record.schema not in self._complete:
             landed = {node.meta.call for node in record.schema.walk() if node.tag == "hole"}
-            for call in set(range(len(self._calls))) - landed:
-                raise self.uses_result(call)
+            if lost := set(range(len(self._calls))) - landed:
+                raise self.uses_result(next(iter(lost)))
             self._complete.add(record.schema)
         return record
 

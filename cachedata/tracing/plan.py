@@ -1,12 +1,12 @@
 """The outcome of a split: where each transform is cut, and how to run what was left."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ..records.decode import Decoder
-from ..records.layout import Record, ResultRef, Schema
+from ..records.layout import Record, Schema
 from ..transforms.steps import Arguments, Chain, Step
 
 
@@ -36,7 +36,7 @@ class Cut:
     #: The length of its result, for a dataset that unpacks it.
     length: int | None = None
     #: Cached steps that draw, and were marked deterministic.
-    frozen: frozenset[int] = field(default_factory=frozenset)
+    frozen: frozenset[int] = frozenset()
     #: The keys of its result, for a dataset that goes through its items.
     keys: tuple[Any, ...] | None = None
 
@@ -86,11 +86,7 @@ def replay(schema: Schema, open_record: Callable[[Any], Decoder], plan: Plan, ch
     A record's children are the deferred calls, in order, and then the sample.
     """
     results: list[Any] = []
-
-    def fill(ref: ResultRef) -> Any:
-        return ref.picked(results[ref.call])
-
-    decoder = open_record(fill)
+    decoder = open_record(lambda ref: ref.picked(results[ref.call]))
     *calls, sample = schema.children
     for call in calls:
         cut = plan[call.meta]

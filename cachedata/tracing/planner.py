@@ -14,6 +14,7 @@ from ..introspect.naming import name_sample, sample_error
 from ..introspect.randomness import RNGMonitor, holds_stochastic, names_attribute, reachable
 from ..records.encode import Unstorable
 from ..records.layout import Record
+from ..runtime.log import ignoring_errors
 from ..transforms.registry import is_trusted
 from ..transforms.steps import steps_of
 from .batchability import batchable_schema
@@ -185,14 +186,14 @@ class Planner:
         pair = first, self._tracer.trial(index, trial_seed(index, 1), trace=True)
         for counter in counters:
             counter.compare()
-        hidden = [None] * (pair[0].torch_draws != pair[1].torch_draws)
-        for inside in (*pair[0].inline_draws, *pair[1].inline_draws, *hidden):
+        drawers = [*pair[0].inline_draws, *pair[1].inline_draws]
+        if drawers or pair[0].torch_draws != pair[1].torch_draws:
             final = not self.sites.traced_into and not self.sites.wide  # No other reason is ever shown.
             seed = trial_seed(index, 0 if pair[0].inline_draws else 1)
             line = final and drawing_line(self.sites, self.monitor, index, seed)
             where = f"{line}, for sample {index}" if line else f"seen on sample {index}"
             cause = f"its own code draws random numbers, or reseeds a generator ({where})"
-            raise Unsplittable(cause, MOVE_RANDOMNESS, inside)
+            raise Unsplittable(cause, MOVE_RANDOMNESS, drawers[0] if drawers else None)
         for site in self.sites.traced_into:
             if next(self.sites.working(site).changes(), None):
                 raise Unsplittable(f"`{self.sites.names[site]}` keeps state", _MOVE_CODE, site)
@@ -216,21 +217,16 @@ class Planner:
                     raise Unsplittable(str(failure), _MOVE_CODE, failure.inside) from None
                 self._needed.add(failure.site)
                 continue
-            cached = (key for key in self._step_counters if key[0] in plan and key[1] < plan[key[0]].at)
-            counting = {
-                key
-                for key in cached
-                if key not in self._counting and self._counts(capture, self._step_counters[key])
-            }
+            cached = {(site, position) for site, cut in plan.items() for position in range(cut.at)}
+            unknown = [key for key in self._step_counters if key in cached and key not in self._counting]
+            counting = {key for key in unknown if self._counts(capture, self._step_counters[key])}
             if not counting:
                 break
             self._counting |= counting
         self._current = None
         if self._counts(capture, self._own_counters):
-            raise Unsplittable(
-                "a sample differs from one read to the next, by an epoch counter or a count of reads",
-                MOVE_RANDOMNESS,
-            )
+            cause = "a sample differs from one read to the next, by an epoch counter or a count of reads"
+            raise Unsplittable(cause, MOVE_RANDOMNESS)
         for site in (None, *self.sites.traced_into):
             code = self.sites.dataset if site is None else self.sites.insides[site][0]
             others = [t for t in self._transforms_and_steps() if t is not code]
@@ -240,9 +236,8 @@ class Planner:
                 raise Unsplittable("its own code reads the worker's seed", MOVE_RANDOMNESS, site)
         self._check_steps_leave_nothing(plan)
         if not plan.freezes_randomness:
-            Proof(self.sites, self.monitor, self._tracer, plan).check(
-                self._trials, self.records, self.wary or bool(self._counting)
-            )
+            proof = Proof(self.sites, self.monitor, self._tracer, plan)
+            proof.check(self._trials, self.records, self.wary or bool(self._counting))
         self.sites.short_side = None if sized_already(plan) else self._short_side
         self.records = {index: capture.scaled(record) for index, record in self.records.items()}
         return self._with_batchability(plan)
@@ -264,16 +259,16 @@ class Planner:
 
     def _counts(self, capture: Capture, counters: Counters) -> bool:
         """Whether what is cached depends on one of `counters`."""
-        records = cycle(self.records.items()) if counters else ()
-        for (index, record), winding in zip(records, WINDINGS, strict=False):
-            try:
+        if not counters:
+            return False
+        with ignoring_errors("reading a probe with its counters advanced"):  # An error shows that it does.
+            for (index, record), winding in zip(cycle(self.records.items()), WINDINGS, strict=False):
                 with counters.wound_forward(*winding), self.monitor.fork_rng(index):
                     before = self.monitor.snapshot()
                     if capture.exact(index, self.files) != record or self.monitor.snapshot() != before:
                         return True
-            except Exception:
-                return True
-        return False
+            return False
+        return True
 
     def _cut(self, probes: list[int]) -> Plan:
         evidence: dict[int, Evidence] = {}
@@ -289,13 +284,14 @@ class Planner:
                 raise Unsplittable(cause, "Keep a separate transform for each kind of call.")
             evidence[site] = seen._replace(counting={place for s, place in self._counting if s == site})
         order = _upstream_first(evidence)
-        steps = {site: self._tracer.steps(site, evidence[site].calls[0].joint) for site in order}
+        steps = {site: steps_of(self.sites.transforms[site], evidence[site].calls[0].joint) for site in order}
         follows = {site: {s for call in evidence[site].calls for s in call.follows} for site in order}
         needed = set(self._needed)
         # To put ToTensor off is not worth it if that keeps real work further on from being cached.
-        for site in reversed(order) if self.sites.traced_into else ():
-            if site in needed or would_cache_work(steps[site], evidence[site], self.wary):
-                needed |= follows[site]
+        if self.sites.traced_into:
+            for site in reversed(order):
+                if site in needed or would_cache_work(steps[site], evidence[site], self.wary):
+                    needed |= follows[site]
         plan: dict[int, Cut] = {}
         for site in order:
             late = any(s in plan and plan[s].live for s in follows[site])
@@ -332,12 +328,10 @@ class Planner:
         if all(batchable_schema(record.schema, plan) for record in self.records.values()):
             return plan
         why = "its calls share an object, or take keywords"
-        return Plan(
-            {
-                site: replace(cut, fallback_reasons=tuple(reason or why for reason in cut.fallback_reasons))
-                for site, cut in plan.items()
-            }
-        )
+        reasons = {
+            site: tuple(reason or why for reason in cut.fallback_reasons) for site, cut in plan.items()
+        }
+        return Plan({site: replace(cut, fallback_reasons=reasons[site]) for site, cut in plan.items()})
 
 
 def _upstream_first(evidence: dict[int, Evidence]) -> list[int]:

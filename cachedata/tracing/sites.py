@@ -10,6 +10,8 @@ from .finding import inside_of
 
 #: Callables are seen through until there are this many sites.
 _MOST_SITES = 256
+#: The sites that are not traced into, and then `wide`, `touched` and `short_side`.
+Choice = tuple[set[int], bool, set[int], int | None]
 
 
 class Handler(Protocol):
@@ -71,30 +73,28 @@ class Sites:
         self.choose((), wide=False)
 
     @property
-    def choice(self) -> tuple[Any, ...]:
+    def choice(self) -> Choice:
         """What `like` needs to come to the same sites for a copy of the dataset."""
         return self.insides.keys() - self.traced_into, self.wide, self.touched, self.short_side
 
     @classmethod
-    def like(cls, dataset: Any, choice: tuple[Any, ...]) -> "Sites":
+    def like(cls, dataset: Any, choice: Choice) -> "Sites":
         sites = cls(dataset)
         closed, wide, sites.touched, sites.short_side = choice
         sites.choose(closed, wide)
         return sites
 
-    def _add(self, slots: list[Slot], prefix: str | None = None, exact: bool = False) -> list[int]:
+    def _add(self, slots: list[Slot], prefix: str = "", exact: bool = False) -> list[int]:
         first = len(self.names)
         for slot in slots:
             if self._numbers.setdefault(id(slot.transform), len(self.names)) == len(self.names):
-                self.names.append(slot.name if prefix is None else prefix + f".{slot.name}" * (not exact))
+                name = prefix if exact else f"{prefix}.{slot.name}"
+                self.names.append(name if prefix else slot.name)
                 self.transforms.append(slot.transform)
         for site in range(first, len(self.names)):
             if len(self.names) < _MOST_SITES and (inside := inside_of(self.transforms[site])) is not None:
-                held = Copy(inside, set(), shell=True).slots
-                self.insides[site] = (
-                    inside,
-                    self._add(held, self.names[site], inside is not self.transforms[site]),
-                )
+                held, is_wrapped = Copy(inside, set(), shell=True).slots, inside is not self.transforms[site]
+                self.insides[site] = inside, self._add(held, self.names[site], is_wrapped)
         return list(dict.fromkeys(self._numbers[id(slot.transform)] for slot in slots))
 
     def choose(self, closed: Iterable[int], wide: bool) -> None:
@@ -103,10 +103,12 @@ class Sites:
         can = self.insides.keys() - set(closed)
         # A Compose is regrouped only for the sake of a step in it.
         can -= {s for s in can if is_container(self.transforms[s]) and can.isdisjoint(self.insides[s][1])}
-        #: The sites that have stand-ins.
-        self.in_use = list(dict.fromkeys(self.outer + self.doubtful * wide))
+        self._held = self.outer + self.doubtful if wide else self.outer
+        #: The sites that have proxies.
+        self.in_use = list(dict.fromkeys(self._held))
         for site in self.in_use:
-            self.in_use += [s for s in self.insides[site][1] if s not in self.in_use] if site in can else []
+            if site in can:
+                self.in_use += [s for s in self.insides[site][1] if s not in self.in_use]
         self.traced_into = can.intersection(self.in_use)
         self.release()
 
@@ -156,9 +158,7 @@ class Sites:
     def working(self, site: int | None = None) -> Copy:
         """The working copy of the dataset or, with stand-ins in place, of a site's inside."""
         if site not in self._copies:
-            root, held = (
-                (self.dataset, self.outer + self.doubtful * self.wide) if site is None else self.insides[site]
-            )
+            root, held = (self.dataset, self._held) if site is None else self.insides[site]
             shared = {id(thing) for number in held for thing in reachable(self.transforms[number])}
             self._copies[site] = Copy(root, shared, shell=site is not None)
             if site is not None:

@@ -11,6 +11,7 @@ from ..introspect.naming import sample_error
 from ..introspect.randomness import RNGMonitor
 from ..introspect.values import Undo, digest, is_unread, pieces
 from ..records.encode import ChangedSince, Encoder, Unstorable
+from ..runtime.log import ignoring_errors
 from ..transforms.registry import is_trusted
 from ..transforms.specs import InputSpec, JointSpec, spec_of
 from ..transforms.steps import Arguments, Chain, Step, steps_of
@@ -18,7 +19,6 @@ from .plan import Unsplittable
 from .sites import FileWatcher, Sites
 
 _ONLY_CALL = "Make the dataset only call its transform."
-_SMALL = (int, Enum, type(None))
 
 
 class _Nested(BaseException):
@@ -79,9 +79,6 @@ class Tracer(Chain):
         self._detectors = ExitStack()
         self._closely = False
 
-    def steps(self, site: int, joint: bool) -> tuple[Step, ...]:
-        return steps_of(self._sites.transforms[site], joint)
-
     def trial(self, index: int, seed: int, trace: bool = False) -> Trace:
         """`trace` also looks for entropy. Leave it off in a first run, where lazy imports ask for some."""
         self._trial = trial = Trace()
@@ -125,15 +122,16 @@ class Tracer(Chain):
     def _switch(self, closely: bool) -> None:
         self._detectors.close()
         self._closely = closely
-        for detector in (self._torch, self._entropy)[: closely * (1 + self._trace)]:
-            self._detectors.enter_context(detector)
+        if closely:
+            self._detectors.enter_context(self._torch)
+            if self._trace:
+                self._detectors.enter_context(self._entropy)
 
     def _loads_without_spies(self, index: int) -> bool:
-        try:
+        with ignoring_errors("reading a failed sample without proxies"):
             self._sites.read(index, None)
-        except Exception:
-            return False
-        return bool(self._sites.in_use)
+            return bool(self._sites.in_use)
+        return False
 
     def call(self, step: Step, arguments: Arguments) -> Any:
         if self.files:
@@ -180,18 +178,13 @@ class Tracer(Chain):
     def _called(self, site: int, arguments: Arguments) -> Any:
         trial = self._trial
         self._note_inline_draws()
-        # Equal small values are one object, wherever they come from.
-        given = {
-            id(piece)
-            for piece in pieces(arguments, 4)
-            if not isinstance(piece, _SMALL) and not _is_empty(piece)
-        }
+        given = {id(piece) for piece in pieces(arguments, 4) if not _is_interned(piece)}
         follows = {call.site for call in trial.calls if not given.isdisjoint(map(id, pieces(call.result)))}
         self._undo.keep(arguments)
         seen = _see_joint(arguments) if arguments.joint else _see(arguments.args[0])
         self._live = False
         self._call = call = Call(site, arguments.joint, follows, [seen])
-        call.result = self.run(self.steps(site, arguments.joint), arguments)
+        call.result = self.run(steps_of(self._sites.transforms[site], arguments.joint), arguments)
         trial.calls.append(call)
         return call.result
 
@@ -208,8 +201,9 @@ class Tracer(Chain):
         return before[0] != self._state[0], before[1] != self._state[1]
 
 
-def _is_empty(value: Any) -> bool:
-    return type(value) is tuple and not value
+def _is_interned(value: Any) -> bool:
+    """Return whether equal values of this sort are one object, wherever they come from."""
+    return isinstance(value, int | Enum | None) or (type(value) is tuple and not value)
 
 
 def _see_joint(arguments: Arguments) -> Seen:

@@ -17,7 +17,7 @@ from torchvision import datasets
 from torchvision import transforms as v1
 
 from cachedata import CacheError, stochastic
-from cachedata.builder import sharing
+from cachedata.builder import in_memory
 from cachedata.loader import transport
 from tests.support.common import Listed, as_kind, assert_same, augmentation, cache, loader, pictures, pixels
 
@@ -108,7 +108,7 @@ def test_a_cut_that_moved_during_the_build_moves_for_all(rank):
 
 
 def test_a_file_that_changed_since_the_build_is_not_served(rank, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "_reads_the_same", lambda *_: True)
+    monkeypatch.setattr(in_memory, "_reads_the_same", lambda *_: True)
     dataset = datasets.ImageFolder(shutil.copytree(folder, tmp_path / "images"), lambda picture: picture.size)
     early, late = rank(lambda: cache(dataset)), rank(lambda: cache(dataset))
     ours = cache(dataset, num_workers=2)
@@ -143,7 +143,7 @@ def test_samples_that_cannot_be_sent_are_built_by_each(rank):
 
 @pytest.mark.parametrize("fate", ["finishes", "fails", "is killed"])
 def test_a_rank_that_waits_for_a_builder(rank, tmp_path, monkeypatch, fate):
-    def fill(*arguments, real=sharing.fill_memory):
+    def fill(*arguments, real=in_memory.fill_memory):
         if not (tmp_path / "building").exists():
             (tmp_path / "building").touch()
             # As a build's workers do, it inherits the socket, and may outlive its parent for a while.
@@ -157,8 +157,8 @@ def test_a_rank_that_waits_for_a_builder(rank, tmp_path, monkeypatch, fate):
                 os.kill(os.getpid(), signal.SIGKILL)
         return real(*arguments)
 
-    monkeypatch.setattr(sharing, "fill_memory", fill)
-    monkeypatch.setattr(sharing, "say", lambda message: (tmp_path / message.split()[0]).touch())
+    monkeypatch.setattr(in_memory, "fill_memory", fill)
+    monkeypatch.setattr(in_memory, "say", lambda message: (tmp_path / message.split()[0]).touch())
     monkeypatch.setattr("cachedata.runtime.platform.rendezvous._QUIET_SECONDS", 0.01)
     builder = rank(lambda: cache(range(5))).start()
     wait_for((tmp_path / "building").exists)

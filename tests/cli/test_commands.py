@@ -300,5 +300,5 @@ def test_ls_prints_the_released_names(root, capsys):
     CachedDataset(Squares(), only="load", path=root, progress=False)
     assert main(["ls"]) == 0
     header, row, _ = capsys.readouterr().out.splitlines()
-    assert header.split() == "Name State Backend Samples Size Built Dataset Cached steps".split()
+    assert " ".join(header.split()) == "Name State Backend Samples Size Built Dataset Cached steps"
     assert row.split()[-1] == "Loads"

@@ -8,7 +8,6 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from PIL import ImageFile
 
 from ...errors import CacheError
 from ...runtime import pickling
+from ...runtime.log import ignoring_errors, logger
 from ...storage.sources import first_change
 from ...storage.urls import Conflict
 from ...tracing.plan import Plan
@@ -25,7 +25,7 @@ from ..fingerprint.recipe import Fingerprint
 from ..options import Options
 from ..probing import on_one_thread
 from ..record_reader import RecordReader
-from ..shards import files_of_shard
+from ..shards import Job, files_of_shard
 from .isolation import Crashed, dismiss, isolated, unpacked
 from .shard_task import SAME_EVERYWHERE, Delivery, ShardTask, at_home, load, write_shard
 
@@ -43,15 +43,14 @@ def workers_of(executor: Executor, asked: int | None) -> int:
     """How many tasks it can run at once, now. `asked` counts only if it does not tell."""
     told = getattr(executor, "_max_workers", 0)
     if (client := _dask_client(executor)) and client.status == "running":
-        with suppress(Exception):  # It may stop at this moment.
+        with ignoring_errors("counting Dask's threads"):  # It may stop at this moment.
             told = sum(client.nthreads().values())
     return told or asked or _UNKNOWN
 
 
 def _dask_client(executor: Executor) -> Any:
-    return (
-        getattr(executor, "_client", None) if type(executor).__module__.startswith("distributed.") else None
-    )
+    is_dask = type(executor).__module__.startswith("distributed.")
+    return getattr(executor, "_client", None) if is_dask else None
 
 
 class Dispatch:
@@ -61,7 +60,7 @@ class Dispatch:
         fingerprint: Fingerprint,
         plan: Plan,
         options: Options,
-        job: dict[str, Any],
+        job: Job,
         destination: ShardDestination,
     ) -> None:
         assert options.executor is not None
@@ -163,17 +162,17 @@ class Dispatch:
         return self._shared
 
     def _note(self, number: int, future: Future[bytes | None]) -> dict[str, Any] | None:
-        """None if the shard is to be tried again."""
+        """Accept a finished shard and return its note, or return None if it is to be tried again."""
         try:
             answer = future.result()
         except BrokenExecutor as error:
             raise _stopped(error) from error
         except Exception as error:  # The task itself returns its errors, so this is the executor's.
             return self._again(number, error)
+        if answer is None and not self._errand:
+            return self._again(number, CacheError("it ran outside this interpreter"))
         if answer is None:
-            return (
-                None if self._errand else self._again(number, CacheError("it ran outside this interpreter"))
-            )
+            return None
         try:
             note, receipt = unpacked(answer)
         except Crashed as error:
@@ -189,6 +188,7 @@ class Dispatch:
         return note
 
     def _again(self, number: int, error: Exception) -> Any:
+        logger.debug("Shard %d failed", number, exc_info=error)
         self._failures[number] += 1
         if self._failures[number] == _ATTEMPTS:
             first = number * self._job["shard_size"]

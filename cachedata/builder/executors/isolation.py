@@ -81,7 +81,10 @@ def isolated(key: str, prepare: Callable[[], Job], task: Any) -> bytes:
         with _children.lock:
             wanted = child in _children.busy and answer is not None
             _children.busy = [other for other in _children.busy if other is not child]
-            _keep(child) if wanted else child.end()
+            if wanted:
+                _keep(child)
+            else:
+                child.end()
     return answer
 
 

@@ -23,7 +23,7 @@ from ..fingerprint.recipe import Fingerprint
 from ..options import Options
 from ..probing import probe_these
 from ..record_reader import RecordReader
-from ..shards import ShardJob
+from ..shards import Job, ShardJob
 from .isolation import isolated
 
 SAME_EVERYWHERE = "Give every worker the same files, code and library versions as this process."
@@ -37,19 +37,12 @@ class Delivery:
     """A job that writes a shard to a destination, and returns its note and the destination's receipt."""
 
     def __init__(
-        self,
-        planner: Planner,
-        reader: RecordReader,
-        job: dict[str, Any],
-        absolute_paths: bool,
-        destination: ShardDestination,
+        self, planner: Planner, reader: RecordReader, job: Job, absolute: bool, destination: ShardDestination
     ) -> None:
         self.destination = destination
-        self.shards = ShardJob(
-            planner, reader, job, absolute_paths, ZarrWriter(Path(), job, destination.new_file)
-        )
+        self.shards = ShardJob(planner, reader, job, absolute, ZarrWriter(Path(), job, destination.new_file))
 
-    def __call__(self, number: int) -> tuple[dict[str, Any], Any]:
+    def __call__(self, number: int) -> tuple[dict[str, Any], dict[str, str]]:
         self.destination.check()
         try:
             note = self.shards.write(number)
@@ -65,7 +58,7 @@ class ShardTask(NamedTuple):
     #: Pickled on its own, since it may open files as it loads.
     dataset: bytes
     options: Options
-    job: dict[str, Any]
+    job: Job
     destination: ShardDestination
     directory: str
     truncated_images: bool

@@ -24,7 +24,7 @@ from ..executors.shard_task import Delivery
 from ..limited import LimitedDiskBuild
 from ..options import BuildResult
 from ..record_reader import RecordReader
-from ..shards import files_of_shard
+from ..shards import files_of_shard, shards_of
 
 
 class RemoteDiskBuild(LimitedDiskBuild):
@@ -62,7 +62,8 @@ class RemoteDiskBuild(LimitedDiskBuild):
         if not self._root.location.fetching:  # Nothing will be read. The name is for the command to show.
             built.store.folder = Path(remote.folder.name)
             return built
-        return self._opened(built, fetch(remote, self._options.progress), remote.manifest or manifest)
+        folder = fetch(remote, self._options.progress)
+        return built._replace(store=self._store(folder, remote.manifest or manifest))
 
     def _destination(self) -> ShardDestination:
         return UrlDestination(self._url)
@@ -85,10 +86,10 @@ class RemoteDiskBuild(LimitedDiskBuild):
         self._left = self._url.objects()
         if files.MARKER not in self._left or files.MANIFEST in self._left or not super()._take_up(plan):
             return False
-        undone = (
-            name for n in self._shards() if n not in self._done for name in files_of_shard(self._job, n)
+        undone = set(shards_of(self._job)) - self._done
+        self._destination().clear(
+            self._left.keys() & {f for n in undone for f in files_of_shard(self._job, n)}
         )
-        self._destination().clear(name for name in undone if name in self._left)
         self._root.begin(self._url)  # The marker's time shows that the build goes on.
         return True
 
@@ -104,4 +105,4 @@ class RemoteDiskBuild(LimitedDiskBuild):
         for name in filter(SHARD_FILE.fullmatch, manifest.files):
             (self._folder / name).unlink(missing_ok=True)  # From an earlier sealing.
         make_refs(self._folder, manifest)
-        return SampledStore(self._url, self._folder, manifest, self._schemas(self._folder, manifest))
+        return SampledStore(self._url, self._folder, manifest, super()._unpublished(manifest).schemas)

@@ -4,6 +4,7 @@ import argparse
 import time
 import warnings
 from dataclasses import replace
+from typing import Any
 
 from ...errors import CacheError, CacheWarning
 from ...storage.backends import BACKENDS
@@ -48,8 +49,9 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ...dataset.cached_dataset import CachedDataset
 
-    root = resolve_location(arguments.path)
-    root = replace(root, fetching=False) if isinstance(root, Url) else root
+    root: Any = resolve_location(arguments.path)
+    if isinstance(root, Url):
+        root = replace(root, fetching=False)
     with users_code(), warnings.catch_warnings(), executor_at(arguments.scheduler) as executor:
         dataset, transform, hidden = source.load_with_transform(arguments.source, arguments.transform)
         warnings.filterwarnings("error", ".* runs uncached", CacheWarning)

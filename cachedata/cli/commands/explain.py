@@ -2,12 +2,15 @@
 
 import argparse
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...storage.locations import root_at
 from ...storage.urls import is_url
 from .. import source
 from ..shared import Commands, add_command, add_limits, show, users_code
+
+if TYPE_CHECKING:
+    from ...dataset.explanation import Explanation
 
 
 def register(commands: Commands) -> None:
@@ -40,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _forecast(dataset: Any, transform: Any, max_bytes: int | None, short_side: int | None) -> Any:
+def _forecast(dataset: Any, transform: Any, max_bytes: int | None, short_side: int | None) -> "Explanation":
     from ...builder.budget import estimate
     from ...builder.build import planning
     from ...builder.probing import probe

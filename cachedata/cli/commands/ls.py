@@ -7,7 +7,9 @@ from typing import Any
 from ...runtime.sizes import format_bytes
 from ...storage.locations import root_at
 from ...storage.root import Cache
-from ..shared import Commands, add_command, add_place, place_of, show
+from ..shared import Commands, add_command, add_path, counted, path_of, show
+
+_HEADER = ("Name", "State", "Backend", "Samples", "Size", "Built", "Dataset", "Cached steps")
 
 
 def register(commands: Commands) -> None:
@@ -20,36 +22,34 @@ def register(commands: Commands) -> None:
         "recomputed sample differed), building, unfinished, damaged, newer (a later release wrote it) or "
         "unreadable. It looks at manifests and file sizes, and not at the source.",
     )
-    add_place(parser)
+    add_path(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    root = root_at(place_of(arguments))
+    root = root_at(path_of(arguments))
     entries = [_describe(cache, root.nbytes(cache)) for cache in root.find()]
-    rows = [("Name", "State", "Backend", "Samples", "Size", "Built", "Dataset", "Cached steps")]
-    rows += [
-        (
-            entry["name"],
-            entry["state"],
-            "+".join(filter(None, (entry["backend"], entry["compression"]))),
-            "" if entry["samples"] is None else _samples(entry),
-            format_bytes(entry["nbytes"]),
-            (entry["created"] or "")[:16].replace("T", " "),
-            " ".join(filter(None, (entry["dataset"], entry["source"]))),
-            ", ".join(entry["cached"] + [f"short_side={entry['short_side']}"] * bool(entry["short_side"])),
-        )
-        for entry in entries
-    ]
+    rows = [_HEADER, *map(_row, entries)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if entries else []
     size = format_bytes(sum(entry["nbytes"] for entry in entries))
-    total = f"{len(entries)} cache{'s' * (len(entries) != 1)}, {size}, in {root.location}"
+    total = f"{counted(len(entries), 'cache')}, {size}, in {root.location}"
     show(arguments, entries, "\n".join([*table, total]))
     return 0
 
 
-def _samples(entry: dict[str, Any]) -> str:
-    return f"{entry['samples']:,}" + (f" of {entry['part_of']:,}" if entry["part_of"] else "")
+def _row(entry: dict[str, Any]) -> tuple[str, ...]:
+    samples = "" if entry["samples"] is None else f"{entry['samples']:,}"
+    scaled = [f"short_side={entry['short_side']}"] if entry["short_side"] else []
+    return (
+        entry["name"],
+        entry["state"],
+        "+".join(filter(None, (entry["backend"], entry["compression"]))),
+        f"{samples} of {entry['part_of']:,}" if entry["part_of"] else samples,
+        format_bytes(entry["nbytes"]),
+        (entry["created"] or "")[:16].replace("T", " "),
+        " ".join(filter(None, (entry["dataset"], entry["source"]))),
+        ", ".join(entry["cached"] + scaled),
+    )
 
 
 def _describe(cache: Cache[Any], nbytes: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ...errors import CacheError
 from ...runtime.sizes import format_bytes
 from ...storage.locations import root_at
 from ...storage.root import Cache, CacheRoot
-from ..shared import Commands, add_command, add_place, at_least, place_of, show
+from ..shared import Commands, add_command, add_path, at_least, counted, path_of, show
 
 _USELESS = ("unfinished", "damaged", "stale", "replaced")
 #: Of the last two, we cannot tell which files are ours.
@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
         "Removes the caches that `cachedata ls` shows as unfinished, damaged, stale or replaced. It never "
         "removes one that is being built, or a file that cachedata did not write.",
     )
-    add_place(parser)
+    add_path(parser)
     parser.add_argument("--all", action="store_true", help="remove the ready caches too")
     parser.add_argument(
         "--older-than", type=at_least(0), metavar="DAYS", help="remove those built longer ago than that too"
@@ -34,25 +34,24 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    removed, kept, lines = [], [], []
-    verb = "Would remove" if arguments.dry_run else "Removed"
-    root = root_at(place_of(arguments))
+    removed, kept, lines, total = [], [], [], 0
+    root, verb = root_at(path_of(arguments)), "Would remove" if arguments.dry_run else "Removed"
     for cache in root.find():
         entry = {"path": str(cache.folder), "state": cache.state, "nbytes": (nbytes := root.nbytes(cache))}
         if _is_chosen(cache, arguments) and (arguments.dry_run or _remove(root, cache)):
-            removed.append((entry, nbytes))
-            others = ", but for files that are not cachedata's" * (not arguments.dry_run and _has_more(cache))
-            lines.append(f"{verb} {cache.folder} ({cache.state}, {format_bytes(nbytes)}){others}")
+            removed.append(entry)
+            total += nbytes
+            lines.append(f"{verb} {cache.folder} ({cache.state}, {format_bytes(nbytes)})")
+            if not arguments.dry_run and _has_more(cache):
+                lines[-1] += ", but for files that are not cachedata's"
         else:
             kept.append(entry)
-            lines += [f"Kept {cache.folder} ({cache.state})"] * (cache.state != "ready")
-    total = sum(nbytes for _, nbytes in removed)
-    lines.append(f"{verb} {len(removed)} cache{'s' * (len(removed) != 1)}, {format_bytes(total)}.")
+            if cache.state != "ready":
+                lines.append(f"Kept {cache.folder} ({cache.state})")
+    lines.append(f"{verb} {counted(len(removed), 'cache')}, {format_bytes(total)}.")
     if ready := sum(entry["state"] == "ready" for entry in kept):
-        lines[-1] += (
-            f" Kept {ready} ready cache{'s' * (ready > 1)}, which only --all or --older-than removes."
-        )
-    result = {"dry_run": arguments.dry_run, "removed": [e for e, _ in removed], "kept": kept, "nbytes": total}
+        lines[-1] += f" Kept {counted(ready, 'ready cache')}, which only --all or --older-than removes."
+    result = {"dry_run": arguments.dry_run, "removed": removed, "kept": kept, "nbytes": total}
     show(arguments, result, "\n".join(lines))
     return 0
 

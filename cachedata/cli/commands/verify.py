@@ -1,7 +1,6 @@
 """`cachedata verify`: compares caches with their checksums."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from ...errors import CacheError, Damaged
@@ -9,7 +8,7 @@ from ...storage.local import LocalRoot
 from ...storage.locations import root_at
 from ...storage.root import Cache
 from ...storage.urls import Url
-from ..shared import Commands, add_command, add_place, place_of, show
+from ..shared import Commands, add_command, add_path, path_of, show
 
 _SHOWN = 20
 
@@ -23,11 +22,11 @@ def register(commands: Commands) -> None:
         "Reads every sample, compares it with its checksum and names those that differ. It also says if a "
         "source file has changed, which is not damage. Exits with 1 if a cache is damaged or cannot be read.",
     )
-    add_place(parser)
+    add_path(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    root = root_at(place_of(arguments))
+    root = root_at(path_of(arguments))
     caches = root.find()
     finished = [cache for cache in caches if cache.state not in ("building", "unfinished")]
     if not finished:
@@ -47,26 +46,21 @@ def _verify(cache: Cache[Any]) -> dict[str, Any]:
     files: list[str] = []
     samples: list[int] = []
     change = None
-    if manifest and not error and isinstance(folder, Url):
-        try:
+    try:
+        if manifest and not error and isinstance(folder, Url):
             with progress_bar(manifest.nbytes, shown=True, verb="verifying", in_bytes=True) as bar:
                 if files := damaged_objects(folder, manifest, bar.update):
                     raise Damaged(f"checksums differ for {', '.join(files[:_SHOWN])}", folder)
-        except CacheError as problem:
-            error = problem
-    elif manifest and not error and isinstance(folder, Path):
-        try:
+        elif manifest and not error:
             files = damaged_files(folder, manifest)
             with progress_bar(manifest.length, shown=True, verb="verifying") as bar:
                 samples = damaged_samples(folder, manifest, bar.update)
-            if files or samples:
-                shown = ", ".join(map(str, samples[:_SHOWN])) + ", ..." * (len(samples) > _SHOWN)
-                names = [*files, *[f"sample{'s' * (len(samples) > 1)} {shown}"] * bool(samples)]
+            if names := [*files, _name_samples(samples)] if samples else files:
                 LocalRoot.refute(folder, cause := f"checksums differ for {' and '.join(names)}")
                 raise Damaged(cause, folder)
             change = source_change(folder, manifest, remember=False)
-        except CacheError as problem:
-            error = problem
+    except CacheError as problem:
+        error = problem
     return {
         "path": str(folder),
         "ok": error is None,
@@ -79,7 +73,14 @@ def _verify(cache: Cache[Any]) -> dict[str, Any]:
     }
 
 
+def _name_samples(samples: list[int]) -> str:
+    shown = ", ".join(map(str, samples[:_SHOWN])) + (", ..." if len(samples) > _SHOWN else "")
+    return f"samples {shown}" if len(samples) > 1 else f"sample {shown}"
+
+
 def _as_text(result: dict[str, Any]) -> str:
     change = f" Its source differs: {result['source_change']}." if result["source_change"] else ""
-    change = " It is partial: the others are computed in each epoch." * result["partial"] + change
-    return result["problem"] or f"{result['path']}: all {result['samples']:,} samples are intact.{change}"
+    rest = " It is partial: the others are computed in each epoch." if result["partial"] else ""
+    return (
+        result["problem"] or f"{result['path']}: all {result['samples']:,} samples are intact.{rest}{change}"
+    )

@@ -37,7 +37,7 @@ class ZarrReader:
         # A shard without any bytes has no file, and the index stands in to keep the numbering.
         names = [records_file(n) if total else INDEX_FILE for n, total in enumerate(layout["records"])]
         names += [field_file(field, shard) for field in self._fields for shard in range(shards)]
-        self._files = MappedFiles(folder, manifest, names + [INDEX_FILE] * (shards > 0))
+        self._files = MappedFiles(folder, manifest, [*names, INDEX_FILE] if shards else names)
         self._row_bytes = [field.nbytes for field in self._fields]
         needed = np.concatenate([self._totals, np.repeat(self._row_bytes, shards) * self._shard_size])
         sizes = self._files.sizes[: len(names)]
@@ -104,9 +104,8 @@ class ZarrReader:
             for number, out in enumerate(data[place : place + (high - low) * piece].reshape(-1, piece), low):
                 self._unpack(shard, number, count, out)
         apart = {}
-        for array, (field, size, step) in enumerate(
-            zip(self._fields, self._row_bytes, steps, strict=True), 1
-        ):
+        fields = zip(self._fields, self._row_bytes, steps, strict=True)
+        for array, (field, size, step) in enumerate(fields, 1):
             apart[field.word] = Apart(at + step * np.arange(len(rows)), size)
             for shard, row in zip(shards.tolist(), rows.tolist(), strict=True):
                 self._unpack(array * self._shards + shard, row, self._shard_size, data[at : at + size])
@@ -125,9 +124,8 @@ class ZarrReader:
                 raise ValueError("its table points outside it")
             self._codec.decode(content[start : start + size], out)
         except (ValueError, RuntimeError) as error:
-            raise Damaged(
-                f"a chunk of shard {file % self._shards} is corrupt ({error})", self._folder
-            ) from None
+            cause = f"a chunk of shard {file % self._shards} is corrupt ({error})"
+            raise Damaged(cause, self._folder) from None
 
     def _file(self, number: int) -> np.ndarray:
         base = self._files.bases[number]

@@ -179,12 +179,8 @@ class _Shard:
         self._rows += 1
         if run := self._run:
             size = len(run[0].data)
-            if (
-                not record
-                or len(record.data) != size
-                or record.schema != run[0].schema
-                or len(run) * size > _RUN
-            ):
+            alike = record is not None and len(record.data) == size and record.schema == run[0].schema
+            if not alike or len(run) * size > _RUN:
                 self._flush()
         if record is not None:
             self._run.append(record)
