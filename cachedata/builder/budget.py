@@ -35,7 +35,7 @@ class Budget:
         self.smaller: Callable[[], tuple[int, float] | None] = lambda: None
 
     def require(self, nbytes: float, count: int, max_bytes: int | None = None) -> None:
-        """`nbytes` is the expected size of all `count` samples."""
+        """Raise CacheError unless `count` samples fit, which are expected to take `nbytes` in all."""
         if nbytes <= self.limit or (max_bytes is not None and max_bytes <= self.limit):
             return
         options = [
@@ -83,7 +83,7 @@ class DiskBudget(Budget):
 def estimate(
     planner: Planner, plan: Plan, budget: Budget | None, extra: int, size_of: Callable[[bytes], int] = len
 ) -> float:
-    """The bytes for each sample, which takes `extra` beside its record."""
+    """Return the mean bytes for a sample, which takes `extra` beside its record."""
     count = len(planner.sites.dataset)
     sizes = [size_of(record.data) for record in planner.records.values()] or [0]
     if budget is not None:
@@ -99,7 +99,7 @@ def estimate(
 
 
 def stored_size(compression: str | None) -> Callable[[bytes], int]:
-    """About what a record takes on disk."""
+    """Return a function that estimates what a record takes on disk."""
     if not compression:
         return len
     codec = zstd()
@@ -114,10 +114,11 @@ def stored_size(compression: str | None) -> Callable[[bytes], int]:
 def smaller(
     planner: Planner, plan: Plan, extra: int, size_of: Callable[[bytes], int]
 ) -> tuple[int, float] | None:
-    """The largest of the usual sides that saves a tenth. Downscaled sizes vary little, so the probes do."""
+    """Return the largest usual `short_side` that saves a tenth, and the bytes for a sample under it."""
     if sized_already(plan):
         return None
     records = planner.records.values()
+    # Downscaled sizes vary little, so the probes are enough.
     before = sum(size_of(record.data) for record in records)
     with suppress(Unscalable):
         for side in _SHORT_SIDES:

@@ -1,4 +1,4 @@
-"""From a dataset to a plan and a full store: probe, fill, audit, and start over on a surprise."""
+"""The steps of every build: probe, fill, audit, and start over if a sample violates the plan."""
 
 import pickle
 from bisect import bisect_left
@@ -25,12 +25,12 @@ _MOST_ATTEMPTS = 8
 #: Builds shorter than this, in seconds, would spend longer on starting workers.
 _WORTH_FORKING = 0.1
 #: Under a budget, this many samples from all over the dataset are read before the plan is trusted.
-_SCOUTED = 64
+_WIDE_CHECK = 64
 
 
 @contextmanager
 def planning(dataset: Any, short_side: int | None = None) -> Iterator[Planner]:
-    """Raises Unsplittable if no cut is safe."""
+    """Yield a planner for the dataset. Raises Unsplittable if no cut is safe."""
     with forgetting_new_generators([dataset]), closing(Planner(dataset, short_side)) as planner:
         try:
             yield planner
@@ -44,17 +44,17 @@ def build(
     fill_store: Callable[[Plan, int], BuildResult],
     discard: Callable[[], None] = lambda: None,
 ) -> BuildResult:
-    """`fill_store` takes a plan and a number of workers. `discard` forgets records that proved wrong."""
+    """Plan, and call `fill_store(plan, workers)`. `discard` forgets records that proved wrong."""
     probe(planner, options.skip)
     for attempt in range(1, _MOST_ATTEMPTS + 1):
         plan = planner.plan()
         try:
             if options.max_bytes is not None:
-                plan = _scouted(planner, plan, options.skip)
-            workers = Pace.of(planner).workers(len(planner.sites.dataset), options.num_workers)
+                plan = _check_widely(planner, plan, options.skip)
+            workers = WorkerPolicy.of(planner).workers(len(planner.sites.dataset), options.num_workers)
             return _audit(planner, fill_store(plan, workers))
         except PlanViolation as violation:
-            # A probe either explains the surprise, or raises the sample's own error with its traceback.
+            # A probe either explains the violation, or raises the sample's own error with its traceback.
             if violation.index is not None and planner.probe(violation.index) and attempt < _MOST_ATTEMPTS:
                 continue
             if violation.error:
@@ -68,15 +68,15 @@ def build(
     raise Unsplittable(cause, MOVE_RANDOMNESS)
 
 
-class Pace(NamedTuple):
-    """What decides how many processes make records."""
+class WorkerPolicy(NamedTuple):
+    """The facts that decide how many processes make records."""
 
     seconds_per_record: float
-    #: False if the samples have a local class, of which workers could not tell us.
+    #: False if the samples have a local class, which workers could not send back.
     portable: bool
 
     @classmethod
-    def of(cls, planner: Planner) -> "Pace":
+    def of(cls, planner: Planner) -> "WorkerPolicy":
         with ignoring_errors("pickling the probes' schemas"):
             pickle.dumps([record.schema for record in planner.records.values()])
             return cls(planner.seconds_per_record, True)
@@ -91,11 +91,11 @@ class Pace(NamedTuple):
         return cores if cores > 1 and self.seconds_per_record * count > _WORTH_FORKING else 0
 
 
-def _scouted(planner: Planner, plan: Plan, skip: bool) -> Plan:
-    """The plan, once it has met samples that a partial build would never read. Raises Surprise."""
-    indices, reading = spread(len(planner.sites.dataset), _SCOUTED), RecordReader(planner, plan, 0, skip)
+def _check_widely(planner: Planner, plan: Plan, skip: bool) -> Plan:
+    """Return the plan after reading samples that a partial build would not. Raises PlanViolation."""
+    indices, reader = spread(len(planner.sites.dataset), _WIDE_CHECK), RecordReader(planner, plan, 0, skip)
     with planner.monitor.fork_rng(0):
-        records = zip(reading.records(indices, planner.files), indices, strict=True)
+        records = zip(reader.records(indices, planner.files), indices, strict=True)
         seen = {calls_of(record.schema): index for record, index in records if isinstance(record, Record)}
     for calls in sorted(seen.keys() - probed_calls(planner)):
         planner.probe(seen[calls])
@@ -103,7 +103,7 @@ def _scouted(planner: Planner, plan: Plan, skip: bool) -> Plan:
 
 
 def first_difference(planner: Planner, built: BuildResult) -> int | None:
-    """A probe for which something else was stored than it gave at first."""
+    """Return a probe whose stored record differs from the one that it gave at first."""
     skipped = [entry.index for entry in built.skipped]
     for index, record in planner.records.items():
         before = bisect_left(skipped, index)
@@ -120,7 +120,7 @@ def first_difference(planner: Planner, built: BuildResult) -> int | None:
 
 
 def _audit(planner: Planner, built: BuildResult) -> BuildResult:
-    """Checks what was stored against the probes, and proves each sequence of calls that no probe made."""
+    """Check what was stored against the probes, and prove each sequence of calls that no probe made."""
     plan, store = built.plan, built.store
     if not plan.freezes_randomness and (index := first_difference(planner, built)) is not None:
         raise PlanViolation(None, f"sample {index} differs from one read to the next")
@@ -139,13 +139,13 @@ def _audit(planner: Planner, built: BuildResult) -> BuildResult:
 
 
 def origins_of(planner: Planner, built: BuildResult) -> np.ndarray:
-    """For each stored sample, its index in the source."""
+    """Return each stored sample's index in the source."""
     origins = np.delete(np.arange(len(planner.sites.dataset)), [entry.index for entry in built.skipped])
     return origins if built.end is None else origins[origins < built.end]
 
 
 def calls_of(schema: Schema) -> tuple[int, ...]:
-    """The sites whose calls a record defers."""
+    """Return the sites whose calls a record defers."""
     return tuple(call.meta for call in schema.children[:-1])
 
 

@@ -1,4 +1,4 @@
-"""Where a worker that may be late, or may be the second to do its task, puts a shard without doing harm."""
+"""Where an executor's worker puts a shard, so that a late or repeated task does no harm."""
 
 import zlib
 from collections.abc import Iterable
@@ -6,20 +6,20 @@ from pathlib import Path
 
 from ..errors import CacheError
 from ..storage import files
-from ..storage.backends.zarr_writer import Sink
+from ..storage.backends.zarr_writer import OutputFile
 from ..storage.remote import is_marked
 from ..storage.urls import Url
 from .shards import read_note
 
 
 class ShardDestination:
-    """The worker calls `check`, `new_file`, `receipt` and `withdraw`, and the driver calls the others."""
+    """A place for shards. A worker calls the first four methods, and the driver the others."""
 
     def check(self) -> None:
         """Raise CacheError unless this very build can be seen there."""
         raise NotImplementedError
 
-    def new_file(self, name: str, checked: bool) -> Sink:
+    def new_file(self, name: str, checked: bool) -> OutputFile:
         raise NotImplementedError
 
     def receipt(self) -> dict[str, str]:
@@ -37,7 +37,7 @@ class ShardDestination:
 
 
 class FolderDestination(ShardDestination):
-    """Files keep their temporary names, and the driver, who has the lock, renames those that it accepts."""
+    """A shared folder. Files keep temporary names until the driver, which has the lock, accepts them."""
 
     def __init__(self, folder: Path, job_id: str) -> None:
         self._folder, self._job_id = folder, job_id
@@ -51,7 +51,7 @@ class FolderDestination(ShardDestination):
                 "mounted in the same place, or a URL."
             )
 
-    def new_file(self, name: str, checked: bool) -> Sink:
+    def new_file(self, name: str, checked: bool) -> OutputFile:
         self._files.append(files.HeldFile(self._folder, name, checked))
         return self._files[-1]
 
@@ -65,7 +65,7 @@ class FolderDestination(ShardDestination):
 
 
 class UrlDestination(ShardDestination):
-    """The folder belongs to one attempt of one builder, and an object in it is never written over."""
+    """A folder at a URL. It belongs to one attempt of one builder, and no object in it is overwritten."""
 
     def __init__(self, folder: Url) -> None:
         self._folder = folder
@@ -77,7 +77,7 @@ class UrlDestination(ShardDestination):
                 "credentials as this process."
             )
 
-    def new_file(self, name: str, checked: bool) -> Sink:
+    def new_file(self, name: str, checked: bool) -> OutputFile:
         return _Upload(self._folder, name)
 
     def withdraw(self, names: Iterable[str]) -> None:
@@ -90,7 +90,7 @@ class UrlDestination(ShardDestination):
 
 
 class _Upload:
-    """Waits in memory, so a worker needs no disk. It always has a checksum, for those who fetch it."""
+    """A file that waits in memory, so a worker needs no disk. It always has a checksum, for fetching."""
 
     def __init__(self, folder: Url, name: str) -> None:
         self.name, self.size, self._url = name, 0, folder / name

@@ -1,4 +1,4 @@
-"""Fills an unfinished folder shard by shard, taking up what an earlier build left there, and publishes it."""
+"""Fills an unfinished folder shard by shard, resuming an interrupted build, and publishes it."""
 
 import math
 import os
@@ -19,7 +19,7 @@ from ..storage import files
 from ..storage.backends import BACKENDS, load_class
 from ..storage.backends.protocol import CHECKSUM, ENTRY_BYTES, Writer
 from ..storage.backends.zarr_fields import Field, common_fields
-from ..storage.backends.zarr_writer import LARGEST_PIECE, Misfit
+from ..storage.backends.zarr_writer import LARGEST_PIECE, FieldMismatch
 from ..storage.disk import DiskStore
 from ..storage.local import LocalRoot, remove_own_files
 from ..storage.manifest import FORMAT, Manifest
@@ -51,7 +51,7 @@ _MOST_FILES = 8192
 
 
 class DiskBuild:
-    """The caller holds the folder's lock."""
+    """One build in a local folder, whose lock the caller holds."""
 
     def __init__(
         self, folder: Path, planner: Planner, fingerprint: Fingerprint, tracker: FileTracker, options: Options
@@ -69,7 +69,7 @@ class DiskBuild:
 
     @property
     def hints(self) -> dict[str, Any] | None:
-        """What the interrupted build had learned."""
+        """The planner's hints from the interrupted build, if there was one."""
         return self._job.get("hints")
 
     @property
@@ -84,9 +84,9 @@ class DiskBuild:
         self._job, self._done = {}, set()
 
     def fill(self, plan: Plan, workers: int) -> BuildResult:
-        """Raises Surprise if the plan turns out not to hold."""
+        """Write the missing shards and seal them. Raises PlanViolation if the plan does not hold."""
         workers, recipe = self._writers(workers), hash_of(self._recipe(plan))
-        if self._job.get("recipe") != recipe or not self._take_up(plan):
+        if self._job.get("recipe") != recipe or not self._resume(plan):
             self.discard()
         elif self._inherited and self._done:
             say(f"resuming an interrupted build: {self._finished():,} of {self._count:,} samples are done")
@@ -99,9 +99,11 @@ class DiskBuild:
             try:
                 self._write_shards(plan, workers)
                 return self._seal(plan)
-            except Misfit as misfit:  # A field's size varies after all, so it cannot be an ordinary array.
+            except (
+                FieldMismatch
+            ) as mismatch:  # A field's size varies after all, so it cannot be an ordinary array.
                 fields = [
-                    field for field in map(Field.from_json, self._job["fields"]) if field in misfit.args[0]
+                    field for field in map(Field.from_json, self._job["fields"]) if field in mismatch.args[0]
                 ]
                 shard_size = self._job["shard_size"]
                 self.discard()
@@ -116,13 +118,13 @@ class DiskBuild:
         return common_fields(list(self._planner.records.values())) if self._backend == "zarr" else []
 
     def _complete(self, built: BuildResult, replaces: list[str]) -> tuple[Manifest, str]:
-        """The whole manifest, and the cache's name."""
+        """Fill in the rest of the manifest, and return it with the cache's name."""
         assert isinstance(built.store, DiskStore)
         manifest, planner = built.store.manifest, self._planner
         repeatable = not built.plan.freezes_randomness or first_difference(planner, built) is None
         recipe = self._recipe(built.plan)
         manifest.recipe = {**recipe, "repeatable": repeatable}
-        manifest.hints = planner.hints(planner.witnesses())
+        manifest.hints = planner.hints(planner.essential_probes())
         manifest.replaces = replaces
         skipped = [entry.index for entry in built.skipped]
         name = hash_of([FORMAT, recipe, self._backend, manifest.compression, self._sources, skipped])
@@ -152,8 +154,8 @@ class DiskBuild:
     def _finished(self) -> int:
         return sum(len(span_of(self._job, number)) for number in self._done)
 
-    def _take_up(self, plan: Plan) -> bool:
-        """Finds the finished shards. False if the source has changed since: any of them may then be stale."""
+    def _resume(self, plan: Plan) -> bool:
+        """Find the finished shards. Return False if the source has changed, since any may be stale."""
         files.remove_temporaries(self._folder)
         if not self._writer().is_intact() or first_change(self._job["sources"]):
             return False
@@ -171,7 +173,7 @@ class DiskBuild:
                 firsts += zip(stored[:1], note["index"][CHECKSUM], strict=False)
         if plan.freezes_randomness:
             return True
-        return all(self._still_gives(plan, *firsts[place]) for place in spread(len(firsts), 8))
+        return all(self._still_gives(plan, *firsts[position]) for position in spread(len(firsts), 8))
 
     def _still_gives(self, plan: Plan, index: int, checksum: int) -> bool:
         for make in (recompute, on_one_thread):
@@ -181,7 +183,7 @@ class DiskBuild:
         return False
 
     def _check_space(self, plan: Plan) -> float:
-        """Returns the bytes for each sample."""
+        """Raise CacheError unless the remaining samples fit. Return the bytes for each sample."""
         budget, left = self._budget(), self._count - self._finished()
         for record in self._planner.records.values():
             SchemaTable().add(record.schema)  # Refuses now what it would refuse later.
@@ -205,7 +207,7 @@ class DiskBuild:
             piece = min(max(1 << math.ceil(math.log2(max(rest, 1))), 1 << 12), LARGEST_PIECE)
         for file in self._fingerprint.files(plan, planner.wary):
             self._tracker.note(file)
-        live = {(site, place) for site, cut in plan.items() for place in range(cut.at, len(cut.steps))}
+        live = {(site, position) for site, cut in plan.items() for position in range(cut.at, len(cut.steps))}
         self._job = {
             "release": [FORMAT, __version__],
             "id": f"{time.time_ns():x}-{os.getpid():x}",
@@ -247,7 +249,7 @@ class DiskBuild:
         return number
 
     def _seal(self, plan: Plan) -> BuildResult:
-        """A store that can be audited. Only the manifest is left to write."""
+        """Join the shards into a store that can be audited. Only the manifest is left to write."""
         dataset = self._planner.sites.dataset
         manifest, self._sources = seal(self._folder, self._job, self._writer(), dataset, plan)
         return BuildResult(plan, self._unpublished(manifest), manifest.skipped)

@@ -27,7 +27,7 @@ from ..tracing.plan import Plan
 from ..tracing.planner import Planner
 from .build import build, origins_of
 from .fingerprint.recipe import Fingerprint
-from .memory_fill import Stamps, fill_memory
+from .memory_fill import StampTracker, fill_memory
 from .options import BuildResult, Options, Skipped
 from .probing import on_one_thread, probe, probe_these, recompute, stored_record
 from .reuse import MOST_READS, RECHECK_SECONDS
@@ -39,7 +39,7 @@ _stores: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class _Offer(NamedTuple):
-    """What a rank needs to take over a store, and to tell that it is the one that it would have built."""
+    """All that a rank needs to take over a store, and to check that it would have built the same."""
 
     details: tuple[Any, ...]
     skipped: list[Skipped]
@@ -50,7 +50,7 @@ class _Offer(NamedTuple):
 
 
 def build_in_memory(planner: Planner, options: Options) -> BuildResult:
-    """Raises CacheError if a sample fails or the cache will not fit."""
+    """Return a memory cache. Raises CacheError if a sample fails or the cache will not fit."""
     if IS_AVAILABLE and machine.may_have_neighbours():
         fingerprint = None
         with ignoring_errors("fingerprinting the dataset"):  # Then nothing shows that ranks have the same.
@@ -62,7 +62,7 @@ def build_in_memory(planner: Planner, options: Options) -> BuildResult:
 
 def _build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -> BuildResult:
     """Build the cache for all ranks, or take over another's. A rank that is in doubt builds its own."""
-    stamps = Stamps(absolute=fingerprint.is_folder)
+    stamps = StampTracker(absolute=fingerprint.is_folder)
     with planner.watching(stamps):
         name = _store_name(planner, options, fingerprint)
         met = meet(
@@ -95,7 +95,7 @@ def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
 
 
 def _build_for_all(
-    planner: Planner, options: Options, fingerprint: Fingerprint, stamps: Stamps, host: Host
+    planner: Planner, options: Options, fingerprint: Fingerprint, stamps: StampTracker, host: Host
 ) -> BuildResult:
     with ExitStack() as unless_served:
         unless_served.callback(host.close)
@@ -133,7 +133,7 @@ def _taken_over(
         files.callback(os.close, data)
         files.callback(os.close, note)
         try:
-            # Opened anew, since all guests share the position of the descriptor that they were sent.
+            # Opened anew, since all ranks share the position of the descriptor that they were sent.
             with reopen(note) as file:
                 offer: _Offer = pickle.load(file)
         except Exception:  # The samples have a class that this rank lacks.
@@ -152,15 +152,15 @@ def _taken_over(
 
 
 def _reads_the_same(planner: Planner, built: BuildResult) -> bool:
-    """A dataset may ask which rank it is on, and no fingerprint shows that."""
+    """Compare samples with the store: a dataset may depend on its rank, which no fingerprint shows."""
     origins = origins_of(planner, built)
-    places = np.flatnonzero(np.isin(origins, planner.probes)).tolist()
-    if len(places) != sum(map(built.covers, planner.probes)):
+    positions = np.flatnonzero(np.isin(origins, planner.probes)).tolist()
+    if len(positions) != sum(map(built.covers, planner.probes)):
         return False
     others = random.Random(machine.rank()).sample(range(len(origins)), min(len(origins), MOST_READS))
     deadline = time.perf_counter() + RECHECK_SECONDS
-    for place in dict.fromkeys(places + others):
-        index, stored = int(origins[place]), stored_record(built.store, place)
+    for position in dict.fromkeys(positions + others):
+        index, stored = int(origins[position]), stored_record(built.store, position)
         if index not in planner.records and time.perf_counter() > deadline:
             break
         record = planner.records.get(index)

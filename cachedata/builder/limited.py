@@ -39,7 +39,7 @@ class NothingFits(CacheError):
 
 
 class LimitedDiskBuild(DiskBuild):
-    """Shards are written in any order and cannot be taken back, so the samples are measured first."""
+    """A build that measures the samples first, since shards come in any order and cannot be undone."""
 
     #: The samples in a shard, once the measuring has settled that.
     _rows: int | None = None
@@ -89,7 +89,7 @@ class LimitedDiskBuild(DiskBuild):
             room, most = foreseen - over, count - 1
 
     def _fitting(self, totals: np.ndarray, room: int, size: float, workers: int) -> tuple[int, int, int]:
-        """How many samples to store, how many go in a shard, and the bytes that they take."""
+        """Return how many samples to store, how many go in a shard, and the bytes that they take."""
         workers, files_each, empty = self._writers(workers), 1 + len(self._common_fields), self._empty_row
         for count in range(int(np.searchsorted(totals, room, "right")), 0, -1):
             rows = super()._shard_size(count, size, workers, files_each)
@@ -105,7 +105,7 @@ class LimitedDiskBuild(DiskBuild):
 
     @property
     def _empty_row(self) -> int:
-        """What a sample takes that is not there."""
+        """The bytes that a missing sample takes."""
         return 0 if self._options.compression else sum(field.nbytes for field in self._common_fields)
 
     def _recipe(self, plan: Plan) -> dict[str, Any]:
@@ -114,7 +114,7 @@ class LimitedDiskBuild(DiskBuild):
         return recipe if is_whole else {**recipe, "part": [self._count, self._options.max_bytes]}
 
     def _nbytes(self, built: BuildResult, plan: Plan) -> int:
-        """Of the folder, once it has its manifest."""
+        """Return the size that the folder will have with its manifest."""
         assert isinstance(built.store, DiskStore)
         hints = self._planner.hints(self._planner.probes)
         return built.store.nbytes + len(json.dumps([vars(built.store.manifest), self._recipe(plan), hints]))
@@ -122,19 +122,19 @@ class LimitedDiskBuild(DiskBuild):
     def _measure(
         self, plan: Plan, workers: int, room: int, size_of: Callable[[bytes], int]
     ) -> tuple[np.ndarray, list[Skipped]]:
-        """The running total of the samples' sizes, until past `room`; and all samples that are skipped."""
+        """Return the running total of the samples' sizes, until past `room`, and the skipped samples."""
         planner, skip, total = self._planner, self._options.skip, 0
         if room <= 0:
             raise NothingFits
         count = len(planner.sites.dataset)
         sizes = np.full(count, np.inf)
         skipped: list[Skipped] = []
-        reading = RecordReader(planner, plan, workers, skip)
+        reader = RecordReader(planner, plan, workers, skip)
         spans = takewhile(lambda _: skip or total <= room, spans_for(planner, workers))
         # A number is kept in its record and in its field.
         numbers = sum(field.nbytes for field in self._common_fields if not field.moved)
         sink = partial(_MeasuringSink, size_of, self._empty_row, numbers)
-        results = reading.run(lambda span: fill_span(reading, span, sink(span)), spans)
+        results = reader.run(lambda span: fill_span(reader, span, sink(span)), spans)
         with progress_bar(count, self._options.progress, verb="measuring") as bar, closing(results):
             for span, found, unreadable in results:
                 sizes[span.start : span.stop] = found

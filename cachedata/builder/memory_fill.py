@@ -14,18 +14,18 @@ from ..storage.memory import INDEX_BYTES, MemoryWriter
 from ..storage.sources import Stamp
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
-from .allowance import Allowance
 from .budget import MemoryBudget, estimate
 from .fill import fill_span
 from .fingerprint.file_tracker import FileTracker
 from .options import BuildResult, Options, Skipped
 from .record_reader import RecordReader, spans_for
+from .shared_budget import SharedBudget
 
 _WRITE_SIZE = 1 << 18
 
 
-class Stamps(FileTracker):
-    """The source files by their stamps alone, which is enough among the ranks of one run."""
+class StampTracker(FileTracker):
+    """A tracker that knows files by their stamps alone, which is enough among the ranks of one run."""
 
     def found(self) -> dict[str, Stamp]:
         return {path: stamp for path, stamp in self._stamps.items() if path not in self._written}
@@ -34,8 +34,8 @@ class Stamps(FileTracker):
         for path, stamp in found.items():
             self._stamps.setdefault(path, stamp)
 
-    def fresh(self) -> "Stamps":
-        return Stamps(self._absolute)
+    def fresh(self) -> "StampTracker":
+        return StampTracker(self._absolute)
 
 
 class _Filled(NamedTuple):
@@ -50,9 +50,9 @@ class _Filled(NamedTuple):
 
 
 def fill_memory(
-    planner: Planner, options: Options, stamps: Stamps | None, plan: Plan, workers: int
+    planner: Planner, options: Options, stamps: StampTracker | None, plan: Plan, workers: int
 ) -> BuildResult:
-    """Raises Surprise if the plan turns out not to hold."""
+    """Read the samples into a new memory store. Raises PlanViolation if the plan does not hold."""
     count, budget = len(planner.sites.dataset), MemoryBudget()
     expected = count
     if options.max_bytes is None or options.max_bytes > budget.limit:
@@ -64,18 +64,18 @@ def fill_memory(
     schemas: dict[Schema, int] = {}
     skipped: list[Skipped] = []
     done = nbytes = 0
-    reading = RecordReader(planner, plan, workers, options.skip)
+    reader = RecordReader(planner, plan, workers, options.skip)
     spans: Iterable[range] = spans_for(planner, workers)
-    allowance = None if options.max_bytes is None else Allowance(options.max_bytes, reading.check)
-    if allowance and not options.skip:  # The length depends on which of the other samples can be read.
-        spans = takewhile(lambda _: allowance.end is None, spans)
+    shared = None if options.max_bytes is None else SharedBudget(options.max_bytes, reader.check)
+    if shared and not options.skip:  # The length depends on which of the other samples can be read.
+        spans = takewhile(lambda _: shared.end is None, spans)
     with closing(MemoryWriter()) as writer, progress_bar(expected, options.progress) as bar:
 
         def job(span: range) -> _Filled:
-            listed = stamps is not None and bool(files_of(reading.dataset, span[0]))
-            return fill_span(reading, span, _MemorySink(span, writer, allowance, stamps, listed))
+            listed = stamps is not None and bool(files_of(reader.dataset, span[0]))
+            return fill_span(reader, span, _MemorySink(span, writer, shared, stamps, listed))
 
-        with closing(reading.run(job, spans)) as results:
+        with closing(reader.run(job, spans)) as results:
             for filled in results:
                 if stamps:
                     stamps.add(filled.sources)
@@ -91,7 +91,7 @@ def fill_memory(
                 bar.update(len(filled.span))
         bar.total, stored = done, schema_ids >= 0
         store = writer.publish(schemas, starts[stored], schema_ids[stored])
-        return BuildResult(plan, store, sorted(skipped), end=allowance.end if allowance else None)
+        return BuildResult(plan, store, sorted(skipped), end=shared.end if shared else None)
 
 
 class _MemorySink:
@@ -101,12 +101,12 @@ class _MemorySink:
         self,
         span: range,
         writer: MemoryWriter,
-        allowance: Allowance | None,
-        stamps: Stamps | None,
+        shared: SharedBudget | None,
+        stamps: StampTracker | None,
         listed: bool,
     ) -> None:
         self.tracker, self.notes_listed_files = stamps and stamps.fresh(), listed
-        self._span, self._writer, self._allowance = span, writer, allowance
+        self._span, self._writer, self._shared = span, writer, shared
         self._starts, self._schema_ids = np.zeros(len(span), np.int64), np.full(len(span), -1, np.int32)
         self._schemas: dict[Schema, int] = {}
         self._pending: list[Record | None] = []
@@ -114,15 +114,15 @@ class _MemorySink:
 
     def add(self, record: Record | None) -> None:
         self._pending.append(record)
-        if record is not None and self._allowance is None:
+        if record is not None and self._shared is None:
             self._pending_bytes += len(record.data)
             if self._pending_bytes >= _WRITE_SIZE:
                 self._write()
 
     def finish(self, skipped: list[Skipped]) -> _Filled:
-        if self._allowance:
+        if self._shared:
             sizes = [None if record is None else len(record.data) for record in self._pending]
-            del self._pending[self._allowance.take(self._span, sizes) :]
+            del self._pending[self._shared.take(self._span, sizes) :]
         self._write()
         schemas, sources = list(self._schemas), self.tracker.found() if self.tracker else {}
         return _Filled(

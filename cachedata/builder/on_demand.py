@@ -15,7 +15,7 @@ from ..runtime.platform import forks
 from ..tracing.downscale import Unscalable
 from ..tracing.planner import Planner
 from ..tracing.sites import Sites
-from .build import Pace, calls_of, probed_calls
+from .build import WorkerPolicy, calls_of, probed_calls
 from .options import BuildResult, Options
 from .record_reader import PlanViolation, RecordReader
 
@@ -24,7 +24,7 @@ _MOST_WORKERS = 16
 
 
 class _Process:
-    """What all makers in a process share."""
+    """The state that all OnDemandRecords in a process share."""
 
     #: A capture has state, and borrows the global generators.
     lock = threading.RLock()
@@ -41,7 +41,7 @@ forks.register_at_fork(after_in_child=_Process.after_fork)
 
 
 def release_idle() -> None:
-    """Closes what the working copies have opened: lmdb, for one, refuses to open a file twice."""
+    """Close what the working copies have opened: lmdb, for one, refuses to open a file twice."""
     with _Process.lock:
         _Process.forked = False
         while _Process.idle:
@@ -56,64 +56,64 @@ def partial_store(planner: Planner, built: BuildResult, options: Options) -> Par
 
 
 class OnDemandRecords:
-    """It leaves the dataset's memory and every generator as they were."""
+    """The maker of records beyond a budget. It leaves the dataset and every generator as they were."""
 
     def __init__(self, planner: Planner, built: BuildResult, num_workers: int | None) -> None:
         self.sites, self.monitor = planner.sites, planner.monitor
         self._plan, self._stored = built.plan, built.store
-        self._pace, self._asked = Pace.of(planner), num_workers
+        self._policy, self._asked = WorkerPolicy.of(planner), num_workers
         #: For each skipped sample, how many that are kept come before it.
         self._gaps = np.array([entry.index - n for n, entry in enumerate(built.skipped)], np.int64)
         self._proved = dict.fromkeys(probed_calls(planner), True)
-        self._reading: RecordReader | None = None
+        self._reader: RecordReader | None = None
 
     def workers(self, count: int) -> int:
-        workers = self._pace.workers(count, self._asked)
+        workers = self._policy.workers(count, self._asked)
         return workers if self._asked else min(workers, _MOST_WORKERS)
 
     def release(self) -> None:
         self.sites.release()
-        self._reading = None
+        self._reader = None
 
     __del__ = release  # The working copy is in a cycle, and would keep its files until a collection.
 
-    def make(self, places: list[int]) -> Made:
+    def make(self, positions: list[int]) -> Made:
         with _Process.lock:
             if _Process.forked:  # It opens the dataset's files for itself.
                 release_idle()
             _Process.idle.discard(self)
             try:
-                made = self._make(places)
+                made = self._make(positions)
             finally:
                 _Process.idle.add(self)
             if None in made.records.values():  # Those are about to be read from the dataset itself.
                 release_idle()
             return made
 
-    def _make(self, places: list[int]) -> Made:
-        indices = (places + np.searchsorted(self._gaps, places, "right")).tolist()
+    def _make(self, positions: list[int]) -> Made:
+        indices = (positions + np.searchsorted(self._gaps, positions, "right")).tolist()
         try:
-            return Made(dict(zip(places, self._records(indices), strict=True)))
+            return Made(dict(zip(positions, self._records(indices), strict=True)))
         except PlanViolation:
             release_idle()  # Another cache of this dataset may be in the way.
         records: dict[int, Record | None] = {}
         warning = None
-        for place, index in zip(places, indices, strict=True):
+        for position, index in zip(positions, indices, strict=True):
             try:
-                (records[place],) = self._records([index])
+                (records[position],) = self._records([index])
             except PlanViolation as violation:
                 if isinstance(violation.__cause__, Unscalable):
                     raise violation.__cause__ from None
-                records[place] = None
+                records[position] = None
                 # One that fails will raise its own error, when it runs as written.
                 if not violation.error or isinstance(violation.__cause__, Unstorable):
                     warning = self._warning(index, violation.cause)
         return Made(records, warning)
 
     def _records(self, indices: list[int]) -> list[Any]:
-        self._reading = self._reading or RecordReader(self, self._plan, 0, skip=False)
+        self._reader = self._reader or RecordReader(self, self._plan, 0, skip=False)
         with self.monitor.fork_rng(0):
-            records: list[Any] = list(self._reading.records(indices, None))
+            records: list[Any] = list(self._reader.records(indices, None))
         if not all(self._is_proved(calls_of(record.schema)) for record in records):
             raise PlanViolation(None, "it calls its transforms in a way that no cached sample does")
         return records
@@ -133,9 +133,9 @@ class OnDemandRecords:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """Sites and generators are known by their identity, so a copy of the dataset finds them anew."""
+        """Leave out sites and generators, which are known by identity. A copy finds them anew."""
         sites = self.sites.dataset, self.sites.choice
-        return {**vars(self), "sites": sites, "monitor": None, "_reading": None}
+        return {**vars(self), "sites": sites, "monitor": None, "_reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -37,7 +37,7 @@ _NO_ROOM = 16 << 20
 
 
 def find_or_build(planner: Planner, options: Options, root: Path | Url) -> BuildResult:
-    """Raises Unsplittable or CacheError."""
+    """Return a fitting cache from `root`, or build one there. Raises Unsplittable or CacheError."""
     if isinstance(root, Path) and LocalRoot(root).examine(root):
         raise not_a_root(root)
     fingerprint = Fingerprint(planner.sites)
@@ -52,7 +52,7 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
     with planner.watching(tracker), rng.fork_rng():  # Network clients draw the pauses between retries.
         built = search.find() or _build_once(planner, options, local, fingerprint, tracker, search)
     if missing := getattr(built.store.schemas, "substitutes", None):
-        message = f"Some samples hold a {missing[0]}, which is not imported, so they get a stand-in for it."
+        message = f"Some samples hold a {missing[0]}, which is not imported, so they get a substitute for it."
         warnings.warn(f"{message} Import it before wrapping the dataset.", CacheWarning, stacklevel=5)
     return built
 
@@ -79,22 +79,22 @@ def _build_once(
     build_class = RemoteDiskBuild if is_remote else LimitedDiskBuild
     try:
         with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
-            staging = build_class(folder, planner, fingerprint, tracker, options)
+            disk_build = build_class(folder, planner, fingerprint, tracker, options)
             try:
                 if found := search.find():
-                    staging.abandon()
+                    disk_build.abandon()
                     return found
                 if reason := search.why_not():
                     say(reason)
-                if hints := staging.hints:
+                if hints := disk_build.hints:
                     planner.adopt(hints)
                     probe_these(planner, hints["probes"], options.skip)
-                built = build(planner, options, staging.fill, staging.discard)
-                return staging.publish(built, search.replaced)
+                built = build(planner, options, disk_build.fill, disk_build.discard)
+                return disk_build.publish(built, search.replaced)
             except BaseException as error:
                 with suppress(OSError, CacheError):
-                    if isinstance(error, Unsplittable) or not staging.has_shards:
-                        staging.abandon()
+                    if isinstance(error, Unsplittable) or not disk_build.has_shards:
+                        disk_build.abandon()
                 raise
     except OSError as error:
         raise _cannot_write(root, error) from error

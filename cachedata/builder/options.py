@@ -17,7 +17,7 @@ from ..tracing.plan import Plan
 
 
 class Skipped(NamedTuple):
-    """A sample that could not be read. `index` is its place in the source."""
+    """A sample that could not be read. `index` counts in the source."""
 
     index: int  # type: ignore[assignment]
     file: str | None

@@ -1,4 +1,4 @@
-"""What a URL and an executor ask of the other options."""
+"""Checks a URL and an executor against the other options, and adapts those to them."""
 
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace

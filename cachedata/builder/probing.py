@@ -21,14 +21,14 @@ _MOST_FAILURES = 100
 
 
 def spread(count: int, wanted: int) -> list[int]:
-    """The first and last sample and a scatter of others; even strides could all hit one sort of sample."""
+    """Return the first and last index and a scatter of others. Even strides could hit one sort of sample."""
     if count <= wanted:
         return list(range(count))
     return sorted([0, count - 1, *random.Random(count).sample(range(1, count - 1), wanted - 2)])
 
 
 def probe(planner: Planner, skip: bool, wanted: int | None = None, unreadable: Collection[int] = ()) -> None:
-    """Probes until the planner has seen `wanted` samples: by default, enough for a build."""
+    """Probe until the planner has seen `wanted` samples: by default, enough for a build."""
     count = len(planner.sites.dataset)
     # Without code of the user's there is little to find out, and a short build would feel each probe.
     fewest = 4 if any(users_functions([planner.sites.dataset])) else 2
@@ -51,7 +51,7 @@ def probe(planner: Planner, skip: bool, wanted: int | None = None, unreadable: C
 
 
 def probe_these(planner: Planner, indices: Iterable[int], skip: bool) -> list[CacheError]:
-    """With `skip`, returns the errors instead of raising them."""
+    """Probe the samples. With `skip`, return their errors instead of raising them."""
     errors = []
     for index in indices:
         try:
@@ -63,13 +63,13 @@ def probe_these(planner: Planner, indices: Iterable[int], skip: bool) -> list[Ca
     return errors
 
 
-def stored_record(store: Store, place: int) -> Record:
-    rows = store.rows(np.array([place]))
+def stored_record(store: Store, position: int) -> Record:
+    rows = store.rows(np.array([position]))
     return next(Extents(rows.schema).records(rows))
 
 
 def on_one_thread(planner: Planner, plan: Plan, index: int) -> Record | None:
-    """The record as a worker makes it: the last bit of a large sum depends on torch's thread count."""
+    """Return the record as a worker makes it, or None. A large sum's last bit depends on the threads."""
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
@@ -81,6 +81,6 @@ def on_one_thread(planner: Planner, plan: Plan, index: int) -> Record | None:
 
 
 def recompute(planner: Planner, plan: Plan, index: int) -> Record:
-    """Raises CutFails, or what the dataset raises."""
+    """Make a sample's record again. Raises CutFails, or what the dataset raises."""
     with planner.monitor.fork_rng(0):
         return Capture(planner.sites, plan, planner.monitor, careful=True).record(index, planner.files)

@@ -1,4 +1,4 @@
-"""Captures runs of samples, here or in workers, and keeps watching for what the probes missed."""
+"""Reads spans of samples, here or in workers, and keeps watching for what the probes missed."""
 
 import mmap
 import os
@@ -37,15 +37,15 @@ class PlanViolation(Exception):
         self.index, self.cause, self.error = index, cause, error
 
 
-class Watched(Protocol):
-    """What a reading needs of a planner."""
+class Monitored(Protocol):
+    """The part of a planner that a reader needs."""
 
     sites: Sites
     monitor: RNGMonitor
 
 
 def spans_for(planner: Planner, workers: int) -> Iterator[range]:
-    """All samples, in runs that keep the workers busy to the end."""
+    """Divide the samples into spans that keep the workers busy to the end."""
     count = len(planner.sites.dataset)
     size = max(1, min(int(_SPAN_SECONDS / planner.seconds_per_record), count // (8 * max(workers, 1))))
     return (range(start, min(start + size, count)) for start in range(0, count, size))
@@ -54,7 +54,7 @@ def spans_for(planner: Planner, workers: int) -> Iterator[range]:
 class RecordReader:
     """One pass over the dataset. With no `workers`, it runs in this process."""
 
-    def __init__(self, planner: Watched, plan: Plan, workers: int, skip: bool) -> None:
+    def __init__(self, planner: Monitored, plan: Plan, workers: int, skip: bool) -> None:
         self._sites, self._monitor = planner.sites, planner.monitor
         self.dataset = planner.sites.dataset
         self._workers, self._skip = workers, skip
@@ -64,7 +64,7 @@ class RecordReader:
         self._over = mmap.mmap(-1, 1)  # Shared with the workers, who then drop what they are doing.
 
     def run(self, job: Callable[[Any], Any], tasks: Iterable[Any]) -> Generator[Any, None, None]:
-        """The job's result for each task, in any order."""
+        """Yield the job's result for each task, in any order."""
         self._sites.release()
         if not self._workers:
             with self._monitor.fork_rng(0):
@@ -91,18 +91,20 @@ class RecordReader:
             raise CacheError("The build was given up.")
 
     def records(self, span: Sequence[int], files: FileWatcher | None) -> Iterator[Record | Skipped]:
-        """For a job to go through to the end. Raises Surprise, after the last record at the latest."""
+        """Yield the span's records. Exhaust it: PlanViolation may come after the last one."""
         self._files = files
         with counted_by(self._monitor):
             before = self._monitor.snapshot()
             for index in span:
                 self.check()
-                yield self._closely_watched(index, self._torch) if self._torch else self._record(index)
+                yield (
+                    self._record_twice_if_it_draws(index, self._torch) if self._torch else self._record(index)
+                )
             if self._monitor.snapshot() != before:
                 raise PlanViolation(self._first_to_draw(span), "it drew random numbers during the build")
 
-    def _closely_watched(self, index: int, draws: TorchDraws) -> Record | Skipped:
-        """A sample that draws from torch must draw the same when it is read again, under another seed."""
+    def _record_twice_if_it_draws(self, index: int, draws: TorchDraws) -> Record | Skipped:
+        """Read a sample. If it draws from torch, it must draw the same under another seed."""
         with draws:
             record = self._record(index)
             if states := draws.take():
@@ -129,7 +131,7 @@ class RecordReader:
             raise PlanViolation(index, str(error), named) from error
 
     def _loads(self, index: int) -> bool:
-        """Whether it was only our stand-in, or bad luck, that made it fail."""
+        """Return whether a failed sample loads without proxies. Then it was they, or bad luck."""
         with self._monitor.fork_rng(index), ignoring_errors("reading a failed sample without proxies"):
             digest(self._sites.read(index, None))
             return True

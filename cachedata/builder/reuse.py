@@ -1,4 +1,4 @@
-"""Looks in a root for a cache that is right for a dataset, or else finds the words for why there is none."""
+"""Looks in a root for a cache that fits a dataset, or else explains why there is none."""
 
 import random
 import time
@@ -15,7 +15,7 @@ from ..records.encode import Unstorable
 from ..records.layout import Record, Schema
 from ..runtime.log import log_ignored
 from ..storage.disk import DiskStore
-from ..storage.local import LocalRoot, refutation
+from ..storage.local import LocalRoot, stale_reason
 from ..storage.manifest import Manifest
 from ..storage.rewrite import redeferred, with_call, without_last_call
 from ..storage.root import Cache
@@ -33,12 +33,12 @@ from .sealing import manifest_name
 MOST_READS = 32
 RECHECK_SECONDS = 0.25
 _PROBES = 4
-_MOST_WITNESSES = 5
+_MOST_STORED_PROBES = 5
 _RETRIED = 3
 
 
 class Stale(Exception):
-    """The message is the reason."""
+    """A cache no longer matches its source. The message is the reason."""
 
 
 class Search:
@@ -56,7 +56,7 @@ class Search:
         return list(self._rejected)
 
     def find(self) -> BuildResult | None:
-        """Afterwards, `plan` is set. Calling it again looks only at what is new."""
+        """Return a fitting cache, and set `plan`. Calling it again looks only at what is new."""
         self._caches = self._listed()
         fitting = [(c, c.manifest) for c in self._caches if c.manifest and self._fits(c.manifest)]
         fitting.sort(key=lambda pair: _preference(pair[1]))
@@ -75,7 +75,7 @@ class Search:
         return LocalRoot(self._root).list()
 
     def why_not(self) -> str | None:
-        """One line. None if the root has no cache that could be taken for this one."""
+        """Return one line on why a cache is built, or None if no cache in the root resembles this one."""
         if self._rejected:
             name, reason = next(iter(self._rejected.values()))
             return f"rebuilding the cache {name}: {reason}"
@@ -134,13 +134,13 @@ class Search:
         return changes + self._other_options(manifest)
 
     def _make_plan(self, manifests: list[Manifest]) -> None:
-        """With the samples and the doubts that moved the cut when those caches were built."""
+        """Plan with the probes and hints that moved the cut when those caches were built."""
         planner, skip = self._planner, self._options.skip
         before = planner.probes
         news = [planner.adopt(manifest.hints) for manifest in manifests]
-        witnesses = [index for manifest in manifests for index in manifest.hints["probes"]]
-        most = max([_MOST_WITNESSES, *(len(manifest.hints["probes"]) for manifest in manifests[:1])])
-        probe_these(planner, list(dict.fromkeys(witnesses))[:most], skip)
+        stored = [index for manifest in manifests for index in manifest.hints["probes"]]
+        most = max([_MOST_STORED_PROBES, *(len(manifest.hints["probes"]) for manifest in manifests[:1])])
+        probe_these(planner, list(dict.fromkeys(stored))[:most], skip)
         probe(planner, skip, _PROBES, {entry[0] for manifest in manifests for entry in manifest.all_skipped})
         if any(news) or planner.probes != before or not self._planned:
             self.plan, self._planned = planner.plan(), True
@@ -149,7 +149,7 @@ class Search:
         if cache.error:
             raise cache.error
         if cache.state == "stale":
-            raise Stale(refutation(cache.folder))
+            raise Stale(stale_reason(cache.folder))
         if change := source_change(cache.folder, manifest):
             raise Stale(change)
         classes = offered_classes(self._planner, self._fingerprint)
@@ -162,7 +162,7 @@ class Search:
         return BuildResult(self.plan, store, skipped, found=True, end=end)
 
     def _adapter(self, manifest: Manifest) -> Callable[[Schema], Schema] | None:
-        """For a cache that was built with live steps where there now are none, or the other way round."""
+        """Return a schema rewriter if the cache has live steps and the plan none, or the reverse."""
         stored = {transform["site"] for transform in manifest.transforms if transform["live"]}
         deferred = {site for site, cut in self.plan.items() if cut.live}
         first = [site for site in self._fingerprint.first_sites if site in deferred]
@@ -179,13 +179,13 @@ class Search:
         return partial(with_call, first[0])
 
     def _recheck(self, store: DiskStore) -> None:
-        """The probes, and then samples that differ from one opening to the next."""
+        """Compare the store with the probes, and then with samples that differ at each opening."""
         planner, chance = self._planner, random.Random(time.time_ns())
         for index, record in planner.records.items():
             self._compare(store, index, record)
         skipped = [entry[0] for entry in store.manifest.all_skipped]
-        places = chance.sample(range(len(store.origins)), min(len(store.origins), MOST_READS))
-        others = [*chance.sample(skipped, min(len(skipped), _RETRIED)), *store.origins[places].tolist()]
+        positions = chance.sample(range(len(store.origins)), min(len(store.origins), MOST_READS))
+        others = [*chance.sample(skipped, min(len(skipped), _RETRIED)), *store.origins[positions].tolist()]
         deadline = time.perf_counter() + RECHECK_SECONDS
         for index in (index for index in others if index not in planner.records):
             if planner.sites.reads + 3 > MOST_READS or time.perf_counter() > deadline:
@@ -193,7 +193,7 @@ class Search:
             try:
                 record = recompute(planner, self.plan, index)
             except (CutFails, Unstorable):
-                raise self._refute(store, index) from None
+                raise self._mark_stale(store, index) from None
             except Exception as error:
                 log_ignored("rechecking a cache")
                 if index in skipped:
@@ -206,26 +206,26 @@ class Search:
     def _compare(self, store: DiskStore, index: int, record: Record) -> None:
         if index >= store.manifest.count and all(entry[0] != index for entry in store.manifest.all_skipped):
             return  # It is beyond the budget.
-        place = int(np.searchsorted(store.origins, index))
-        if store.origins[place : place + 1].tolist() != [index]:
+        position = int(np.searchsorted(store.origins, index))
+        if store.origins[position : position + 1].tolist() != [index]:
             raise Stale(f"{name_sample(self._planner.sites.dataset, index)} was skipped, and now loads")
-        stored = stored_record(store, place)
+        stored = stored_record(store, position)
         if stored != record:
-            if zlib.crc32(stored.data) != store.checksums[place]:
-                self._refute(store, index)
-                raise Damaged(f"sample {place} does not match its checksum")
+            if zlib.crc32(stored.data) != store.checksums[position]:
+                self._mark_stale(store, index)
+                raise Damaged(f"sample {position} does not match its checksum")
             if stored != on_one_thread(self._planner, self.plan, index):
-                raise self._refute(store, index)
+                raise self._mark_stale(store, index)
 
-    def _refute(self, store: DiskStore, index: int) -> Stale:
-        """Leaves word, since the next opening would probably pick other samples."""
+    def _mark_stale(self, store: DiskStore, index: int) -> Stale:
+        """Record the difference on disk, since the next opening would probably pick other samples."""
         reason = f"{name_sample(self._planner.sites.dataset, index)} differs from what is stored for it"
-        LocalRoot.refute(store.folder, reason)
+        LocalRoot.mark_stale(store.folder, reason)
         return Stale(reason)
 
 
 def offered_classes(planner: Planner, fingerprint: Fingerprint) -> list[type]:
-    """The classes that stored samples may hold: first those that the probes do."""
+    """Return the classes that stored samples may hold, starting with those in the probes."""
     metas = (node.meta for record in planner.records.values() for node in record.schema.walk())
     found: list[type] = []
     for meta in metas:
@@ -235,7 +235,7 @@ def offered_classes(planner: Planner, fingerprint: Fingerprint) -> list[type]:
 
 
 def _preference(manifest: Manifest) -> tuple[int, int, bool, bool, int]:
-    """The most samples and steps cached, then the fastest to read, then the newest."""
+    """Return a sort key: the most samples and steps cached, then the fastest to read, then the newest."""
     steps = sum(len(transform["cached"]) for transform in manifest.transforms)
     compressed = manifest.compression is not None
     return -manifest.count, -steps, compressed, manifest.backend != "lmdb", -manifest.created

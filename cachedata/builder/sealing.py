@@ -24,7 +24,7 @@ from .shards import Job, note_name, shard_note, shards_of, span_of
 
 
 def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tuple[Manifest, str]:
-    """Returns the manifest, unwritten and with nothing yet about reuse, and the hash of the source files."""
+    """Return the manifest, unwritten and with nothing yet about reuse, and the hash of the source files."""
     own, count = without_added_transform(dataset), job["count"]
     index, schemas = np.zeros((count, 4), np.int64), SchemaTable()
     index[:, SCHEMA] = -1
@@ -85,7 +85,7 @@ class _SourceList:
         self._hashes.append(np.array([int(content, 16) for content in contents], np.uint64))
 
     def digest(self) -> str:
-        """Of the files and their contents, however they were shared out among the shards."""
+        """Return a hash of the files and their contents, however the shards divided them."""
         return hashlib.sha256(np.unique(np.concatenate(self._hashes)).tobytes()).hexdigest()
 
 

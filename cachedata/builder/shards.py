@@ -38,7 +38,7 @@ def write_note(folder: Path, name: str, content: dict[str, Any]) -> None:
 
 
 def read_note(folder: Path, name: str) -> dict[str, Any] | None:
-    """None if it is missing or damaged."""
+    """Return a note's content, or None if it is missing or damaged."""
     try:
         head, _, text = (folder / name).read_bytes()[:-1].partition(b',"content":')
     except FileNotFoundError:

@@ -25,7 +25,7 @@ def add_command(
 
 
 def add_path(parser: argparse.ArgumentParser) -> None:
-    """Either spelling is taken, since `build` needs the flag."""
+    """Take a path as an argument or as `--path`, since `build` needs the flag."""
     group = parser.add_mutually_exclusive_group()
     group.add_argument("location", metavar="PATH", nargs="?", help=f"a root, or one cache ({DEFAULT_ROOT})")
     group.add_argument("--path", metavar="P", help="the same as PATH")
@@ -59,7 +59,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
 @contextmanager
 def users_code() -> Iterator[None]:
-    """What a dataset prints must not spoil the JSON."""
+    """Send what a dataset prints to stderr, so that it does not spoil the JSON."""
     with redirect_stdout(sys.stderr):
         yield
 

@@ -13,8 +13,8 @@ from ..errors import CacheError
 from ..runtime import rng
 from ..storage.disk import DiskStore
 from ..storage.fetching import copies_from, fetch, say_offline
-from ..storage.files import REFUTED
-from ..storage.local import refutation
+from ..storage.files import STALE
+from ..storage.local import stale_reason
 from ..storage.locations import root_at
 from ..storage.manifest import Manifest
 from ..storage.remote import RemoteRoot
@@ -27,7 +27,7 @@ from ..tracing.transformed_dataset import TransformedDataset
 
 
 class Stored:
-    """Stands where the dataset would."""
+    """The object that takes the dataset's role for a cache that is opened without its source."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder, self._manifest = folder, manifest
@@ -48,7 +48,7 @@ class Stored:
 
 
 def locate(path: Any, whole: bool = True) -> Stored:
-    """The cache at `path`: a cache's folder, or a root with just one. With `whole`, not a partial one."""
+    """Return the cache at `path`: its folder, or a root with just one. With `whole`, refuse a partial one."""
     if is_url(path):
         with rng.fork_rng():  # Network clients draw the pauses between their retries.
             path = _local_copy(Url.of(path), whole)
@@ -67,13 +67,13 @@ def _local_copy(url: Url, whole: bool) -> Path:
         say_offline(url)
         # The URL may have been pruned since, and then no copy says that it replaces another.
         copies.sort(key=lambda copy: copy.manifest.created if copy.manifest else 0)
-        copies = list({_kind(copy): copy for copy in copies}.values())
+        copies = list({_recipe_key(copy): copy for copy in copies}.values())
         return _the_one(copies, copies[0].folder.parent, whole).folder
     return fetch(_the_one(caches, url, whole), shown=True)
 
 
-def _kind(cache: Cache[Path]) -> str:
-    """Equal for builds that differ only in their source files."""
+def _recipe_key(cache: Cache[Path]) -> str:
+    """Return a key that is equal for builds that differ only in their source files."""
     manifest = cache.manifest
     return repr(manifest and (manifest.recipe["parts"], manifest.recipe["cuts"], manifest.partial))
 
@@ -97,8 +97,8 @@ def _the_one(caches: Sequence[Cache[Folder]], root: Folder, whole: bool) -> Cach
         raise cache.error
     if cache.state == "stale" and isinstance(folder, Path):
         raise CacheError(
-            f"The cache {folder} is known to be wrong: {refutation(folder)}. Build it again or, to use it as "
-            f"it is, remove {folder / REFUTED}."
+            f"The cache {folder} is known to be wrong: {stale_reason(folder)}. Build it again or, to use it "
+            f"as it is, remove {folder / STALE}."
         )
     if whole and manifest and manifest.partial:
         raise CacheError(
@@ -110,7 +110,7 @@ def _the_one(caches: Sequence[Cache[Folder]], root: Folder, whole: bool) -> Cach
 
 
 def open_pipeline(stored: Stored, transform: Callable[[Any], Any] | None) -> Pipeline:
-    """Every step of `transform` is live, since nothing is written."""
+    """Return the cache's pipeline. Every step of `transform` is live, since nothing is written."""
     plain = Pipeline(stored, Plan(), _store(stored, []))
     if plain.length:
         plain.sample(0)  # What cannot be read without the source is refused now.
@@ -139,7 +139,7 @@ class _Samples:
 def _live_plan(plain: Pipeline, transform: Callable[[Any], Any]) -> Plan:
     try:
         with planning(TransformedDataset(_Samples(plain), transform)) as planner:
-            planner.stop_tracing_into()  # The stored forms have one call.
+            planner.stop_tracing_into()  # The stored schemas have one call.
             probe(planner, skip=False)
             (cut,) = planner.unproved_plan().values()
     except Unsplittable as reason:

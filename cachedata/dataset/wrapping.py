@@ -53,7 +53,7 @@ class Wrapping:
     _original: tuple[Any, dict[str, Any]] | None = None
 
     def _wrap(self, dataset: Any, transform: Any, rewired: bool = False, replaced: Any = None) -> None:
-        """With `rewired`, only transforms differ from the last time. `replaced` was assigned over."""
+        """Make the pipeline. With `rewired`, only transforms have changed. `replaced` was assigned over."""
         _check_transform(transform)
         started = time.perf_counter()
         release_idle()
@@ -109,24 +109,24 @@ class Wrapping:
         if earlier is not None:
             loaded, self._found = MethodCachedDataset(dataset, earlier.loads, earlier.results), True
         else:
-            loads = calls_of(dataset, self._only)
+            calls = calls_of(dataset, self._only)
             # A call that fails is left to run as written, if the dataset may know what to do then.
             skip = catches(running([type(dataset)], ["__getitem__"], without=self._only))
             try:
-                self._build(loads, replace(self._options, skip=skip), None, None)
+                self._build(calls, replace(self._options, skip=skip), None, None)
             except Unsplittable as reason:
                 fix = f"Move that out of `{self._only}`, or name a method that only loads."
                 raise Unsplittable(f"in `{self._only}`, {reason}", fix) from None
             results, self._kept = replace(self._explanation, skipped=()), None
             self._explanation = explain_only(self._only, results, len(dataset))
-            loaded = MethodCachedDataset(dataset, loads, self._pipeline)
+            loaded = MethodCachedDataset(dataset, calls, self._pipeline)
             loaded.prove()
         self._loaded = loaded
         source = loaded if transform is None else TransformedDataset(loaded, transform)
         self._pipeline = Pipeline(source, Plan(), None)
 
     def _for_epoch(self) -> Pipeline:
-        """The pipeline for an epoch that starts now. Our loader asks at each epoch's first `next()`."""
+        """Return the pipeline for an epoch that starts now. Our loader asks at its first `next()`."""
         self._follow_original()
         if self._pipeline.store is None and len(self._pipeline.source) != self._pipeline.length:
             self._pipeline = Pipeline(self._pipeline.source, Plan(), None)
@@ -141,7 +141,7 @@ class Wrapping:
         return self._pipeline
 
     def _follow_original(self) -> None:
-        """What is set on the user's dataset still counts when we have come to work on a copy of it."""
+        """Copy over what was set on the user's dataset since we began to work on a copy of it."""
         if self._original is not None:
             original, known = self._original
             news = {k: v for k, v in vars(original).items() if k not in known or known[k] is not v}

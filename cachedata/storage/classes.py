@@ -1,6 +1,6 @@
 """Describes the classes in samples, and finds them again without importing anything.
 
-A class that the process does not have gets a stand-in with the same name and fields.
+A class that the process does not have gets a substitute with the same name and fields.
 """
 
 import collections
@@ -56,7 +56,7 @@ def kind_of(cls: type) -> str | None:
 
 
 def name_class(cls: type, descriptions: dict[str, Any]) -> str:
-    """The class's name in a table of forms. Adds its description, if it needs one."""
+    """Return the class's name in a table of schemas, and add its description if it needs one."""
     if cls in _KNOWN_NAMES:
         return _KNOWN_NAMES[cls]
     description = {"module": _module_of(cls), "name": cls.__qualname__, **_shape(cls)}
@@ -66,7 +66,7 @@ def name_class(cls: type, descriptions: dict[str, Any]) -> str:
 
 
 def find_class(description: Any, offered: Iterable[type]) -> type:
-    """One of `offered` or of an imported module, or else a stand-in. Raises ValueError or TypeError."""
+    """Return an `offered` or imported class, or else a substitute. Raises ValueError or TypeError."""
     if not conforms(description, {"module": str, "name": str, "kind": str, "fields": [str], "values": list}):
         raise ValueError("a class's description is malformed")
     module, name = description["module"], description["name"]
@@ -85,7 +85,7 @@ def is_substitute(cls: type) -> bool:
 
 
 def _module_of(cls: type) -> str:
-    """For a script, the name that it has when it is imported."""
+    """Return the class's module. For a script, that is the name it has when imported."""
     script = vars(sys.modules["__main__"]) if cls.__module__ == "__main__" else {}
     if script.get("__spec__"):
         return script["__spec__"].name

@@ -26,10 +26,10 @@ _BLOCK = 128 << 10
 
 
 class DiskStore:
-    """It only reads, takes no lock and holds no descriptor, so it can be opened twice, forked and pickled."""
+    """A read-only store. It holds no lock or descriptor, so it can be opened twice, forked and pickled."""
 
     def __init__(self, folder: Path, manifest: Manifest, schemas: StoredSchemas) -> None:
-        """Raises Damaged."""
+        """Open the cache and check its index. Raises Damaged."""
         self.folder, self.manifest, self.schemas = folder, manifest, schemas
         self.nbytes = manifest.nbytes
         manifest.check_files(folder)
@@ -53,7 +53,7 @@ class DiskStore:
         ):
             raise Damaged("its index does not fit its files", folder)
         self._extents: dict[int, Extents] = {}
-        self._reading = ReadAhead()
+        self._read_ahead = ReadAhead()
 
     @property
     def buffer(self) -> np.ndarray | None:
@@ -63,8 +63,8 @@ class DiskStore:
         return self._schema_ids[indices]
 
     def rows(self, indices: np.ndarray) -> RecordBatch:
-        if self._reading.is_wanted():
-            self._reading.expect(indices, self.request)
+        if self._read_ahead.is_wanted():
+            self._read_ahead.expect(indices, self.request)
         lengths = self._lengths[indices]
         data, starts, apart = self._reader.fetch(self.origins[indices], self._starts[indices], lengths)
         schema_id = int(self._schema_ids[indices[0]])
@@ -77,14 +77,14 @@ class DiskStore:
         return rows
 
     def request(self, indices: np.ndarray) -> None:
-        """Has the system start to read these samples, and does not wait."""
+        """Have the system start to read these samples, without waiting."""
         entries = self.origins[indices], self._starts[indices], self._lengths[indices]
         with suppress(Damaged):  # `rows` reports it.
             self._reader.request(*entries, self._grain)
 
     @cached_property
     def _grain(self) -> int:
-        """Small samples bring their neighbours along, if those can stay in memory until their turn."""
+        """The size of a read. Small samples bring their neighbours, if those can stay in memory."""
         small = self.nbytes < _BLOCK * len(self.origins)
         return _BLOCK if small and self.nbytes < limits.free_memory() else mmap.PAGESIZE
 

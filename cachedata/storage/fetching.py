@@ -27,13 +27,13 @@ _ATTEMPTS = 3
 
 
 def copy_of(folder: Url) -> Path:
-    """Where the local copy belongs. Those from one root start alike."""
+    """Return the path of a cache's local copy. The names of copies from one root start alike."""
     root, _, name = str(folder).rpartition("/")
     return resolve_root(None) / f"{hash_of(root)}-{int(hash_of(name)[:12], 16)}"
 
 
 def copies_from(url: Url) -> list[Cache[Path]]:
-    """Of the cache that `url` is, or of those in it."""
+    """Return the local copies of the cache that `url` is, or of those in it."""
     own, start = copy_of(url), f"{hash_of(str(url))}-"
     return [c for c in LocalRoot(own.parent).list() if c.folder == own or c.folder.name.startswith(start)]
 
@@ -49,7 +49,7 @@ def say_offline(url: Url) -> None:
 
 
 def fetch(remote: Cache[Url], shown: bool) -> Path:
-    """Raises Damaged if an object is not as the manifest says."""
+    """Return the local copy, fetching it if need be. Raises Damaged if an object is not as listed."""
     url, manifest, target = remote.folder, remote.manifest, copy_of(remote.folder)
     if remote.error or manifest is None:
         raise remote.error or Damaged(f"{files.MANIFEST} is missing", url)
@@ -75,7 +75,7 @@ def fetch(remote: Cache[Url], shown: bool) -> Path:
 
 
 def _fill(url: Url, manifest: Manifest, folder: Path, shown: bool) -> None:
-    """A file gets its name only when it has been checked, so those that have one are done."""
+    """Download the missing files. A file gets its name only when checked, so those with one are done."""
     files.remove_temporaries(folder)
     todo = [name for name, (size, _) in manifest.files.items() if not files.has_size(folder / name, size)]
     left, free = sum(manifest.files[name][0] for name in todo), shutil.disk_usage(folder).free
@@ -98,7 +98,7 @@ def _fill(url: Url, manifest: Manifest, folder: Path, shown: bool) -> None:
 
 
 def download(url: Url, manifest: Manifest, folder: Path, name: str) -> int:
-    """Returns the file's size."""
+    """Download and check one file, and return its size."""
 
     def attempt() -> bool:
         with closing(files.NewFile(folder, name)) as file:
@@ -108,13 +108,13 @@ def download(url: Url, manifest: Manifest, folder: Path, name: str) -> int:
                 file.commit()
             return intact
 
-    if not _ever(attempt):
+    if not _succeeds(attempt):
         raise Damaged(f"{name} is missing, or does not match its checksum", url)
     return manifest.files[name][0]
 
 
 def damaged_objects(url: Url, manifest: Manifest, advance: Callable[[int], object]) -> list[str]:
-    """Reads them all and keeps none. Leaves word of any damage."""
+    """Read all objects, and return the names of the damaged. Any damage marks the cache as stale."""
 
     def attempt(name: str) -> bool:
         size = checksum = 0
@@ -128,18 +128,18 @@ def damaged_objects(url: Url, manifest: Manifest, advance: Callable[[int], objec
             f"`cachedata explain {url}` fetches it, and checks those."
         )
     damaged = []
-    verdicts = at_once(lambda name: _ever(partial(attempt, name)), manifest.files)
+    verdicts = at_once(lambda name: _succeeds(partial(attempt, name)), manifest.files)
     for (name, (size, _)), intact in zip(manifest.files.items(), verdicts, strict=True):
         if not intact:
             damaged.append(name)
         advance(size)
     if damaged:
-        RemoteRoot.refute(url, f"checksums differ for {damaged[0]}")
+        RemoteRoot.mark_stale(url, f"checksums differ for {damaged[0]}")
     return damaged
 
 
-def _ever(attempt: Callable[[], bool]) -> bool:
-    """Bytes may have been lost on the way."""
+def _succeeds(attempt: Callable[[], bool]) -> bool:
+    """Return whether one of a few attempts succeeds, since bytes may be lost on the way."""
     with suppress(Absent):
         return any(attempt() for _ in range(_ATTEMPTS))
     return False

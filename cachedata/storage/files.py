@@ -19,7 +19,7 @@ SOURCES = "sources.jsonl"
 #: The source files' times, when they were last found to be unchanged but for those.
 STAMPS = "stamps.bin"
 #: There if a recomputed sample has shown that the cache is stale.
-REFUTED = "stale.txt"
+STALE = "stale.txt"
 #: The folder of everything that only a build needs.
 WORK = "work"
 LOCK = "work/lock"
@@ -44,7 +44,7 @@ Listing = dict[str, tuple[int, int | None]]
 
 
 class NewFile:
-    """Has a temporary name until `commit`. So two writers of the same content do each other no harm."""
+    """A file with a temporary name until `commit`, so two writers of the same content do no harm."""
 
     def __init__(self, folder: Path, name: str, checked: bool = True) -> None:
         self.name = name
@@ -71,7 +71,7 @@ class NewFile:
         self._file.close()
 
     def close(self) -> None:
-        """Discards the file, unless it was committed."""
+        """Discard the file, unless it was committed."""
         self._file.raw.close()  # Closing the buffer would write it out, on a disk that may be full.
         self._temporary.unlink(missing_ok=True)
         with suppress(OSError):  # During a build, the lock is in it.
@@ -79,7 +79,7 @@ class NewFile:
 
 
 class HeldFile(NewFile):
-    """Keeps its temporary name, for someone else to call `put_in_place`."""
+    """A file that keeps its temporary name, for someone else to call `put_in_place`."""
 
     #: That name, once it is committed.
     held: str | None = None
@@ -94,7 +94,7 @@ class HeldFile(NewFile):
 
 
 def remove_temporaries(folder: Path) -> None:
-    """Those of files that were never committed."""
+    """Remove the files that were never committed."""
     for leftover in (folder / WORK).glob("*_*_*.tmp"):
         leftover.unlink(missing_ok=True)
 

@@ -15,11 +15,11 @@ _MOST_BYTES = 32 << 20
 
 
 class Headers:
-    """`alike` says that all `count` records have one form and lie in one buffer. Otherwise none is kept."""
+    """A table of headers, kept only if `alike`: all `count` records have one schema and one buffer."""
 
     def __init__(self, count: int, alike: bool) -> None:
         self._count, self._wanted = count, alike
-        #: The form and the buffer; for each sample its start and its words; and whether those are filled in.
+        #: The schema and the buffer; for each sample its start and its words; and whether those are known.
         self._kept: tuple[Schema, np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def rows(self, indices: np.ndarray, look_up: Callable[[np.ndarray], RecordBatch]) -> RecordBatch:

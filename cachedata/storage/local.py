@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import CacheError, Damaged, NewerFormat
 from ..runtime.platform.files import sync_folder
 from . import files
-from .files import LOCK, MANIFEST, MARKER, REFUTED, UNFINISHED, WORK
+from .files import LOCK, MANIFEST, MARKER, STALE, UNFINISHED, WORK
 from .lock import Busy, holding, is_held
 from .manifest import Manifest
 from .root import FOLDER_NAME, MARKER_TEXT, Cache, CacheRoot, State, mark_replaced
@@ -50,7 +50,7 @@ class LocalRoot(CacheRoot[Path]):
         try:
             manifest = Manifest.read(folder)
             manifest.check_files(folder)
-            return Cache(folder, "stale" if os.path.exists(folder / REFUTED) else "ready", manifest)
+            return Cache(folder, "stale" if os.path.exists(folder / STALE) else "ready", manifest)
         except NewerFormat as error:
             return Cache(folder, "newer", error=error)
         except Damaged as error:
@@ -100,9 +100,9 @@ class LocalRoot(CacheRoot[Path]):
         files.write_file(folder, name, data)
 
 
-def refutation(folder: Path) -> str:
-    """Return the reason that `refute` recorded."""
-    with suppress(OSError), (folder / REFUTED).open(errors="replace") as file:
+def stale_reason(folder: Path) -> str:
+    """Return the reason that `mark_stale` recorded."""
+    with suppress(OSError), (folder / STALE).open(errors="replace") as file:
         return file.readline(300).strip()
     return "a sample was found to be wrong"
 

@@ -28,7 +28,7 @@ def _refuse() -> None:
 
 @contextmanager
 def holding(folder: Path, before_waiting: Callable[[], None] = _refuse) -> Iterator[None]:
-    """Makes the folder if need be. By default, raises Busy instead of waiting."""
+    """Hold a folder's lock, making the folder if need be. By default, raise Busy instead of waiting."""
     own = _own.setdefault(os.path.realpath(folder), threading.Lock())
     if not own.acquire(blocking=False):
         before_waiting()
@@ -57,14 +57,14 @@ def is_held(folder: Path) -> bool:
 
 
 def _acquire(path: Path, before_waiting: Callable[[], None]) -> int | None:
-    """None if the holder before us published or removed the folder, and the file with it."""
+    """Return the locked descriptor, or None if the last holder published or removed the folder."""
     path.parent.parent.parent.mkdir(parents=True, exist_ok=True)
     try:
         path.parent.parent.mkdir(exist_ok=True)
         path.parent.mkdir(exist_ok=True)
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except (FileNotFoundError, FileExistsError):
-        if any(place.is_symlink() or place.is_file() for place in path.parents[:2]) or path.is_symlink():
+        if any(parent.is_symlink() or parent.is_file() for parent in path.parents[:2]) or path.is_symlink():
             raise  # No race, but something in the way.
         return None
     try:

@@ -27,7 +27,7 @@ COMPRESSIONS = ("zstd",)
 
 @dataclass
 class Manifest:
-    """docs/format.md describes each field."""
+    """The description of a cache. docs/format.md explains each field."""
 
     cachedata: str
     id: str
@@ -57,7 +57,7 @@ class Manifest:
 
     @property
     def all_skipped(self) -> list[Any]:
-        """With those beyond a partial cache."""
+        """The skipped samples, including those beyond a partial cache."""
         return [*self.skipped, *((self.partial and self.partial["skipped"]) or ())]
 
     @property
@@ -123,7 +123,7 @@ class Manifest:
         return manifest
 
     def check_files(self, folder: Path) -> None:
-        """Raises Damaged unless every file is there, at its size."""
+        """Raise Damaged unless every file is there, at its size."""
         for name, (size, _) in self.files.items():
             try:
                 status = os.stat(folder / name)
@@ -186,7 +186,7 @@ _LATER_SHAPES: dict[str, Any] = {
 
 
 def conforms(value: Any, shape: Any) -> bool:
-    """A list stands for any number of its item, a tuple for exactly its items, and a set for any of them."""
+    """Check a value. A list stands for any number of its item, a tuple for its items, a set for any one."""
     if shape is int:
         return type(value) is int and 0 <= value <= LARGEST
     if shape is None or isinstance(shape, type):

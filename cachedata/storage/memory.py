@@ -13,18 +13,18 @@ from ..records.layout import ALIGN, RecordBatch, Schema
 from ..runtime.platform.files import anonymous_file, lock, unlock, write_at
 from .headers import Headers
 
-#: For each sample, beside its record: where that starts, and which form it has.
+#: For each sample, beside its record: where that starts, and which schema it has.
 INDEX_BYTES = 8 + 4
 
 
 class MemoryWriter:
-    """Collects records. Processes forked from its creator may all append."""
+    """The growing file of a memory store. Processes forked from its creator may all append."""
 
     def __init__(self) -> None:
         self._file = anonymous_file("cachedata")
 
     def append(self, data: bytes | memoryview) -> int:
-        """Adds `data` and returns where it starts."""
+        """Add `data`, and return where it starts."""
         fd = self._file.fileno()
         lock(fd)
         try:
@@ -47,7 +47,7 @@ class MemoryWriter:
 
 class MemoryStore:
     def __init__(self, fd: int, schemas: Sequence[Schema], count: int, index: int) -> None:
-        """Takes over `fd`. The index of `count` samples starts at byte `index`."""
+        """Take over `fd`. The index of `count` samples starts at byte `index`."""
         self.schemas = schemas
         self._fd = fd
         self._index = index
@@ -64,7 +64,7 @@ class MemoryStore:
 
     @property
     def details(self) -> tuple[Any, ...]:
-        """What another process passes to the constructor, after its own descriptor of the file."""
+        """The arguments that another process passes to the constructor, after its own descriptor."""
         return self.schemas, len(self._starts), self._index
 
     @property
@@ -88,7 +88,7 @@ class MemoryStore:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A process that is being started gets the descriptor. Any other pickle has to hold the bytes."""
+        """Send the descriptor to a process that is being started. Other pickles hold the bytes."""
         if context.get_spawning_popen() is not None:
             return _inherit, (reduction.DupFd(self._fd), *self.details)
         return _refill, (self._data.tobytes(), *self.details)

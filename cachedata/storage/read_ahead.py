@@ -16,11 +16,11 @@ Request = Callable[[np.ndarray], None]
 #: After so many samples in a row that were in memory, the rest are taken to be there too.
 _PATIENCE = 1024
 #: The samples that are asked for at first, to see whether that starts any reading.
-_TRIAL = 16
+_FIRST_REQUEST = 16
 
 
 class ReadAhead:
-    """While the samples are in memory, it costs one system call for a whole batch.
+    """The policy for reading ahead. While samples are in memory, it costs one system call a batch.
 
     It goes by the process's counts of faults and reads. `mincore` would say that all of a file is in memory
     to a user who may not write to it, as with a cache that a group shares.
@@ -36,7 +36,7 @@ class ReadAhead:
         return self._patience > 0
 
     def is_wanted(self) -> bool:
-        """Whether to call `expect` for the samples that come next."""
+        """Return whether to call `expect` for the samples that come next."""
         before, self._faults = self._faults, major_faults()
         if before not in (None, self._faults):
             self._patience = _PATIENCE
@@ -44,8 +44,8 @@ class ReadAhead:
 
     def expect(self, indices: np.ndarray, request: Request) -> None:
         if not self.streaming:
-            self._ask(indices[:_TRIAL], request)
-            indices = indices[_TRIAL:]
+            self._ask(indices[:_FIRST_REQUEST], request)
+            indices = indices[_FIRST_REQUEST:]
         if self.streaming and len(indices):
             self._ask(indices, request)
 

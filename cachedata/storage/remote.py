@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import CacheError, Damaged, NewerFormat
-from .files import MANIFEST, MARKER, REFUTED, STORED_NAME, Listing
+from .files import MANIFEST, MARKER, STALE, STORED_NAME, Listing
 from .manifest import Manifest
 from .root import FOLDER_NAME, MARKER_TEXT, Cache, CacheRoot, mark_replaced
 from .urls import Listed, Url, at_once
@@ -38,7 +38,7 @@ class RemoteRoot(CacheRoot[Url]):
             return None
         # In this order, since all the rest is there before the manifest is.
         text, objects = (folder / MANIFEST).read_if_there(), folder.objects()
-        own = {n: o for n, o in objects.items() if n in (MANIFEST, REFUTED) or STORED_NAME.fullmatch(n)}
+        own = {n: o for n, o in objects.items() if n in (MANIFEST, STALE) or STORED_NAME.fullmatch(n)}
         cache = Cache(folder, "ready", objects=own)
         if text is None:
             latest = max((entry.written or time.time() for entry in own.values()), default=0)
@@ -48,17 +48,17 @@ class RemoteRoot(CacheRoot[Url]):
             return cache
         try:
             manifest = cache.manifest = Manifest.parse(text, folder)
-            listed = {*manifest.files, MANIFEST, REFUTED}
+            listed = {*manifest.files, MANIFEST, STALE}
             cache.objects = {name: entry for name, entry in objects.items() if name in listed}
             # A web server may list nothing. What is missing then shows when it is fetched.
-            if MARKER in objects and (problem := first_misfit(manifest.files, objects)):
+            if MARKER in objects and (problem := first_mismatch(manifest.files, objects)):
                 raise Damaged(problem, folder)
         except NewerFormat as error:
             cache.state, cache.error = "newer", error
         except Damaged as error:
             cache.state, cache.error = "damaged", error
         else:
-            if reason := (folder / REFUTED).read_if_there():
+            if reason := (folder / STALE).read_if_there():
                 cache.state, said = "stale", reason[:300].decode(errors="replace").strip()
                 cache.error = CacheError(f"The cache {folder} is known to be wrong: {said}. Build it again.")
         return cache
@@ -77,7 +77,7 @@ class RemoteRoot(CacheRoot[Url]):
 
         manifest.write(work)
         list(at_once(send, [name for name in manifest.files if not SHARD_FILE.fullmatch(name)]))
-        if problem := first_misfit(manifest.files, url.objects()):
+        if problem := first_mismatch(manifest.files, url.objects()):
             raise CacheError(f"In {url}, {problem}, though it was written. Run again: the build resumes.")
         send(MANIFEST)
         return Cache(url, "ready", manifest)
@@ -104,7 +104,7 @@ def is_marked(folder: Url) -> bool:
     return (folder / MARKER).read_if_there() == MARKER_TEXT
 
 
-def first_misfit(files: Listing, objects: dict[str, Listed]) -> str | None:
+def first_mismatch(files: Listing, objects: dict[str, Listed]) -> str | None:
     for name, (size, _) in files.items():
         if name not in objects:
             return f"{name} is missing"

@@ -1,4 +1,4 @@
-"""Other ways to read the same records: with the deferred calls taken out of a form, or with new ones."""
+"""Other ways to read the same records: with the deferred calls taken out of a schema, or with new ones."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from .stored_schemas import MOST_DEPTH, is_numbered
 
 
 class SchemaView:
-    """A store's records, read by other forms."""
+    """A store's records, read by other schemas."""
 
     def __init__(self, store: Store, schemas: Sequence[Schema]) -> None:
         self._store: Store = store._store if isinstance(store, SchemaView) else store
@@ -31,7 +31,7 @@ class SchemaView:
 
 
 def redeferred(joint: Collection[int], sites: Sequence[int], schema: Schema) -> Schema:
-    """The sample as if its live steps did nothing, then with a call to each of `sites` in turn.
+    """Return the schema as if its live steps did nothing, then with a call to each of `sites` in turn.
 
     The new calls get the first element of a tuple or list, and any other sample whole. `joint` are the
     sites whose stored input is a call's arguments.
@@ -57,10 +57,10 @@ def with_call(site: int, schema: Schema) -> Schema:
 
 
 def without_last_call(schema: Schema) -> Schema:
-    """Undoes `with_call`."""
+    """Undo `with_call`."""
     *calls, sample = schema.children
     if not calls:
-        raise Damaged("a form lacks the call that its manifest promises")
+        raise Damaged("a schema lacks the call that its manifest promises")
     first = calls.pop().children[0]
     sample = sample._replace(children=(first, *sample.children[1:])) if sample.tag == "sequence" else first
     return schema._replace(children=(*calls, sample))
@@ -71,27 +71,27 @@ def _without_calls(schema: Schema, joint: Collection[int]) -> Schema:
     objects = _objects(schema)
     nodes = count()
 
-    def filled(node: Schema, depth: int) -> Schema:
+    def resolved(node: Schema, depth: int) -> Schema:
         if next(nodes) > MOST_NODES or depth > 2 * MOST_DEPTH:
             raise CacheError("The cache's samples are too large to be read without their source.")
         if node.tag == "again":  # The first of them may now be read later, or not at all.
-            return filled(objects[node.meta], depth + 1)
+            return resolved(objects[node.meta], depth + 1)
         if node.tag != "hole":
-            return node._replace(children=tuple(filled(child, depth + 1) for child in node.children))
+            return node._replace(children=tuple(resolved(child, depth + 1) for child in node.children))
         call = calls[node.meta.call]
-        value = filled(call.children[0], depth + 1)
+        value = resolved(call.children[0], depth + 1)
         if call.meta in joint:  # As a transform answers: with its arguments, or with its keywords.
-            args, kwargs = (_picked(value, Pick(place)) for place in (0, 1))
+            args, kwargs = (_picked(value, Pick(position)) for position in (0, 1))
             value = args if len(args.children) > 1 else args.children[0] if args.children else kwargs
         for pick in node.meta.path:
             value = _picked(value, pick)
         return value
 
-    return filled(sample, 0)
+    return resolved(sample, 0)
 
 
 def _objects(node: Schema) -> list[Schema]:
-    """What "again" counts, in the decoder's order."""
+    """Return the nodes that "again" counts, in the decoder's order."""
     children = node.children[1:] if node.tag == "typed" else node.children
     found = [thing for child in children for thing in _objects(child)]
     return [*found, node] if is_numbered(node.tag, node.meta) else found

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Generic, Literal, TypeVar
 
 from ..errors import CacheError
-from .files import MARKER, REFUTED, UNFINISHED
+from .files import MARKER, STALE, UNFINISHED
 from .manifest import Manifest
 from .urls import Listed, Url
 
@@ -72,10 +72,10 @@ class CacheRoot(ABC, Generic[Folder]):
         self._write(folder, MARKER, MARKER_TEXT)
 
     @classmethod
-    def refute(cls, folder: Folder, reason: str) -> None:
+    def mark_stale(cls, folder: Folder, reason: str) -> None:
         """Record that a cache is wrong, if its folder can be written to."""
         with suppress(OSError, CacheError):
-            cls._write(folder, REFUTED, f"{reason}\n".encode(errors="replace"))
+            cls._write(folder, STALE, f"{reason}\n".encode(errors="replace"))
 
 
 def mark_replaced(caches: Sequence[Cache[Folder]], states: Sequence[State]) -> None:

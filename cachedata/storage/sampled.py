@@ -16,8 +16,8 @@ from .stored_schemas import StoredSchemas
 from .urls import Url
 
 
-def make_refs(folder: Path, manifest: Manifest) -> None:
-    """For each file that is not there, one of its size that takes no room."""
+def make_sparse_files(folder: Path, manifest: Manifest) -> None:
+    """Create each missing file at its size, without taking any room."""
     for name, (size, _) in manifest.files.items():
         if not (path := folder / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -26,7 +26,7 @@ def make_refs(folder: Path, manifest: Manifest) -> None:
 
 
 class SampledStore(DiskStore):
-    """For checks, and not for epochs. Its folder has the index, and holes for the rest."""
+    """A store for checks, and not for epochs. Its folder has the index, and sparse files for the rest."""
 
     def __init__(self, url: Url, folder: Path, manifest: Manifest, schemas: StoredSchemas) -> None:
         super().__init__(folder, manifest, schemas)
@@ -34,20 +34,20 @@ class SampledStore(DiskStore):
         self._filled: set[int] = set()
 
     def rows(self, indices: np.ndarray) -> RecordBatch:
-        for place in set(indices.tolist()) - self._filled:
-            for name, start, length, piece, total in self._spans(place):
+        for position in set(indices.tolist()) - self._filled:
+            for name, start, length, piece, total in self._spans(position):
                 if piece is None:
                     self._copy(name, start, length)
                 elif length:
                     self._copy_pieces(name, start // piece, -(-(start + length) // piece), -(-total // piece))
-            self._filled.add(place)
+            self._filled.add(position)
         return super().rows(indices)
 
-    def _spans(self, place: int) -> Iterator[tuple[str, int, int, int | None, int]]:
-        """Each file with a part of the sample: that part's start and length, a piece's size and the total."""
+    def _spans(self, position: int) -> Iterator[tuple[str, int, int, int | None, int]]:
+        """Yield each file with a part of the sample: its start and length, the piece size and the total."""
         layout, rows = self.manifest.layout, self.manifest.shard_size
-        shard, row = divmod(int(self.origins[place]), rows)
-        start, length = int(self._starts[place]), int(self._lengths[place])
+        shard, row = divmod(int(self.origins[position]), rows)
+        start, length = int(self._starts[position]), int(self._lengths[position])
         yield records_file(shard), start, length, layout["piece"], layout["records"][shard]
         for field in map(Field.from_json, layout["fields"]):
             if field.moved:
@@ -56,8 +56,8 @@ class SampledStore(DiskStore):
 
     def _copy_pieces(self, name: str, first: int, end: int, count: int) -> None:
         table = self._copy(name, self.manifest.files[name][0] - 16 * (count - first), 16 * (end - first))
-        places = list(struct.iter_unpack("<QQ", table))
-        self._copy(name, places[0][0], sum(places[-1]) - places[0][0])
+        pieces = list(struct.iter_unpack("<QQ", table))
+        self._copy(name, pieces[0][0], sum(pieces[-1]) - pieces[0][0])
 
     def _copy(self, name: str, start: int, length: int) -> bytes:
         if not length:

@@ -1,4 +1,4 @@
-"""Writes forms as JSON: a flat table of nodes, in which equal subtrees are stored once."""
+"""Writes schemas as JSON: a flat table of nodes, in which equal subtrees are stored once."""
 
 import enum
 import json
@@ -12,12 +12,12 @@ from ..errors import CacheError
 from ..records.layout import Schema
 from .classes import name_class
 
-#: The most nodes of one form: about as many values as one sample may hold.
+#: The most nodes of one schema: about as many values as one sample may hold.
 MOST_NODES = 1_000_000
 
 
 class SchemaTable:
-    """Numbers forms in the order in which they come. Merging tables needs none of the samples' classes."""
+    """A table that numbers schemas as they come. Merging tables needs none of the samples' classes."""
 
     def __init__(self) -> None:
         self._classes: dict[str, Any] = {}
@@ -38,7 +38,7 @@ class SchemaTable:
         return number
 
     def merge(self, other: dict[str, Any]) -> list[int]:
-        """Adds another table's JSON. Returns the numbers that its forms have here."""
+        """Add another table's JSON, and return the numbers that its schemas have here."""
         self._classes.update(other["classes"])
         nodes: list[int] = []
         for tag, meta, children in other["nodes"]:
@@ -71,7 +71,7 @@ class SchemaTable:
         return None if tag in ("record", "bytes") else meta
 
     def _constant(self, value: Any) -> Any:
-        """JSON's own values stand for themselves. Any other is a list that starts with its kind."""
+        """Encode a value. JSON's own stand for themselves, and others are lists that start with a kind."""
         cls = type(value)
         if value is None or cls in (bool, int, str):
             return value

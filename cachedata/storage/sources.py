@@ -1,4 +1,4 @@
-"""Whether the files that a cache was built from are still the same."""
+"""Checks whether the files that a cache was built from are still the same."""
 
 import hashlib
 import json
@@ -44,7 +44,7 @@ def content_hash(path: str, stamp: Stamp) -> str | None:
 
 
 def first_change(entries: Iterable[Sequence[Any]], memo: Path | None = None) -> str | None:
-    """What happened to the first file that differs. One that was only touched or copied does not.
+    """Describe the first file that differs. One that was only touched or copied does not.
 
     Finding that out takes reading it, so the verdict is kept in the folder `memo`.
     """
@@ -74,7 +74,7 @@ def first_change(entries: Iterable[Sequence[Any]], memo: Path | None = None) -> 
 
 
 def source_change(folder: Path, manifest: Manifest, remember: bool = True) -> str | None:
-    """`first_change` for a cache's files. Raises Damaged."""
+    """Return the `first_change` of a cache's source files. Raises Damaged."""
     try:
         return first_change(_entries(folder, manifest), folder if remember else None)
     except (ValueError, TypeError, LookupError, RecursionError):

@@ -1,4 +1,4 @@
-"""Reads a table of forms from a manifest, and refuses any that the decoder could not safely follow."""
+"""Reads a table of schemas from a manifest, and refuses any that the decoder could not safely follow."""
 
 import enum
 import inspect
@@ -27,9 +27,9 @@ _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, SyntaxError, 
 
 
 class StoredSchemas(Sequence[Schema]):
-    """Each form is put together when it is first needed, since there may be one for every sample.
+    """A cache's schemas. Each is assembled when first needed, since every sample may have its own.
 
-    `offered` are classes that the samples may hold, and `adapt` rewrites each form.
+    `offered` are classes that the samples may hold, and `adapt` rewrites each schema.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class StoredSchemas(Sequence[Schema]):
         return self._schemas[number]
 
     def as_written(self, number: int) -> Schema:
-        """It accounts for all of a record. An adapted form may leave parts out."""
+        """Return the schema that accounts for all of a record. An adapted one may leave parts out."""
         root = self._roots[number]
         try:
             return _Assembly(self._nodes).record(root)
@@ -75,7 +75,7 @@ class StoredSchemas(Sequence[Schema]):
             raise self._damaged(error) from None
 
     def _damaged(self, error: Exception) -> Damaged:
-        return Damaged(f"the manifest's table of forms cannot be used ({error})", self._folder)
+        return Damaged(f"the manifest's table of schemas cannot be used ({error})", self._folder)
 
     def _read_nodes(self, nodes: list[Any]) -> None:
         sizes: list[int] = []
@@ -85,7 +85,7 @@ class StoredSchemas(Sequence[Schema]):
             sizes.append(1 + sum(sizes[child] for child in children))
             depths.append(1 + max((depths[child] for child in children), default=0))
             if sizes[-1] > MOST_NODES or depths[-1] > MOST_DEPTH:
-                raise ValueError(f"a form is over the limit of {MOST_NODES:,} nodes or {MOST_DEPTH} levels")
+                raise ValueError(f"a schema is over the limit of {MOST_NODES:,} nodes or {MOST_DEPTH} levels")
             self._nodes.append((tag, self._meta(tag, meta, children), children))
 
     def _meta(self, tag: str, meta: Any, children: list[int]) -> Any:
@@ -169,7 +169,7 @@ class StoredSchemas(Sequence[Schema]):
 
 
 class _Assembly:
-    """Gives each node its words, as the encoder did, and checks what refers to an earlier node."""
+    """One pass that gives each node its words, as the encoder did, and checks references to earlier nodes."""
 
     def __init__(self, nodes: list[tuple[str, Any, list[int]]]) -> None:
         self._nodes = nodes
@@ -202,7 +202,7 @@ class _Assembly:
 
 
 def is_numbered(tag: str, meta: Any) -> bool:
-    """Whether "again" can refer to such a node."""
+    """Return whether "again" can refer to such a node."""
     return tag in _MUTABLE or (tag == "sequence" and meta is list)
 
 

@@ -1,4 +1,4 @@
-"""Objects at a URL, through fsspec. Passing errors are retried, and no message shows a credential."""
+"""Objects at a URL, through fsspec. Transient errors are retried, and no message shows a credential."""
 
 import os
 import re
@@ -32,7 +32,7 @@ _systems: dict[tuple[int, str], tuple[Any, str]] = {}
 
 
 class Unreachable(CacheError):
-    """An error that might have passed, and did not."""
+    """An error that might have been transient, and outlasted the retries."""
 
 
 class Absent(CacheError):
@@ -44,7 +44,7 @@ class Conflict(CacheError):
 
 
 class Listed(NamedTuple):
-    """What the store does not say is None."""
+    """An object's entry in a listing. What the store does not say is None."""
 
     size: int | None
     #: In Unix seconds.
@@ -107,7 +107,7 @@ class Url:
         self._tried("written", lambda system, path: _put(system, path, data))
 
     def create(self, data: bytes) -> None:
-        """Never changes an object that is there. Raises Conflict if that has other content."""
+        """Write an object, but never change one that exists. Raises Conflict if that has other content."""
 
         def create(system: Any, path: str) -> bool:
             try:
@@ -143,7 +143,7 @@ class Url:
         return []
 
     def objects(self) -> dict[str, Listed]:
-        """All that are below it, by their names from here."""
+        """Return all objects below this folder, by their names relative to it."""
 
         def find(system: Any, path: str) -> dict[str, Listed]:
             found = system.find(path, detail=True).items()
@@ -197,7 +197,7 @@ class Url:
 
 
 def at_once(action: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """`map`, with several requests under way."""
+    """Map `action` over `items`, with several requests under way."""
     pool = ThreadPoolExecutor(_AT_ONCE, "cachedata-transfer")
     try:
         yield from pool.map(action, items)

@@ -16,7 +16,7 @@ _BYTES_AT_ONCE = 32 << 20
 
 
 def damaged_files(folder: Path, manifest: Manifest) -> list[str]:
-    """Among those that hold no records."""
+    """Return the damaged files among those that hold no records."""
     try:
         checked = ((name, checksum) for name, (_, checksum) in manifest.files.items() if checksum is not None)
         return [name for name, checksum in checked if checksum_of(folder / name) != checksum]
@@ -25,29 +25,29 @@ def damaged_files(folder: Path, manifest: Manifest) -> list[str]:
 
 
 def damaged_samples(folder: Path, manifest: Manifest, advance: Callable[[int], object]) -> list[int]:
-    """Their indices in the cache. Raises Damaged if it cannot be opened at all."""
+    """Return the damaged samples' indices in the cache. Raises Damaged if it cannot be opened."""
     store = DiskStore(folder, manifest, StoredSchemas(folder, manifest))
     step = int(np.clip(_BYTES_AT_ONCE * manifest.length // max(manifest.nbytes, 1), 1, 4096))
     damaged: list[int] = []
     for first in range(0, manifest.length, step):
-        places = np.arange(first, min(first + step, manifest.length))
-        schema_ids = store.schema_ids(places)
+        positions = np.arange(first, min(first + step, manifest.length))
+        schema_ids = store.schema_ids(positions)
         for schema_id in np.unique(schema_ids).tolist():
-            damaged += _damaged(store, schema_id, places[schema_ids == schema_id])
-        advance(len(places))
+            damaged += _damaged(store, schema_id, positions[schema_ids == schema_id])
+        advance(len(positions))
     return sorted(damaged)
 
 
-def _damaged(store: DiskStore, schema_id: int, places: np.ndarray) -> Iterator[int]:
+def _damaged(store: DiskStore, schema_id: int, positions: np.ndarray) -> Iterator[int]:
     extents = store.extents(schema_id)
     try:
-        rows = store.rows(places)
+        rows = store.rows(positions)
     except Damaged:
-        if len(places) == 1:
-            yield int(places[0])
+        if len(positions) == 1:
+            yield int(positions[0])
         else:
-            for half in np.array_split(places, 2):
+            for half in np.array_split(positions, 2):
                 yield from _damaged(store, schema_id, half)
         return
     checksums = [zlib.crc32(record.data) for record in extents.records(rows)]
-    yield from places[checksums != store.checksums[places]].tolist()
+    yield from positions[checksums != store.checksums[positions]].tolist()

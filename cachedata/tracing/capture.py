@@ -1,4 +1,4 @@
-"""Makes a sample's record: runs the dataset with stand-ins that stop at the cut."""
+"""Makes a sample's record: runs the dataset with proxies that stop at the cut."""
 
 from typing import Any, NoReturn
 
@@ -23,27 +23,27 @@ class CutFails(Exception):
     def __init__(self, cause: str, site: int | None = None) -> None:
         super().__init__(cause)
         self.site = site
-        #: The site that was being seen through when this came up.
+        #: The site that was being traced into when this came up.
         self.inside: int | None = None
 
 
 class Capture(Chain):
-    """With `careful`, in-place edits by the cached steps are undone. A forked worker has no need of that."""
+    """A handler that makes records. With `careful`, it undoes what cached steps change in place."""
 
     def __init__(self, sites: Sites, plan: Plan, monitor: RNGMonitor, careful: bool) -> None:
         super().__init__()
         self._plan = plan
         self._monitor = monitor
-        self._undo = Undo() if careful else None
+        self._undo = Undo() if careful else None  # A forked worker has no need of it.
         self._sites = sites
         self._poisoning = False
-        self._frozen = {id(cut.steps[place]) for cut in plan.values() for place in cut.frozen}
+        self._frozen = {id(cut.steps[position]) for cut in plan.values() for position in cut.frozen}
         self._placeholders = Placeholders()
         self._complete: set[Schema] = set()
         self._owners: dict[int, list[int]] = {}
 
     def record(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
-        """As it is stored. Raises CutFails, Unstorable, Unscalable, or what the dataset raised."""
+        """Return the record to store. Raises CutFails, Unstorable, Unscalable, or the dataset's error."""
         return self.scaled(self.exact(index, files, strict))
 
     def scaled(self, record: Record) -> Record:
@@ -81,7 +81,7 @@ class Capture(Chain):
         return self._checked(self._encoder.finish([*self._calls, sample]))
 
     def check_arguments_unread(self, index: int, files: FileWatcher | None) -> None:
-        """Raises CutFails if the dataset looks again into a dict or list that a live step may edit."""
+        """Raise CutFails if the dataset looks again into a dict or list that a live step may edit."""
         self._poisoning = True
         try:
             nodes = self.exact(index, files).schema.walk()
@@ -111,7 +111,7 @@ class Capture(Chain):
             return super().call(step, arguments)
 
     def touched(self, site: int, harmless: bool) -> None:
-        """What the dataset sets there would not hold in an epoch, and a deferred call has left nothing."""
+        """Fail the cut: what is set there would not hold in an epoch, and a deferred call sets nothing."""
         if site in self._sites.traced_into and (not harmless or site not in self._sites.touched):
             self._inside = site
             self._stop(CutFails(f"it reaches into `{self._sites.names[site]}`"))
@@ -126,7 +126,7 @@ class Capture(Chain):
                 self._stop(CutFails(f"it reads the settings of `{name}` for some samples only"))
 
     def _live_in(self, site: int) -> list[int]:
-        """The sites whose live steps run this one: itself, and those of which it is a step."""
+        """Return the sites whose live steps run this one: itself, and those of which it is a step."""
         if site not in self._owners:
             transform = self._sites.transforms[site]
             self._owners[site] = [
@@ -188,7 +188,7 @@ class Capture(Chain):
         raise ResultUsed
 
     def _checked(self, record: Record) -> Record:
-        """A result that lands nowhere was probably tested, or dropped by the dataset's `except`."""
+        """Require each result in the sample. One that is not was probably tested, or lost to an `except`."""
         if record.schema not in self._complete:
             landed = {node.meta.call for node in record.schema.walk() if node.tag == "hole"}
             if lost := set(range(len(self._calls))) - landed:
@@ -198,6 +198,6 @@ class Capture(Chain):
 
 
 def _runs(step: Any, transform: Any) -> bool:
-    """Whether it is `transform`, or a container such as RandomApply with that in it."""
+    """Return whether a step is `transform`, or a container such as RandomApply with that in it."""
     held = getattr(step, "transforms", None) if is_trusted(step) else None
     return step is transform or any(_runs(child, transform) for child in held or ())

@@ -14,7 +14,7 @@ class Unsplittable(Exception):
     """No cut gives this dataset's own results. The message is the cause."""
 
     def __init__(self, cause: str, fix: str, inside: int | None = None) -> None:
-        """`inside` is the site that was being seen through, if the cause lies in its code."""
+        """`inside` is the site that was being traced into, if the cause lies in its code."""
         super().__init__(cause)
         self.fix, self.inside = fix, inside
 
@@ -81,7 +81,7 @@ class Plan(Mapping[int, Cut]):
 
 
 def replay(schema: Schema, open_record: Callable[[Any], Decoder], plan: Plan, chain: Chain) -> Any:
-    """A sample from its record: runs the live steps of each deferred call as written, and fills the holes.
+    """Return a record's sample: run the live steps of each deferred call, and fill in the result refs.
 
     A record's children are the deferred calls, in order, and then the sample.
     """

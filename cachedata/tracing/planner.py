@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class Planner:
-    """Probing leaves the dataset, its memory and every generator that can be found as they were."""
+    """The maker of plans. It leaves the dataset, its memory and every known generator as they were."""
 
     def __init__(self, dataset: Any, short_side: int | None = None) -> None:
         self.sites = Sites(dataset)
@@ -52,24 +52,24 @@ class Planner:
         self._fallbacks = Fallbacks(self.sites)
         #: The samples that have been probed.
         self.probes: list[int] = []
-        self._trials: dict[int, tuple[Trace, Trace]] = {}
+        self._traces: dict[int, tuple[Trace, Trace]] = {}
         #: The probe at hand, and those for which the sites had to be chosen anew.
         self._current: int | None = None
-        self._culprits: set[int] = set()
+        self._essential: set[int] = set()
         self._needed: set[int] = set()
         self._adopted: set[int] = set()
         self._seconds: list[float] = []
         self._latest: tuple[dict[str, Any], Plan] | None = None
         self._own_counters = Counters(())
         self._step_counters: dict[tuple[int, int], Counters] = {}
-        #: The steps whose results depend on a counter, by site and place.
+        #: The steps whose results depend on a counter, by site and position.
         self._counting: set[tuple[int, int]] = set()
 
     def _find_counters(self) -> None:
         self._step_counters = {
-            (site, place): Counters([step.function], lengths=True)
+            (site, position): Counters([step.function], lengths=True)
             for site in set(self.sites.in_use) - self.sites.traced_into
-            for place, step in enumerate(steps_of(self.sites.transforms[site]))
+            for position, step in enumerate(steps_of(self.sites.transforms[site]))
             if not is_trusted(step.function)
         }
         self._own_counters = Counters(self.sites.holders, ignoring=self._transforms_and_steps())
@@ -110,19 +110,19 @@ class Planner:
         return max(statistics.fmean(self._seconds or [0]), 1e-6)
 
     def hints(self, probes: list[int]) -> dict[str, Any]:
-        """What another planner needs to come to the same plan, as JSON."""
+        """Return what another planner needs to reach the same plan, as JSON."""
         return {"probes": probes, "needed": sorted(self._needed), "wary": self.wary}
 
     def adopt(self, hints: dict[str, Any]) -> bool:
-        """Takes over all but the probes. Returns whether that was news."""
+        """Take over another planner's hints, but for the probes. Return whether any were new."""
         before = self.hints([])
         self._adopted.update(hints["needed"])
         self._needed |= self._adopted
         self._wary |= hints["wary"]
         return self.hints([]) != before
 
-    def witnesses(self) -> list[int]:
-        """A few probes that lead to the same cuts as all of them do."""
+    def essential_probes(self) -> list[int]:
+        """Return a few probes that lead to the same cuts as all of them do."""
 
         def outline(probes: list[int]) -> Any:
             return {site: (cut.at, cut.joint, cut.frozen) for site, cut in self._cut(probes).items()}
@@ -130,19 +130,19 @@ class Planner:
         kept, wanted = self.probes, outline(self.probes)
         for index in reversed(self.probes):
             fewer = [other for other in kept if other != index]
-            if fewer and index not in self._culprits and outline(fewer) == wanted:
+            if fewer and index not in self._essential and outline(fewer) == wanted:
                 kept = fewer
         return kept
 
     def keep_probes(self) -> None:
-        """Makes all probes witnesses. Those of a partial cache vouch for samples that it does not hold."""
-        self._culprits.update(self.probes)
+        """Make all probes essential. Those of a partial cache vouch for samples that it does not hold."""
+        self._essential.update(self.probes)
 
     def close(self) -> None:
         self.sites.release()
 
     def probe(self, index: int) -> bool:
-        """Adds a sample to the evidence. Returns False if it was there already."""
+        """Add a sample to the evidence. Return False if it was there already."""
         if index in self.probes:
             return False
         self._settled(lambda: self._probe(index))
@@ -150,7 +150,7 @@ class Planner:
         return True
 
     def plan(self) -> Plan:
-        """Raises Unsplittable, or CacheError if a probe cannot be stored."""
+        """Return the proved plan. Raises Unsplittable, or CacheError if a probe cannot be stored."""
         # A build on disk asks twice: to look for a cache, and to make one.
         if self._latest is None or self._latest[0] != self.hints(self.probes):
             plan = self._settled(self._plan)
@@ -158,32 +158,32 @@ class Planner:
         return self._latest[1]
 
     def _settled(self, action: Callable[[], T]) -> T:
-        """Does `action`, with another choice of sites each time that it finds no safe cut."""
+        """Run `action`, with another choice of sites each time that it finds no safe cut."""
         while True:
             try:
                 if self.wary and self.sites.traced_into:
                     raise Unsplittable("the build saw randomness that no probe shows", MOVE_RANDOMNESS)
                 for index in self.probes:
-                    if index not in self._trials:
+                    if index not in self._traces:
                         self._probe(index)
                 return action()
             except Unsplittable as reason:
                 self._fallbacks.after(reason)
-            self._culprits.update(self.probes if self._current is None else [self._current])
-            self._trials, self._needed, self._latest = {}, set(self._adopted), None
+            self._essential.update(self.probes if self._current is None else [self._current])
+            self._traces, self._needed, self._latest = {}, set(self._adopted), None
 
     def _probe(self, index: int) -> None:
         self._current = index
         first = self._tracer.trial(index, trial_seed(index, 0))
         # The very first read may have made generators.
-        if not self._trials and self.monitor.extend([*self.sites.holders, *self._in_use()]):
+        if not self._traces and self.monitor.extend([*self.sites.holders, *self._in_use()]):
             first = self._tracer.trial(index, trial_seed(index, 0))
-        if not self._trials:
+        if not self._traces:
             self._find_counters()
         counters = self._own_counters, *self._step_counters.values()
         for counter in counters:
             counter.note()
-        pair = first, self._tracer.trial(index, trial_seed(index, 1), trace=True)
+        pair = first, self._tracer.trial(index, trial_seed(index, 1), entropy=True)
         for counter in counters:
             counter.compare()
         drawers = [*pair[0].inline_draws, *pair[1].inline_draws]
@@ -200,7 +200,7 @@ class Planner:
         for holder, name in self.sites.working().changes():
             if any(names_attribute(transform, holder, name) for transform in self._in_use()):
                 raise Unsplittable(f"it sets `{name}` for a transform to read", "Pass that as an argument.")
-        self._trials[index] = pair
+        self._traces[index] = pair
 
     def _plan(self) -> Plan:
         while True:
@@ -208,10 +208,10 @@ class Planner:
             capture = Capture(self.sites, plan, self.monitor, careful=True)
             try:
                 self._seconds.clear()
-                self.records = {index: self._record(capture, index) for index in self._trials}
-                if any(trial.edited_in_place for pair in self._trials.values() for trial in pair):
+                self.records = {index: self._record(capture, index) for index in self._traces}
+                if any(trace.edited_in_place for pair in self._traces.values() for trace in pair):
                     with self.monitor.fork_rng(0):
-                        capture.check_arguments_unread(next(iter(self._trials)), self.files)
+                        capture.check_arguments_unread(next(iter(self._traces)), self.files)
             except CutFails as failure:
                 if failure.site is None or failure.site in self._needed:
                     raise Unsplittable(str(failure), _MOVE_CODE, failure.inside) from None
@@ -237,13 +237,13 @@ class Planner:
         self._check_steps_leave_nothing(plan)
         if not plan.freezes_randomness:
             proof = Proof(self.sites, self.monitor, self._tracer, plan)
-            proof.check(self._trials, self.records, self.wary or bool(self._counting))
+            proof.check(self._traces, self.records, self.wary or bool(self._counting))
         self.sites.short_side = None if sized_already(plan) else self._short_side
         self.records = {index: capture.scaled(record) for index, record in self.records.items()}
         return self._with_batchability(plan)
 
     def _check_steps_leave_nothing(self, plan: Plan) -> None:
-        """A step that is bound to the dataset writes to the original, and the working copy never sees it."""
+        """Refuse steps that set what the dataset reads: they write to it, and not to the working copy."""
         steps = [step for step in plan.steps if not is_trusted(step.function)]
         holders = {id(holder): holder for holder, _ in self.sites.working().pairs}
         for step in steps:
@@ -254,11 +254,11 @@ class Planner:
                     raise Unsplittable(cause, "Make the step return that with its result.")
 
     def unproved_plan(self) -> Plan:
-        """From the probes as they ran, for a caller who will cache nothing."""
+        """Return the plan that the probes suggest, for a caller who will cache nothing."""
         return self._settled(lambda: self._cut(self.probes))
 
     def _counts(self, capture: Capture, counters: Counters) -> bool:
-        """Whether what is cached depends on one of `counters`."""
+        """Return whether what is cached depends on one of `counters`."""
         if not counters:
             return False
         with ignoring_errors("reading a probe with its counters advanced"):  # An error shows that it does.
@@ -272,7 +272,7 @@ class Planner:
 
     def _cut(self, probes: list[int]) -> Plan:
         evidence: dict[int, Evidence] = {}
-        for one, other in (self._trials[index] for index in probes):
+        for one, other in (self._traces[index] for index in probes):
             for call in (*one.calls, *other.calls):
                 evidence.setdefault(call.site, Evidence([], [])).calls.append(call)
             for first, second in zip(one.calls, other.calls, strict=False):
@@ -282,7 +282,7 @@ class Planner:
             if len({call.joint for call in seen.calls}) > 1:
                 cause = f"it calls `{self.sites.names[site]}` both with one argument and with several"
                 raise Unsplittable(cause, "Keep a separate transform for each kind of call.")
-            evidence[site] = seen._replace(counting={place for s, place in self._counting if s == site})
+            evidence[site] = seen._replace(counting={position for s, position in self._counting if s == site})
         order = _upstream_first(evidence)
         steps = {site: steps_of(self.sites.transforms[site], evidence[site].calls[0].joint) for site in order}
         follows = {site: {s for call in evidence[site].calls for s in call.follows} for site in order}
@@ -335,7 +335,7 @@ class Planner:
 
 
 def _upstream_first(evidence: dict[int, Evidence]) -> list[int]:
-    """In the order of their first calls, unless one takes the result of a later one."""
+    """Order the sites by their first calls, unless one takes the result of a later one."""
     ordered: list[int] = []
 
     def visit(site: int, path: frozenset[int]) -> None:

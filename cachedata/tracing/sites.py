@@ -1,4 +1,4 @@
-"""Finds the places where a dataset keeps its transforms, and puts stand-ins there on a shallow copy."""
+"""Finds where a dataset keeps its transforms, and puts proxies there on a shallow copy."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -8,22 +8,22 @@ from ..transforms.steps import Arguments, is_container, steps_of
 from .copies import Copy, Slot
 from .finding import inside_of
 
-#: Callables are seen through until there are this many sites.
+#: Callables are traced into until there are this many sites.
 _MOST_SITES = 256
 #: The sites that are not traced into, and then `wide`, `touched` and `short_side`.
 Choice = tuple[set[int], bool, set[int], int | None]
 
 
 class Handler(Protocol):
-    """Decides what a stand-in does."""
+    """The object that decides what a proxy does."""
 
     def called(self, site: int, arguments: Arguments) -> Any: ...
 
     def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
-        """Calls `inside`, which is the site's transform with stand-ins in it."""
+        """Call `inside`, which is the site's transform with proxies in it."""
 
     def touched(self, site: int, harmless: bool) -> None:
-        """The dataset reached into the transform. `harmless`: it only read a plain value."""
+        """Note that the dataset reached into the transform. With `harmless`, it only read a plain value."""
 
 
 class FileWatcher(Protocol):
@@ -40,7 +40,7 @@ class FileWatcher(Protocol):
 class Sites:
     """A dataset's transforms, numbered. One object that is kept in several places is one site.
 
-    A callable that holds transforms is *seen through*: its code counts as the dataset's own, and what it
+    A callable that holds transforms is *traced into*: its code counts as the dataset's own, and what it
     holds are sites too. All possible sites are numbered at the start, and `choose` says which are in use.
 
     All reads go through one working copy, since a dataset may open on first use what can be open only once.
@@ -57,11 +57,11 @@ class Sites:
         self.touched: set[int] = set()
         #: What `short_side` comes to under the latest plan. Records are scaled to it.
         self.short_side: int | None = None
-        #: For each site that can be seen through: what is called in its place, and the sites in that.
+        #: For each site that can be traced into: what is called in its place, and the sites in that.
         self.insides: dict[int, tuple[Any, list[int]]] = {}
         self._numbers: dict[int, int] = {}
         self._copies: dict[int | None, Copy] = {}
-        #: Whether the working copy has its stand-ins. None if it has some.
+        #: Whether the working copy has its proxies. None if it has some.
         self._swapped: bool | None = False
         slots = Copy(dataset, set()).slots
         steps = {id(step.function) for s in slots if not s.doubtful for step in steps_of(s.transform)}
@@ -74,7 +74,7 @@ class Sites:
 
     @property
     def choice(self) -> Choice:
-        """What `like` needs to come to the same sites for a copy of the dataset."""
+        """The state that `like` needs to reach the same sites for a copy of the dataset."""
         return self.insides.keys() - self.traced_into, self.wide, self.touched, self.short_side
 
     @classmethod
@@ -98,7 +98,7 @@ class Sites:
         return list(dict.fromkeys(self._numbers[id(slot.transform)] for slot in slots))
 
     def choose(self, closed: Iterable[int], wide: bool) -> None:
-        """`closed` are not seen through. With `wide`, every callable that the dataset holds is a site."""
+        """Choose the sites in use. `closed` are not traced into. With `wide`, every callable is a site."""
         self.wide = wide
         can = self.insides.keys() - set(closed)
         # A Compose is regrouped only for the sake of a step in it.
@@ -113,7 +113,7 @@ class Sites:
         self.release()
 
     def read(self, index: int, handler: Handler | None, files: FileWatcher | None = None) -> Any:
-        """A sample of the working copy: with stand-ins that answer to `handler`, or with none."""
+        """Read a sample of the working copy, with proxies that report to `handler`, or with none."""
         dataset = self.answering_to(handler)
         self.reads += 1
         if files is None:
@@ -122,17 +122,17 @@ class Sites:
             return dataset[index]
 
     def uses(self, transform: Any) -> int:
-        """In how many places it is kept."""
+        """Return in how many places the dataset keeps a transform."""
         return sum(slot.transform is transform for slot in self.working().slots)
 
     def with_proxies(self) -> Any:
-        """The working copy, to be looked at and not read. Only what is plainly a transform has a stand-in."""
+        """Return the working copy, to inspect and not to read. Only plain transforms have proxies."""
         self._swap(self.working(), sure=True, doubtful=False)
         self._swapped = None
         return self.working().root
 
     def answering_to(self, handler: Handler | None) -> Any:
-        """The working copy, ready to be read."""
+        """Return the working copy, with proxies that report to `handler`, or with none."""
         working, self.handler = self.working(), handler
         if self._swapped is not (wanted := handler is not None):
             self._swap(working, wanted, wanted and self.wide)
@@ -147,16 +147,16 @@ class Sites:
 
     @property
     def holders(self) -> list[Any]:
-        """The working copies of the dataset, of the datasets inside it, and of what is seen through."""
+        """The working copies of the dataset, of the datasets inside it, and of what is traced into."""
         return [clone for site in (None, *self.traced_into) for _, clone in self.working(site).pairs]
 
     def release(self) -> None:
-        """Drops the working copy and what it has opened, which a forked process must not inherit."""
+        """Drop the working copy and what it has opened, which a forked process must not inherit."""
         self._copies, self.handler = {}, None
         self._swapped = False
 
     def working(self, site: int | None = None) -> Copy:
-        """The working copy of the dataset or, with stand-ins in place, of a site's inside."""
+        """Return the working copy of the dataset or, with proxies in place, of a site's inside."""
         if site not in self._copies:
             root, held = (self.dataset, self._held) if site is None else self.insides[site]
             shared = {id(thing) for number in held for thing in reachable(self.transforms[number])}
@@ -167,7 +167,7 @@ class Sites:
 
 
 class TransformProxy:
-    """Looks like a transform, but reports to the handler."""
+    """An object that looks like a transform, but reports to the handler."""
 
     def __init__(self, sites: Sites, site: int) -> None:
         object.__setattr__(self, "_cachedata", (sites, site))

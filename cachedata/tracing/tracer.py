@@ -22,7 +22,7 @@ _ONLY_CALL = "Make the dataset only call its transform."
 
 
 class _Nested(BaseException):
-    """A step was handed the working copy, and called a stand-in."""
+    """A step was handed the working copy, and called a proxy."""
 
 
 @dataclass
@@ -79,10 +79,10 @@ class Tracer(Chain):
         self._detectors = ExitStack()
         self._closely = False
 
-    def trial(self, index: int, seed: int, trace: bool = False) -> Trace:
-        """`trace` also looks for entropy. Leave it off in a first run, where lazy imports ask for some."""
-        self._trial = trial = Trace()
-        self._trace = trace
+    def trial(self, index: int, seed: int, entropy: bool = False) -> Trace:
+        """Trace one read. Leave `entropy` off in a first run, where lazy imports ask for some."""
+        self._trace = trace = Trace()
+        self._finds_entropy = entropy
         self._inside: int | None = None
         self._in_step = False
         self._torch.take()
@@ -91,27 +91,27 @@ class Tracer(Chain):
             self._state = self._monitor.snapshot(), self._entropy.count
             try:
                 with self._watching(closely=True):
-                    trial.sample = self._sites.read(index, self, self.files)
-                trial.digest = digest(trial.sample)
+                    trace.sample = self._sites.read(index, self, self.files)
+                trace.digest = digest(trace.sample)
             except _Nested:
                 raise Unsplittable("one of its transforms calls another", _ONLY_CALL, self._inside) from None
             except Exception as error:
                 step = self.blame(error)
-                suspect = self._sites.traced_into or self._sites.wide or (step is None and not trial.calls)
-                if suspect and self._loads_without_spies(index):
-                    cause = f"it fails when a stand-in takes its transform's place ({error})"
+                suspect = self._sites.traced_into or self._sites.wide or (step is None and not trace.calls)
+                if suspect and self._loads_without_proxies(index):
+                    cause = f"it fails when a proxy takes its transform's place ({error})"
                     raise Unsplittable(cause, _ONLY_CALL, self._inside) from None
                 raise sample_error(self._sites.dataset, index, step, error, skippable=step is None) from error
             finally:
-                trial.edited_in_place = self._undo.restore()
+                trace.edited_in_place = self._undo.restore()
             self._note_inline_draws()
-            trial.ending = self._state[0]
+            trace.ending = self._state[0]
         self._sites.touched |= self._touched
-        return trial
+        return trace
 
     @contextmanager
     def _watching(self, closely: bool) -> Iterator[None]:
-        """The slow detectors are for the user's code. On ours they would double the cost of a probe."""
+        """Switch the slow detectors on for the user's code. On ours they would double a probe's cost."""
         before = self._closely
         self._switch(closely)
         try:
@@ -124,10 +124,10 @@ class Tracer(Chain):
         self._closely = closely
         if closely:
             self._detectors.enter_context(self._torch)
-            if self._trace:
+            if self._finds_entropy:
                 self._detectors.enter_context(self._entropy)
 
-    def _loads_without_spies(self, index: int) -> bool:
+    def _loads_without_proxies(self, index: int) -> bool:
         with ignoring_errors("reading a failed sample without proxies"):
             self._sites.read(index, None)
             return bool(self._sites.in_use)
@@ -150,14 +150,14 @@ class Tracer(Chain):
         self._call.torch_draws.append(self._torch.take())
         self._live |= drew and step.mark != "deterministic"
         if self._live:  # It will not be stored.
-            kind = _kind(step.hands_on(result)) if step.passes else spec_of(result)
-            self._call.values.append(Seen(None, kind, None))
+            spec = _joint_spec(step.hands_on(result)) if step.passes else spec_of(result)
+            self._call.values.append(Seen(None, spec, None))
         else:
             self._call.values.append(_see_joint(step.hands_on(result)) if step.passes else _see(result))
         return result
 
     def touched(self, site: int, harmless: bool) -> None:
-        """The real steps are running, so the dataset may do as it likes with them."""
+        """Note the site. The real steps are running, so the dataset may do as it likes with them."""
         self._touched.add(site)
 
     def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
@@ -176,27 +176,27 @@ class Tracer(Chain):
             return self._called(site, arguments)
 
     def _called(self, site: int, arguments: Arguments) -> Any:
-        trial = self._trial
+        trace = self._trace
         self._note_inline_draws()
         given = {id(piece) for piece in pieces(arguments, 4) if not _is_interned(piece)}
-        follows = {call.site for call in trial.calls if not given.isdisjoint(map(id, pieces(call.result)))}
+        follows = {call.site for call in trace.calls if not given.isdisjoint(map(id, pieces(call.result)))}
         self._undo.keep(arguments)
         seen = _see_joint(arguments) if arguments.joint else _see(arguments.args[0])
         self._live = False
         self._call = call = Call(site, arguments.joint, follows, [seen])
         call.result = self.run(steps_of(self._sites.transforms[site], arguments.joint), arguments)
-        trial.calls.append(call)
+        trace.calls.append(call)
         return call.result
 
     def _note_inline_draws(self) -> None:
         if self._in_step:
             raise _Nested
-        self._trial.torch_draws += self._torch.take()
+        self._trace.torch_draws += self._torch.take()
         if any(self._since()):
-            self._trial.inline_draws.append(self._inside)
+            self._trace.inline_draws.append(self._inside)
 
     def _since(self) -> tuple[bool, bool]:
-        """Whether a generator moved, and whether entropy was asked for, since this was last called."""
+        """Return whether a generator moved, and whether entropy was asked for, since the last call."""
         before, self._state = self._state, (self._monitor.snapshot(), self._entropy.count)
         return before[0] != self._state[0], before[1] != self._state[1]
 
@@ -207,10 +207,10 @@ def _is_interned(value: Any) -> bool:
 
 
 def _see_joint(arguments: Arguments) -> Seen:
-    return replace(_see(tuple(arguments)), kind=_kind(arguments))
+    return replace(_see(tuple(arguments)), kind=_joint_spec(arguments))
 
 
-def _kind(arguments: Arguments) -> InputSpec | JointSpec | None:
+def _joint_spec(arguments: Arguments) -> InputSpec | JointSpec | None:
     return None if arguments.kwargs else spec_of(arguments.args)
 
 

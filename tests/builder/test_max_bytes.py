@@ -79,7 +79,7 @@ DATASETS = {
     "eval": lambda: Listed(ragged(), v1.Compose([v1.Resize(20), v1.CenterCrop(16), v1.ToTensor()])),
     "python step": lambda: Listed(ragged(), train(as_written(v1.RandomRotation(30)))),
     "mask": lambda: Custom(with_mask, ragged(), v2.Compose([v2.RandomResizedCrop(9), *tail(v2, "pil", 3)])),
-    "two forms": lambda: Custom(
+    "two schemas": lambda: Custom(
         two_forms, ragged(), v1.Compose([v1.RandomResizedCrop(9), v1.Grayscale(), v1.ToTensor()])
     ),
 }
@@ -97,7 +97,7 @@ def test_batches_are_identical_for_any_budget(name, kernels):
         assert (cached.explain().computed == 0) == (budget == size)
 
 
-@pytest.mark.parametrize("name", ["train", "python step", "mask", "two forms"])
+@pytest.mark.parametrize("name", ["train", "python step", "mask", "two schemas"])
 def test_batches_are_identical_in_workers(name):
     dataset = DATASETS[name]()
     whole = cache(dataset)
@@ -158,12 +158,12 @@ def test_other_loaders_copies_and_resumed_epochs_agree():
     dataset = Listed(ragged(), train())
     whole, half = cache(dataset), cache(dataset, max_bytes=150_000)
 
-    def stock(cached, **options):
+    def plain_loader(cached, **options):
         torch.manual_seed(1)
         return list(data.DataLoader(cached, 7, shuffle=True, **options))
 
-    assert_same(stock(half), stock(whole))
-    assert_same(stock(half, num_workers=1), stock(whole, num_workers=1))
+    assert_same(plain_loader(half), plain_loader(whole))
+    assert_same(plain_loader(half, num_workers=1), plain_loader(whole, num_workers=1))
     expected = epochs(whole, count=1)
     for clone in (pickle.loads(pickle.dumps(half)), copy.deepcopy(half)):
         assert clone.explain().computed
@@ -232,7 +232,7 @@ def test_caches_take_turns_at_a_file_that_can_be_open_only_once(tmp_path):
 def test_the_stored_part_of_a_batch_is_requested_before_the_rest_is_computed(tmp_path, monkeypatch):
     dataset = Listed(ragged())
     cached = lasting(dataset, tmp_path, max_bytes=200_000)
-    monkeypatch.setattr(DiskStore, "request", lambda _, places: dataset.reads.append(places.tolist()))
+    monkeypatch.setattr(DiskStore, "request", lambda _, indices: dataset.reads.append(indices.tolist()))
     dataset.reads.clear()
     cached.__getitems__([23, 0, 1])
     assert list(dataset.reads)[:2] == [[0, 1], 23]

@@ -200,10 +200,10 @@ def test_a_manifest_over_the_limit_is_not_written(tmp_path, monkeypatch):
     assert not builds(tmp_path)
 
 
-def places_in(value, path=()):
+def paths_in(value, path=()):
     yield path
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield from places_in(value[key], (*path, key))
+        yield from paths_in(value[key], (*path, key))
 
 
 def use(folder):
@@ -230,10 +230,10 @@ junk = st.one_of(
 def test_fuzzed_manifests(tmp_path, kind, capsys):
     folder = folder_of(lasting(Custom(varied, pictures(10), augmentation()), tmp_path, kind))
     text = (folder / "manifest.json").read_text()
-    places = [path for path in places_in(json.loads(text)) if path and path[:2] != ("recipe", "parts")]
+    paths = [path for path in paths_in(json.loads(text)) if path and path[:2] != ("recipe", "parts")]
 
     @settings(max_examples=120)
-    @given(st.lists(st.tuples(st.sampled_from(places), junk | st.just(...)), min_size=1, max_size=2))
+    @given(st.lists(st.tuples(st.sampled_from(paths), junk | st.just(...)), min_size=1, max_size=2))
     def check(changes):
         content = json.loads(text)
         for (*parents, key), value in changes:
@@ -260,12 +260,12 @@ def test_a_fuzzed_index_with_a_fitting_checksum(tmp_path, kind):
 
     @settings(max_examples=80)
     @given(st.integers(0, 39), st.sampled_from([-(2**63), -8, -1, 1, 8, 64, 4096, 2**20, 2**48, 2**62]))
-    def check(place, by):
+    def check(offset, by):
         changed = index.copy()
-        changed[place : place + 1] += by
+        changed[offset : offset + 1] += by
         overwrite(folder / name, at, changed.tobytes())
         write_manifest(folder, manifest | {"layout": manifest["layout"] | {"checksum": zlib.crc32(changed)}})
-        with pytest.raises(CacheError, match="damaged") if place % 4 != 3 else nullcontext():
+        with pytest.raises(CacheError, match="damaged") if offset % 4 != 3 else nullcontext():
             use(folder)
 
     check()
@@ -282,19 +282,19 @@ def a_record():
 @settings(max_examples=400)
 @given(st.data())
 def test_fuzzed_records(data):
-    form, original = a_record()
+    schema, original = a_record()
     content = np.frombuffer(original, np.uint8).copy()
     numbers = st.integers(-9, 300) | st.sampled_from([2**31, 2**32, 2**61, 2**62, -(2**63)])
-    for word in data.draw(st.lists(st.integers(0, form.meta - 1), max_size=2)):
+    for word in data.draw(st.lists(st.integers(0, schema.meta - 1), max_size=2)):
         content.view(np.int64)[word] = data.draw(numbers)
-    for at in data.draw(st.lists(st.integers(8 * form.meta, len(content) - 1), max_size=3)):
+    for at in data.draw(st.lists(st.integers(8 * schema.meta, len(content) - 1), max_size=3)):
         content[at] = data.draw(st.integers(0, 255))
-    extents = Extents(form)
+    extents = Extents(schema)
     try:
         rows = extents.checked(content, np.array([0]), np.array([len(content)]), {})
     except BadRow:
-        assert content[: 8 * form.meta].tobytes() != original[: 8 * form.meta]
+        assert content[: 8 * schema.meta].tobytes() != original[: 8 * schema.meta]
         return
     assert len(next(extents.records(rows)).data) == len(content)
     with suppress(CacheError):
-        assert len(Decoder.of_row(rows, 0).read(form.children[0])) == 8
+        assert len(Decoder.of_row(rows, 0).read(schema.children[0])) == 8

@@ -70,7 +70,7 @@ def stacked(dataset, indices):
 def test_a_cold_batch_is_read_without_its_neighbours(cold, kind, ragged):
     items = [p.crop((0, 0, 260, 250 - n * ragged)) for n, p in enumerate(pictures(COUNT, SIDES))]
     store, wanted = cold(items, kind)._pipeline.store, np.arange(1, COUNT, 4)
-    store._reading = read_ahead.ReadAhead()  # The last one saw the cache while it was in memory.
+    store._read_ahead = read_ahead.ReadAhead()  # The last one saw the cache while it was in memory.
     before = usage()
     records = list(store.extents(0).records(store.rows(wanted)))
     after = usage()
@@ -116,7 +116,7 @@ def test_samples_are_requested_before_their_turn(tmp_path, requests, workers, mo
     dataset = Listed(pictures(COUNT), v1.PILToTensor())
     options = {"num_workers": workers, "collate_fn": list if workers else None}
     batches = loader(cached := lasting(dataset, tmp_path), 2, True, seed=0, **options)
-    monkeypatch.setattr(cached._pipeline.store._reading, "is_wanted", lambda: False)
+    monkeypatch.setattr(cached._pipeline.store._read_ahead, "is_wanted", lambda: False)
     requests.clear()
     leads = []
     for number, batch in enumerate(batches):

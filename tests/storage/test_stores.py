@@ -100,7 +100,7 @@ VALUES = [
 @every_store
 @pytest.mark.parametrize("together", [False, True])
 def test_what_a_sample_may_hold(tmp_path, kind, together):
-    """Apart, each sample has a form of its own. Together, zarr makes arrays of the fields."""
+    """Apart, each sample has a schema of its own. Together, zarr makes arrays of the fields."""
     dataset = Listed([VALUES[:-1]] * 3 if together else VALUES)
     copies = [lasting(dataset, tmp_path, kind), lasting(dataset, tmp_path, kind)]
     if kind != "memory":
@@ -164,7 +164,7 @@ def test_batches_are_those_of_the_memory_store(tmp_path, folder, kind, first, ke
 
 
 @every_store
-def test_finished_batches_are_those_of_the_stock_loader(tmp_path, kind):
+def test_finished_batches_are_those_of_pytorchs_dataloader(tmp_path, kind):
     items = [
         {"x": image, "y": np.full(3, n, np.int16), "z": n / 2} for n, image in enumerate(pictures(kind="chw"))
     ]
@@ -267,7 +267,7 @@ def test_a_read_only_folder(kind):
         assert snapshot(root) == before
 
 
-def test_opening_imports_nothing_and_stands_in_for_classes(tmp_path, monkeypatch):
+def test_opening_imports_nothing_and_substitutes_classes(tmp_path, monkeypatch):
     source = """
 import collections, dataclasses, enum
 Point = collections.namedtuple("Point", "x y")

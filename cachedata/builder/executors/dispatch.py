@@ -27,10 +27,10 @@ from ..probing import on_one_thread
 from ..record_reader import RecordReader
 from ..shards import Job, files_of_shard
 from .isolation import Crashed, dismiss, isolated, unpacked
-from .shard_task import SAME_EVERYWHERE, Delivery, ShardTask, at_home, load, write_shard
+from .shard_task import SAME_EVERYWHERE, DestinationJob, ShardTask, load, local_jobs, write_shard
 
 _ATTEMPTS = 3
-#: A larger errand goes only to workers that turn out to lack it.
+#: A larger ShardTask goes only to workers that turn out to lack it.
 _SMALL_BYTES = 256 << 10
 #: The workers that an executor is taken to have, if it does not tell.
 _UNKNOWN = 32
@@ -40,7 +40,7 @@ _RESUMES = "The finished shards are kept, and the next build resumes from them."
 
 
 def workers_of(executor: Executor, asked: int | None) -> int:
-    """How many tasks it can run at once, now. `asked` counts only if it does not tell."""
+    """Return how many tasks the executor can run at once. `asked` counts only if it does not say."""
     told = getattr(executor, "_max_workers", 0)
     if (client := _dask_client(executor)) and client.status == "running":
         with ignoring_errors("counting Dask's threads"):  # It may stop at this moment.
@@ -68,22 +68,22 @@ class Dispatch:
         self._job, self._destination = job, destination
         self._key = secrets.token_hex(8)
         self._failures: Counter[int] = Counter()
-        self._errand = b""
-        #: A large errand, as a future of Dask's.
+        self._pickled_task = b""
+        #: A large ShardTask, as a future of Dask's.
         self._shared: Any = None
         if not isinstance(options.executor, ThreadPoolExecutor):
-            self._errand = pickle.dumps(self._task(planner, fingerprint, plan))
-        reading = RecordReader(planner, plan, 1, options.skip)
-        self._delivery = Delivery(planner, reading, job, fingerprint.is_folder, destination)
+            self._pickled_task = pickle.dumps(self._task(planner, fingerprint, plan))
+        reader = RecordReader(planner, plan, 1, options.skip)
+        self._local_job = DestinationJob(planner, reader, job, fingerprint.is_folder, destination)
         planner.sites.release()
 
     def run(
         self, numbers: Iterable[int], keep: Callable[[int, dict[str, Any]], int]
     ) -> Generator[int, None, None]:
-        """Calls `keep` with each shard's number and note, once its files are in place."""
-        todo = deque((number, len(self._errand) <= _SMALL_BYTES) for number in numbers)
+        """Write the shards. Call `keep` with each one's number and note, once its files are in place."""
+        todo = deque((number, len(self._pickled_task) <= _SMALL_BYTES) for number in numbers)
         running: dict[Future[bytes | None], int] = {}
-        at_home[os.getpid(), self._key] = self._delivery
+        local_jobs[os.getpid(), self._key] = self._local_job
         try:
             while todo or running:
                 most = 2 * workers_of(self._executor, self._options.num_workers)
@@ -97,14 +97,14 @@ class Dispatch:
                     else:
                         yield keep(number, note)
         finally:
-            del at_home[os.getpid(), self._key]
+            del local_jobs[os.getpid(), self._key]
             for future in running:
                 future.cancel()
             self._shared = None
             dismiss(self._key)
 
     def _finished(self, running: Iterable[Future[bytes | None]]) -> list[Future[bytes | None]]:
-        """It does not wait long, since Dask leaves tasks pending for ever when it loses its scheduler."""
+        """Wait briefly, and return the finished tasks. Dask never ends them if it loses its scheduler."""
         wait(running, _PATIENCE, FIRST_COMPLETED)
         if (client := _dask_client(self._executor)) and client.status != "running":
             raise _stopped(ConnectionError("the Dask client has lost its scheduler"))
@@ -131,9 +131,9 @@ class Dispatch:
         )
 
     def _parts_on_arrival(self, dataset: bytes, parts: dict[str, str]) -> dict[str, str]:
-        """The recipe of a copy that has been through pickle, which may drop handles and the like.
+        """Return the recipe of a copy that has been through pickle, which may drop handles.
 
-        Not in this process, where loading a class that went by value would change the original.
+        It runs in a child: here, loading a class that was pickled by value would change the original.
         """
 
         def copied(labels: list[str]) -> dict[str, str]:
@@ -146,19 +146,19 @@ class Dispatch:
 
     def _submit(self, number: int, whole: bool) -> Future[bytes | None]:
         try:
-            errand = self._sendable() if whole else None
-            return self._executor.submit(write_shard, self._key, number, errand, secrets.token_hex(8))
+            task = self._sendable() if whole else None
+            return self._executor.submit(write_shard, self._key, number, task, secrets.token_hex(8))
         except Exception as error:
             raise _stopped(error) from error
 
     def _sendable(self) -> Any:
-        """Dask's scheduler would hold a copy of the errand for each task that has it as an argument."""
-        if len(self._errand) <= _SMALL_BYTES or not (client := _dask_client(self._executor)):
-            return self._errand or None
+        """Return the task to send. Dask's scheduler would keep a copy for each shard, so it gets a future."""
+        if len(self._pickled_task) <= _SMALL_BYTES or not (client := _dask_client(self._executor)):
+            return self._pickled_task or None
         if self._shared is None:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
-                self._shared = client.submit(bytes, self._errand, key=f"cachedata-{self._key}")
+                self._shared = client.submit(bytes, self._pickled_task, key=f"cachedata-{self._key}")
         return self._shared
 
     def _note(self, number: int, future: Future[bytes | None]) -> dict[str, Any] | None:
@@ -169,7 +169,7 @@ class Dispatch:
             raise _stopped(error) from error
         except Exception as error:  # The task itself returns its errors, so this is the executor's.
             return self._again(number, error)
-        if answer is None and not self._errand:
+        if answer is None and not self._pickled_task:
             return self._again(number, CacheError("it ran outside this interpreter"))
         if answer is None:
             return None

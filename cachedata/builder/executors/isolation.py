@@ -64,7 +64,7 @@ forks.register_at_fork(after_in_child=_children.__init__)  # type: ignore[misc]
 
 
 def isolated(key: str, prepare: Callable[[], Job], task: Any) -> bytes:
-    """The pickled result of `prepare()(task)`, or its Failure. A child prepares once for each `key`."""
+    """Return the pickled result of `prepare()(task)`, or its Failure. A child prepares once for a `key`."""
     with _children.lock:
         if not forks.IS_SAFE:  # Then the tasks take turns.
             with rng.fork_rng():
@@ -89,7 +89,7 @@ def isolated(key: str, prepare: Callable[[], Job], task: Any) -> bytes:
 
 
 def dismiss(key: str) -> None:
-    """Ends this process's children for `key`, at work or not."""
+    """End this process's children for `key`, whether they are busy or idle."""
     with _children.lock:
         for child in [child for child in _children.idle if child.key == key]:
             _take(child)
@@ -144,7 +144,7 @@ def _answer(action: Callable[[], Any]) -> bytes:
 
 
 def unpacked(answer: bytes) -> Any:
-    """The result in an answer. Raises its error."""
+    """Return the result in an answer, or raise its error."""
     result = pickle.loads(answer)
     if isinstance(result, Failure):
         raise result.rebuilt()

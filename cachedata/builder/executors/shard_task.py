@@ -1,4 +1,4 @@
-"""What an executor's worker does: comes to the driver's plan by itself, and then writes shards."""
+"""The work of an executor's worker: it reaches the driver's plan by itself, and then writes shards."""
 
 import os
 import pickle
@@ -27,13 +27,13 @@ from ..shards import Job, ShardJob
 from .isolation import isolated
 
 SAME_EVERYWHERE = "Give every worker the same files, code and library versions as this process."
-#: By errand: the jobs of the builds that this process drives, for workers that are its threads.
-at_home: dict[tuple[int, str], Callable[[int], Any]] = {}
-#: The latest errand that this worker was sent.
+#: By process and key: the jobs of the builds that this process drives, for workers that are its threads.
+local_jobs: dict[tuple[int, str], Callable[[int], Any]] = {}
+#: The latest ShardTask that this worker was sent.
 _latest: dict[str, bytes] = {}
 
 
-class Delivery:
+class DestinationJob:
     """A job that writes a shard to a destination, and returns its note and the destination's receipt."""
 
     def __init__(
@@ -68,8 +68,8 @@ class ShardTask(NamedTuple):
     #: For each probe, the checksums that its record may have.
     checksums: dict[int, set[int]]
 
-    def prepare(self) -> Delivery:
-        """In a process of its own."""
+    def prepare(self) -> DestinationJob:
+        """Check that this process sees the dataset as the driver does, and return its job."""
         if self.job["release"][1] != __version__:
             raise _differs(f"it has cachedata {__version__}")
         self.destination.check()
@@ -95,8 +95,8 @@ class ShardTask(NamedTuple):
             if zlib.crc32(planner.records[index].data) not in checksums:
                 raise _differs(f"it gets other values for sample {index}")
         planner.sites.release()
-        reading = RecordReader(planner, plan, 1, self.options.skip)
-        return Delivery(planner, reading, self.job, fingerprint.is_folder, self.destination)
+        reader = RecordReader(planner, plan, 1, self.options.skip)
+        return DestinationJob(planner, reader, self.job, fingerprint.is_folder, self.destination)
 
 
 def load(dataset: bytes) -> Any:
@@ -109,20 +109,20 @@ def load(dataset: bytes) -> Any:
         ) from error
 
 
-def write_shard(key: str, number: int, errand: bytes | None, attempt: str) -> bytes | None:
-    """The task. None if the errand has to be sent along. Dask would not repeat an equal `attempt`."""
-    if (job := at_home.get((os.getpid(), key))) is not None:
+def write_shard(key: str, number: int, task: bytes | None, attempt: str) -> bytes | None:
+    """Write a shard, or return None if `task` has to be sent along. Dask needs `attempt` to repeat one."""
+    if (job := local_jobs.get((os.getpid(), key))) is not None:
         return isolated(key, lambda: job, number)
-    if errand is None and (errand := _latest.get(key)) is None:
+    if task is None and (task := _latest.get(key)) is None:
         return None
     if key not in _latest:
         _latest.clear()
-        _latest[key] = errand
-    return isolated(key, partial(_prepared, errand), number)
+        _latest[key] = task
+    return isolated(key, partial(_prepared, task), number)
 
 
-def _prepared(errand: bytes) -> Delivery:
-    return pickle.loads(errand).prepare()
+def _prepared(task: bytes) -> DestinationJob:
+    return pickle.loads(task).prepare()
 
 
 def _differs(how: str) -> CacheError:

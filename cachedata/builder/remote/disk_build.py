@@ -14,13 +14,13 @@ from ...storage.backends.zarr_fields import Field
 from ...storage.disk import DiskStore
 from ...storage.fetching import fetch
 from ...storage.manifest import Manifest
-from ...storage.remote import SHARD_FILE, RemoteRoot, first_misfit
-from ...storage.sampled import SampledStore, make_refs
+from ...storage.remote import SHARD_FILE, RemoteRoot, first_mismatch
+from ...storage.sampled import SampledStore, make_sparse_files
 from ...storage.urls import Listed, Url
 from ...tracing.plan import Plan
 from ..budget import Budget
 from ..destinations import ShardDestination, UrlDestination
-from ..executors.shard_task import Delivery
+from ..executors.shard_task import DestinationJob
 from ..limited import LimitedDiskBuild
 from ..options import BuildResult
 from ..record_reader import RecordReader
@@ -80,11 +80,11 @@ class RemoteDiskBuild(LimitedDiskBuild):
         )
 
     def _has_files(self, listing: files.Listing) -> bool:
-        return first_misfit(listing, self._left) is None
+        return first_mismatch(listing, self._left) is None
 
-    def _take_up(self, plan: Plan) -> bool:
+    def _resume(self, plan: Plan) -> bool:
         self._left = self._url.objects()
-        if files.MARKER not in self._left or files.MANIFEST in self._left or not super()._take_up(plan):
+        if files.MARKER not in self._left or files.MANIFEST in self._left or not super()._resume(plan):
             return False
         undone = set(shards_of(self._job)) - self._done
         self._destination().clear(
@@ -98,11 +98,13 @@ class RemoteDiskBuild(LimitedDiskBuild):
         self._root.begin(self._url)
 
     def _shard_writer(self, reader: RecordReader) -> Callable[[int], dict[str, Any]]:
-        deliver = Delivery(self._planner, reader, self._job, self._fingerprint.is_folder, self._destination())
-        return lambda number: deliver(number)[0]
+        job = DestinationJob(
+            self._planner, reader, self._job, self._fingerprint.is_folder, self._destination()
+        )
+        return lambda number: job(number)[0]
 
     def _unpublished(self, manifest: Manifest) -> DiskStore:
         for name in filter(SHARD_FILE.fullmatch, manifest.files):
             (self._folder / name).unlink(missing_ok=True)  # From an earlier sealing.
-        make_refs(self._folder, manifest)
+        make_sparse_files(self._folder, manifest)
         return SampledStore(self._url, self._folder, manifest, super()._unpublished(manifest).schemas)

@@ -11,19 +11,19 @@ from ...errors import Damaged
 from ...storage.backends.zarr_writer import INDEX_FILE
 from ...storage.disk import DiskStore
 from ...storage.fetching import copies_from, copy_of, download, fetch, has_copy, say_offline
-from ...storage.files import REFUTED, SOURCES, STAMPS
-from ...storage.local import refutation, remove_own_files
+from ...storage.files import SOURCES, STALE, STAMPS
+from ...storage.local import remove_own_files, stale_reason
 from ...storage.manifest import Manifest
 from ...storage.remote import RemoteRoot, is_marked
 from ...storage.root import Cache, not_a_root
-from ...storage.sampled import SampledStore, make_refs
+from ...storage.sampled import SampledStore, make_sparse_files
 from ...storage.urls import Unreachable, Url
 from ..options import BuildResult
 from ..reuse import Search, Stale
 
 
 class RemoteSearch(Search):
-    """Its root is the local one, and the options have the URL."""
+    """A search at the URL in the options. Its own root is the local one, where copies go."""
 
     #: By the name of their folders. None while the URL cannot be reached.
     _remote: dict[str, Cache[Url]] | None = None
@@ -68,7 +68,7 @@ class RemoteSearch(Search):
                 return self._open_at(copy, url, manifest)
             except Damaged:  # That says nothing of the original.
                 remove_own_files(copy, manifest)
-        with _outline(url, manifest) as folder:
+        with _sparse_copy(url, manifest) as folder:
             self._sampled = url
             try:
                 built = self._open_at(folder, url, manifest)
@@ -83,12 +83,12 @@ class RemoteSearch(Search):
         return built._replace(store=DiskStore(copy, manifest, built.store.schemas))
 
     def _open_at(self, folder: Path, url: Url, manifest: Manifest) -> BuildResult:
-        """If a sample proves the cache wrong, all who use the URL get to know."""
+        """Open a copy. If a sample proves it wrong, mark the cache at the URL as stale too."""
         try:
             return super()._open(Cache(folder, "ready", manifest), manifest)
         except Exception as error:
-            if (folder / REFUTED).exists() and (self._sampled or not isinstance(error, Damaged)):
-                RemoteRoot.refute(url, refutation(folder))
+            if (folder / STALE).exists() and (self._sampled or not isinstance(error, Damaged)):
+                RemoteRoot.mark_stale(url, stale_reason(folder))
             raise
 
     def _recheck(self, store: DiskStore) -> None:
@@ -97,11 +97,11 @@ class RemoteSearch(Search):
 
 
 @contextmanager
-def _outline(url: Url, manifest: Manifest) -> Iterator[Path]:
-    """A passing folder with the cache's index and its list of sources, and holes for the rest."""
+def _sparse_copy(url: Url, manifest: Manifest) -> Iterator[Path]:
+    """Yield a temporary folder with the cache's index and its sources, and sparse files for the rest."""
     with tempfile.TemporaryDirectory(prefix="cachedata-") as scratch:
         (folder := Path(scratch, url.name)).mkdir()
         for name in manifest.files.keys() & {SOURCES, INDEX_FILE}:
             download(url, manifest, folder, name)
-        make_refs(folder, manifest)
+        make_sparse_files(folder, manifest)
         yield folder

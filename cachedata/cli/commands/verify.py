@@ -56,7 +56,7 @@ def _verify(cache: Cache[Any]) -> dict[str, Any]:
             with progress_bar(manifest.length, shown=True, verb="verifying") as bar:
                 samples = damaged_samples(folder, manifest, bar.update)
             if names := [*files, _name_samples(samples)] if samples else files:
-                LocalRoot.refute(folder, cause := f"checksums differ for {' and '.join(names)}")
+                LocalRoot.mark_stale(folder, cause := f"checksums differ for {' and '.join(names)}")
                 raise Damaged(cause, folder)
             change = source_change(folder, manifest, remember=False)
     except CacheError as problem:

@@ -1,6 +1,6 @@
 """The lmdb back end: one environment, whose values are blocks of whole records.
 
-LMDB keeps a large value in consecutive pages and never moves it. So the index can hold places in `data.mdb`,
+LMDB keeps a large value in consecutive pages and never moves it. So the index can hold offsets in `data.mdb`,
 and a reader maps that file itself. It needs no environment, which could be neither opened twice in a
 process, nor inherited, nor pickled.
 """
@@ -63,7 +63,7 @@ class LmdbWriter:
         return {"index": start}, {_DATA: (self._file.stat().st_size, None)}
 
     def put(self, key: bytes, value: Any) -> int:
-        """Stores a value durably, and returns where in the file it starts."""
+        """Store a value durably, and return where in the file it starts."""
         if len(value) < mmap.PAGESIZE:  # A smaller one could share a page with keys, and move with them.
             value = bytes(value).ljust(mmap.PAGESIZE, b"\0")
         with self._environment(len(value)) as environment:
@@ -84,7 +84,7 @@ class LmdbWriter:
 
     @contextmanager
     def _environment(self, room: int) -> Iterator[Any]:
-        """Writers take turns, and each opens the environment anew with a map that has room for its value."""
+        """Wait for this writer's turn, and open the environment with a map that has `room` to spare."""
         lmdb = require_lmdb()
         with (self._folder / WORK / "turn").open("ab") as turn:
             lock(turn.fileno())

@@ -13,7 +13,7 @@ from ..manifest import Manifest, unreadable
 
 
 class MappedFiles:
-    """`data` holds file `n` from `bases[n]`. It stays valid as long as any view of it lives.
+    """A buffer, `data`, that holds file `n` from `bases[n]`. It stays valid while any view of it lives.
 
     The pages are read-only, so they count against no memory limit. The array does not say so, because torch
     warns about read-only arrays and numba compiles them separately. Writing to it ends the process.
@@ -40,7 +40,7 @@ class MappedFiles:
             raise unreadable(folder, error) from error
 
     def check(self, numbers: Iterable[int]) -> None:
-        """Raises Damaged if a file was cut short since it was mapped: reading it would give SIGBUS."""
+        """Raise Damaged if a file was cut short since it was mapped: reading it would give SIGBUS."""
         for number in numbers:
             try:
                 status = os.stat(self._paths[number])
@@ -50,7 +50,7 @@ class MappedFiles:
                 raise self._cut_short(number)
 
     def request(self, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
-        """Starts to read these parts of `data`, widened to multiples of `grain`, and does not wait.
+        """Start to read these parts of `data`, widened to multiples of `grain`, without waiting.
 
         Blocks of more than a page are taken to stay in memory, so each is asked for only once.
         """

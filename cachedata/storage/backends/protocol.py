@@ -1,7 +1,7 @@
 """What a back end on disk provides. Samples are written in shards: fixed runs, each on its own.
 
-The *index* is int64 [sample of the source, 4]: a record's start, its length, its form and its CRC-32.
-What a start means is up to the back end. A skipped sample has the form -1.
+The *index* is int64 [sample of the source, 4]: a record's start, its length, its schema and its CRC-32.
+What a start means is up to the back end. A skipped sample has the schema -1.
 """
 
 from collections.abc import Mapping
@@ -27,10 +27,10 @@ class Written(NamedTuple):
 
 class ShardWriter(Protocol):
     def add(self, record: Record | None) -> None:
-        """None stands for a skipped sample."""
+        """Add the next sample's record, or None if it is skipped."""
 
     def finish(self) -> Written:
-        """When it returns, the shard is on the disk."""
+        """Return once the shard is on the disk."""
 
     def close(self) -> None: ...
 
@@ -41,12 +41,12 @@ class Writer(Protocol):
     def create(self) -> None: ...
 
     def is_intact(self) -> bool:
-        """Whether what an interrupted build left can be added to."""
+        """Return whether what an interrupted build left can be added to."""
 
     def shard(self, number: int) -> ShardWriter: ...
 
     def seal(self, index: np.ndarray) -> tuple[dict[str, Any], Listing]:
-        """Writes what no shard has. Returns the manifest's `layout`, and the files."""
+        """Write what belongs to no shard. Return the manifest's `layout`, and the files."""
 
 
 class Fetched(NamedTuple):
@@ -60,15 +60,15 @@ class Reader(Protocol):
 
     @property
     def index(self) -> np.ndarray:
-        """Its bytes, not yet checked."""
+        """The bytes of the index, not yet checked."""
 
     @property
     def buffer(self) -> np.ndarray | None: ...
 
     def ends(self, origins: np.ndarray) -> np.ndarray | int:
-        """The furthest that the records of these samples of the source may reach."""
+        """Return the furthest that the records of these samples of the source may reach."""
 
     def fetch(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Fetched: ...
 
     def request(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
-        """Starts to read what `fetch` would lead to, in whole blocks of `grain` bytes. It does not wait."""
+        """Start to read what `fetch` would lead to, in whole blocks of `grain` bytes, without waiting."""

@@ -60,7 +60,7 @@ def header_of(record: Record) -> list[int]:
 
 
 def _leaves(schema: Schema) -> Iterator[tuple[str, Schema]]:
-    """Each value with its path in the sample. A call's input is named for where the result lands."""
+    """Yield each value with its path in the sample. A call's input is named for where the result lands."""
     *calls, sample = schema.children
     inputs = {number: call.children[0] for number, call in enumerate(calls)}
 

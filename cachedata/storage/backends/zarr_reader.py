@@ -22,7 +22,7 @@ _MOST_GAIN = 1 << 16
 
 
 class ZarrReader:
-    """Files are numbered by array and then by shard. The records come first, and then each moved field."""
+    """A reader whose files are numbered by array, then by shard: first the records, then moved fields."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         layout, shards = manifest.layout, manifest.shards
@@ -77,7 +77,7 @@ class ZarrReader:
     def _packed_span(
         self, files: np.ndarray, count: np.ndarray | int, first: np.ndarray, last: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Where pieces `first` to `last` start in each file, and their size. Inside it, whatever it says."""
+        """Return the start and size of pieces `first` to `last`, clipped to each file."""
         sizes = self._files.sizes[files]
         entries = self._files.bases[files] + np.maximum(sizes - 16 * (count - np.stack([first, last])), 0)
         tables = self._files.data.take(entries[..., None] + np.arange(16), mode="clip").view("<i8")
@@ -91,17 +91,19 @@ class ZarrReader:
     def _unpacked(
         self, shards: np.ndarray, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray
     ) -> Fetched:
-        """Decompresses into a new buffer: the pieces that each record touches, and then the fields."""
+        """Decompress into a new buffer: the pieces that each record touches, and then the fields."""
         piece = self._piece
         first, end = starts // piece, -(-(starts + lengths) // piece)
         spans = (end - first) * piece
         steps = [size + -size % ALIGN for size in self._row_bytes]
-        places, at = spans.cumsum() - spans, int(spans.sum())
+        offsets, at = spans.cumsum() - spans, int(spans.sum())
         self._require(piece % ALIGN == 0)
         data = np.empty(at + sum(steps) * len(rows) + ALIGN, np.uint8)
-        for shard, place, low, high in np.stack([shards, places, first, end], 1).tolist():
+        for shard, offset, low, high in np.stack([shards, offsets, first, end], 1).tolist():
             count = -(-int(self._totals[shard]) // piece)
-            for number, out in enumerate(data[place : place + (high - low) * piece].reshape(-1, piece), low):
+            for number, out in enumerate(
+                data[offset : offset + (high - low) * piece].reshape(-1, piece), low
+            ):
                 self._unpack(shard, number, count, out)
         apart = {}
         fields = zip(self._fields, self._row_bytes, steps, strict=True)
@@ -110,10 +112,10 @@ class ZarrReader:
             for shard, row in zip(shards.tolist(), rows.tolist(), strict=True):
                 self._unpack(array * self._shards + shard, row, self._shard_size, data[at : at + size])
                 at += step
-        return Fetched(data, places + starts % piece, apart)
+        return Fetched(data, offsets + starts % piece, apart)
 
     def _unpack(self, file: int, number: int, count: int, out: np.ndarray) -> None:
-        """Piece `number` of the `count` in a file."""
+        """Decompress piece `number` of the `count` in a file."""
         content = self._file(file)
         entry = len(content) - 16 * (count - number)
         try:

@@ -27,12 +27,12 @@ _RUN = 1 << 18
 LARGEST_PIECE = 1 << 16
 
 
-class Misfit(Exception):
+class FieldMismatch(Exception):
     """A record lacks one of the fields, or has it in another size. The argument lists those that it has."""
 
 
-class Sink(Protocol):
-    """What a shard needs of a NewFile."""
+class OutputFile(Protocol):
+    """The part of a NewFile that a shard needs."""
 
     name: str
     size: int
@@ -46,7 +46,7 @@ class Sink(Protocol):
 
 
 #: Takes a file's name, and whether it needs a checksum of its own.
-Opener = Callable[[str, bool], Sink]
+Opener = Callable[[str, bool], OutputFile]
 
 
 def zstd() -> Any:
@@ -66,7 +66,7 @@ def field_file(field: Field, shard: int) -> str:
 
 
 class ZarrWriter:
-    """With compression, records are packed in pieces of `piece` bytes, and fields sample by sample."""
+    """A writer that compresses records in pieces of `piece` bytes, if at all, and fields by sample."""
 
     def __init__(self, folder: Path, job: dict[str, Any], opener: Opener | None = None) -> None:
         """With an `opener`, the shards go to that, and only the rest to the folder."""
@@ -102,7 +102,7 @@ class ZarrWriter:
 
 
 def _array(shape: tuple[int, ...], dtype: str, rows: int, packed_rows: int | None) -> dict[str, Any]:
-    """An array's metadata. A file holds `rows`, compressed `packed_rows` at a time if that is given."""
+    """Return an array's metadata. A file holds `rows`, compressed `packed_rows` at a time if that is set."""
     codecs: list[Any] = [_BYTES]
     if packed_rows:
         rows = max(rows + -rows % packed_rows, packed_rows)
@@ -127,7 +127,7 @@ def _array(shape: tuple[int, ...], dtype: str, rows: int, packed_rows: int | Non
 
 
 class _Chunk:
-    """One file of an array: plain bytes, or compressed pieces and then the table of their places."""
+    """One file of an array: plain bytes, or compressed pieces and then the table of their offsets."""
 
     def __init__(self, opener: Opener, name: str, piece: int | None, checked: bool = False) -> None:
         """`checked` gives the file a checksum of its own."""
@@ -171,11 +171,11 @@ class _Shard:
         self._written = Written([], [], {})
         self._rows = self._size = 0
         self._run: list[Record] = []
-        #: By form: the words that give the fields' shapes, and what they must be.
+        #: By schema: the words that give the fields' shapes, and what they must be.
         self._shapes: dict[Schema, list[tuple[slice, list[int]]]] = {}
 
     def add(self, record: Record | None) -> None:
-        """Raises Misfit, here or later. Small records of one form and size are written together."""
+        """Add a record. Small ones that are alike are written together, so FieldMismatch may come later."""
         self._rows += 1
         if run := self._run:
             size = len(run[0].data)
@@ -204,7 +204,7 @@ class _Shard:
         return all((span == span[0]).all() for span in spans)
 
     def _write(self, first: Record, rows: np.ndarray) -> None:
-        """The bytes of records whose fields have the places and shapes that those of the first have."""
+        """Write records whose fields have the offsets and shapes that those of the first have."""
         words, done, rest = header_of(first), 0, []
         self._check(first, words)
         for field, chunk, size in zip(self._fields, self._chunks, self._sizes, strict=True):
@@ -236,14 +236,14 @@ class _Shard:
         shapes = self._shapes.get(record.schema)
         if shapes is None:
             if self._fields and not set(self._fields) <= set(fields_in(record)):
-                raise Misfit(fields_in(record))
+                raise FieldMismatch(fields_in(record))
             moved = {field.word for field in self._fields if field.moved}
             nodes = (node for node in record.schema.walk() if node.tag in _SHAPED and node.word in moved)
             spans = (slice(n.word + 1, n.word + 1 + (_SHAPED[n.tag] or n.meta[1])) for n in nodes)
             shapes = self._shapes[record.schema] = [(span, words[span]) for span in spans]
         for span, shape in shapes:
             if words[span] != shape:
-                raise Misfit(fields_in(record))
+                raise FieldMismatch(fields_in(record))
 
 
 #: How many words after its offset give a node's shape, where its dimensions do not say.

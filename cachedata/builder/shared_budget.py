@@ -1,4 +1,4 @@
-"""Shares `max_bytes` out among the workers of a build in memory, so that exactly the first samples get it."""
+"""Divides `max_bytes` among the workers of a build in memory, so that exactly the first samples get it."""
 
 import mmap
 import time
@@ -12,8 +12,8 @@ from ..storage.memory import INDEX_BYTES
 _PAUSE = 0.001
 
 
-class Allowance:
-    """Processes forked from its creator share it. Spans take their turns in order."""
+class SharedBudget:
+    """The bytes that are left, shared with forked processes. Spans take their turns in order."""
 
     def __init__(self, max_bytes: int, check: Callable[[], None]) -> None:
         """`check` raises if the build has been given up."""
@@ -29,7 +29,7 @@ class Allowance:
         return None if self._state[2] < 0 else int(self._state[2])
 
     def take(self, span: range, sizes: list[int | None]) -> int:
-        """How many of the span's samples fit. A skipped one has no size."""
+        """Wait for the span's turn, and return how many of its samples fit. A skipped one has no size."""
         state = self._state
         while state[0] != span.start and self.end is None:
             self._check()
