@@ -93,7 +93,8 @@ class WorkerPolicy(NamedTuple):
 
 def _check_widely(planner: Planner, plan: Plan, skip: bool) -> Plan:
     """Return the plan after reading samples that a partial build would not. Raises PlanViolation."""
-    indices, reader = spread(len(planner.sites.dataset), _WIDE_CHECK), RecordReader(planner, plan, 0, skip)
+    indices = spread(len(planner.sites.dataset), _WIDE_CHECK)
+    reader = RecordReader(planner.sites, planner.monitor, plan, 0, skip)
     with planner.monitor.fork_rng(0):
         records = zip(reader.records(indices, planner.files), indices, strict=True)
         seen = {calls_of(record.schema): index for record, index in records if isinstance(record, Record)}

@@ -99,12 +99,8 @@ class DiskBuild:
             try:
                 self._write_shards(plan, workers)
                 return self._seal(plan)
-            except (
-                FieldMismatch
-            ) as mismatch:  # A field's size varies after all, so it cannot be an ordinary array.
-                fields = [
-                    field for field in map(Field.from_json, self._job["fields"]) if field in mismatch.args[0]
-                ]
+            except FieldMismatch as error:  # A field's size varies, so it cannot be an ordinary array.
+                fields = [f for f in map(Field.from_json, self._job["fields"]) if f in error.args[0]]
                 shard_size = self._job["shard_size"]
                 self.discard()
                 self._start(plan, recipe, shard_size, fields)
@@ -226,15 +222,14 @@ class DiskBuild:
         write_note(self._folder, files.JOB, self._job)
 
     def _write_shards(self, plan: Plan, workers: int) -> None:
+        planner, options = self._planner, self._options
         todo = [number for number in shards_of(self._job) if number not in self._done]
-        if self._options.executor is None or not todo:
-            reader = RecordReader(self._planner, plan, min(workers, len(todo)), self._options.skip)
+        if options.executor is None or not todo:
+            reader = RecordReader(planner.sites, planner.monitor, plan, min(workers, len(todo)), options.skip)
             write = self._shard_writer(reader)
             written = reader.run(lambda number: self._keep_note(number, write(number)), todo)
         else:
-            dispatch = Dispatch(
-                self._planner, self._fingerprint, plan, self._options, self._job, self._destination()
-            )
+            dispatch = Dispatch(planner, self._fingerprint, plan, options, self._job, self._destination())
             written = dispatch.run(todo, self._keep_note)
         with progress_bar(self._count, self._options.progress, self._finished()) as bar, closing(written):
             for number in written:

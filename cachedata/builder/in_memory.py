@@ -65,9 +65,8 @@ def _build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) 
     stamps = StampTracker(absolute=fingerprint.is_folder)
     with planner.watching(stamps):
         name = _store_name(planner, options, fingerprint)
-        met = meet(
-            name, cache(partial(say, "waiting for another rank on this machine that is building the cache"))
-        )
+        waiting = "waiting for another rank on this machine that is building the cache"
+        met = meet(name, cache(partial(say, waiting)))
         built = None
         if isinstance(met, Host):
             built = _build_for_all(planner, options, fingerprint, stamps, met)
@@ -110,8 +109,7 @@ def _build_for_all(
             built = build(planner, options, partial(fill_memory, planner, options, stamps))
         store = built.store
         assert isinstance(store, MemoryStore)
-        recipe = _recipe(planner, fingerprint, built.plan)
-        hints = planner.hints(planner.probes)
+        recipe, hints = _recipe(planner, fingerprint, built.plan), planner.hints(planner.probes)
         offer = _Offer(store.details, built.skipped, hints, recipe, stamps.found(), built.end)
         try:
             message = pickle.dumps(offer)
@@ -147,8 +145,7 @@ def _taken_over(
         return None
     if any(stamp_of(path) != stamp for path, stamp in offer.sources.items()):
         return None
-    frozen = built.plan.freezes_randomness
-    return built if frozen or _reads_the_same(planner, built) else None
+    return built if built.plan.freezes_randomness or _reads_the_same(planner, built) else None
 
 
 def _reads_the_same(planner: Planner, built: BuildResult) -> bool:

@@ -129,7 +129,7 @@ class LimitedDiskBuild(DiskBuild):
         count = len(planner.sites.dataset)
         sizes = np.full(count, np.inf)
         skipped: list[Skipped] = []
-        reader = RecordReader(planner, plan, workers, skip)
+        reader = RecordReader(planner.sites, planner.monitor, plan, workers, skip)
         spans = takewhile(lambda _: skip or total <= room, spans_for(planner, workers))
         # A number is kept in its record and in its field.
         numbers = sum(field.nbytes for field in self._common_fields if not field.moved)

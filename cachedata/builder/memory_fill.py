@@ -1,6 +1,8 @@
 """Fills the memory store."""
 
-from collections.abc import Iterable
+import mmap
+import time
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from itertools import takewhile
 from typing import NamedTuple
@@ -8,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..introspect.naming import files_of
-from ..records.layout import Record, Schema
+from ..records.layout import ALIGN, Record, Schema
 from ..runtime.progress import progress_bar
 from ..storage.memory import INDEX_BYTES, MemoryWriter
 from ..storage.sources import Stamp
@@ -19,9 +21,9 @@ from .fill import fill_span
 from .fingerprint.file_tracker import FileTracker
 from .options import BuildResult, Options, Skipped
 from .record_reader import RecordReader, spans_for
-from .shared_budget import SharedBudget
 
 _WRITE_SIZE = 1 << 18
+_PAUSE = 0.001
 
 
 class StampTracker(FileTracker):
@@ -36,6 +38,40 @@ class StampTracker(FileTracker):
 
     def fresh(self) -> "StampTracker":
         return StampTracker(self._absolute)
+
+
+class _SharedBudget:
+    """What is left of `max_bytes`, for all workers. Spans take turns, so exactly the first samples get it."""
+
+    def __init__(self, max_bytes: int, check: Callable[[], None]) -> None:
+        """Make the budget. `check` raises if the build has been given up."""
+        self._check = check
+        self._state = np.frombuffer(mmap.mmap(-1, 3 * 8), np.int64)
+        # The store ends in a spare word, and is a whole number of words.
+        room = min(max_bytes, 1 << 62) // ALIGN * ALIGN - ALIGN
+        self._state[:] = 0, room, -1
+
+    @property
+    def end(self) -> int | None:
+        """The first sample that did not fit, once there is one."""
+        return None if self._state[2] < 0 else int(self._state[2])
+
+    def take(self, span: range, sizes: list[int | None]) -> int:
+        """Wait for the span's turn, and return how many of its samples fit. A skipped one has no size."""
+        state = self._state
+        while state[0] != span.start and self.end is None:
+            self._check()
+            time.sleep(_PAUSE)
+        if self.end is not None:
+            return 0
+        totals = np.cumsum([0 if size is None else size + INDEX_BYTES for size in sizes])
+        fitting = int(np.searchsorted(totals, state[1], "right"))
+        if fitting < len(span):
+            state[2] = span.start + fitting
+        else:
+            state[1] -= totals[-1]
+            state[0] = span.stop
+        return fitting
 
 
 class _Filled(NamedTuple):
@@ -64,9 +100,9 @@ def fill_memory(
     schemas: dict[Schema, int] = {}
     skipped: list[Skipped] = []
     done = nbytes = 0
-    reader = RecordReader(planner, plan, workers, options.skip)
+    reader = RecordReader(planner.sites, planner.monitor, plan, workers, options.skip)
     spans: Iterable[range] = spans_for(planner, workers)
-    shared = None if options.max_bytes is None else SharedBudget(options.max_bytes, reader.check)
+    shared = None if options.max_bytes is None else _SharedBudget(options.max_bytes, reader.check)
     if shared and not options.skip:  # The length depends on which of the other samples can be read.
         spans = takewhile(lambda _: shared.end is None, spans)
     with closing(MemoryWriter()) as writer, progress_bar(expected, options.progress) as bar:
@@ -101,46 +137,40 @@ class _MemorySink:
         self,
         span: range,
         writer: MemoryWriter,
-        shared: SharedBudget | None,
+        shared: _SharedBudget | None,
         stamps: StampTracker | None,
         listed: bool,
     ) -> None:
         self.tracker, self.notes_listed_files = stamps and stamps.fresh(), listed
-        self._span, self._writer, self._shared = span, writer, shared
+        self._span, self._writer, self._shared_budget = span, writer, shared
         self._starts, self._schema_ids = np.zeros(len(span), np.int64), np.full(len(span), -1, np.int32)
         self._schemas: dict[Schema, int] = {}
         self._pending: list[Record | None] = []
-        self._pending_bytes = self._written_bytes = self._written_rows = 0
+        self._pending_bytes = self._nbytes = self._written_rows = 0
 
     def add(self, record: Record | None) -> None:
         self._pending.append(record)
-        if record is not None and self._shared is None:
+        if record is not None and self._shared_budget is None:
             self._pending_bytes += len(record.data)
             if self._pending_bytes >= _WRITE_SIZE:
                 self._write()
 
     def finish(self, skipped: list[Skipped]) -> _Filled:
-        if self._shared:
+        if self._shared_budget:
             sizes = [None if record is None else len(record.data) for record in self._pending]
-            del self._pending[self._shared.take(self._span, sizes) :]
+            del self._pending[self._shared_budget.take(self._span, sizes) :]
         self._write()
         schemas, sources = list(self._schemas), self.tracker.found() if self.tracker else {}
-        return _Filled(
-            self._span, self._starts, schemas, self._schema_ids, self._written_bytes, skipped, sources
-        )
+        return _Filled(self._span, self._starts, schemas, self._schema_ids, self._nbytes, skipped, sources)
 
     def _write(self) -> None:
         data = b"".join([record.data for record in self._pending if record is not None])
-        start, starts, schema_ids, schemas = (
-            self._writer.append(data),
-            self._starts,
-            self._schema_ids,
-            self._schemas,
-        )
+        start, schemas = self._writer.append(data), self._schemas
         for row, record in enumerate(self._pending, self._written_rows):
             if record is not None:
-                starts[row], schema_ids[row] = start, schemas.setdefault(record.schema, len(schemas))
+                self._starts[row] = start
+                self._schema_ids[row] = schemas.setdefault(record.schema, len(schemas))
                 start += len(record.data)
         self._written_rows += len(self._pending)
-        self._written_bytes += len(data)
+        self._nbytes += len(data)
         self._pending, self._pending_bytes = [], 0

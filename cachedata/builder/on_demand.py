@@ -111,7 +111,7 @@ class OnDemandRecords:
         return Made(records, warning)
 
     def _records(self, indices: list[int]) -> list[Any]:
-        self._reader = self._reader or RecordReader(self, self._plan, 0, skip=False)
+        self._reader = self._reader or RecordReader(self.sites, self.monitor, self._plan, 0, skip=False)
         with self.monitor.fork_rng(0):
             records: list[Any] = list(self._reader.records(indices, None))
         if not all(self._is_proved(calls_of(record.schema)) for record in records):

@@ -50,7 +50,7 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
     tracker = FileTracker(absolute=fingerprint.is_folder)
     search = (RemoteSearch if isinstance(root, Url) else Search)(local, planner, fingerprint, options)
     with planner.watching(tracker), rng.fork_rng():  # Network clients draw the pauses between retries.
-        built = search.find() or _build_once(planner, options, local, fingerprint, tracker, search)
+        built = search.find() or _build_once(planner, options, fingerprint, tracker, search)
     if missing := getattr(built.store.schemas, "substitutes", None):
         message = f"Some samples hold a {missing[0]}, which is not imported, so they get a substitute for it."
         warnings.warn(f"{message} Import it before wrapping the dataset.", CacheWarning, stacklevel=5)
@@ -58,12 +58,7 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
 
 
 def _build_once(
-    planner: Planner,
-    options: Options,
-    root: Path,
-    fingerprint: Fingerprint,
-    tracker: FileTracker,
-    search: Search,
+    planner: Planner, options: Options, fingerprint: Fingerprint, tracker: FileTracker, search: Search
 ) -> BuildResult:
     if options.backend in (None, "lmdb"):
         require_lmdb()
@@ -75,7 +70,7 @@ def _build_once(
         key.append(str(options.root))
     if options.max_bytes is not None:
         key.append(options.max_bytes)
-    folder = root / (hash_of(key) + UNFINISHED)
+    folder = search.root / (hash_of(key) + UNFINISHED)
     build_class = RemoteDiskBuild if is_remote else LimitedDiskBuild
     try:
         with holding(folder, cache(partial(say, f"waiting for another process that is building {folder}"))):
@@ -97,7 +92,7 @@ def _build_once(
                         disk_build.abandon()
                 raise
     except OSError as error:
-        raise _cannot_write(root, error) from error
+        raise _cannot_write(search.root, error) from error
 
 
 def _cannot_write(root: Path, error: OSError) -> CacheError:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import CacheError
 from ..introspect.entropy import TorchDraws, counted_by, may_hide_torch_draws
@@ -37,13 +37,6 @@ class PlanViolation(Exception):
         self.index, self.cause, self.error = index, cause, error
 
 
-class Monitored(Protocol):
-    """The part of a planner that a reader needs."""
-
-    sites: Sites
-    monitor: RNGMonitor
-
-
 def spans_for(planner: Planner, workers: int) -> Iterator[range]:
     """Divide the samples into spans that keep the workers busy to the end."""
     count = len(planner.sites.dataset)
@@ -54,12 +47,11 @@ def spans_for(planner: Planner, workers: int) -> Iterator[range]:
 class RecordReader:
     """One pass over the dataset. With no `workers`, it runs in this process."""
 
-    def __init__(self, planner: Monitored, plan: Plan, workers: int, skip: bool) -> None:
-        self._sites, self._monitor = planner.sites, planner.monitor
-        self.dataset = planner.sites.dataset
+    def __init__(self, sites: Sites, monitor: RNGMonitor, plan: Plan, workers: int, skip: bool) -> None:
+        self.dataset, self._sites, self._monitor = sites.dataset, sites, monitor
         self._workers, self._skip = workers, skip
-        self._capture = Capture(planner.sites, plan, planner.monitor, careful=not workers)
-        hiding = may_hide_torch_draws([planner.sites.dataset, *planner.sites.transforms])
+        self._capture = Capture(sites, plan, monitor, careful=not workers)
+        hiding = may_hide_torch_draws([sites.dataset, *sites.transforms])
         self._torch = TorchDraws() if hiding and not plan.freezes_randomness else None
         self._over = mmap.mmap(-1, 1)  # Shared with the workers, who then drop what they are doing.
 
@@ -97,13 +89,11 @@ class RecordReader:
             before = self._monitor.snapshot()
             for index in span:
                 self.check()
-                yield (
-                    self._record_twice_if_it_draws(index, self._torch) if self._torch else self._record(index)
-                )
+                yield self._record_checked(index, self._torch) if self._torch else self._record(index)
             if self._monitor.snapshot() != before:
                 raise PlanViolation(self._first_to_draw(span), "it drew random numbers during the build")
 
-    def _record_twice_if_it_draws(self, index: int, draws: TorchDraws) -> Record | Skipped:
+    def _record_checked(self, index: int, draws: TorchDraws) -> Record | Skipped:
         """Read a sample. If it draws from torch, it must draw the same under another seed."""
         with draws:
             record = self._record(index)

@@ -43,7 +43,7 @@ class Stale(Exception):
 
 class Search:
     def __init__(self, root: Path, planner: Planner, fingerprint: Fingerprint, options: Options) -> None:
-        self._root, self._planner, self._fingerprint, self._options = root, planner, fingerprint, options
+        self.root, self._planner, self._fingerprint, self._options = root, planner, fingerprint, options
         self.plan = Plan()
         self._planned = False
         self._caches: Sequence[Cache[Path]] = []
@@ -72,7 +72,7 @@ class Search:
         return None
 
     def _listed(self) -> Sequence[Cache[Path]]:
-        return LocalRoot(self._root).list()
+        return LocalRoot(self.root).list()
 
     def why_not(self) -> str | None:
         """Return one line on why a cache is built, or None if no cache in the root resembles this one."""

@@ -31,8 +31,7 @@ def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tu
     listing = files.write_file(folder, files.MARKER, MARKER_TEXT)
     skipped: list[Skipped] = []
     with files.new_file(folder, files.SOURCES) as file:
-        sources = _SourceList(file)
-        sources.add(job["sources"])
+        hashes = [_write_sources(file, job["sources"])]
         for number in shards_of(job):
             if (note := shard_note(folder, job, number)) is None:
                 raise OSError(f"{note_name(number)} was removed during the build")
@@ -41,7 +40,7 @@ def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tu
             index[np.delete(span, [entry[0] - span.start for entry in note["skipped"]])] = entries
             skipped += map(Skipped._make, note["skipped"])
             listing |= note["files"]
-            sources.add(note["sources"])
+            hashes.append(_write_sources(file, note["sources"]))
     layout, written = writer.seal(index)
     root = getattr(own, "__dict__", {}).get("root")
     manifest = Manifest(
@@ -64,7 +63,8 @@ def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tu
         layout=json.loads(json.dumps({**layout, "checksum": zlib.crc32(index.reshape(-1).data)})),
         files={**listing, files.SOURCES: (file.size, file.checksum), **written},
     )
-    return manifest, sources.digest()
+    # Sorted, so that it does not matter how the shards divided the files.
+    return manifest, hashlib.sha256(np.unique(np.concatenate(hashes)).tobytes()).hexdigest()
 
 
 def manifest_name(dataset: Any) -> str:
@@ -74,19 +74,11 @@ def manifest_name(dataset: Any) -> str:
     return "Loads" if is_method_calls else cls.__name__
 
 
-class _SourceList:
-    def __init__(self, file: files.NewFile) -> None:
-        self._file = file
-        self._hashes: list[np.ndarray] = []
-
-    def add(self, entries: list[Any]) -> None:
-        self._file.write(json.dumps(entries, separators=(",", ":")).encode() + b"\n")
-        contents = (hash_of([path, size, content or times]) for path, size, *times, content in entries)
-        self._hashes.append(np.array([int(content, 16) for content in contents], np.uint64))
-
-    def digest(self) -> str:
-        """Return a hash of the files and their contents, however the shards divided them."""
-        return hashlib.sha256(np.unique(np.concatenate(self._hashes)).tobytes()).hexdigest()
+def _write_sources(file: files.NewFile, entries: list[Any]) -> np.ndarray:
+    """Write a line of source files, and return a hash of each file's path and content."""
+    file.write(json.dumps(entries, separators=(",", ":")).encode() + b"\n")
+    contents = (hash_of([path, size, content or times]) for path, size, *times, content in entries)
+    return np.array([int(content, 16) for content in contents], np.uint64)
 
 
 def _transforms(plan: Plan) -> list[dict[str, Any]]:

@@ -62,12 +62,7 @@ def files_of_shard(job: Job, number: int) -> list[str]:
 
 class ShardJob:
     def __init__(
-        self,
-        planner: Planner,
-        reader: RecordReader,
-        job: Job,
-        absolute: bool,
-        writer: Writer,
+        self, planner: Planner, reader: RecordReader, job: Job, absolute: bool, writer: Writer
     ) -> None:
         self._reader, self._job, self._absolute, self._writer = reader, job, absolute, writer
         self._listed = any(os.path.isfile(f) for i in planner.probes for f in files_of(reader.dataset, i))

@@ -79,9 +79,7 @@ def _recipe_key(cache: Cache[Path]) -> str:
 
 
 def _the_one(caches: Sequence[Cache[Folder]], root: Folder, whole: bool) -> Cache[Folder]:
-    finished = [cache for cache in caches if cache.state not in ("building", "unfinished")] or list(
-        caches[:1]
-    )
+    finished = [c for c in caches if c.state not in ("building", "unfinished")] or list(caches[:1])
     finished = [cache for cache in finished if cache.state not in ("replaced", "stale")] or finished
     finished = [cache for cache in finished if not (cache.manifest and cache.manifest.partial)] or finished
     if not finished:

@@ -3,7 +3,7 @@
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext
 from functools import cache, partial
 from pathlib import Path
 
@@ -99,36 +99,20 @@ def _fill(url: Url, manifest: Manifest, folder: Path, shown: bool) -> None:
 
 def download(url: Url, manifest: Manifest, folder: Path, name: str) -> int:
     """Download and check one file, and return its size."""
-
-    def attempt() -> bool:
-        with closing(files.NewFile(folder, name)) as file:
-            for block in _blocks(url / name, manifest.files[name][0]):
-                file.write(block)
-            if intact := _matches(manifest, name, file.size, file.checksum):
-                file.commit()
-            return intact
-
-    if not _succeeds(attempt):
+    if not _transfer(url, manifest, folder, name):
         raise Damaged(f"{name} is missing, or does not match its checksum", url)
     return manifest.files[name][0]
 
 
 def damaged_objects(url: Url, manifest: Manifest, advance: Callable[[int], object]) -> list[str]:
     """Read all objects, and return the names of the damaged. Any damage marks the cache as stale."""
-
-    def attempt(name: str) -> bool:
-        size = checksum = 0
-        for block in _blocks(url / name, manifest.files[name][0]):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
-        return _matches(manifest, name, size, checksum)
-
     if any(checksum is None for _, checksum in manifest.files.values()):
         raise CacheError(
             f"{url} was built in a folder, so only its samples have checksums. "
             f"`cachedata explain {url}` fetches it, and checks those."
         )
     damaged = []
-    verdicts = at_once(lambda name: _succeeds(partial(attempt, name)), manifest.files)
+    verdicts = at_once(partial(_transfer, url, manifest, None), manifest.files)
     for (name, (size, _)), intact in zip(manifest.files.items(), verdicts, strict=True):
         if not intact:
             damaged.append(name)
@@ -138,10 +122,23 @@ def damaged_objects(url: Url, manifest: Manifest, advance: Callable[[int], objec
     return damaged
 
 
-def _succeeds(attempt: Callable[[], bool]) -> bool:
-    """Return whether one of a few attempts succeeds, since bytes may be lost on the way."""
-    with suppress(Absent):
-        return any(attempt() for _ in range(_ATTEMPTS))
+def _transfer(url: Url, manifest: Manifest, folder: Path | None, name: str) -> bool:
+    """Read an object, and return whether it is as the manifest says. If so, keep it in `folder`."""
+    listed_size, listed_checksum = manifest.files[name]
+    for _ in range(_ATTEMPTS):  # Bytes may be lost on the way.
+        with closing(files.NewFile(folder, name, checked=False)) if folder else nullcontext() as file:
+            size = checksum = 0
+            try:
+                for block in _blocks(url / name, listed_size):
+                    size, checksum = size + len(block), zlib.crc32(block, checksum)
+                    if file:
+                        file.write(block)
+            except Absent:
+                return False
+            if size == listed_size and listed_checksum in (checksum, None):
+                if file:
+                    file.commit()
+                return True
     return False
 
 
@@ -153,7 +150,3 @@ def _blocks(url: Url, size: int) -> Iterator[bytes]:
         yield (block := url.read(start, min(start + _BLOCK_BYTES, size)))
         if len(block) == size:  # The server knows nothing of ranges.
             return
-
-
-def _matches(manifest: Manifest, name: str, size: int, checksum: int | None) -> bool:
-    return manifest.files[name][0] == size and manifest.files[name][1] in (checksum, None)

@@ -31,9 +31,7 @@ UNFINISHED = ".partial"
 STORED_NAME = re.compile(
     "|".join([r"cachedata\.txt|sources\.jsonl", *(backend.files for backend in BACKENDS.values())]), re.ASCII
 )
-OWN_FOLDER = re.compile(
-    "|".join([WORK, *(name for backend in BACKENDS.values() for name in backend.folders)])
-)
+OWN_FOLDER = re.compile("|".join([WORK, *(name for each in BACKENDS.values() for name in each.folders)]))
 #: The other files that we write.
 AUXILIARY_NAME = re.compile(
     r"manifest\.json|stamps\.bin|stale\.txt|work/(lock|turn|job\.json|\d+\.json|\d+_\w+_\w+\.tmp)"

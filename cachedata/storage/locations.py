@@ -17,14 +17,10 @@ _FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|file|memo
 
 def root_at(path: Any) -> CacheRoot[Any]:
     """Return the root for a path that has to exist, unless it is the default."""
-    location = resolve_location(path)
-    if isinstance(location, Url):
-        return RemoteRoot(location)
-    if path is not None and not location.exists():
-        raise CacheError(
-            f"There is no folder {location}. Name a cache's folder, or a root that holds caches."
-        )
-    return LocalRoot(location)
+    root = resolve_location(path)
+    if isinstance(root, Path) and path is not None and not root.exists():
+        raise CacheError(f"There is no folder {root}. Name a cache's folder, or a root that holds caches.")
+    return LocalRoot(root) if isinstance(root, Path) else RemoteRoot(root)
 
 
 def resolve_location(path: Any) -> Path | Url:

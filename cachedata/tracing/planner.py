@@ -328,9 +328,7 @@ class Planner:
         if all(batchable_schema(record.schema, plan) for record in self.records.values()):
             return plan
         why = "its calls share an object, or take keywords"
-        reasons = {
-            site: tuple(reason or why for reason in cut.fallback_reasons) for site, cut in plan.items()
-        }
+        reasons = {site: tuple(each or why for each in cut.fallback_reasons) for site, cut in plan.items()}
         return Plan({site: replace(cut, fallback_reasons=reasons[site]) for site, cut in plan.items()})
 
 

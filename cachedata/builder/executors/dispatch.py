@@ -73,7 +73,7 @@ class Dispatch:
         self._shared: Any = None
         if not isinstance(options.executor, ThreadPoolExecutor):
             self._pickled_task = pickle.dumps(self._task(planner, fingerprint, plan))
-        reader = RecordReader(planner, plan, 1, options.skip)
+        reader = RecordReader(planner.sites, planner.monitor, plan, 1, options.skip)
         self._local_job = DestinationJob(planner, reader, job, fingerprint.is_folder, destination)
         planner.sites.release()
 

@@ -95,7 +95,7 @@ class ShardTask(NamedTuple):
             if zlib.crc32(planner.records[index].data) not in checksums:
                 raise _differs(f"it gets other values for sample {index}")
         planner.sites.release()
-        reader = RecordReader(planner, plan, 1, self.options.skip)
+        reader = RecordReader(planner.sites, planner.monitor, plan, 1, self.options.skip)
         return DestinationJob(planner, reader, self.job, fingerprint.is_folder, self.destination)
 
 

@@ -87,9 +87,8 @@ class RemoteDiskBuild(LimitedDiskBuild):
         if files.MARKER not in self._left or files.MANIFEST in self._left or not super()._resume(plan):
             return False
         undone = set(shards_of(self._job)) - self._done
-        self._destination().clear(
-            self._left.keys() & {f for n in undone for f in files_of_shard(self._job, n)}
-        )
+        leftovers = self._left.keys() & {name for n in undone for name in files_of_shard(self._job, n)}
+        self._destination().clear(leftovers)
         self._root.begin(self._url)  # The marker's time shows that the build goes on.
         return True
 
@@ -98,9 +97,8 @@ class RemoteDiskBuild(LimitedDiskBuild):
         self._root.begin(self._url)
 
     def _shard_writer(self, reader: RecordReader) -> Callable[[int], dict[str, Any]]:
-        job = DestinationJob(
-            self._planner, reader, self._job, self._fingerprint.is_folder, self._destination()
-        )
+        absolute, destination = self._fingerprint.is_folder, self._destination()
+        job = DestinationJob(self._planner, reader, self._job, absolute, destination)
         return lambda number: job(number)[0]
 
     def _unpublished(self, manifest: Manifest) -> DiskStore:

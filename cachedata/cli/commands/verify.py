@@ -79,8 +79,8 @@ def _name_samples(samples: list[int]) -> str:
 
 
 def _as_text(result: dict[str, Any]) -> str:
+    if result["problem"]:
+        return result["problem"]
     change = f" Its source differs: {result['source_change']}." if result["source_change"] else ""
     rest = " It is partial: the others are computed in each epoch." if result["partial"] else ""
-    return (
-        result["problem"] or f"{result['path']}: all {result['samples']:,} samples are intact.{rest}{change}"
-    )
+    return f"{result['path']}: all {result['samples']:,} samples are intact.{rest}{change}"

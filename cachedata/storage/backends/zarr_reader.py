@@ -101,9 +101,8 @@ class ZarrReader:
         data = np.empty(at + sum(steps) * len(rows) + ALIGN, np.uint8)
         for shard, offset, low, high in np.stack([shards, offsets, first, end], 1).tolist():
             count = -(-int(self._totals[shard]) // piece)
-            for number, out in enumerate(
-                data[offset : offset + (high - low) * piece].reshape(-1, piece), low
-            ):
+            pieces = data[offset : offset + (high - low) * piece].reshape(-1, piece)
+            for number, out in enumerate(pieces, low):
                 self._unpack(shard, number, count, out)
         apart = {}
         fields = zip(self._fields, self._row_bytes, steps, strict=True)
