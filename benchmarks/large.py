@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import torch
 from figures import spread
-from lasting import in_new_process
+from on_disk import in_new_process
 from PIL import Image
 from torch.utils import data
 from torchvision import transforms

@@ -29,6 +29,7 @@ multiprocessing.set_forkserver_preload(["tests.support.common"])
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "slow: slow by nature, and left out unless `-m` asks for it")
     config.addinivalue_line("markers", "durable: waits for the disk where the package asks to")
 
 

@@ -18,7 +18,7 @@ from ..transforms.batch_rng import BatchRNG, combine, sample_keys
 from .collate import collate, joinable_bytes, separate
 from .field_batch import FieldState, StepFailed
 from .joint_batch import JointFieldBatch
-from .partial import NO_RECORD, BatchStore, Made
+from .partial import NO_RECORD, BatchStore, ComputedRecords
 from .pipeline import Pipeline
 
 _WHOLE_SAMPLE = combine("sample")
@@ -34,15 +34,15 @@ class Task(NamedTuple):
     position: int
 
 
-class Joined(NamedTuple):
+class JoinedBatches(NamedTuple):
     """The collation of several batches as one: each of its tensors is to be split by `sizes`."""
 
     batch: Any
     sizes: list[int]
 
 
-class Joining(NamedTuple):
-    """The limits on the batches that may be `Joined` into one."""
+class JoinLimits(NamedTuple):
+    """The limits on the batches that may be `JoinedBatches` into one."""
 
     nbytes: int
     batches: int
@@ -60,10 +60,12 @@ class _Group(NamedTuple):
 class Batch:
     """One batch in the making. All but its kernels run on the calling thread; `launch` runs no user code."""
 
-    def __init__(self, pipeline: Pipeline, task: Task, runner: Runner, made: Made | None = None) -> None:
+    def __init__(
+        self, pipeline: Pipeline, task: Task, runner: Runner, made: ComputedRecords | None = None
+    ) -> None:
         """`made` has the records that a partial cache lacks. Without it, they are computed here."""
         self._pipeline, self._task, self._runner = pipeline, task, runner
-        indices, count = pipeline.places(task.indices), len(task.indices)
+        indices, count = pipeline.normalize_indices(task.indices), len(task.indices)
         self._keys = sample_keys(
             task.key, task.position, np.zeros(count, int) if indices is None else indices
         )
@@ -91,12 +93,12 @@ class Batch:
 
     @classmethod
     def several(
-        cls, pipeline: Pipeline, tasks: Sequence[Task], runner: Runner, join: Joining | None = None
+        cls, pipeline: Pipeline, tasks: Sequence[Task], runner: Runner, join: JoinLimits | None = None
     ) -> list["Batch"] | None:
         """Look up and draw for consecutive batches in one go: with small images that is most of the work.
 
         Return None if they have to be made one by one, as when one of them has an error to report.
-        As many as `join` allows become one batch, whose default collation is `Joined`.
+        As many as `join` allows become one batch, whose default collation is `JoinedBatches`.
         """
         if pipeline.store is not None and pipeline.store.buffer is None:
             return None  # Such a store copies what is looked up, and these may be thousands of images.
@@ -183,7 +185,7 @@ class Batch:
                 for field in fields.values():
                     field.stack(self._runner)
             batch = collate(sample, rows, fields)
-            return Joined(batch, self._sizes) if len(self._sizes) > 1 else batch
+            return JoinedBatches(batch, self._sizes) if len(self._sizes) > 1 else batch
         except Exception as error:
             error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")
             raise
@@ -236,7 +238,7 @@ class Batch:
             self._groups[number : number + 1] = [self._regrouped(group, members)] if len(members) else []
 
     def _regrouped(self, group: _Group, members: np.ndarray) -> _Group:
-        store, indices = self._store, self._pipeline.places(self._task.indices)
+        store, indices = self._store, self._pipeline.normalize_indices(self._task.indices)
         assert store is not None and indices is not None
         rows, keys = store.rows(indices[members]), self._keys[members]
         fields = {n: JointFieldBatch(field.plan, rows, keys) for n, field in group.fields.items()}

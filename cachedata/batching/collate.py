@@ -50,7 +50,7 @@ def separate(schema: Schema, rows: RecordBatch, fields: Fields) -> list[Any]:
 
     # Only a result ref asks a field for values: a file name must not bring deferred kernels to the host.
     def read(row: int) -> Any:
-        return Decoder.of_row(rows, row, lambda ref: ref.picked(fields[ref.call].values()[row])).read(schema)
+        return Decoder.of_row(rows, row, lambda ref: ref.select(fields[ref.call].values()[row])).read(schema)
 
     return [read(row) for row in range(len(rows))]
 

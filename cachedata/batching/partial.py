@@ -21,7 +21,7 @@ _FIRST_SCHEMAS = 64
 _SPARE = 64
 
 
-class Made(NamedTuple):
+class ComputedRecords(NamedTuple):
     """Records that were computed just now."""
 
     #: By index. None for a sample that the plan does not fit.
@@ -31,7 +31,7 @@ class Made(NamedTuple):
 
 
 class RecordMaker(Protocol):
-    def make(self, indices: list[int], /) -> Made: ...
+    def make(self, indices: list[int], /) -> ComputedRecords: ...
 
     def workers(self, count: int) -> int:
         """Return how many processes should make `count` records."""
@@ -64,14 +64,14 @@ class PartialStore:
     def rows(self, indices: np.ndarray) -> RecordBatch:
         return self.gather(indices).rows(indices)
 
-    def make(self, indices: np.ndarray) -> Made:
+    def make(self, indices: np.ndarray) -> ComputedRecords:
         """Compute the records of those samples that are not stored. This runs the user's code."""
         missing = np.unique(indices[indices >= self.count]).tolist()
         if isinstance(self.stored, DiskStore) and 0 < (held := indices < self.count).sum() < len(indices):
             self.stored.request(indices[held])  # The disk works meanwhile.
-        return self.maker.make(missing) if missing else Made({})
+        return self.maker.make(missing) if missing else ComputedRecords({})
 
-    def gather(self, indices: np.ndarray, made: Made | None = None) -> "BatchStore":
+    def gather(self, indices: np.ndarray, made: ComputedRecords | None = None) -> "BatchStore":
         """Put a batch's records in one buffer, so that it is made exactly as it is from a whole cache."""
         records, violation = self.make(indices) if made is None else made
         failed = [index for index, record in records.items() if record is None]

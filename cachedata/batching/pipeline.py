@@ -18,7 +18,7 @@ from ..tracing.plan import Plan, replay
 from ..transforms.batch_rng import combine
 from ..transforms.steps import Arguments, Chain, Step
 from .batch_plan import BatchPlan, plan_batch
-from .partial import NO_RECORD, Made, PartialStore
+from .partial import NO_RECORD, ComputedRecords, PartialStore
 
 _MOST_REDRAWS = 100
 
@@ -63,13 +63,13 @@ class Pipeline:
         """Whether an epoch runs any of the user's code, other than for the samples beyond a budget."""
         return self.store is None or any(any(cut.fallback_reasons[cut.at :]) for cut in self.plan.values())
 
-    def make(self, indices: Any) -> Made | None:
+    def make(self, indices: Any) -> ComputedRecords | None:
         """Compute the records that a partial cache lacks for a batch."""
-        if self.partial is None or (normalized := self.places(indices)) is None:
+        if self.partial is None or (normalized := self.normalize_indices(indices)) is None:
             return None
         return self.partial.make(normalized)
 
-    def store_for(self, normalized: np.ndarray | None, made: Made | None = None) -> Store | None:
+    def store_for(self, normalized: np.ndarray | None, made: ComputedRecords | None = None) -> Store | None:
         """Return a store with these samples. Only a partial cache's can give the schema id NO_RECORD."""
         if normalized is None:
             return None
@@ -81,7 +81,7 @@ class Pipeline:
             cut.live and cut.fallback_reasons[-1] for cut in self.plan.values()
         )
 
-    def places(self, indices: Any) -> np.ndarray | None:
+    def normalize_indices(self, indices: Any) -> np.ndarray | None:
         """Return indices as int64 from 0, or None for other keys, which only the source understands."""
         try:
             normalized = np.array(indices)
@@ -118,7 +118,7 @@ class Pipeline:
 
     def _sample(self, index: Any, store: Store | None) -> tuple[Any, bool]:
         """Return the sample, and whether a live step refused it."""
-        normalized, chain = self.places([index]), _NoneTrackingChain()
+        normalized, chain = self.normalize_indices([index]), _NoneTrackingChain()
         rows = self._rows(normalized, store)
         start = rng.get_globals() if rows is not None and self.may_retry else None
         try:

@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from ..batching.partial import Made, PartialStore
+from ..batching.partial import ComputedRecords, PartialStore
 from ..introspect.naming import name_sample
 from ..introspect.randomness import RNGMonitor
 from ..records.encode import Unstorable
@@ -77,7 +77,7 @@ class OnDemandRecords:
 
     __del__ = release  # The working copy is in a cycle, and would keep its files until a collection.
 
-    def make(self, positions: list[int]) -> Made:
+    def make(self, positions: list[int]) -> ComputedRecords:
         with _Process.lock:
             if _Process.forked:  # It opens the dataset's files for itself.
                 release_idle()
@@ -90,10 +90,10 @@ class OnDemandRecords:
                 release_idle()
             return made
 
-    def _make(self, positions: list[int]) -> Made:
+    def _make(self, positions: list[int]) -> ComputedRecords:
         indices = (positions + np.searchsorted(self._gaps, positions, "right")).tolist()
         try:
-            return Made(dict(zip(positions, self._records(indices), strict=True)))
+            return ComputedRecords(dict(zip(positions, self._records(indices), strict=True)))
         except PlanViolation:
             release_idle()  # Another cache of this dataset may be in the way.
         records: dict[int, Record | None] = {}
@@ -108,7 +108,7 @@ class OnDemandRecords:
                 # One that fails will raise its own error, when it runs as written.
                 if not violation.error or isinstance(violation.__cause__, Unstorable):
                     warning = self._warning(index, violation.cause)
-        return Made(records, warning)
+        return ComputedRecords(records, warning)
 
     def _records(self, indices: list[int]) -> list[Any]:
         self._reader = self._reader or RecordReader(self.sites, self.monitor, self._plan, 0, skip=False)

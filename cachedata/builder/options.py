@@ -1,6 +1,6 @@
 """What the user asked of a build, and what it gives back."""
 
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -79,3 +79,25 @@ class Options:
         backend = "zarr" if compression else backend
         root = resolve_location(path) if backend in BACKENDS or path is not None else None
         return cls(root, backend, compression, on_error == "skip", num_workers, progress)
+
+    def with_executor(self, executor: Any) -> "Options":
+        """Check a URL and an executor against the other options, and adapt those to them."""
+        root = self.root
+        if executor is None and not isinstance(root, Url):
+            return self
+        if executor is not None and not isinstance(executor, Executor):
+            is_client = hasattr(executor, "get_executor")
+            fix = "client.get_executor()" if is_client else "a concurrent.futures.Executor"
+            raise CacheError(f"executor is a {type(executor).__name__}. Pass {fix}.")
+        if root is None:
+            raise CacheError(
+                "An executor's workers write to a store. Pass path=, a folder or URL that all share."
+            )
+        if self.backend not in (None, "zarr"):
+            cause = "A URL holds" if isinstance(root, Url) else "An executor's workers write"
+            raise CacheError(f"{cause} only zarr caches. Leave backend out, or pass 'zarr'.")
+        if isinstance(root, Url) and root.is_private:
+            if executor is not None and not isinstance(executor, ThreadPoolExecutor):
+                raise CacheError(f"No other process sees {root}. Pass another path, or leave executor out.")
+            return replace(self, backend="zarr", num_workers=0)
+        return replace(self, backend="zarr", executor=executor)

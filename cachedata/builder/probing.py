@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..errors import CacheError
-from ..introspect.randomness import users_functions
+from ..introspect.objects import users_functions
 from ..records.extents import Extents
 from ..records.layout import Record, Store
 from ..runtime.log import ignoring_errors

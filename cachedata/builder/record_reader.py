@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 from ..errors import CacheError
-from ..introspect.entropy import TorchDraws, counted_by, may_hide_torch_draws
 from ..introspect.naming import file_of, sample_error
-from ..introspect.randomness import RNGMonitor
+from ..introspect.randomness import RNGMonitor, TorchDraws, counted_by, may_hide_torch_draws
 from ..introspect.values import digest
 from ..records.encode import Unstorable
 from ..records.layout import Record
@@ -68,7 +67,7 @@ class RecordReader:
                 workers.start(iter(tasks), seed=0)
                 for _, result in iter(workers.receive, None):
                     if isinstance(result, Failure):
-                        raise result.rebuilt()
+                        raise result.to_exception()
                     yield result
             except WorkersLost as error:
                 raise CacheError(

@@ -14,7 +14,6 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ..batching.fetcher import BatchFetcher
 from ..builder.options import Options
-from ..builder.placing import placed
 from ..errors import CacheError, CacheWarning
 from ..runtime import pickling
 from ..runtime.log import log_ignored
@@ -87,7 +86,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
         if only is not None and options.skip:
             raise CacheError('only= cannot skip samples. Leave on_error="skip" out, or wrap a Subset.')
         self._only, self._fetcher = only, BatchFetcher()
-        self._options = placed(options, executor)
+        self._options = options.with_executor(executor)
         self._wrap(dataset, transform)
         # An executor cannot be pickled, and may be shut down by the time of another build.
         self._options = replace(self._options, executor=None)

@@ -55,13 +55,13 @@ class MethodCalls(Dataset[Any]):
 class MethodCachedDataset(Dataset[Any]):
     """The dataset, with the method answered from `results`. A call that is not among them runs."""
 
-    def __init__(self, dataset: Any, loads: MethodCalls, results: Pipeline) -> None:
-        self.dataset, self.loads, self.results = dataset, loads, results
+    def __init__(self, dataset: Any, method: MethodCalls, results: Pipeline) -> None:
+        self.dataset, self.method, self.results = dataset, method, results
         self._positions: dict[Any, int] | None = None
         # A Subset leaves out the calls that failed in the build.
         kept = results.source.indices if type(results.source) is Subset else range(results.length)
-        if loads.calls is not None:
-            self._positions = {_key(loads.calls[n]): position for position, n in enumerate(kept)}
+        if method.calls is not None:
+            self._positions = {_key(method.calls[n]): position for position, n in enumerate(kept)}
         elif type(kept) is not range:
             self._positions = {int(n): position for position, n in enumerate(kept)}
 
@@ -78,7 +78,7 @@ class MethodCachedDataset(Dataset[Any]):
 
     @cached_property
     def _twin(self) -> Any:
-        return _intercepted(self.dataset, self.loads.name, self._answer)
+        return _intercepted(self.dataset, self.method.name, self._answer)
 
     def _answer(self, method: Callable[..., Any], call: Arguments) -> Any:
         key = _key(call)
@@ -90,7 +90,7 @@ class MethodCachedDataset(Dataset[Any]):
 
     def drift(self, reads: Callable[[str], bool]) -> str | None:
         """Name an attribute that the method reads and that differs in the copy that was cached, if any."""
-        then, now = attributes(self.loads.dataset), attributes(self.dataset)
+        then, now = attributes(self.method.dataset), attributes(self.dataset)
         return next((f"dataset.{k}" for k, v in now.items() if v is not then.get(k) and reads(k)), None)
 
     def prove(self) -> None:
@@ -100,13 +100,13 @@ class MethodCachedDataset(Dataset[Any]):
         def outcome(index: int, answer: Callable[..., Any]) -> Any:
             forgetting = forgetting_new_generators([self.dataset])
             with ignoring_errors("checking only= on a sample"), monitor.fork_rng(index), forgetting:
-                return digest(_intercepted(Copy(self.dataset, set()).root, self.loads.name, answer)[index])
+                return digest(_intercepted(Copy(self.dataset, set()).root, self.method.name, answer)[index])
 
         for index in spread(len(self), 2):
             ours, truth = outcome(index, self._answer), outcome(index, _run)
             if ours != truth and (ours is None or truth == outcome(index, _run)):
                 raise Unsplittable(
-                    f"sample {index} differs when `{self.loads.name}` is not run",
+                    f"sample {index} differs when `{self.method.name}` is not run",
                     "Make that method return all that it finds, and set no attributes.",
                 )
 

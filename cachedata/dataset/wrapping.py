@@ -107,7 +107,7 @@ class Wrapping:
     def _build_only(self, dataset: Any, transform: Any, earlier: MethodCachedDataset | None) -> None:
         assert self._only is not None
         if earlier is not None:
-            loaded, self._found = MethodCachedDataset(dataset, earlier.loads, earlier.results), True
+            loaded, self._found = MethodCachedDataset(dataset, earlier.method, earlier.results), True
         else:
             calls = calls_of(dataset, self._only)
             # A call that fails is left to run as written, if the dataset may know what to do then.

@@ -8,12 +8,13 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..runtime.log import is_logging
 from .bytecode import sets_globals
 from .libraries import is_users
 from .objects import MOST_OBJECTS, children, neighbours, own_dict, reachable, slots
@@ -21,7 +22,6 @@ from .objects import MOST_OBJECTS, children, neighbours, own_dict, reachable, sl
 #: A thread that holds one of these takes jobs, and anyone may send it one.
 _CHANNELS = (queue.Queue, queue.SimpleQueue, asyncio.AbstractEventLoop, socket.socket)
 _MUTABLE = (dict, list, set, deque, bytearray, np.ndarray, torch.Tensor, type(threading.Lock()))
-_HANDLE = logging.Logger.handle.__code__
 
 
 class CallFilter:
@@ -49,14 +49,6 @@ class CallFilter:
             self._unrelated[thread] = False  # This stands if the search fails, or comes back here.
             self._unrelated[thread] = _is_unrelated(threading.current_thread(), datasets)
         return not self._unrelated[thread]
-
-
-def is_logging() -> bool:
-    """Return whether this thread is inside a log handler."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not _HANDLE:
-        frame = frame.f_back
-    return frame is not None
 
 
 def _datasets_read_by(thread: int) -> list[Any]:

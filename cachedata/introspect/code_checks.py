@@ -8,7 +8,6 @@ from typing import Any
 from .bytecode import code_names, has_try, operands, tests_for_none
 from .libraries import is_users
 from .objects import LEAVES, MOST_OBJECTS, children, neighbours, reachable
-from .randomness import reads_worker_seed as reads_worker_seed
 
 READING = ("__getitem__", "__call__")
 

@@ -20,11 +20,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..runtime import rng
+from ..runtime.log import is_logging
 from .bytecode import code_names, passes_a_value
-from .callers import CallFilter, is_logging
+from .callers import CallFilter
 from .libraries import is_users
 from .marks import Marked, mark_of
-from .objects import names_attribute as names_attribute
 from .objects import own_dict, reachable, read_slot, slots, users_functions
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)

@@ -16,13 +16,14 @@ from typing import Any
 #: The keys, field names and indices that lead to a value.
 Path = tuple[Any, ...]
 Predicate = Callable[[Any], bool]
+_SEQUENCES = list, tuple, deque
 _Builder = Callable[[Iterator[Any]], Any]
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """Return a container's keys with its items, and None for anything else."""
     cls = type(value)
-    if issubclass(cls, list | tuple | deque):
+    if issubclass(cls, _SEQUENCES):
         return zip(cls._fields, value, strict=True) if hasattr(cls, "_make") else enumerate(value)  # type: ignore[union-attr]
     if issubclass(cls, Mapping):
         return value.items()

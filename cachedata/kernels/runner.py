@@ -64,7 +64,7 @@ class Runner:
     def _fused_kernel(self, stage: Stage) -> RangeKernel | None:
         source, window, out, _ = stage
         if isinstance(window, InPlaceOp):
-            return kernel_set.prepare_edit(source, window)
+            return kernel_set.prepare_inplace(source, window)
         kernel, wide = (
             kernel_set.prepare_window(source, window, out),
             window.before_narrowing(source.data.dtype),

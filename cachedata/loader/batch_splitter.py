@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from ..batching.batch import Joined, Joining
+from ..batching.batch import JoinedBatches, JoinLimits
 from .iterator import Producer
 from .movable import movable_parts
 
 #: A small batch costs more in Python than in its kernels. These also bound what a kept batch holds on to.
-ON_CPU = Joining(nbytes=32 << 20, batches=16)
+ON_CPU = JoinLimits(nbytes=32 << 20, batches=16)
 #: A tensor of fewer bytes for each batch is copied: labels are often kept.
 _COPIED = 32 << 10
 
 
 class BatchSplitter:
-    """A producer that splits `Joined` batches. Each is made when due, so it has no earlier inference mode."""
+    """A producer that splits joined batches. Each is made when due, so it has no earlier inference mode."""
 
     def __init__(self, producer: Producer) -> None:
         self._producer = producer
@@ -31,7 +31,7 @@ class BatchSplitter:
     def next(self) -> Any:
         if not self._left:
             self._batches = iter(())
-            if type(made := self._producer.next()) is not Joined:
+            if type(made := self._producer.next()) is not JoinedBatches:
                 return made
             tree = movable_parts(made.batch, unfinished=True)
             spans = list(pairwise(accumulate(made.sizes, initial=0)))

@@ -144,7 +144,7 @@ class EpochState:
         self.drawn, self.done, self.beyond = state["drawn"], state["batches"], set(state["beyond"])
         self._global_rng.accept_reseeding()
         unseeded = self._global_rng.stream()
-        start = state["globals_at_start"] and rng.unpacked(state["globals_at_start"])
+        start = state["globals_at_start"] and rng.decode_state(state["globals_at_start"])
         if state["held_at_start"] is not None:
             samplers.restore(state["held_at_start"])
         self.start = start or self._generators()[0], samplers.states()
@@ -155,7 +155,7 @@ class EpochState:
             elif not state["begun"]:
                 self.data_stream = self._order_stream
             elif (state["seed"], state["rank"][1]) == (seed, samplers.rank):
-                self.data_stream = rng.Stream(rng.unpacked(state["globals"]))
+                self.data_stream = rng.Stream(rng.decode_state(state["globals"]))
             else:
                 self.data_stream = rng.Stream(combine(epoch_seed.key(samplers.rank), self.done))
             self._joins_data_stream = not state["begun"]

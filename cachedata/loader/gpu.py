@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..batching.batch import Joined, Joining
+from ..batching.batch import JoinedBatches, JoinLimits
 from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
 from ..records.layout import Store
@@ -38,14 +38,14 @@ class Gpu:
         self.device = device
         self.device_cache = DeviceCache(store, device, resident)
         #: Running out of memory ends the joining.
-        self.join = Joining(nbytes, _JOINED_BATCHES) if (nbytes := streams.joined_bytes(device)) else None
+        self.join = JoinLimits(nbytes, _JOINED_BATCHES) if (nbytes := streams.joined_bytes(device)) else None
         #: The clock of the epoch under way.
         self.clock = Clock()
         self._delivered = 0
         self._marks: deque[tuple[int, torch.cuda.Event]] = deque()
 
     def pack(self, batch: Any, runner: Runner, format: Format, fresh: bool = False) -> "GpuPendingBatch":
-        batch, sizes = batch if isinstance(batch, Joined) else (batch, [])
+        batch, sizes = batch if isinstance(batch, JoinedBatches) else (batch, [])
         step = self.clock.seconds[LOOP] / max(1, self.clock.batches)
         context = Context(self.device, self.device_cache, runner, format, fresh, step * max(1, len(sizes)))
         return GpuPendingBatch(self, context, batch, sizes)

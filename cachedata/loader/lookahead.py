@@ -51,6 +51,6 @@ class Lookahead(Iterator[Task]):
         self._max_early -= 1
         if self._reading.is_wanted():
             with suppress(IndexError):  # A wrong index is reported when its batch is made.
-                if (positions := self._pipeline.places(task.indices)) is not None:
+                if (positions := self._pipeline.normalize_indices(task.indices)) is not None:
                     self._reading.expect(positions, store.request)
         return task

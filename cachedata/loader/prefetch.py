@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..batching.batch import Batch, Joining, Task
+from ..batching.batch import Batch, JoinLimits, Task
 from ..batching.pipeline import Pipeline
 from ..kernels.runner import Runner
 from .lookahead import Lookahead
@@ -20,7 +20,7 @@ class Prefetcher:
     """A producer that runs samplers, draws and Python steps inside `next()`, and only kernels on threads.
 
     Kernels run `depth` batches ahead. The first `max_early` tasks may leave the sampler earlier still.
-    With `join`, small batches come out `Joined`, and count as one.
+    With `join`, small batches come out `JoinedBatches`, and count as one.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Prefetcher:
         runner: Runner,
         depth: int,
         max_early: int,
-        join: Joining | None = None,
+        join: JoinLimits | None = None,
     ) -> None:
         self._pipeline, self._tasks, self._collate = pipeline, Lookahead(pipeline, tasks, max_early), collate
         self._runner, self._depth, self._max_early, self._join = runner, depth, max_early, join

@@ -12,7 +12,7 @@ class RestoredRNG:
     """A private copy of the saved generators. Loaders that were saved together take turns at one copy."""
 
     def __init__(self, packed: list[str], loader: int) -> None:
-        self._packed, self.stream, self._loaders = packed, rng.Stream(rng.unpacked(packed)), {loader}
+        self._packed, self.stream, self._loaders = packed, rng.Stream(rng.decode_state(packed)), {loader}
         self._torch_seed, self._superseded = torch.initial_seed(), False
 
     def share(self, packed: list[str], loader: int) -> bool:
@@ -20,7 +20,7 @@ class RestoredRNG:
         if loader in self._loaders or not self._is_unused() or self.is_superseded():
             return False
         if len(packed) > len(self._packed):
-            self._packed, self.stream = packed, rng.Stream(rng.unpacked(packed))
+            self._packed, self.stream = packed, rng.Stream(rng.decode_state(packed))
         self._loaders.add(loader)
         return True
 

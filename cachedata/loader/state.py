@@ -127,9 +127,9 @@ class LoaderState:
             "witness": epoch.witness,
             "rank": [machine.rank(), epoch.samplers.rank],
             "torch_seed": str(torch.initial_seed()),
-            "globals": now and rng.packed(now),
+            "globals": now and rng.encode_state(now),
             "held": epoch.samplers.states(),
-            "globals_at_start": start and rng.packed(start),
+            "globals_at_start": start and rng.encode_state(start),
             "held_at_start": copy.deepcopy(held),
             "sizes": sizes,
         }
@@ -144,7 +144,7 @@ class LoaderState:
         if apart and follows_torch:
             # Their own generators are back at the start, and would repeat epoch 0.
             with rng.fork_rng(combine(state["globals"][0], torch.initial_seed())):
-                state.update(globals=rng.packed(rng.get_globals()), globals_at_start=None)
+                state.update(globals=rng.encode_state(rng.get_globals()), globals_at_start=None)
         self._loaded, self._loaded_seed = state, state["seed"]
         self._next, self._announced, self._named = state["epoch"], state["announced"], False
         self._lightning = frameworks.LightningStart(aligned=True, late=state["late"])

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..batching.partial import Made
+from ..batching.partial import ComputedRecords
 from ..records.layout import Record, Schema
 from ..runtime.platform.files import HAS_MEMORY_FILES, anonymous_file, free_shared_memory
 
@@ -37,9 +37,9 @@ def _reduce_storage(storage: torch.UntypedStorage) -> tuple[Any, ...]:
 
 
 class SharedRecords:
-    """A wrapper that is unpickled as the `Made` that it was given, without its bytes crossing a pipe."""
+    """A wrapper that is unpickled as its `ComputedRecords`, whose bytes cross no pipe."""
 
-    def __init__(self, made: Made | None) -> None:
+    def __init__(self, made: ComputedRecords | None) -> None:
         self._made = made
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,13 +56,13 @@ class SharedRecords:
             return _rebuild_records, (DupFd(file.fileno()), outline, made.violation)
 
 
-def _same(made: Made | None) -> Made | None:
+def _same(made: ComputedRecords | None) -> ComputedRecords | None:
     return made
 
 
 def _rebuild_records(
     descriptor: Any, outline: dict[int, tuple[Schema, int] | None], violation: str | None
-) -> Made:
+) -> ComputedRecords:
     data: Any = (
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(_rebuild_storage(descriptor)).numpy().data
     )
@@ -71,7 +71,7 @@ def _rebuild_records(
         if entry:
             schema, length = entry
             records[position], data = Record(schema, data[:length]), data[length:]
-    return Made(records, violation)
+    return ComputedRecords(records, violation)
 
 
 def _rebuild_storage(descriptor: Any) -> torch.UntypedStorage:

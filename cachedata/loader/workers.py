@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils.data import default_collate, get_worker_info
 
 from ..batching.batch import Batch, Task
-from ..batching.field_batch import Progress
-from ..batching.partial import Made
+from ..batching.field_batch import FieldState
+from ..batching.partial import ComputedRecords
 from ..batching.pipeline import Pipeline
 from ..errors import CacheError
 from ..introspect.naming import name_samples
@@ -113,7 +113,7 @@ class WorkerProducer:
         task = queue.sent.pop(number)
         self._epoch.mark_arrived(task)
         if isinstance(result, Failure):
-            raise result.rebuilt()
+            raise result.to_exception()
         finished, content, share = result
         collating = (clock.seconds["steps"] - before) * share
         clock.seconds["steps"] -= collating
@@ -121,7 +121,9 @@ class WorkerProducer:
         stage = "steps" if job.only_records and job.pipeline.runs_python else "kernels"
         return content if finished else clock.timed(stage, self._finish, task, *content)
 
-    def _finish(self, task: Task, made: Made | None, progress: list[list[Progress]] | None) -> Any:
+    def _finish(
+        self, task: Task, made: ComputedRecords | None, progress: list[list[FieldState]] | None
+    ) -> Any:
         start = partial(Batch, self._job.pipeline, task, self._runner, made)
         batch = start() if made is None else self._epoch.clock.timed("dataset", start)
         if progress is not None:

@@ -18,7 +18,7 @@ class Payload(NamedTuple):
     factors: tuple[int, ...]
 
 
-class Apart(NamedTuple):
+class ExternalPayload(NamedTuple):
     """A payload that is kept outside its record: where that of each row starts, and its size."""
 
     addresses: np.ndarray
@@ -56,7 +56,11 @@ class Extents:
         self._pil_images = [(n.word, pil.bits_per_pixel(n.meta)) for n in schema.walk() if n.tag == "pil"]
 
     def checked(
-        self, data: np.ndarray, starts: np.ndarray, lengths: np.ndarray, external: Mapping[int, Apart]
+        self,
+        data: np.ndarray,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        external: Mapping[int, ExternalPayload],
     ) -> RecordBatch:
         """Return the rows, or raise BadRow unless each header accounts for just `lengths` bytes at `starts`.
 

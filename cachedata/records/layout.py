@@ -69,7 +69,7 @@ class ResultRef(NamedTuple):
     call: int
     path: tuple[Pick, ...] = ()
 
-    def picked(self, value: Any) -> Any:
+    def select(self, value: Any) -> Any:
         """Return the part of the call's result that this refers to."""
         for key, length in self.path:
             if length is not None:

@@ -115,7 +115,7 @@ class Failure(NamedTuple):
         copy = _picklable_copy(error) or CacheError(f"{type(error).__name__}: {error}")
         return cls(copy, _picklable_copy(error.__cause__), traceback.format_exc())
 
-    def rebuilt(self) -> BaseException:
+    def to_exception(self) -> BaseException:
         self.error.__cause__ = self.cause
         self.error.add_note(f"In a worker process:\n{self.trace}")
         return self.error

@@ -83,12 +83,12 @@ class Stream:
         set_globals(state)
 
 
-def packed(state: GlobalState) -> list[str]:
+def encode_state(state: GlobalState) -> list[str]:
     """Encode a result of `get_globals` as short strings that any checkpoint can hold."""
     return [_text(state[0].tobytes()), *map(_json_text, state[1:])]
 
 
-def unpacked(texts: list[str]) -> GlobalState:
+def decode_state(texts: list[str]) -> GlobalState:
     return np.frombuffer(_bytes(texts[0]), np.uint8), *map(_from_json, texts[1:])
 
 

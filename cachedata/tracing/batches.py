@@ -89,7 +89,7 @@ class _Reader:
         self._undo.keep(arguments)
         return self._sites.transforms[site](*arguments.args, **arguments.kwargs)
 
-    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+    def trace_into(self, site: int, inside: Any, arguments: Arguments) -> Any:
         return self.called(site, arguments)
 
     def touched(self, site: int, harmless: bool) -> None:

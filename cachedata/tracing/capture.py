@@ -136,7 +136,7 @@ class Capture(Chain):
             ]
         return self._owners[site]
 
-    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+    def trace_into(self, site: int, inside: Any, arguments: Arguments) -> Any:
         outer, self._inside = self._inside, site
         if self._first_placeholder(arguments):  # Nothing in it could be cached.
             self._stop(CutFails(f"`{self._sites.names[site]}` follows a live step"))

@@ -28,16 +28,16 @@ class Copy:
     """A shallow copy of `root`, of the datasets and other holders inside it, and of their lists and dicts.
 
     Those are copied because a dataset may remember samples in them, unless they are in `shared`: a transform
-    can see them too. With `shell`, the root is a callable that is traced into.
+    can see them too. With `traced`, the root is a callable that is traced into.
     """
 
-    def __init__(self, root: Any, shared: set[int], shell: bool = False) -> None:
+    def __init__(self, root: Any, shared: set[int], traced: bool = False) -> None:
         #: Each original and its copy.
         self.pairs: list[tuple[Any, Any]] = []
         self.slots: list[Slot] = []
         self._shared = shared
         self._copies: dict[int, Any] = {}
-        self.root = self._callable(root) if shell else self._holder(root)
+        self.root = self._callable(root) if traced else self._holder(root)
 
     def changes(self) -> Iterator[tuple[Any, str]]:
         """Yield the attributes that running the copy has set or filled, each with its original's holder."""

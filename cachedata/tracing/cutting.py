@@ -108,7 +108,7 @@ def _sign_of_randomness(step: Step, index: int, seen: Evidence, wary: bool) -> s
 def _fallback_reason(step: Step, index: int, calls: list[Call]) -> str | None:
     try:
         for call in calls:
-            bind(step.function, call.values[index].kind)
+            bind(step.function, call.values[index].spec)
     except NoRule as reason:
         return str(reason)
     return None
@@ -124,7 +124,7 @@ def _before_widening(
         random = any(call.drew[index] for call in calls) or steps[index].name.startswith("Random")
         if rule is None or not rule.free or fallback_reasons[index] or random or nbytes is None:
             break
-        before, after = (calls[0].values[p].kind for p in (index, index + 1))
+        before, after = (calls[0].values[p].spec for p in (index, index + 1))
         widens = before and after and before.dtype.itemsize < after.dtype.itemsize
         if widens and nbytes <= (_nbytes(calls, best) or 0):
             best = index

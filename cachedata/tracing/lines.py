@@ -57,7 +57,7 @@ class _Finder:
         finally:
             self.state, self._paused = self._monitor.snapshot(), False
 
-    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+    def trace_into(self, site: int, inside: Any, arguments: Arguments) -> Any:
         return self.called(site, arguments)
 
     def touched(self, site: int, harmless: bool) -> None:

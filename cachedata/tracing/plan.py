@@ -86,7 +86,7 @@ def replay(schema: Schema, open_record: Callable[[Any], Decoder], plan: Plan, ch
     A record's children are the deferred calls, in order, and then the sample.
     """
     results: list[Any] = []
-    decoder = open_record(lambda ref: ref.picked(results[ref.call]))
+    decoder = open_record(lambda ref: ref.select(results[ref.call]))
     *calls, sample = schema.children
     for call in calls:
         cut = plan[call.meta]

@@ -9,9 +9,10 @@ from itertools import cycle
 from typing import Any, TypeVar
 
 from ..errors import CacheError
-from ..introspect.code_checks import READING, loaded, reads_worker_seed, run_on, running, stored
+from ..introspect.code_checks import READING, loaded, run_on, running, stored
 from ..introspect.naming import name_sample, sample_error
-from ..introspect.randomness import RNGMonitor, holds_stochastic, names_attribute, reachable
+from ..introspect.objects import names_attribute, reachable
+from ..introspect.randomness import RNGMonitor, holds_stochastic, reads_worker_seed
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..runtime.log import ignoring_errors
@@ -27,7 +28,7 @@ from .pixels import sized_already
 from .plan import Cut, Plan, Unsplittable
 from .proof import Proof
 from .sites import FileWatcher, Sites
-from .tracer import Trace, Tracer, trial_seed
+from .tracer import Trace, Tracer, trace_seed
 
 _OR_ONLY = 'Or cache just its loading method, with CachedDataset(dataset, only="its_name").'
 MOVE_RANDOMNESS = (
@@ -174,22 +175,22 @@ class Planner:
 
     def _probe(self, index: int) -> None:
         self._current = index
-        first = self._tracer.trial(index, trial_seed(index, 0))
+        first = self._tracer.trace(index, trace_seed(index, 0))
         # The very first read may have made generators.
         if not self._traces and self.monitor.extend([*self.sites.holders, *self._in_use()]):
-            first = self._tracer.trial(index, trial_seed(index, 0))
+            first = self._tracer.trace(index, trace_seed(index, 0))
         if not self._traces:
             self._find_counters()
         counters = self._own_counters, *self._step_counters.values()
         for counter in counters:
             counter.note()
-        pair = first, self._tracer.trial(index, trial_seed(index, 1), entropy=True)
+        pair = first, self._tracer.trace(index, trace_seed(index, 1), entropy=True)
         for counter in counters:
             counter.compare()
         drawers = [*pair[0].inline_draws, *pair[1].inline_draws]
         if drawers or pair[0].torch_draws != pair[1].torch_draws:
             final = not self.sites.traced_into and not self.sites.wide  # No other reason is ever shown.
-            seed = trial_seed(index, 0 if pair[0].inline_draws else 1)
+            seed = trace_seed(index, 0 if pair[0].inline_draws else 1)
             line = final and drawing_line(self.sites, self.monitor, index, seed)
             where = f"{line}, for sample {index}" if line else f"seen on sample {index}"
             cause = f"its own code draws random numbers, or reseeds a generator ({where})"
@@ -301,7 +302,7 @@ class Planner:
 
     def _record(self, capture: Capture, index: int) -> Record:
         self._current = index
-        with self.monitor.fork_rng(trial_seed(index, 2)):
+        with self.monitor.fork_rng(trace_seed(index, 2)):
             try:
                 start = time.perf_counter()
                 record = capture.exact(index, self.files)

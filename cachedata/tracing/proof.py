@@ -13,7 +13,7 @@ from ..transforms.adapters import WrappedStep
 from ..transforms.steps import Arguments, Chain, Step
 from .plan import Plan, Unsplittable, replay_record
 from .sites import Sites
-from .tracer import Trace, Tracer, trial_seed
+from .tracer import Trace, Tracer, trace_seed
 
 #: How many probes are read once more, with the real transforms in place of proxies.
 _WITHOUT_PROXIES = 2
@@ -33,11 +33,11 @@ class Proof:
         repeatable = not (marked or wary or any(any(call.used_entropy) for call in calls))
         for index, pair in traces.items():
             for run, trace in enumerate(pair):
-                seed, record = trial_seed(index, run), records[index]
+                seed, record = trace_seed(index, run), records[index]
                 replayed = self._outcome(seed, partial(replay_record, record, self.plan))
                 if replayed == (trace.digest, trace.ending):
                     continue
-                if repeatable and self.tracer.trial(index, seed).digest == trace.digest:
+                if repeatable and self.tracer.trace(index, seed).digest == trace.digest:
                     raise _differs(index)
                 # Seeds do not settle the live steps' results. Given those, the rest must still be right.
                 repeatable = False
@@ -49,7 +49,7 @@ class Proof:
         if not repeatable or any(isinstance(step.function, WrappedStep) for step in self.plan.live):
             return
         for index in harmless[-_WITHOUT_PROXIES:]:
-            read = partial(self._outcome, trial_seed(index, 0), partial(self.sites.read, index, None))
+            read = partial(self._outcome, trace_seed(index, 0), partial(self.sites.read, index, None))
             if (truth := read()[0]) != traces[index][0].digest and truth == read()[0]:
                 raise _differs(index)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from ..introspect.randomness import reachable
+from ..introspect.objects import reachable
 from ..transforms.steps import Arguments, is_container, steps_of
 from .copies import Copy, Slot
 from .finding import inside_of
@@ -19,7 +19,7 @@ class Handler(Protocol):
 
     def called(self, site: int, arguments: Arguments) -> Any: ...
 
-    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+    def trace_into(self, site: int, inside: Any, arguments: Arguments) -> Any:
         """Call `inside`, which is the site's transform with proxies in it."""
 
     def touched(self, site: int, harmless: bool) -> None:
@@ -93,7 +93,7 @@ class Sites:
                 self.transforms.append(slot.transform)
         for site in range(first, len(self.names)):
             if len(self.names) < _MOST_SITES and (inside := inside_of(self.transforms[site])) is not None:
-                held, is_wrapped = Copy(inside, set(), shell=True).slots, inside is not self.transforms[site]
+                held, is_wrapped = Copy(inside, set(), traced=True).slots, inside is not self.transforms[site]
                 self.insides[site] = inside, self._add(held, self.names[site], is_wrapped)
         return list(dict.fromkeys(self._numbers[id(slot.transform)] for slot in slots))
 
@@ -160,7 +160,7 @@ class Sites:
         if site not in self._copies:
             root, held = (self.dataset, self._held) if site is None else self.insides[site]
             shared = {id(thing) for number in held for thing in reachable(self.transforms[number])}
-            self._copies[site] = Copy(root, shared, shell=site is not None)
+            self._copies[site] = Copy(root, shared, traced=site is not None)
             if site is not None:
                 self._swap(self._copies[site], sure=True, doubtful=True)
         return self._copies[site]
@@ -177,7 +177,7 @@ class TransformProxy:
         if sites.handler is None:
             return sites.transforms[site](*args, **kwargs)
         if site in sites.traced_into:
-            return sites.handler.through(site, sites.working(site).root, Arguments(args, kwargs))
+            return sites.handler.trace_into(site, sites.working(site).root, Arguments(args, kwargs))
         return sites.handler.called(site, Arguments(args, kwargs))
 
     def __getattribute__(self, name: str) -> Any:

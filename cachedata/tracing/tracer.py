@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from ..introspect.entropy import EntropyTrace, TorchDraws
 from ..introspect.naming import sample_error
-from ..introspect.randomness import RNGMonitor
+from ..introspect.randomness import EntropyTrace, RNGMonitor, TorchDraws
 from ..introspect.values import Undo, digest, is_unread, pieces
 from ..records.encode import ChangedSince, Encoder, Unstorable
 from ..runtime.log import ignoring_errors
@@ -31,7 +30,7 @@ class Seen:
 
     #: None if it could not be looked at.
     digest: Any
-    kind: InputSpec | JointSpec | None
+    spec: InputSpec | JointSpec | None
     #: What storing it would take; None if it cannot be stored.
     nbytes: int | None
 
@@ -79,7 +78,7 @@ class Tracer(Chain):
         self._detectors = ExitStack()
         self._closely = False
 
-    def trial(self, index: int, seed: int, entropy: bool = False) -> Trace:
+    def trace(self, index: int, seed: int, entropy: bool = False) -> Trace:
         """Trace one read. Leave `entropy` off in a first run, where lazy imports ask for some."""
         self._trace = trace = Trace()
         self._finds_entropy = entropy
@@ -160,7 +159,7 @@ class Tracer(Chain):
         """Note the site. The real steps are running, so the dataset may do as it likes with them."""
         self._touched.add(site)
 
-    def through(self, site: int, inside: Any, arguments: Arguments) -> Any:
+    def trace_into(self, site: int, inside: Any, arguments: Arguments) -> Any:
         self._note_inline_draws()
         if self._sites.wide and not set(map(id, arguments.args)).isdisjoint(map(id, self._sites.holders)):
             raise _Nested  # It is a method of the dataset in all but name.
@@ -207,7 +206,7 @@ def _is_interned(value: Any) -> bool:
 
 
 def _see_joint(arguments: Arguments) -> Seen:
-    return replace(_see(tuple(arguments)), kind=_joint_spec(arguments))
+    return replace(_see(tuple(arguments)), spec=_joint_spec(arguments))
 
 
 def _joint_spec(arguments: Arguments) -> InputSpec | JointSpec | None:
@@ -225,5 +224,5 @@ def _see(value: Any) -> Seen:
     return Seen(digest(value), spec_of(value), nbytes)
 
 
-def trial_seed(index: int, run: int) -> int:
+def trace_seed(index: int, run: int) -> int:
     return 3 * index + run

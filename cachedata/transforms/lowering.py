@@ -141,7 +141,7 @@ class Lowering:
         window.finish += (operation,)
         window.fill = window.fill and window.fill.then(operation)
 
-    def edit(self, op: InPlaceOp) -> None:
+    def add_inplace(self, op: InPlaceOp) -> None:
         """Add an in-place op."""
         op = op if self._chosen is None else op.among(self._chosen)
         self._materialize()

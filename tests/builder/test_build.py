@@ -128,6 +128,7 @@ def cache_mappings(_):
     return {(permissions[-1], inode) for _, permissions, _, _, inode, *_ in lines}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
 def test_workers_map_the_very_same_memory(context):
     others = cache_mappings(None)

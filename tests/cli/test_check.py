@@ -29,10 +29,11 @@ def narrow(monkeypatch, *names):
     monkeypatch.setattr(run, "workloads", dict)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_everything_passes_and_every_primitive_is_tried(capsys, monkeypatch, device):
-    applied, apply = [], Lowering.edit
-    monkeypatch.setattr(Lowering, "edit", lambda self, op: (applied.append(op), apply(self, op)))
+    applied, apply = [], Lowering.add_inplace
+    monkeypatch.setattr(Lowering, "add_inplace", lambda self, op: (applied.append(op), apply(self, op)))
     code, result = main(["check", "--json", "--device", device]), json.loads(capsys.readouterr().out)
     (report,) = result["devices"]
     assert [check for check in report["checks"] if not check["passed"]] == []
@@ -47,13 +48,13 @@ def test_everything_passes_and_every_primitive_is_tried(capsys, monkeypatch, dev
 
 
 def test_a_wrong_kernel_and_an_error_are_reported_and_the_rest_goes_on(capsys, monkeypatch):
-    def prepare(images, op, right=fused.prepare_edit):
+    def prepare(images, op, right=fused.prepare_inplace):
         if type(op) is Warp:
             raise OSError("no room")
         return (lambda first, last: None) if type(op) is Blur else right(images, op)
 
     narrow(monkeypatch, "blur", "bilinear warp", "hue")
-    monkeypatch.setattr(fused, "prepare_edit", prepare)
+    monkeypatch.setattr(fused, "prepare_inplace", prepare)
     assert main(["check", "--device", "cpu"]) == 1
     *_, blur, hue, warp, _, differs, raises, verdict = capsys.readouterr().out.splitlines()
     assert [line.split()[-1] for line in (blur, hue, warp)] == ["FAIL", "pass", "FAIL"]

@@ -96,6 +96,7 @@ def test_as_many_threads_as_a_gpu_has(fused, monkeypatch, kind):
     assert_same(fused(cached), samples(cached))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "blamed"),
     [
@@ -173,6 +174,7 @@ def programs():
     return sorted(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [(7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)], ids=str)
 def test_every_kernel_compiles_and_spills_no_register(programs, capability, monkeypatch):
     pytest.importorskip("cuda.bindings")

@@ -24,6 +24,8 @@ from tests.support.common import Listed, assert_same_samples, augmentation, cach
 from tests.support.disk import exit_code, files_in, folder_of, write_files
 from tests.support.remote import dask_client, first_time, logged, s3_server
 
+pytestmark = pytest.mark.slow
+
 machine, plain, command = remote.machine, remote.plain, remote.command
 
 

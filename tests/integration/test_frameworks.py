@@ -18,6 +18,7 @@ from tests.support.frameworks import as_dicts, assert_fresh, copies, fit, images
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXTRAS = {"seed": 3, "dtype": torch.float64, "memory_format": torch.channels_last}
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchdata"),
     pytest.mark.usefixtures("one_probe"),
 ]

@@ -15,6 +15,8 @@ import torch
 from tests.support.common import assert_same
 from tests.support.frameworks import assert_fresh, images_of
 
+pytestmark = pytest.mark.slow
+
 SUPPORT = Path(__file__).parents[1] / "support"
 DOCKER = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"', "-"]
 

@@ -12,6 +12,8 @@ from torchvision.transforms import v2
 
 from tests.support.common import Listed, as_written, augmentation, cache, loader, pictures
 
+pytestmark = pytest.mark.slow
+
 #: Over 450 epochs. `loader.stats` keeps a record of about a dozen objects for each epoch of each loader.
 ALLOWED = {"memory": 8_000_000, "objects": 450 * 40, "threads": 0, "descriptors": 0, "children": 0}
 

@@ -32,7 +32,7 @@ REPLACEABLE = {
     "slot": lambda x: holding(Both(), "slot", x),
     "attribute of a list": lambda x: holding(Listing(), "attribute", x),
     "attribute of a function": lambda x: holding(lambda: None, "attribute", x),
-    "attribute of a class": lambda x: type("Made", (), {"attribute": x}),
+    "attribute of a class": lambda x: type("ComputedRecords", (), {"attribute": x}),
     "closure": lambda x: lambda: x,
     "global": lambda x: eval("lambda: x", {"x": x, "__name__": "script"}),
     "list": lambda x: [x],

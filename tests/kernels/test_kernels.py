@@ -345,6 +345,7 @@ def test_an_unknown_kernel_set_is_an_error(monkeypatch):
         next(iter(loader(cache(Listed(pictures(), v1.ToTensor())))))
 
 
+@pytest.mark.slow
 def test_loops_with_bounds_checks(tmp_path):
     """In a cache folder of its own, since numba would reuse loops that were compiled without checks."""
     checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(tmp_path), "FEW_KINDS": "1"}

@@ -245,6 +245,7 @@ def test_a_dropped_cache_gives_its_memory_back(workers):
         del cached
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["exit", "ctrl-c"])
 def test_a_script_without_a_main_guard_ends_in_mid_epoch(ending):
     script = f"""

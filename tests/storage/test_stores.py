@@ -100,7 +100,7 @@ VALUES = [
 @every_store
 @pytest.mark.parametrize("together", [False, True])
 def test_what_a_sample_may_hold(tmp_path, kind, together):
-    """Apart, each sample has a schema of its own. Together, zarr makes arrays of the fields."""
+    """ExternalPayload, each sample has a schema of its own. Together, zarr makes arrays of the fields."""
     dataset = Listed([VALUES[:-1]] * 3 if together else VALUES)
     copies = [lasting(dataset, tmp_path, kind), lasting(dataset, tmp_path, kind)]
     if kind != "memory":

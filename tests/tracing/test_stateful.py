@@ -171,7 +171,7 @@ def test_a_dataset_that_loops_over_its_steps(steps, live):
 
 def test_a_dataset_that_refuses_a_proxy():
     dataset = Custom(lambda self, i: {v1.ToTensor: 1}[type(self.transform)], ZEROS, v1.ToTensor())
-    with pytest.warns(CacheWarning, match="stand-in"):
+    with pytest.warns(CacheWarning, match="proxy"):
         assert cache(dataset)[0] == 1
 
 

@@ -147,5 +147,5 @@ def unpacked(answer: bytes) -> Any:
     """Return the result in an answer, or raise its error."""
     result = pickle.loads(answer)
     if isinstance(result, Failure):
-        raise result.rebuilt()
+        raise result.to_exception()
     return result

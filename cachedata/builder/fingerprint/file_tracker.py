@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...introspect.callers import CallFilter, is_logging
+from ...introspect.callers import CallFilter
 from ...introspect.libraries import is_installed
 from ...runtime.log import log_ignored
 from ...runtime.platform.files import KERNEL_FOLDERS
@@ -101,7 +101,7 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
         if not sys._getframe(1).f_code.co_filename.startswith(("<frozen importlib", "<frozen zipimport")):
             _report(os.fsdecode(arguments[0] or "."), arguments[2] if event == "open" else 0)
     except Exception:  # An error here would be raised from the dataset's own call.
-        _log_error()
+        log_ignored("noting a source file")
 
 
 def _report(path: str, flags: int = 0) -> None:
@@ -109,11 +109,6 @@ def _report(path: str, flags: int = 0) -> None:
         for listener in _listeners:
             if listener._calls.counts():
                 listener.note(path, flags)
-
-
-def _log_error() -> None:
-    if not is_logging():  # A handler's own calls come here too.
-        log_ignored("noting a source file")
 
 
 def _patch() -> None:
@@ -134,7 +129,7 @@ class _Reporting:
             if "dir_fd" not in kwargs and stamp_of(path := os.fsdecode(args[0]))[0] != FOLDER:
                 _report(path)
         except Exception:  # The call itself will say what is wrong with its arguments.
-            _log_error()
+            log_ignored("noting a source file")
         return self._function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from ...storage.manifest import BACKENDS
+from ...storage.backends import BACKENDS
 from .. import source
 from ..shared import Commands, add_command, add_limits, at_least, show, users_code
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from torchvision.transforms.v2.functional import convert_bounding_box_format
 
 from ...introspect import tree
-from ...introspect.randomness import own_dict, reachable
+from ...introspect.objects import own_dict, reachable
 from ...transforms.roles import channel_axis, role_of
 
 Normalization = tuple[np.ndarray, np.ndarray]

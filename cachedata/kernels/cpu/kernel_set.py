@@ -59,7 +59,7 @@ def prepare_window(source: Images, window: Window, out: Images) -> RangeKernel |
     )
 
 
-def prepare_edit(images: Images, op: InPlaceOp) -> RangeKernel:
+def prepare_inplace(images: Images, op: InPlaceOp) -> RangeKernel:
     data = (images.data.view(torch.uint8) if images.data.dtype == torch.bool else images.data).numpy()
     sizes = np.ascontiguousarray(images.sizes)
     shared = data, images.offsets, sizes, images.channels, op.chosen, np.ascontiguousarray(op.numbers)

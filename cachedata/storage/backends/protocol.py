@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ...records.extents import Apart
+from ...records.extents import ExternalPayload
 from ...records.layout import Record
 from ..files import Listing
 
@@ -52,7 +52,7 @@ class Writer(Protocol):
 class Fetched(NamedTuple):
     data: np.ndarray
     starts: np.ndarray
-    apart: Mapping[int, Apart]
+    apart: Mapping[int, ExternalPayload]
 
 
 class Reader(Protocol):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import Damaged
-from ...records.extents import Apart
+from ...records.extents import ExternalPayload
 from ...records.layout import ALIGN
 from ...runtime.sizes import LARGEST
 from ..manifest import Manifest, conforms
@@ -56,7 +56,7 @@ class ZarrReader:
             return self._unpacked(shards, rows, starts, lengths)
         bases = self._files.bases
         apart = {
-            field.word: Apart(bases[array * self._shards + shards] + rows * size, size)
+            field.word: ExternalPayload(bases[array * self._shards + shards] + rows * size, size)
             for array, (field, size) in enumerate(zip(self._fields, self._row_bytes, strict=True), 1)
         }
         return Fetched(self._files.data, bases[shards] + starts, apart)
@@ -107,7 +107,7 @@ class ZarrReader:
         apart = {}
         fields = zip(self._fields, self._row_bytes, steps, strict=True)
         for array, (field, size, step) in enumerate(fields, 1):
-            apart[field.word] = Apart(at + step * np.arange(len(rows)), size)
+            apart[field.word] = ExternalPayload(at + step * np.arange(len(rows)), size)
             for shard, row in zip(shards.tolist(), rows.tolist(), strict=True):
                 self._unpack(array * self._shards + shard, row, self._shard_size, data[at : at + size])
                 at += step

@@ -231,7 +231,9 @@ def _erasing(step: Any, spec: InputSpec) -> Action:
         counts = least + rng.of("count").below(most - least + 1)
         for turn in range(most):
             found, numbers = draw_erasures(batch.size, np.divide.outer(scale, counts), ratios, rng.of(turn))
-            batch.edit(Patch(found & (turn < counts), numbers, (0.0,) * spec.channels, float(step.per_pixel)))
+            batch.add_inplace(
+                Patch(found & (turn < counts), numbers, (0.0,) * spec.channels, float(step.per_pixel))
+            )
 
     return sometimes(step.probability, erase)
 

@@ -51,7 +51,7 @@ def painter(step: Any, spec: InputSpec, ops: set[Op]) -> Painter:
             levels = np.ceil(amounts if arithmetic == Backend.PIL else amounts.astype(np.float32))
             ops, amounts = ops * ~(solarizes & (levels > 255)), np.where(solarizes, levels, amounts)
         program = np.stack((ops.T, amounts.T), axis=2, dtype=np.float64)
-        batch.edit(Colour(ops.any(axis=0), program, arithmetic, colours))
+        batch.add_inplace(Colour(ops.any(axis=0), program, arithmetic, colours))
         batch.forget_info(_MAKES_NEW_IMAGE[ops].any(axis=0))
 
     return paint

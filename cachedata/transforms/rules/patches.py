@@ -32,7 +32,7 @@ def _erasing(step: Any, spec: InputSpec) -> Action:
 
     def erase(batch: Lowering, rng: BatchRNG) -> None:
         found, numbers = draw_erasures(batch.size, scale, log_ratios, rng)
-        batch.edit(Patch(found, numbers, means, float(noisy)))
+        batch.add_inplace(Patch(found, numbers, means, float(noisy)))
         batch.forget_info(found)
 
     return sometimes(step.p, erase)
@@ -63,6 +63,8 @@ def _noise(step: Any, spec: InputSpec) -> Action:
 
     def add(batch: Lowering, rng: BatchRNG) -> None:
         numbers = np.vstack((0.0 * batch.size, batch.size, rng.noise_keys())).T
-        batch.edit(Patch(batch.among(), numbers, means, sigma * white, adds=True, clips=bool(step.clip)))
+        batch.add_inplace(
+            Patch(batch.among(), numbers, means, sigma * white, adds=True, clips=bool(step.clip))
+        )
 
     return add

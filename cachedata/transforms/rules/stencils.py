@@ -30,7 +30,7 @@ def _blur(step: Any, spec: InputSpec) -> Action:
         sigma = rng.between(*sigmas)[:, None, None]
         weights = np.exp(-0.5 * (distances / sigma) ** 2) * (distances <= radii)
         weights /= 2 * weights.sum(axis=2, keepdims=True) - 1
-        batch.edit(Blur(batch.among(), weights, (sides[1] // 2, sides[0] // 2)))
+        batch.add_inplace(Blur(batch.among(), weights, (sides[1] // 2, sides[0] // 2)))
         batch.forget_info()
 
     return blur
@@ -43,7 +43,7 @@ def sharpener(step: Any, spec: InputSpec) -> Callable[[Lowering, float | np.ndar
 
     def sharpen(batch: Lowering, factors: float | np.ndarray) -> None:
         large = batch.size.min(axis=0) > 2
-        batch.edit(Sharpen(large, factors + np.zeros(len(large)), arithmetic, colours))
+        batch.add_inplace(Sharpen(large, factors + np.zeros(len(large)), arithmetic, colours))
 
     return sharpen
 

@@ -86,7 +86,9 @@ class Warper:
             batch.pad(0 * size, np.maximum(size - batch.size, 0), Border.CONSTANT, (0,) * self._kind.channels)
             batch.borders = borders
         fused = grid != Grid.NONE and _products_fuse()
-        batch.edit(Warp(batch.among(), numbers.T, self._interpolation, grid, self.backend, self._fill, fused))
+        batch.add_inplace(
+            Warp(batch.among(), numbers.T, self._interpolation, grid, self.backend, self._fill, fused)
+        )
         if size is not None:
             batch.crop(0 * size, size)
 
