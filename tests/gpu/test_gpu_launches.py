@@ -88,7 +88,7 @@ def test_launches_do_not_grow_with_the_operations_that_are_drawn(fake, monkeypat
     assert counts == [6, 6]
 
 
-@pytest.mark.parametrize(("name", "most"), [("small", 13), ("train", 32), ("heavy", 102)])
+@pytest.mark.parametrize(("name", "most"), [("small", 13), ("train", 32), ("heavy", 102), ("timm", 420)])
 def test_torch_ops_for_a_batch(fake, name, most):
     cached = cache(RECIPES[name][0]())
     assert max(operations(fake, cached, size, resident=True) for size in (64, 256)) <= most

@@ -298,7 +298,7 @@ SUPPORTED = {
     for names, dtypes in {
         "_to_copy arange clone copy empty gather index index_put where": NUMBERS | {torch.bool},
         "abs add addcmul clamp div eq floor_divide lt minimum mul ne": NUMBERS | {torch.bool},
-        "remainder rsub sub sum": NUMBERS,
+        "neg remainder rsub sub sum": NUMBERS,
         "amax aminmax any ge gt le new_zeros": NUMBERS | {torch.bool},
         "addcdiv avg_pool2d cos floor log nan_to_num reciprocal round sin sqrt": FLOATS,
         "bitwise_and bitwise_xor bitwise_or __rshift cumsum scatter_add": {torch.int64, torch.bool},
