@@ -37,6 +37,9 @@ class Op(IntEnum):
     NONE = 0
     BRIGHTNESS = 1
     SATURATION = 2
+    #: The amount is in turns. With Backend.PIL, hue and saturation are truncated to bytes, the hue's byte
+    #: gains `int(255 * amount)` and wraps at 256, and the colours are rounded. One step of that byte is up to
+    #: six levels, so the kernels keep an order of float32 operations that gives PIL's byte for every colour.
     HUE = 3
     GREY = 4
     POSTERIZE = 5

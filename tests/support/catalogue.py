@@ -9,9 +9,8 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from PIL import Image
 from torchvision import transforms as v1
-from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, _functional_pil, v2
+from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 
 from cachedata.transforms.batch_rng import BatchRNG
 
@@ -79,7 +78,7 @@ CASES = [
     Case("Normalize", {"mean": [0.4], "std": [0.3]}),
     Case("ColorJitter", {"brightness": 0.4, "contrast": 0.6, "saturation": (0, 2)}),
     Case("ColorJitter", {"hue": 0.5}, 1),
-    # A rare last bit of the hue is a level, which the operations after it can magnify.
+    # A rare last bit of a tensor's hue is a level, which the operations after it can magnify.
     Case(
         "ColorJitter", {"brightness": 0.3, "contrast": 0.4, "saturation": 0.5, "hue": (-0.1, 0.2)}, 1, 0.002
     ),
@@ -201,14 +200,6 @@ class Numbers:
         def pick(weights):
             return int(np.searchsorted(np.cumsum(weights) / np.sum(weights), self(now)))
 
-        def hue_as_for_tensors(image, turn, adjust=_functional_pil.adjust_hue):
-            """Either back end will do for hue. PIL's rounds the hue itself to a byte."""
-            result, F = adjust(image, turn), v2.functional
-            if image.mode != "L":
-                turned = F.to_pil_image(F.adjust_hue(F.pil_to_tensor(image)[:3], turn))
-                result = Image.merge(result.mode, (*turned.split(), *result.split()[3:]))
-            return result
-
         def run(sample, *arguments):
             nonlocal now
             now = sample
@@ -222,15 +213,10 @@ class Numbers:
             (torch.Tensor, "uniform_"): lambda out, a, b: out.fill_(a + (b - a) * self(now, a, b)),
             (random, "shuffle"): lambda order: order.__init__(self.order(now, len(order))),
             (random, "choices"): lambda items, weights: [items[pick(weights or [1] * len(items))]],
-            (_functional_pil, "adjust_hue"): hue_as_for_tensors,
         }
         with ExitStack() as stack:
             for (owner, name), fake in fakes.items():
                 stack.enter_context(patch.object(owner, name, fake))
-            if isinstance(step, v2.Transform):
-                kernels = v2.functional._utils._KERNEL_REGISTRY[v2.functional.adjust_hue]
-                turn = {Image.Image: lambda image, hue_factor: hue_as_for_tensors(image, hue_factor)}
-                stack.enter_context(patch.dict(kernels, turn))
             yield run
 
 

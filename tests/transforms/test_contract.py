@@ -192,6 +192,20 @@ def test_bicubic_warps_of_pil_images(launch, sets, module, name, arguments):
         assert check_pixels(launch, case, case.make(module), case.make(module), items, sets)
 
 
+@pytest.mark.parametrize(("module", "turn"), [(v1, 0.07), (v2, -0.3), (v1, -0.002), (v2, 0.5), (v1, 0.2)])
+def test_the_hue_of_pil_images_is_exact(launch, sets, module, turn):
+    """A hue depends on the channels' differences alone, and the first image has them all."""
+    one, other = np.mgrid[:256, :256].astype(np.uint8)
+    pairs = np.stack((one, other, 0 * one), axis=2)
+    arrays = np.concatenate([np.roll(pairs, by, axis=2) for by in range(3)]), pixels(200, 200, 3)
+    items, step = [*map(Image.fromarray, arrays)], module.ColorJitter(hue=(turn, turn))
+    for kernels in sets:
+        for ours, item in zip(
+            launch(step, items, np.arange(2, dtype=np.uint64), kernels), items, strict=True
+        ):
+            assert np.array_equal(ours, step(item)), kernels
+
+
 def features(images):
     """Each image's shape, some random projections, and its mean and spread."""
     rows, alike = np.empty((len(images), 8)), defaultdict(dict)

@@ -48,7 +48,11 @@ def _apply(
 ) -> None:  # fmt: skip
     end = start + _TILE
     if op == Op.HUE:
-        _turn_hue(image[0][start:end], image[1][start:end], image[2][start:end], float32(amount))
+        red, green, blue = image[0][start:end], image[1][start:end], image[2][start:end]
+        if holds_bytes(image) and backend == Backend.PIL:
+            _shift_hue(red, green, blue, float32(int(amount * 255) & 255))
+        else:
+            _turn_hue(red, green, blue, float32(amount))
         for c in range(colours, len(image)):
             image[c][start:end].fill(255)
         return
@@ -216,3 +220,32 @@ def _shade(hue: Any, high: Any, span: Any, top: Any) -> Any:
     hue -= float32(6) * np.floor(hue * float32(1 / 6))
     fall = float32(2) - abs(hue - float32(2))
     return clamp(high - span * (fall if fall < 1 else float32(1)), float32(0), top) if fall > 0 else high
+
+
+@exact
+def _shift_hue(red: Array, green: Array, blue: Array, shift: Any) -> None:
+    """Add to the hue of PIL's HSV bytes, rounding as `Op.HUE` describes."""
+    zero, one, top = float32(0), float32(1), float32(255)
+    for i in range(len(red)):
+        r, g, b = float32(red[i]), float32(green[i]), float32(blue[i])
+        high, low = r if r > g else g, r if r < g else g
+        high, low = high if high > b else b, low if low < b else b
+        span = high - low
+        sector = zero if high == r else float32(2) if high == g else float32(4)
+        lean = g - b if high == r else b - r if high == g else r - g
+        gap = (span - abs(lean)) / (span if span > 0 else one)
+        sixths = sector + one - gap if lean >= 0 else sector - one + gap
+        hue = np.floor((sixths / float32(6) + (one if sixths < 0 else zero)) * top) + shift
+        hue = float32(2) * (hue - float32(256) if hue > top else hue)
+        chroma = high * np.floor(span / (high if high > 0 else one) * top)
+        red[i] = stored(high - _drop(hue + float32(425), chroma), red)
+        green[i] = stored(high - _drop(hue + float32(255), chroma), red)
+        blue[i] = stored(high - _drop(hue + float32(85), chroma), red)
+
+
+@inlined
+def _drop(hue: Any, chroma: Any) -> Any:
+    """Return how far a channel is below the highest, from the hue in 510ths past where it starts to fall."""
+    hue = hue - float32(510) if hue >= float32(510) else hue
+    fall = clamp(float32(170) - abs(hue - float32(170)), float32(0), float32(85))
+    return np.floor(chroma * fall * float32(1 / (85 * 255)) + float32(0.5))

@@ -70,6 +70,23 @@ __device__ void turn_hue(float *pixel, float turn) {
     }
 }
 
+// Adds to the hue of PIL's HSV bytes, rounding as `Op.HUE` in inplace_ops.py describes.
+__device__ void shift_hue(float *pixel, int shift) {
+    const float r = pixel[0], g = pixel[1], b = pixel[2];
+    const float high = fmaxf(fmaxf(r, g), b), span = high - fminf(fminf(r, g), b);
+    const float sector = high == r ? 0 : high == g ? 2 : 4, lean = high == r ? g - b : high == g ? b - r : r - g;
+    const float gap = (span - fabsf(lean)) / fmaxf(span, 1);
+    const float sixths = lean >= 0 ? sector + 1 - gap : sector - 1 + gap;
+    const int hue = ((int)((sixths / 6 + (sixths < 0)) * 255) + shift) & 255;
+    const float chroma = high * floorf(span / fmaxf(high, 1) * 255);
+    UNROLLED for (int c = 0; c < 3; c++) {
+        // In 510ths of a turn past the point where this channel starts to fall.
+        const int phase = (2 * hue + 85 * (5 - 2 * c)) % 510;
+        const int fall = min(max(170 - abs(phase - 170), 0), 85);
+        pixel[c] = high - floorf(chroma * fall * (float)(1. / (85 * 255)) + 0.5f);
+    }
+}
+
 template <typename T>
 __device__ float stretch(float value, float low, float high, int backend) {
     if (high == low) return clamp(value, 0, WHITE<T>);
@@ -156,6 +173,7 @@ __device__ void operate(T *planes, int area, int op, double exact_amount, int ba
     const float amount = exact_amount, rest = 1 - exact_amount;
     const float other = op == CONTRAST ? mean_grey<T, N>(planes, area, backend) : 0;
     const float levels = op == POSTERIZE ? 1 << (int)amount : 1;
+    const int shift = op == HUE ? (int)(exact_amount * 255) : 0;
     if (op == AUTOCONTRAST) find_extremes(planes, area, N);
     if (op == EQUALIZE) find_equalizers(planes, area, N);
 #define EACH_COLOUR(result) UNROLLED for (int c = 0; c < N; c++) { const float value = pixel[c]; pixel[c] = (result); }
@@ -166,7 +184,10 @@ __device__ void operate(T *planes, int area, int op, double exact_amount, int ba
             const float grey = grey_of<T, N>(pixel, backend);
             EACH_COLOUR(op == GREY ? grey : blend<T>(value, grey, amount, rest, backend))
         } else if (op == HUE) {
-            if constexpr (N == 3) turn_hue<T>(pixel, amount);
+            if constexpr (N == 3) {
+                if (IS_BYTE<T> && backend == PIL) shift_hue(pixel, shift);
+                else turn_hue<T>(pixel, amount);
+            }
         } else if (op == POSTERIZE) {
             EACH_COLOUR(IS_BYTE<T> ? (int)value & 0xFF00 >> (int)amount : clamp(floorf(value * levels), 0, levels - 1) / levels)
         } else if (op == SOLARIZE) {

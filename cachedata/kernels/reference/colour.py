@@ -58,11 +58,14 @@ class _Constants(NamedTuple):
     rounding: Tensor
     #: float32 [3, 1, 1]: in sixths of a turn, how far red, green and blue are past where they start to fall.
     starts: Tensor
+    #: float32 [1]: a GPU would not divide by a plain number, but multiply by its reciprocal.
+    six: Tensor
 
 
 _CONSTANTS = (
     *map(np.array, ([0.5], [255.0], [1])),
     *np.array((GREY_WEIGHTS[Backend.PIL], (0.5, 0, 0), (5, 3, 1)), np.float32)[..., None, None],
+    np.array([6], np.float32),
 )
 
 
@@ -80,6 +83,7 @@ def prepare_colour(
         amount = amounts[members]
         bin_width = (256 if dtype == torch.uint8 else 1) / 2 ** amount.clip(0, 8)
         rest = np.where(ops[members] == Op.POSTERIZE, bin_width, 1 - amount)
+        rest = np.where(ops[members] == Op.HUE, np.trunc(amount * 255), rest)
         terms = np.array((amount, rest, sizes[:, members].prod(axis=0)), np.float32)[..., None, None, None]
         lines = [params.add(np.arange(s.max()) < s[members, None]) for s in sizes] if ragged else []
         spans = dict(zip(_ORDER, pairwise(starts), strict=False))
@@ -150,6 +154,25 @@ def _blend_with_grey(samples: _Samples, contrasted: int) -> None:
 
 
 def _hue(samples: _Samples) -> None:
+    (_shift_hue if samples.is_bytes and samples.backend == Backend.PIL else _turn_hue)(samples)
+
+
+def _shift_hue(samples: _Samples) -> None:
+    """Add to the hue of PIL's HSV bytes, rounding as `Op.HUE` describes."""
+    pixels, constants = samples.pixels, samples.constants
+    (r, g, b), (low, high) = pixels.split(1, dim=1), pixels.aminmax(dim=1, keepdim=True)
+    span, is_red, is_green = high - low, high == r, high == g
+    sector = (4 - 2 * is_green.float()) * (high != r)
+    lean = torch.where(is_red, g - b, torch.where(is_green, b - r, r - g))
+    gap = (span - lean.abs()) / span.clamp(min=1)
+    sixths = torch.where(lean >= 0, sector + 1 - gap, sector - 1 + gap)
+    hue = (((sixths / constants.six + (sixths < 0)) * 255).floor_() + samples.rest) % 256
+    chroma = high * (span / high.clamp(min=1) * 255).floor_()
+    fall = (170 - ((2 * hue + 85 * constants.starts) % 510 - 170).abs()).clamp_(0, 85)
+    torch.sub(high, fall.mul_(chroma).mul_(1 / (85 * 255)).add_(0.5).floor_(), out=pixels)
+
+
+def _turn_hue(samples: _Samples) -> None:
     pixels = samples.pixels
     (r, g, b), (low, high) = pixels.split(1, dim=1), pixels.aminmax(dim=1, keepdim=True)
     span = high - low
