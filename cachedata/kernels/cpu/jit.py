@@ -11,7 +11,9 @@ from numba import float32, int32, njit, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, overload
 
+from ...runtime.log import ignoring_errors
 from ...runtime.platform import forks
+from .disk_cache import LoopCache
 
 Array = np.ndarray
 
@@ -40,11 +42,10 @@ _CHECKSUM = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for 
 def entry_point(loop: Callable[..., None]) -> Callable[..., None]:
     # Numba's disk cache notices changes to a loop's own file alone, so the shared ones' checksum names it.
     loop.__qualname__ += f"_{_CHECKSUM:08x}"
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return njit(cache=True, **options)(loop)
-    except RuntimeError:  # No cache folder is writable.
-        return njit(**options)(loop)
+    dispatcher = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(loop)
+    with ignoring_errors("looking for a writable folder for compiled loops"):
+        dispatcher._cache = LoopCache(loop)
+    return dispatcher
 
 
 def _constant(of_type: Callable[[Any], Any]) -> Callable[[Array], Any]:
