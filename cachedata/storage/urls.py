@@ -1,7 +1,9 @@
 """Objects at a URL, through fsspec. Transient errors are retried, and no message shows a credential."""
 
+import errno
 import os
 import re
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +27,10 @@ _URL = re.compile(r"(\w+::)*[a-zA-Z][\w+.-]*://")
 _LOGIN = re.compile(r"(?<=://)([^/]*|[^/:@]*:(?!\d+/).*)@")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _LASTING = (*_ABSENT, PermissionError, FileExistsError, NotImplementedError, ValueError, TypeError)
+#: In the names of the clients' exceptions, and in the stores' error codes.
+_ABOUT_CREDENTIALS = re.compile(r"Credential|Token|Auth|Login|SSO|MFA|Profile")
+_ABOUT_NETWORK = re.compile(r"Connect|Timeout")
+_NO_ROUTE = errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH
 _TIME_KEYS = ("LastModified", "mtime", "last_modified", "updated", "created")
 #: By process, since an async file system is useless after a fork. A child keeps its parent's alive all the
 #: same: their finalizers would close connections that the parent still uses.
@@ -32,7 +38,11 @@ _systems: dict[tuple[int, str], tuple[Any, str]] = {}
 
 
 class Unreachable(CacheError):
-    """An error that might have been transient, and outlasted the retries."""
+    """The network or the store was down through all the retries. Only then may a local copy stand in."""
+
+
+class Denied(CacheError):
+    """The store does not allow it. S3 says that of a missing object too, to those who may not list."""
 
 
 class Absent(CacheError):
@@ -99,9 +109,15 @@ class Url:
         return self._tried("read", lambda system, path: system.cat_file(path, start=start, end=end))
 
     def read_if_there(self) -> bytes | None:
-        with suppress(Absent):
+        try:
             return self.read()
-        return None
+        except Absent:
+            return None
+        except Denied as denied:
+            with suppress(Denied):
+                if self.name not in replace(self, _below=self._below.rpartition("/")[0]).children():
+                    return None
+            raise denied
 
     def write(self, data: bytes) -> None:
         self._tried("written", lambda system, path: _put(system, path, data))
@@ -150,7 +166,11 @@ class Url:
             return {name[len(path) + 1 :]: Listed(info["size"], _time_in(info)) for name, info in found}
 
         with suppress(Absent):
-            return self._tried("listed", find)
+            try:
+                return self._tried("listed", find)
+            except Denied:  # Finding nothing, a client asks for an object of the folder's name.
+                if self.children():
+                    raise
         return {}
 
     def _tried(self, verb: str, action: Callable[[Any, str], T]) -> T:
@@ -162,14 +182,17 @@ class Url:
             except CacheError:
                 raise
             except Exception as error:
-                lasting = isinstance(error, _LASTING) or "Credentials" in type(error).__name__
-                kind = Absent if isinstance(error, _ABSENT) else CacheError if lasting else Unreachable
+                kind, lasting = _classified(error)
                 cause = self._scrubbed(f"{type(error).__name__}: {error}")
             if lasting or pause is None or (attempt > 1 and time.monotonic() - start > _PATIENCE):
                 break
             time.sleep(pause)
         # Out here it has no context, whose text might hold a credential.
-        fix = "the URL, the credentials and their rights" if lasting else "the network and the store"
+        fix = "the network and the store"
+        if kind is not Unreachable:
+            fix = "the URL, the credentials and their rights"
+        if kind is Denied and self._base.startswith("s3"):
+            fix += " (even reading takes s3:ListBucket, beside s3:GetObject)"
         tries = f" in {attempt} attempts" if attempt > 1 else ""
         raise kind(f"{self} could not be {verb}{tries}: {cause}\nCheck {fix}, and run again.")
 
@@ -203,6 +226,46 @@ def at_once(action: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         yield from pool.map(action, items)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _classified(error: Exception) -> tuple[type[CacheError], bool]:
+    """Return what to raise for a client's error, and whether another attempt would be in vain."""
+    if isinstance(error, _ABSENT):
+        return Absent, True
+    if isinstance(error, PermissionError):
+        return Denied, True
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__) is not None and cause not in chain:
+        chain.append(cause)
+    names = " ".join(name for link in chain for name in _names_of(link))
+    status = next(filter(None, map(_status_of, chain)), 0)
+    if isinstance(error, _LASTING) or status in (401, 403) or _ABOUT_CREDENTIALS.search(names):
+        return CacheError, True
+    if status:
+        is_down = status >= 500 or status in (408, 429)
+    else:
+        is_down = bool(_ABOUT_NETWORK.search(names)) or any(
+            isinstance(link, socket.gaierror) or getattr(link, "errno", None) in _NO_ROUTE for link in chain
+        )
+    return Unreachable if is_down else CacheError, False
+
+
+def _names_of(error: BaseException) -> list[str]:
+    """Return the names of an error's classes, and botocore's code for it."""
+    response = getattr(error, "response", None)
+    code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+    return [*(cls.__name__ for cls in type(error).__mro__), str(code)]
+
+
+def _status_of(error: BaseException) -> int | None:
+    """Return the HTTP status of an error of botocore, requests, aiohttp, Azure or gcsfs."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    values = (
+        getattr(one, name, None) for one in (response, error) for name in ("status_code", "status", "code")
+    )
+    return next((value for value in values if isinstance(value, int)), None)
 
 
 def _put(system: Any, path: str, data: bytes, **mode: str) -> None:

@@ -18,6 +18,7 @@ from torchvision.datasets import ImageFolder
 from cachedata import CachedDataset, CacheError
 from cachedata.builder.executors import dispatch
 from cachedata.storage import remote as roots
+from cachedata.storage import urls
 from tests.builder.test_executors import UNPROBED, Elsewhere, processes
 from tests.support import remote
 from tests.support.common import Listed, assert_same_samples, augmentation, cache, loader, pictures
@@ -102,6 +103,29 @@ def test_passing_errors_are_retried_and_lasting_ones_name_the_object(server, url
     assert [entry.path[-9:] for entry in pixels_read(server.take_log())] == ["c.2.0.0.0"]
     with pytest.raises(CacheError, match=r"s3://absent/root/\S+ could not be written.*bucket"):
         cache(dataset, path="s3://absent/root")
+
+
+def test_a_bad_token_is_not_answered_with_the_local_copy(server, url, tmp_path):
+    dataset = logged(tmp_path)
+    cache(dataset, path=url)
+    server.fail(["*", "", 400, 99])
+    for attempt in (lambda: CachedDataset.open(url), lambda: cache(dataset, path=url)):
+        with pytest.raises(CacheError, match="Check the URL, the credentials"):
+            attempt()
+
+
+def test_a_store_that_denies_what_is_missing(server, url, machine, tmp_path):
+    dataset = logged(tmp_path)
+    server.fail(["GET", "", "hide", 9999], ["HEAD", "", "hide", 9999])
+    assert urls.Url.of(url).objects() == {}
+    cache(dataset, path=url)
+    machine("second")
+    assert_same_samples(CachedDataset.open(url, augmentation()), dataset)
+    assert 404 not in {entry.status for entry in server.take_log()}
+    for denied in ("manifest.json", ""):
+        server.fail(["GET", denied, 403, 99])
+        with pytest.raises(CacheError, match="s3:ListBucket"):
+            CachedDataset.open(url)
 
 
 def test_a_late_task_changes_no_published_object(server, url, machine, tmp_path):

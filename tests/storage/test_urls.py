@@ -1,10 +1,12 @@
 """Caches at URLs that need no S3 server: file://, http:// and memory://."""
 
+import errno
 import functools
 import http.server
 import os
 import random
 import shutil
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -219,3 +221,43 @@ def test_a_store_that_only_this_process_sees(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         cache(dataset, path=f"memory://{tmp_path.name}", executor=pool, num_workers=2)
     assert_same_samples(CachedDataset.open(f"memory://{tmp_path.name}", augmentation()), dataset)
+
+
+def client_errors():
+    """Each with whether it shows that the store cannot be reached."""
+    from aiohttp import ClientResponseError, ServerDisconnectedError
+    from botocore import exceptions as boto
+    from s3fs.errors import translate_boto_error
+
+    def s3(code, status):
+        answer = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+        return translate_boto_error(boto.ClientError(answer, "GetObject"))
+
+    def web(status):
+        return ClientResponseError(mock.Mock(), (), status=status)
+
+    refusals = [
+        boto.CredentialRetrievalError(provider="process", error_msg="failed"),
+        boto.UnauthorizedSSOTokenError(),
+        boto.ProfileNotFound(profile="absent"),
+        boto.ConfigParseError(path="config"),
+        *(s3(code, 400) for code in ("InvalidToken", "TokenRefreshRequired", "NeverHeardOf")),
+        *(s3("AccessDenied", 403), web(401), web(403), RuntimeError("of an unknown client")),
+    ]
+    outages = [
+        boto.EndpointConnectionError(endpoint_url="store"),
+        boto.ReadTimeoutError(endpoint_url="store"),
+        *(s3("SlowDown", 503), web(502), web(429), ServerDisconnectedError(), ConnectionRefusedError()),
+        *(socket.gaierror(-2, "unknown name"), OSError(errno.ENETUNREACH, "no network"), TimeoutError()),
+    ]
+    return [(error, error in outages) for error in refusals + outages]
+
+
+def test_a_local_copy_stands_in_only_for_a_store_that_is_down(plain, monkeypatch, capsys):
+    cache(range(3), path=plain[0])
+    for error, is_down in client_errors():
+        monkeypatch.setattr(urls.Url, "_system", mock.Mock(side_effect=error))
+        for attempt in (lambda: CachedDataset.open(plain[0]), lambda: cache(range(3), path=plain[0])):
+            with nullcontext() if is_down else pytest.raises(CacheError, match="the credentials"):
+                assert list(attempt()) == [0, 1, 2]
+            assert ("cannot be reached" in capsys.readouterr().err) == is_down, repr(error)

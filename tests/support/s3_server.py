@@ -14,7 +14,7 @@ from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
 FOLDER = Path(sys.argv[1])
-CODES = {403: "AccessDenied", 500: "InternalError"}
+CODES = {400: "InvalidToken", 403: "AccessDenied", 500: "InternalError"}
 s3, lock = create_backend_app("s3"), threading.Lock()
 
 
@@ -32,12 +32,14 @@ def app(environ, start_response):
     request = Request(environ)
     with lock:  # So that a conditional write is one step, as it is on S3.
         fault = fault_for(request)
+        if fault not in CODES:
+            response = Response.from_app(s3, environ, buffered=True)
+        if fault == "hide" and response.status_code == 404:  # As S3 does, unless one may list the bucket.
+            fault = 403
         if fault in CODES:
             request.get_data()
             body = f"<Error><Code>{CODES[fault]}</Code><Message>{CODES[fault]}</Message></Error>"
             response = Response(body, fault)
-        else:
-            response = Response.from_app(s3, environ, buffered=True)
         if fault == "garble":
             response.set_data(bytes(byte ^ 1 for byte in response.get_data()))
         with (FOLDER / "log").open("a") as log:
