@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 from .platform import limits
 
@@ -19,7 +20,12 @@ _LOCAL_RANKS = (
 
 def cores() -> int:
     """Return this rank's share of the cores."""
-    return max(1, limits.all_cores() // local_ranks())
+    own = shared = limits.all_cores()
+    if (ranks := local_ranks()) > 1:
+        # A launcher that binds each rank to some of its cores has done the dividing.
+        with suppress(OSError):
+            shared = max(own, limits.all_cores(os.getppid()))
+    return max(1, min(own, shared // ranks))
 
 
 def local_ranks() -> int:

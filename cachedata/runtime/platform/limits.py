@@ -11,9 +11,9 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_LIST = Path("/proc/self/cgroup")
 
 
-def all_cores() -> int:
-    """Return the number of cores that affinity and cgroup quotas allow."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def all_cores(pid: int = 0) -> int:
+    """Return the number of cores that cgroup quotas and the affinity of `pid`, or of this process, allow."""
+    count = len(os.sched_getaffinity(pid)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or (
             _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
@@ -27,10 +27,11 @@ def free_memory() -> int:
     """Return the bytes that can still be taken without swapping or reaching a cgroup limit."""
     free = psutil.virtual_memory().available
     for group in _cgroups("memory"):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        if limit:
+        # Beyond memory.high nothing is killed, but the kernel slows the group to a crawl.
+        names = "memory.max", "memory.high", "memory.limit_in_bytes"
+        if limits := [limit for name in names for limit in _numbers(group / name)]:
             used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes") or [0]
-            free = min(free, limit[0] - max(0, used[0] - _page_cache(group)))
+            free = min(free, min(limits) - max(0, used[0] - _page_cache(group)))
     return max(0, free)
 
 
