@@ -1,6 +1,7 @@
 """executor=, with the standard library's pools and with ones that misbehave."""
 
 import copy
+import io
 import multiprocessing
 import os
 import pickle
@@ -9,11 +10,13 @@ import signal
 import threading
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 import torch
+from PIL import Image, PngImagePlugin
 from torchvision.datasets import ImageFolder
 
 from cachedata import CacheError, CacheWarning
@@ -300,3 +303,36 @@ def test_what_an_executor_cannot_do(tmp_path):
                 cache(range(3), **options)
     with pytest.raises(CacheError, match="takes no more tasks"):
         cache(range(3), path=tmp_path, executor=pool)
+
+
+def strict_pil():
+    Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = 1, 1
+    torch.set_default_dtype(torch.float64)
+
+
+def read_png(self, index):
+    return torch.ones(1) * Image.open(io.BytesIO(self.items[index])).getpixel((0, 0))
+
+
+def test_workers_get_the_drivers_settings(tmp_path):
+    text, files = PngImagePlugin.PngInfo(), [io.BytesIO() for _ in range(24)]
+    text.add_text("comment", "long" * 9, zip=True)
+    for shade, file in enumerate(files):
+        Image.new("L", (4, 4), shade).save(file, "PNG", pnginfo=text)
+    dataset = Custom(read_png, [file.getvalue() for file in files])
+    with processes(1, initializer=strict_pil) as pool:
+        assert_same_samples(cache(dataset, path=tmp_path, executor=pool), dataset)
+
+
+def test_the_attempts_that_dask_made_itself_count(tmp_path):
+    from distributed import KilledWorker
+
+    class Deadly(Inline):
+        def submit(self, function, *arguments):
+            self.tasks.append(arguments)
+            (future := Future()).set_exception(KilledWorker("task", SimpleNamespace(address="worker"), 3))
+            return future
+
+    with pytest.raises(CacheError, match="sample 0 failed 4 times: KilledWorker"):
+        cache(range(24), path=tmp_path, executor=(executor := Deadly()))
+    assert [number for _, number, *_ in executor.tasks].count(0) == 1

@@ -11,8 +11,6 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future
 from dataclasses import replace
 from typing import Any
 
-from PIL import ImageFile
-
 from ...errors import CacheError
 from ...runtime import pickling
 from ...runtime.log import ignoring_errors, logger
@@ -27,7 +25,7 @@ from ..probing import on_one_thread
 from ..record_reader import RecordReader
 from ..shards import Job, files_of_shard
 from .isolation import Crashed, dismiss, isolated, unpacked
-from .shard_task import SAME_EVERYWHERE, DestinationJob, ShardTask, load, local_jobs, write_shard
+from .shard_task import SAME_EVERYWHERE, DestinationJob, Settings, ShardTask, load, local_jobs, write_shard
 
 _ATTEMPTS = 3
 #: A larger ShardTask goes only to workers that turn out to lack it.
@@ -120,7 +118,7 @@ class Dispatch:
             job=self._job,
             destination=self._destination,
             directory=os.getcwd(),
-            truncated_images=ImageFile.LOAD_TRUNCATED_IMAGES,
+            settings=Settings.current(),
             hints=planner.hints(planner.probes),
             cuts=fingerprint.cuts(plan),
             parts=self._parts_on_arrival(dataset, fingerprint.parts(plan, planner.wary)),
@@ -189,11 +187,12 @@ class Dispatch:
 
     def _again(self, number: int, error: Exception) -> Any:
         logger.debug("Shard %d failed", number, exc_info=error)
-        self._failures[number] += 1
-        if self._failures[number] == _ATTEMPTS:
+        # Dask raises KilledWorker only once it has tried the task on several workers itself.
+        self._failures[number] += 1 + getattr(error, "allowed_failures", 0)
+        if self._failures[number] >= _ATTEMPTS:
             first = number * self._job["shard_size"]
             raise CacheError(
-                f"The shard that starts at sample {first} failed {_ATTEMPTS} times: "
+                f"The shard that starts at sample {first} failed {self._failures[number]} times: "
                 f"{type(error).__name__}: {error}\n"
                 f"Check the workers, and that they have cachedata. {_RESUMES}"
             ) from error

@@ -7,10 +7,11 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import ImageFile
+import torch
 
 from ... import __version__
 from ...errors import CacheError
@@ -31,6 +32,38 @@ SAME_EVERYWHERE = "Give every worker the same files, code and library versions a
 local_jobs: dict[tuple[int, str], Callable[[int], Any]] = {}
 #: The latest ShardTask that this worker was sent.
 _latest: dict[str, bytes] = {}
+#: By module: the variables through which a program tells PIL what to accept, and how to decode it.
+_PIL_SETTINGS = {
+    "PIL.Image": ("MAX_IMAGE_PIXELS",),
+    "PIL.ImageFile": ("LOAD_TRUNCATED_IMAGES",),
+    "PIL.BmpImagePlugin": ("USE_RAW_ALPHA",),
+    "PIL.GifImagePlugin": ("LOADING_STRATEGY",),
+    "PIL.PngImagePlugin": ("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"),
+    "PIL.TiffImagePlugin": ("READ_LIBTIFF",),
+}
+
+
+class Settings(NamedTuple):
+    """What a program sets for its whole process, and a worker that was not forked from it would lack."""
+
+    #: By module and name.
+    pil: dict[tuple[str, str], Any]
+    default_dtype: torch.dtype
+
+    @classmethod
+    def current(cls) -> "Settings":
+        pil = {
+            (module, name): getattr(sys.modules[module], name)
+            for module, names in _PIL_SETTINGS.items()
+            for name in names
+            if hasattr(sys.modules.get(module), name)
+        }
+        return cls(pil, torch.get_default_dtype())
+
+    def apply(self) -> None:
+        for (module, name), value in self.pil.items():
+            setattr(import_module(module), name, value)
+        torch.set_default_dtype(self.default_dtype)
 
 
 class DestinationJob:
@@ -61,7 +94,7 @@ class ShardTask(NamedTuple):
     job: Job
     destination: ShardDestination
     directory: str
-    truncated_images: bool
+    settings: Settings
     hints: dict[str, Any]
     cuts: dict[str, str]
     parts: dict[str, str]
@@ -76,7 +109,7 @@ class ShardTask(NamedTuple):
         sys.path[:] = map(os.path.abspath, sys.path)
         with suppress(OSError):  # For relative paths. If it is needed, the checks below say so.
             os.chdir(self.directory)
-        ImageFile.LOAD_TRUNCATED_IMAGES = self.truncated_images
+        self.settings.apply()
         if change := first_change(self.job["sources"]):
             raise _differs(f"there, {change}")
         planner = Planner(load(self.dataset), self.options.short_side)
