@@ -15,8 +15,10 @@ from ..records.layout import ALIGN, RecordBatch
 from ..runtime.platform import limits
 from ..runtime.sizes import LARGEST
 from .backends import BACKENDS, load_class
-from .backends.protocol import CHECKSUM, ENTRY_BYTES, LENGTH, SCHEMA, START, Reader
+from .backends.protocol import CHECKSUM, ENTRY_BYTES, LENGTH, SCHEMA, START, CorruptPiece, Fetched, Reader
+from .checksums import checksums_of
 from .files import MANIFEST
+from .local import LocalRoot
 from .manifest import Manifest
 from .read_ahead import ReadAhead
 from .stored_schemas import StoredSchemas
@@ -54,6 +56,9 @@ class DiskStore:
             raise Damaged("its index does not fit its files", folder)
         self._extents: dict[int, Extents] = {}
         self._read_ahead = ReadAhead()
+        #: The samples that have matched their checksums, in this process or in its forked relatives.
+        self._verified = np.frombuffer(mmap.mmap(-1, len(self.origins) + 1), bool)[:-1]
+        self._is_marked = False
 
     @property
     def buffer(self) -> np.ndarray | None:
@@ -63,18 +68,44 @@ class DiskStore:
         return self._schema_ids[indices]
 
     def rows(self, indices: np.ndarray) -> RecordBatch:
+        """Return the records. Raises Damaged, and then has the next wrapping rebuild the cache."""
         if self._read_ahead.is_wanted():
             self._read_ahead.expect(indices, self.request)
         lengths = self._lengths[indices]
-        data, starts, apart = self._reader.fetch(self.origins[indices], self._starts[indices], lengths)
+        data, starts, apart = fetched = self._fetch(indices, lengths)
         schema_id = int(self._schema_ids[indices[0]])
         try:
             rows = self.extents(schema_id).checked(data, starts, lengths, apart)
         except BadRow as bad:
             cause = f"the sizes and offsets of sample {indices[bad.row]} do not fit its record"
-            raise Damaged(cause, self.folder) from None
+            raise self._damaged(cause) from None
+        if not (verified := self._verified.take(indices)).all():
+            new = np.flatnonzero(~verified)
+            wrong = checksums_of(fetched, lengths, new) != self.checksums[indices[new]]
+            if wrong.any():
+                raise self._damaged(f"sample {indices[new[wrong.argmax()]]} does not match its checksum")
+            self._verified[indices[new]] = True
         rows.schema = self.schemas[schema_id]
         return rows
+
+    def _fetch(self, indices: np.ndarray, lengths: np.ndarray) -> Fetched:
+        try:
+            return self._reader.fetch(self.origins[indices], self._starts[indices], lengths)
+        except CorruptPiece as corrupt:
+            raise self._damaged(f"sample {indices[corrupt.row]} cannot be decompressed ({corrupt})") from None
+
+    def _damaged(self, cause: str) -> Damaged:
+        if not self._is_marked and self._owns_folder():
+            self._is_marked = True
+            LocalRoot.mark_stale(self.folder, f"it is damaged: {cause}")
+        return Damaged(cause, self.folder)
+
+    def _owns_folder(self) -> bool:
+        """Return whether the folder still has this build. Another process may have rebuilt it."""
+        try:
+            return Manifest.read(self.folder).id == self.manifest.id
+        except CacheError:
+            return False
 
     def request(self, indices: np.ndarray) -> None:
         """Have the system start to read these samples, without waiting."""

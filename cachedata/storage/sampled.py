@@ -43,6 +43,9 @@ class SampledStore(DiskStore):
             self._filled.add(position)
         return super().rows(indices)
 
+    def _owns_folder(self) -> bool:
+        return True  # It is a temporary one, without a manifest.
+
     def _spans(self, position: int) -> Iterator[tuple[str, int, int, int | None, int]]:
         """Yield each file with a part of the sample: its start and length, the piece size and the total."""
         layout, rows = self.manifest.layout, self.manifest.shard_size

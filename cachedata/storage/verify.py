@@ -1,6 +1,5 @@
 """Reads a whole cache, and compares it with its checksums."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -33,21 +32,17 @@ def damaged_samples(folder: Path, manifest: Manifest, advance: Callable[[int], o
         positions = np.arange(first, min(first + step, manifest.length))
         schema_ids = store.schema_ids(positions)
         for schema_id in np.unique(schema_ids).tolist():
-            damaged += _damaged(store, schema_id, positions[schema_ids == schema_id])
+            damaged += _damaged(store, positions[schema_ids == schema_id])
         advance(len(positions))
     return sorted(damaged)
 
 
-def _damaged(store: DiskStore, schema_id: int, positions: np.ndarray) -> Iterator[int]:
-    extents = store.extents(schema_id)
+def _damaged(store: DiskStore, positions: np.ndarray) -> Iterator[int]:
     try:
-        rows = store.rows(positions)
+        store.rows(positions)
     except Damaged:
         if len(positions) == 1:
             yield int(positions[0])
         else:
             for half in np.array_split(positions, 2):
-                yield from _damaged(store, schema_id, half)
-        return
-    checksums = [zlib.crc32(record.data) for record in extents.records(rows)]
-    yield from positions[checksums != store.checksums[positions]].tolist()
+                yield from _damaged(store, half)

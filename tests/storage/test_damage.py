@@ -243,6 +243,7 @@ def test_fuzzed_manifests(tmp_path, kind, capsys):
                     container = container[parent]
                 container.__delitem__(key) if value is ... else container.__setitem__(key, value)
         write_manifest(folder, content)
+        (folder / "stale.txt").unlink(missing_ok=True)
         with suppress(CacheError):
             use(folder)
         assert main(["ls", str(tmp_path)]) == 0
@@ -265,7 +266,9 @@ def test_a_fuzzed_index_with_a_fitting_checksum(tmp_path, kind):
         changed[offset : offset + 1] += by
         overwrite(folder / name, at, changed.tobytes())
         write_manifest(folder, manifest | {"layout": manifest["layout"] | {"checksum": zlib.crc32(changed)}})
-        with pytest.raises(CacheError, match="damaged") if offset % 4 != 3 else nullcontext():
+        (folder / "stale.txt").unlink(missing_ok=True)
+        unchanged = offset % 4 == 3 and by % 2**32 == 0  # A checksum has 32 bits.
+        with nullcontext() if unchanged else pytest.raises(CacheError, match="damaged"):
             use(folder)
 
     check()

@@ -49,7 +49,7 @@ class LmdbWriter:
             with self._environment(0) as environment:
                 pages = environment.info()["last_pgno"] + 1
                 # Looking anything up in a file that is too short gives SIGBUS.
-                if self._file.stat().st_size < pages * mmap.PAGESIZE:
+                if self._file.stat().st_size < pages * environment.stat()["psize"]:
                     return False
             return self._anchor() > 0
         except OSError:

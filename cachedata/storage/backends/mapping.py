@@ -1,5 +1,6 @@
 """Maps many files side by side, so that the kernels see one flat buffer."""
 
+import errno
 import mmap
 import os
 from collections.abc import Iterable
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...errors import Damaged
+from ...errors import CacheError, Damaged
 from ...runtime.platform import memory
 from ..manifest import Manifest, unreadable
 
@@ -40,12 +41,17 @@ class MappedFiles:
             raise unreadable(folder, error) from error
 
     def check(self, numbers: Iterable[int]) -> None:
-        """Raise Damaged if a file was cut short since it was mapped: reading it would give SIGBUS."""
+        """Raise CacheError if a file was cut short or lost since it was mapped: reading it gives SIGBUS."""
         for number in numbers:
             try:
                 status = os.stat(self._paths[number])
-            except OSError:  # A file that was moved or removed stays whole for those who have mapped it.
-                continue
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # A removed file stays whole for those who have mapped it.
+                    continue
+                raise CacheError(
+                    f"The cache {self._folder} was removed or rebuilt by another machine while in use. "
+                    "Wrap or open it again."
+                ) from error
             if status.st_size < self.sizes[number] and status.st_ino == self._inodes[number]:
                 raise self._cut_short(number)
 

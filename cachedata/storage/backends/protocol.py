@@ -55,6 +55,14 @@ class Fetched(NamedTuple):
     apart: Mapping[int, ExternalPayload]
 
 
+class CorruptPiece(Exception):
+    """A compressed piece cannot be read. `row` is that of a sample in it, among those being fetched."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
 class Reader(Protocol):
     """A reader, made from the folder and the manifest. That raises Damaged if they do not fit together."""
 
@@ -68,7 +76,8 @@ class Reader(Protocol):
     def ends(self, origins: np.ndarray) -> np.ndarray | int:
         """Return the furthest that the records of these samples of the source may reach."""
 
-    def fetch(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Fetched: ...
+    def fetch(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Fetched:
+        """Return where the records are. Raises CorruptPiece, or Damaged if a file is no longer whole."""
 
     def request(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
         """Start to read what `fetch` would lead to, in whole blocks of `grain` bytes, without waiting."""

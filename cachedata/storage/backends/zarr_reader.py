@@ -11,7 +11,7 @@ from ...records.layout import ALIGN
 from ...runtime.sizes import LARGEST
 from ..manifest import Manifest, conforms
 from .mapping import MappedFiles
-from .protocol import Fetched
+from .protocol import CorruptPiece, Fetched
 from .zarr_fields import ZARR_DTYPES, Field
 from .zarr_writer import INDEX_FILE, field_file, records_file, zstd
 
@@ -99,22 +99,25 @@ class ZarrReader:
         offsets, at = spans.cumsum() - spans, int(spans.sum())
         self._require(piece % ALIGN == 0)
         data = np.empty(at + sum(steps) * len(rows) + ALIGN, np.uint8)
-        for shard, offset, low, high in np.stack([shards, offsets, first, end], 1).tolist():
+        for position, (shard, offset, low, high) in enumerate(
+            np.stack([shards, offsets, first, end], 1).tolist()
+        ):
             count = -(-int(self._totals[shard]) // piece)
             pieces = data[offset : offset + (high - low) * piece].reshape(-1, piece)
             for number, out in enumerate(pieces, low):
-                self._unpack(shard, number, count, out)
+                self._unpack(shard, number, count, out, position)
         apart = {}
         fields = zip(self._fields, self._row_bytes, steps, strict=True)
         for array, (field, size, step) in enumerate(fields, 1):
             apart[field.word] = ExternalPayload(at + step * np.arange(len(rows)), size)
-            for shard, row in zip(shards.tolist(), rows.tolist(), strict=True):
-                self._unpack(array * self._shards + shard, row, self._shard_size, data[at : at + size])
+            for position, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
+                out = data[at : at + size]
+                self._unpack(array * self._shards + shard, row, self._shard_size, out, position)
                 at += step
         return Fetched(data, offsets + starts % piece, apart)
 
-    def _unpack(self, file: int, number: int, count: int, out: np.ndarray) -> None:
-        """Decompress piece `number` of the `count` in a file."""
+    def _unpack(self, file: int, number: int, count: int, out: np.ndarray, position: int) -> None:
+        """Decompress piece `number` of the `count` in a file, for the sample at `position`."""
         content = self._file(file)
         entry = len(content) - 16 * (count - number)
         try:
@@ -125,8 +128,7 @@ class ZarrReader:
                 raise ValueError("its table points outside it")
             self._codec.decode(content[start : start + size], out)
         except (ValueError, RuntimeError) as error:
-            cause = f"a chunk of shard {file % self._shards} is corrupt ({error})"
-            raise Damaged(cause, self._folder) from None
+            raise CorruptPiece(position, str(error)) from None
 
     def _file(self, number: int) -> np.ndarray:
         base = self._files.bases[number]
