@@ -14,6 +14,7 @@ from .. import __version__
 from ..runtime.hashing import hash_of
 from ..storage import files
 from ..storage.backends.protocol import SCHEMA, Writer
+from ..storage.labels import NAMES, pack_labels
 from ..storage.manifest import Manifest
 from ..storage.root import MARKER_TEXT
 from ..storage.schema_table import SchemaTable
@@ -63,6 +64,9 @@ def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tu
         layout=json.loads(json.dumps({**layout, "checksum": zlib.crc32(index.reshape(-1).data)})),
         files={**listing, files.SOURCES: (file.size, file.checksum), **written},
     )
+    if count == len(dataset):  # A partial cache is never opened on its own.
+        names = [name for name in NAMES if name != "classes" or manifest.classes is None]
+        manifest.labels = pack_labels(own, names, [entry.index for entry in skipped])
     # Sorted, so that it does not matter how the shards divided the files.
     return manifest, hashlib.sha256(np.unique(np.concatenate(hashes)).tobytes()).hexdigest()
 

@@ -9,11 +9,12 @@ from typing import Any
 from ..batching.pipeline import Pipeline
 from ..builder.build import planning
 from ..builder.probing import probe
-from ..errors import CacheError
+from ..errors import CacheError, Damaged
 from ..runtime import rng
 from ..storage.disk import DiskStore
 from ..storage.fetching import copies_from, fetch, say_offline
 from ..storage.files import STALE
+from ..storage.labels import NAMES, unpack_label
 from ..storage.local import stale_reason
 from ..storage.locations import root_at
 from ..storage.manifest import Manifest
@@ -41,7 +42,13 @@ class Stored:
         raise TypeError(f"A cache that is opened without its source takes whole numbers, not {index!r}.")
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"A cache that is opened without its source has no attribute {name!r}.")
+        if name not in NAMES or name not in self._manifest.labels:
+            raise AttributeError(f"A cache that is opened without its source has no attribute {name!r}.")
+        try:
+            setattr(self, name, value := unpack_label(self._manifest.labels[name]))
+        except ValueError as error:
+            raise Damaged(f"the manifest's {name} cannot be read ({error})", self._folder) from None
+        return value
 
     def _cachedata_identity(self) -> str:
         return self._manifest.id

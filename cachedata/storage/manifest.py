@@ -5,7 +5,7 @@ import os
 import stat
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,8 @@ class Manifest:
     files: dict[str, Any]
     short_side: int | None = None
     partial: dict[str, Any] | None = None
+    #: Optional in every format, and checked only when it is used.
+    labels: dict[str, Any] = field(default_factory=dict)
 
     @property
     def total(self) -> int:
@@ -75,6 +77,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = {"format": NEWEST_FORMAT, **vars(self)}
+        if not self.labels:
+            del content["labels"]
         if all(content[name] is None for name in _LATER_SHAPES):
             content = {name: value for name, value in content.items() if name not in _LATER_SHAPES}
             content["format"] = FORMAT
@@ -118,6 +122,8 @@ class Manifest:
             if name not in content or not conforms(content[name], shape):
                 raise Damaged(f"{name!r} in {MANIFEST} is malformed or over its limit", folder)
         manifest = cls(**{name: content[name] for name in shapes})
+        if type(content.get("labels")) is dict:
+            manifest.labels = content["labels"]
         if problem := manifest._inconsistency():
             raise Damaged(f"{MANIFEST} {problem}", folder)
         return manifest

@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -137,3 +138,36 @@ def test_every_released_format_opens(name, monkeypatch):
     assert (opened.classes, opened.explain().not_stored) == (["even", "odd"], ["RandomHorizontalFlip"])
     assert main(["verify", str(FIXTURES / name)]) == 0
     assert snapshot(FIXTURES / name) == before
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        {"targets": [2, 0, 1], "class_to_idx": {"b": 0, "ä": 1}, "classes": [3, 8]},
+        {"targets": torch.tensor([1.5, 0, 1]), "class_to_idx": {7: 0}, "classes": np.arange(2, dtype="u1")},
+        {"targets": [[0, 1], [1, 1], [0, 0]], "classes": np.array(["x", "yz"])},
+        {"targets": ("a", "bc", "")},
+    ],
+)
+def test_an_opened_cache_has_the_labels(tmp_path, labels):
+    dataset = Listed([1, 2, 3])
+    vars(dataset).update(labels)
+    lasting(dataset, tmp_path)
+    opened = CachedDataset.open(tmp_path)
+    names = "targets", "class_to_idx", "classes"
+    assert_same({name: getattr(opened, name) for name in names if hasattr(opened, name)}, labels)
+
+
+@pytest.mark.parametrize("targets", [[1, 2], [1, "a", 2], [[1], [2, 3], []], [{}, {}, {}], [1, None, 2]])
+def test_targets_that_would_come_back_changed_are_left_out(tmp_path, targets):
+    dataset = Listed([1, 2, 3])
+    dataset.targets = targets
+    lasting(dataset, tmp_path)
+    assert not hasattr(CachedDataset.open(tmp_path), "targets")
+
+
+def test_the_targets_of_skipped_samples_are_left_out(tmp_path):
+    dataset = Listed(["5", "broken", "7"], int)
+    dataset.targets = [50, 60, 70]
+    lasting(dataset, tmp_path, on_error="skip")
+    assert CachedDataset.open(tmp_path).targets == [50, 70]
