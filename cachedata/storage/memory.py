@@ -1,7 +1,11 @@
-"""The memory store: every record in one flat buffer that all processes map."""
+"""The memory store: every record in one flat buffer that all processes map.
 
-import mmap
+A forked process inherits the map. Any other needs the file's descriptor, of which a process has only so many.
+So only the largest stores keep theirs, and the others are copied to a process that is spawned.
+"""
+
 import os
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from multiprocessing import context, reduction
@@ -10,11 +14,16 @@ from typing import Any
 import numpy as np
 
 from ..records.layout import ALIGN, RecordBatch, Schema
+from ..runtime.platform import descriptors, memory
 from ..runtime.platform.files import anonymous_file, lock, unlock, write_at
 from .headers import Headers
 
 #: For each sample, beside its record: where that starts, and which schema it has.
 INDEX_BYTES = 8 + 4
+#: Of the descriptors that a process may have open.
+_SHARE = 1 / 8
+#: The stores that have kept their descriptors, by id.
+_open: "weakref.WeakValueDictionary[int, MemoryStore]" = weakref.WeakValueDictionary()
 
 
 class MemoryWriter:
@@ -49,17 +58,31 @@ class MemoryStore:
     def __init__(self, fd: int, schemas: Sequence[Schema], count: int, index: int) -> None:
         """Take over `fd`. The index of `count` samples starts at byte `index`."""
         self.schemas = schemas
-        self._fd = fd
+        self._fd: int | None = fd
         self._index = index
-        self._data = np.frombuffer(mmap.mmap(fd, 0), np.uint8)
+        self._data = np.frombuffer(memory.reserve(size := os.fstat(fd).st_size), np.uint8)
+        memory.map_file(fd, size, self._data.ctypes.data)
         self._starts = self._data[index : index + 8 * count].view(np.int64)
         self._schema_ids = self._data[index + 8 * count : index + INDEX_BYTES * count].view(np.int32)
         self._headers = Headers(count, len(schemas) == 1)
+        if len(_open) >= _SHARE * descriptors.most_open():
+            others = [store for ref in _open.valuerefs() if (store := ref()) is not None]
+            if smallest := min(others, key=lambda store: store.nbytes, default=None):
+                _open.pop(id(smallest), None)
+                smallest._close()
+        _open[id(self)] = self
 
-    def __del__(self, close: Any = os.close) -> None:
-        close(self._fd)
+    def _close(self, close: Any = os.close) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            close(fd)
+
+    __del__ = _close
 
     def fileno(self) -> int:
+        """Return the descriptor, which lasts at least until the next store is made."""
+        if self._fd is None:
+            self._fd = _file_of(self._data.data)
         return self._fd
 
     @property
@@ -89,7 +112,8 @@ class MemoryStore:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Send the descriptor to a process that is being started. Other pickles hold the bytes."""
-        if context.get_spawning_popen() is not None:
+        popen = context.get_spawning_popen()
+        if popen is not None and self._fd is not None and descriptors.can_pass_another(popen):
             return _inherit, (reduction.DupFd(self._fd), *self.details)
         return _refill, (self._data.tobytes(), *self.details)
 
@@ -99,6 +123,10 @@ def _inherit(descriptor: Any, *details: Any) -> MemoryStore:
 
 
 def _refill(data: bytes, *details: Any) -> MemoryStore:
+    return MemoryStore(_file_of(data), *details)
+
+
+def _file_of(data: bytes | memoryview) -> int:
     with closing(MemoryWriter()) as writer:
         writer.append(data)
-        return MemoryStore(os.dup(writer._file.fileno()), *details)
+        return os.dup(writer._file.fileno())

@@ -14,6 +14,8 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from .descriptors import most_open
+
 #: What launchers give to all ranks of a run, and to no other run at the same time.
 _RUN_VARIABLES = (
     "MASTER_ADDR",
@@ -27,6 +29,8 @@ IS_AVAILABLE = sys.platform == "linux"
 _MOST_FILES = 2
 _ATTEMPTS = 100
 _QUIET_SECONDS = 1.0
+#: A host holds three descriptors. For every so many that a process may have open, one serves at a time.
+_DESCRIPTORS_FOR_A_HOST = 12
 _hosts: "weakref.WeakSet[Host]" = weakref.WeakSet()
 
 
@@ -43,10 +47,17 @@ class Host:
         self._listener, self._pid = listener, os.getpid()
         self._files: list[int] = []
         self._thread: threading.Thread | None = None
+        self._since = time.monotonic()
         _hosts.add(self)
 
     def serve(self, files: list[int]) -> None:
-        """Take over the descriptors, and give them to every client until `close`."""
+        """Take over the descriptors, and give them to every client until `close`.
+
+        Where descriptors are few, the oldest host is closed. A rank that is so far behind builds for itself.
+        """
+        serving = [host for host in _hosts if host._files]
+        if serving and len(serving) >= most_open() // _DESCRIPTORS_FOR_A_HOST:
+            min(serving, key=lambda host: host._since).close()
         self._files = files
         # Those who wait already do not depend on this process living any longer.
         self._answer(wait=False)
