@@ -44,6 +44,8 @@ def plan_batch(schema: Schema, plan: Plan) -> BatchPlan:
 
 def _kernel_inputs(schema: Schema) -> Iterator[Schema]:
     tensor = schema.children[0] if schema.tag == "typed" else schema
+    if tensor.tag == "object":  # The decoder reads it whole.
+        return
     if tensor.tag != "tensor":
         for child in schema.children:
             yield from _kernel_inputs(child)

@@ -6,29 +6,51 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import default_collate
+from torch.utils.data._utils import collate as torch_collate
+from torchvision.tv_tensors import TVTensor
 
 from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Schema
 from .batch_plan import leaf_key
 from .joint_batch import Fields, JointFieldBatch
 
+#: The entries of `default_collate_fn_map` that this module does the work of.
+_TORCHS_OWN: dict[Any, Any] = {
+    torch.Tensor: torch_collate.collate_tensor_fn,
+    np.ndarray: torch_collate.collate_numpy_array_fn,
+    (np.bool_, np.number, np.object_): torch_collate.collate_numpy_scalar_fn,
+    float: torch_collate.collate_float_fn,
+    int: torch_collate.collate_int_fn,
+    str: torch_collate.collate_str_fn,
+    bytes: torch_collate.collate_str_fn,
+}
+_NUMBERS = {"int": int, "float": float, "bool": bool}
 
-def collate(schema: Schema, rows: RecordBatch, fields: Fields, container: type = list) -> Any:
-    """Collate one node. `container` is what `default_collate` would hold its values in, as strings show."""
+
+def collate(
+    schema: Schema, rows: RecordBatch, fields: Fields, container: type = list, joined: bool = False
+) -> Any:
+    """Collate one node. `container` is what `default_collate` would hold its values in, as strings show.
+
+    Rows that were `joined` are collated as `joinable_bytes` foresaw, whatever has been registered since.
+    """
     tag, meta, children, word = schema
+    if not joined and _has_registered_function(schema):
+        return default_collate(container(separate(schema, rows, fields)))
     if tag == "int":
         return torch.from_numpy(rows.words[word].copy())
     if tag in ("float", "bool"):
         words = rows.words[word]
         return torch.from_numpy(words.view(np.float64).copy() if tag == "float" else words.astype(bool))
     if tag == "sequence" and meta is not torch.Size:
-        items = [collate(child, rows, fields, tuple) for child in children]
+        items = [collate(child, rows, fields, tuple, joined) for child in children]
         return meta._make(items) if hasattr(meta, "_make") else items
     if tag == "mapping":
-        return meta[0](zip(meta[1], (collate(child, rows, fields) for child in children), strict=True))
+        items = [collate(child, rows, fields, list, joined) for child in children]
+        return meta[0](zip(meta[1], items, strict=True))
     owner = fields[meta.call] if tag == "hole" else None
     if isinstance(owner, JointFieldBatch) and (part := owner.part_at(meta.path)):
-        return collate(part[0], rows, part[1], container)
+        return collate(part[0], rows, part[1], container, joined)
     batch = None
     if (key := _field_key(schema, fields)) is not None:
         batch = fields[key].stacked()
@@ -61,6 +83,8 @@ def joinable_bytes(schema: Schema, rows: RecordBatch, fields: dict[int, JointFie
     An image counts as the largest that it is on its way. The fields have been lowered.
     """
     tag, meta, children, _ = schema
+    if _has_registered_function(schema):
+        return None
     if tag in ("int", "float", "bool"):
         return 8
     if tag == "mapping" or (tag == "sequence" and meta is not torch.Size):
@@ -70,6 +94,34 @@ def joinable_bytes(schema: Schema, rows: RecordBatch, fields: dict[int, JointFie
         return fields[key].bytes_each()
     shape = _stored_shape(schema, rows) if tag in ("tensor", "array", "scalar") else None
     return None if shape is None else math.prod(shape) * meta[0].itemsize
+
+
+def _has_registered_function(schema: Schema) -> bool:
+    """Return whether `default_collate` may give the node's values to a function that is not torch's own."""
+    functions = torch_collate.default_collate_fn_map
+    if functions == _TORCHS_OWN:
+        return False
+    keys = tuple(
+        key for key in {**_TORCHS_OWN, **functions} if functions.get(key) is not _TORCHS_OWN.get(key)
+    )
+    tag, meta, *_ = schema
+    if tag in _NUMBERS:
+        classes = [_NUMBERS[tag]]
+    elif tag in ("sequence", "mapping"):
+        classes = [meta if tag == "sequence" else meta[0]]
+    elif tag in ("tensor", "array", "scalar", "typed"):
+        own = {"tensor": torch.Tensor, "array": np.ndarray, "typed": meta[0]}.get(tag) or meta[0].type
+        classes = [own, torch.Tensor]
+    elif tag == "hole":  # What the kernels can make of it: a tensor of any of torchvision's types.
+        classes = [torch.Tensor, np.ndarray, *_with_subclasses(TVTensor)]
+    else:
+        return False
+    return any(issubclass(cls, keys) for cls in classes)
+
+
+def _with_subclasses(cls: type) -> list[type]:
+    children: list[type] = cls.__subclasses__()
+    return [cls, *(each for child in children for each in _with_subclasses(child))]
 
 
 def _field_key(schema: Schema, fields: Fields) -> int | None:

@@ -109,7 +109,11 @@ class JointFieldBatch(FieldBatch):
     def _split_stored(self) -> _Members | None:
         rows, objects = self.rows, list(_objects(self.plan.source))
         decoders = [Decoder.of_row(rows, row) for row in range(len(rows))]
-        if not (found := joint_spec_in([decoders[0].read(node) for node in objects])):
+        leaves = [decoders[0].read(node) for node in objects]
+        # A transform looks into some objects too, such as a defaultdict.
+        if not all(tree_flatten(leaf)[1].is_leaf() for leaf in leaves) or not (
+            found := joint_spec_in(leaves)
+        ):
             return None
         nodes = [objects[index] for index in found[1]]
         targets: list[PackedMasks | list[Any]] = []

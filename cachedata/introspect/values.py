@@ -1,18 +1,20 @@
 """Compares values, and undoes in-place edits to them."""
 
+import copyreg
 import operator
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from ..runtime.log import ignoring_errors
 from . import tree
 
 _DEEPEST = 32
@@ -23,23 +25,44 @@ def digest(value: Any, depth: int = 0) -> Any:
     """Return a small summary that is equal for values of equal type and bits, whatever their strides."""
     cls = type(value)
     if isinstance(value, Image.Image):
-        return Image.Image, value.mode, value.size, zlib.crc32(value.tobytes()), value.getpalette()
+        pixels = zlib.crc32(value.tobytes())
+        return Image.Image, value.mode, value.size, pixels, value.mode in ("P", "PA") and value.getpalette()
+    if isinstance(value, torch.Tensor) and "sparse" in str(value.layout):
+        sparse = value.detach().to_sparse_coo().coalesce()
+        return cls, value.layout, value.shape, digest(sparse.indices()), digest(sparse.values())
     if isinstance(value, torch.Tensor):
         plain = value.detach().as_subclass(torch.Tensor).cpu().to_dense().resolve_conj().resolve_neg()
         flat = plain.contiguous().as_strided((plain.numel(),), (1,))
         checksum = zlib.crc32(flat.view(torch.uint8).numpy().data)
-        return cls, value.dtype, value.shape, checksum, str(vars(value))
+        return cls, value.dtype, value.shape, checksum, depth < _DEEPEST and digest(vars(value), depth + 1)
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return value.dtype, value.shape, isinstance(value, np.generic), zlib.crc32(value.tobytes())
     if value is None or isinstance(value, int | float | complex | str | bytes | PurePath | Enum):
         return cls, repr(value)
     if depth == _DEEPEST:
         return cls
+    if isinstance(value, set | frozenset):
+        return cls, sorted(repr(digest(item, depth + 1)) for item in value)
     if (items := tree.children(value)) is not None:
         keyed = isinstance(value, Mapping | SimpleNamespace)
         return cls, [(digest(key) if keyed else None, digest(item, depth + 1)) for key, item in items]
     # Attributes of an unknown class may lead anywhere, so only a few levels are followed.
-    return cls, digest(getattr(value, "__dict__", None), min(max(depth + 1, _DEEPEST - 4), _DEEPEST))
+    depth = min(max(depth + 1, _DEEPEST - 4), _DEEPEST)
+    return cls, [digest(state, depth) for state in _states(value)]
+
+
+def _states(value: Any) -> Iterator[Any]:
+    """Yield what an object holds: its attributes, its slots, and what a date or the like reduces to."""
+    cls: Any = type(value)
+    yield (attributes := getattr(value, "__dict__", None))
+    for base in (base for base in cls.__mro__ if "__slots__" in vars(base)):
+        names = (name for name, member in vars(base).items() if type(member) is MemberDescriptorType)
+        yield {name: getattr(value, name, None) for name in names}
+    reduces = cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__
+    reducer: Any = copyreg.dispatch_table.get(cls, operator.methodcaller("__reduce_ex__", 4))
+    if (reduces or cls in copyreg.dispatch_table) and not attributes and not callable(value):
+        with ignoring_errors("reducing a value to compare it"):
+            yield reducer(value)[1:3]
 
 
 def pieces(value: Any, depth: int = 3) -> Iterator[Any]:

@@ -11,6 +11,7 @@ import torch
 from ..errors import Damaged
 from . import pil
 from .layout import Record, RecordBatch, ResultRef, Schema
+from .objects import Parts
 
 Resolver = Callable[[ResultRef], Any]
 
@@ -87,7 +88,7 @@ class Decoder:
             value = cls.__new__(cls)
         for key, child in zip(keys, children, strict=True):
             object.__setattr__(value, key, self.read(child))
-        return value
+        return value.build() if cls is Parts else value
 
     def _pil(self, schema: Schema) -> tuple[np.ndarray, bytes]:
         pixels, _, extras = self._words[schema.word + 3 : schema.word + 6]

@@ -36,6 +36,9 @@ class Schema(NamedTuple):
 
     "typed" is a tv_tensor: the plain tensor, then its attributes. A mutable object that occurs twice is
     stored once, and "again" after that. The root is a "record", whose meta is the header's length.
+
+    In memory, any other object is an "object" of the class `Parts`, and a "const" may be a class or a
+    function.
     """
 
     tag: str

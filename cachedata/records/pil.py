@@ -1,7 +1,9 @@
-"""What a PIL image holds beside its pixels: a palette, and `info` (transparency, EXIF, ICC profile)."""
+"""What a PIL image holds beside its pixels: a palette, `info` (transparency, EXIF), and other frames."""
 
+import io
 import json
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,15 @@ from PIL.TiffImagePlugin import IFDRational
 from ..errors import Damaged
 
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
+#: Pillow leaves a palette on the later frames of a GIF too, which are RGB.
+_WITH_PALETTE = "P", "PA"
 
 
 def pack_extras(image: Image.Image) -> bytes:
     """Return the palette and `info` as JSON, or b"" without any. Values of unusual types become None."""
-    palette = [image.palette.mode, image.getpalette(image.palette.mode)] if image.palette else None
+    palette = None
+    if image.palette and image.mode in _WITH_PALETTE:
+        palette = [image.palette.mode, image.getpalette(image.palette.mode)]
     if not palette and not image.info:
         return b""
     return json.dumps([palette, _tagged(image.info)], separators=(",", ":")).encode()
@@ -27,7 +33,7 @@ def unpack(mode: str, size: tuple[int, int], pixels: np.ndarray, extras: bytes) 
         try:
             palette, info = json.loads(extras)
             image.info = dict(_untagged(info))
-            if palette:
+            if palette and mode in _WITH_PALETTE:
                 image.putpalette(palette[1], palette[0])
         except _MALFORMED as error:
             raise Damaged(f"a stored image's palette or info cannot be read ({error})") from None
@@ -39,6 +45,33 @@ def unpack_info(extras: bytes) -> dict[Any, Any]:
         return dict(_untagged(json.loads(extras)[1])) if extras else {}
     except _MALFORMED as error:
         raise Damaged(f"a stored image's info cannot be read ({error})") from None
+
+
+def file_with_frames(image: Image.Image) -> bytes | None:
+    """Return the image's file, if other frames can be read from it. Raises OSError if it is out of reach.
+
+    The image itself is not asked: to answer, a GIF seeks, which drops any edits to its pixels.
+    """
+    state = vars(image)
+    if not state.get("is_animated", hasattr(type(image), "is_animated")):
+        return None
+    if (file := state.get("_fp")) is None:
+        data = Path(state.get("filename", "")).read_bytes()
+    else:
+        try:
+            position = file.tell()
+        except ValueError:  # It has been closed.
+            return None
+        file.seek(0)
+        data = file.read()
+        file.seek(position)
+    return data if state.get("is_animated") or getattr(open_at(data, 0), "is_animated", False) else None
+
+
+def open_at(data: bytes, frame: int) -> Image.Image:
+    image = Image.open(io.BytesIO(data))
+    image.seek(frame)
+    return image
 
 
 @cache

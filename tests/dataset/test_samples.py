@@ -185,11 +185,11 @@ def test_a_local_class_in_samples():
 
 
 @pytest.mark.parametrize("position", [0, 37])
-def test_an_unsupported_type_names_its_field(position):
+def test_an_unsupported_type_names_its_field(position, tmp_path):
     items = [{"meta": [1, "x"]} for _ in range(80)]
     items[position]["meta"][1] = {3}
     with pytest.raises(CacheError, match=rf"sample {position} .*\[0\]\['meta'\]\[1\] of the sample is a set"):
-        cache(Listed(items))
+        cache(Listed(items), path=tmp_path)
 
 
 @pytest.mark.parametrize(

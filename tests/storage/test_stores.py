@@ -200,7 +200,8 @@ def test_no_samples_and_empty_samples(tmp_path, kind):
 
 @on_disk
 @pytest.mark.parametrize(
-    ("value", "message"), [({3}, r"\[0\]\['a'\] of the sample is a set"), ({frozenset(): 1}, "key frozenset")]
+    ("value", "message"),
+    [({3}, r"\[0\]\['a'\] of the sample is a set"), ({frozenset(): 1}, "frozenset as a key")],
 )
 def test_an_unsupported_type_names_its_field(tmp_path, kind, value, message):
     items = [{"a": value if index == 37 else 1} for index in range(80)]
