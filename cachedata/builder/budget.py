@@ -23,6 +23,7 @@ from .probing import spread
 
 _SHORT_SIDES = (256, 128, 64, 32, 16)
 _ESTIMATED_FROM = 64
+_FEWEST_TO_REFUSE = 4
 #: A compressed piece's frame, and its entry in the table.
 _PIECE_BYTES = 32
 
@@ -85,17 +86,25 @@ def estimate(
 ) -> float:
     """Return the mean bytes for a sample, which takes `extra` beside its record."""
     count = len(planner.sites.dataset)
-    sizes = [size_of(record.data) for record in planner.records.values()] or [0]
+    sizes = {index: size_of(record.data) for index, record in planner.records.items()}
     if budget is not None:
         budget.smaller = partial(smaller, planner, plan, extra, size_of)
-    close_call = budget is None or budget.limit / 4 < np.mean(sizes) * count < budget.limit * 4
-    if len(set(sizes)) > 1 and close_call:
+    if not sizes:
+        return extra
+    total = float(np.mean(list(sizes.values()))) * count
+    varies = len(set(sizes.values())) > 1 and (budget is None or total > budget.limit / 4)
+    if varies or (budget is not None and total > budget.limit and len(sizes) < _FEWEST_TO_REFUSE):
         capture = Capture(planner.sites, plan, planner.monitor, careful=True)
         with planner.monitor.fork_rng(0):
-            for index in spread(count, _ESTIMATED_FROM):  # A few probes are not enough.
+            for index in sorted({*spread(count, _ESTIMATED_FROM)} - {*sizes}):  # A few probes are not enough.
                 with ignoring_errors("estimating the cache's size"):  # The build reports these.
-                    sizes.append(size_of(capture.record(index, planner.files).data))
-    return float(np.mean(sizes)) + extra
+                    sizes[index] = size_of(capture.record(index, planner.files).data)
+        # The ends were not drawn by chance, and one giant says little of how many there are.
+        drawn = sorted(size for index, size in sizes.items() if 0 < index < count - 1)
+        if len(drawn) > 1 and drawn[-1] > sum(drawn[:-1]):
+            drawn.pop()
+        total = sum(sizes.values()) + float(np.mean(drawn or [0])) * (count - len(sizes))
+    return total / count + extra
 
 
 def stored_size(compression: str | None) -> Callable[[bytes], int]:

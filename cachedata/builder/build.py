@@ -1,6 +1,9 @@
 """The steps of every build: probe, fill, audit, and start over if a sample violates the plan."""
 
 import pickle
+import random
+import sys
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -8,24 +11,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import CacheWarning
+from ..introspect.handles import first_handle
 from ..introspect.randomness import forgetting_new_generators
+from ..records.encode import Unstorable
 from ..records.layout import Record, Schema
 from ..runtime import machine
-from ..runtime.log import ignoring_errors
+from ..runtime.log import ignoring_errors, logger
 from ..runtime.processes import can_fork
-from ..tracing.capture import KEEPS_RESULTS
+from ..tracing.capture import KEEPS_RESULTS, Capture
 from ..tracing.placeholder import ResultUsed
 from ..tracing.plan import Plan, Unsplittable
 from ..tracing.planner import MOVE_RANDOMNESS, Planner
+from ..tracing.shortfalls import MAKE_STORABLE, cannot_store
+from ..tracing.trust import runs_only_trusted_code
 from .options import BuildResult, Options
-from .probing import on_one_thread, probe, recompute, spread, stored_record
-from .record_reader import PlanViolation, RecordReader
+from .probing import on_one_thread, probe, probe_uncut_sites, recompute, spread, stored_record, to_recheck
+from .record_reader import (
+    DREW,
+    NeedsThisProcess,
+    PlanViolation,
+    RecordReader,
+    StandIn,
+    Unrepeatable,
+    Unstored,
+)
 
 _MOST_ATTEMPTS = 8
 #: Builds shorter than this, in seconds, would spend longer on starting workers.
 _WORTH_FORKING = 0.1
 #: Under a budget, this many samples from all over the dataset are read before the plan is trusted.
 _WIDE_CHECK = 64
+_SPAN = 8
+_SKIPS_RETRIED = 8
+_MOST_REPEATS, _REPEAT_SECONDS = 600, 2.0
+_LET_IT_RAISE = 'Repair that and wrap the dataset again, or let the error through and pass on_error="skip".'
 
 
 @contextmanager
@@ -36,6 +56,16 @@ def planning(dataset: Any, short_side: int | None = None) -> Iterator[Planner]:
             yield planner
         except ResultUsed:
             raise Unsplittable(KEEPS_RESULTS, "Remove that memo: the cache takes its place.") from None
+        if message := planner.warning:
+            warnings.warn(message, CacheWarning, stacklevel=_users_level())
+
+
+def _users_level() -> int:
+    """Return the `stacklevel` at which the caller's warning names the line that called this package."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("cachedata.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def build(
@@ -44,40 +74,131 @@ def build(
     fill_store: Callable[[Plan, int], BuildResult],
     discard: Callable[[], None] = lambda: None,
 ) -> BuildResult:
-    """Plan, and call `fill_store(plan, workers)`. `discard` forgets records that proved wrong."""
+    """Plan, and call `fill_store(plan, workers)`. `discard` forgets records that proved wrong.
+
+    Each new attempt has more probes, fewer cached steps or no workers. Raises Unsplittable or CacheError.
+    """
     probe(planner, options.skip)
-    for attempt in range(1, _MOST_ATTEMPTS + 1):
-        plan = planner.plan()
+    attempts, may_fork, has_failed = 1, True, False
+    while True:
+        plan, workers = planner.plan(), 0
         try:
             if options.max_bytes is not None:
                 plan = _check_widely(planner, plan, options.skip)
-            workers = WorkerPolicy.of(planner).workers(len(planner.sites.dataset), options.num_workers)
-            return _audit(planner, fill_store(plan, workers))
+            if may_fork:
+                workers = WorkerPolicy.of(planner).workers(len(planner.sites.dataset), options.num_workers)
+            return _audit(planner, _rechecked(planner, fill_store(plan, workers), workers, options.skip))
+        except Unstorable as error:  # A store on disk holds fewer types than a record does.
+            raise Unsplittable(cannot_store(error, "a sample"), MAKE_STORABLE) from None
+        except NeedsThisProcess:
+            discard()
+            may_fork = False
+        except StandIn as violation:
+            if not workers or _catches_here_too(planner, plan, violation):
+                raise Unsplittable(violation.cause, _LET_IT_RAISE) from None
+            may_fork = False
+        except Unrepeatable as violation:
+            discard()
+            _move_cut(planner, plan, violation)
         except PlanViolation as violation:
+            if violation.cause == DREW and not workers and planner.suspects_other_threads():
+                continue
             # A probe either explains the violation, or raises the sample's own error with its traceback.
-            if violation.index is not None and planner.probe(violation.index) and attempt < _MOST_ATTEMPTS:
+            is_new = violation.index is not None and planner.probe(violation.index)
+            if is_new and planner.plan().keys() > plan.keys():  # That can happen only once for each site.
+                probe_uncut_sites(planner, planner.plan(), options.skip)
+                continue
+            if violation.error and violation.index is not None and workers:  # The sample loads here.
+                may_fork, has_failed = is_new and not has_failed, True
+                continue
+            attempts += 1
+            if is_new and attempts <= _MOST_ATTEMPTS:
                 continue
             if violation.error:
                 cause_of_error = violation.__cause__
                 raise violation.error from None if cause_of_error is violation.error else cause_of_error
-            cause = violation.cause
             discard()
             if planner.wary:
-                break
+                fix = MAKE_STORABLE if isinstance(violation, Unstored) else MOVE_RANDOMNESS
+                raise Unsplittable(violation.cause, fix) from None
             planner.become_wary()
-    raise Unsplittable(cause, MOVE_RANDOMNESS)
+
+
+def _move_cut(planner: Planner, plan: Plan, violation: Unrepeatable) -> None:
+    """Make live what gave two results for one sample. Raises Unsplittable if that is the dataset's code."""
+    assert violation.index is not None
+    planner.probe(violation.index)
+    if planner.plan().outline != plan.outline:
+        return
+    planner.become_wary()
+    # To build again under the same cut would only hope that the difference does not show a second time.
+    if planner.plan().outline == plan.outline or not _repeats(planner, planner.plan(), violation.index):
+        raise Unsplittable(violation.cause, MOVE_RANDOMNESS) from None
+
+
+def _repeats(planner: Planner, plan: Plan, index: int) -> bool:
+    """Return whether many reads of one sample give the same record."""
+    if plan.freezes_randomness:
+        return True
+    reads = min(_MOST_REPEATS, 2 + int(_REPEAT_SECONDS / planner.seconds_per_record))
+    capture = Capture(planner.sites, plan, planner.monitor, careful=True)
+    with ignoring_errors("reading a sample over and over"), planner.monitor.fork_rng(0):
+        first = capture.exact(index, planner.files)
+        return all(capture.exact(index, planner.files) == first for _ in range(reads))
+    return False
+
+
+def _catches_here_too(planner: Planner, plan: Plan, violation: StandIn) -> bool:
+    """Return whether this process meets the error that a worker met."""
+    assert violation.index is not None
+    reader = RecordReader(planner.sites, planner.monitor, plan, 0, False, [violation.index])
+    try:
+        with planner.monitor.fork_rng(0):
+            list(reader.records([violation.index], planner.files))
+    except PlanViolation:
+        return True
+    return False
+
+
+def _skipped_in_vain(planner: Planner, built: BuildResult) -> bool:
+    """Return whether a sample that workers could not read loads here, where its connection is."""
+    for position in spread(len(built.skipped), _SKIPS_RETRIED):
+        with ignoring_errors("reading a skipped sample again"):
+            recompute(planner, built.plan, built.skipped[position].index)
+            return True
+    return False
+
+
+def _rechecked(planner: Planner, built: BuildResult, workers: int, skip: bool) -> BuildResult:
+    """Retry skipped samples, and recheck as much of a partial cache as of a whole. Raises PlanViolation."""
+    if workers and _skipped_in_vain(planner, built):
+        raise NeedsThisProcess(None, "its workers cannot read every sample")
+    if not built.end or runs_only_trusted_code(planner.sites, built.plan):
+        return built
+    done = {index for index in to_recheck(len(planner.sites.dataset)) if index < built.end}
+    wanted = to_recheck(built.end)
+    if (missing := len(wanted) - len(done)) > 0:
+        indices = random.Random(0).sample([index for index in wanted if index not in done], missing)
+        reader = RecordReader(planner.sites, planner.monitor, built.plan, workers, skip, indices)
+        spans = (indices[start : start + _SPAN] for start in range(0, len(indices), _SPAN))
+        list(reader.run(lambda span: sum(1 for _ in reader.records(span, None)), spans))
+    return built
 
 
 class WorkerPolicy(NamedTuple):
     """The facts that decide how many processes make records."""
 
     seconds_per_record: float
-    #: False if the samples have a local class, which workers could not send back.
+    #: False if the samples have a local class, which workers could not send back, or the dataset has a handle
+    #: that they would share.
     portable: bool
 
     @classmethod
     def of(cls, planner: Planner) -> "WorkerPolicy":
-        with ignoring_errors("pickling the probes' schemas"):
+        with ignoring_errors("finding out whether workers can read the dataset"):
+            if (handle := first_handle(planner.sites.parts)) is not None:
+                logger.debug("Building without workers, which would share a %s", type(handle).__name__)
+                return cls(planner.seconds_per_record, False)
             pickle.dumps([record.schema for record in planner.records.values()])
             return cls(planner.seconds_per_record, True)
         return cls(planner.seconds_per_record, False)
@@ -94,7 +215,7 @@ class WorkerPolicy(NamedTuple):
 def _check_widely(planner: Planner, plan: Plan, skip: bool) -> Plan:
     """Return the plan after reading samples that a partial build would not. Raises PlanViolation."""
     indices = spread(len(planner.sites.dataset), _WIDE_CHECK)
-    reader = RecordReader(planner.sites, planner.monitor, plan, 0, skip)
+    reader = RecordReader(planner.sites, planner.monitor, plan, 0, skip, rechecked=())
     with planner.monitor.fork_rng(0):
         records = zip(reader.records(indices, planner.files), indices, strict=True)
         seen = {calls_of(record.schema): index for record, index in records if isinstance(record, Record)}

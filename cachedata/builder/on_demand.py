@@ -9,7 +9,6 @@ import numpy as np
 from ..batching.partial import ComputedRecords, PartialStore
 from ..introspect.naming import name_sample
 from ..introspect.randomness import RNGMonitor
-from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..runtime.platform import forks
 from ..tracing.downscale import Unscalable
@@ -106,12 +105,14 @@ class OnDemandRecords:
                     raise violation.__cause__ from None
                 records[position] = None
                 # One that fails will raise its own error, when it runs as written.
-                if not violation.error or isinstance(violation.__cause__, Unstorable):
+                if not violation.error:
                     warning = self._warning(index, violation.cause)
         return ComputedRecords(records, warning)
 
     def _records(self, indices: list[int]) -> list[Any]:
-        self._reader = self._reader or RecordReader(self.sites, self.monitor, self._plan, 0, skip=False)
+        self._reader = self._reader or RecordReader(
+            self.sites, self.monitor, self._plan, 0, False, rechecked=()
+        )
         with self.monitor.fork_rng(0):
             records: list[Any] = list(self._reader.records(indices, None))
         if not all(self._is_proved(calls_of(record.schema)) for record in records):

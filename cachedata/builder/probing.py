@@ -12,12 +12,14 @@ from ..introspect.objects import users_functions
 from ..records.extents import Extents
 from ..records.layout import Record, Store
 from ..runtime.log import ignoring_errors
-from ..tracing.capture import Capture
+from ..tracing.capture import Capture, Uncut
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
 
 #: With on_error="skip", this many failed probes and no good one mean that the fault is not the samples'.
 _MOST_FAILURES = 100
+_RECHECKED = 600
+_READS_FOR_A_SITE = 8
 
 
 def spread(count: int, wanted: int) -> list[int]:
@@ -25,6 +27,11 @@ def spread(count: int, wanted: int) -> list[int]:
     if count <= wanted:
         return list(range(count))
     return sorted([0, count - 1, *random.Random(count).sample(range(1, count - 1), wanted - 2)])
+
+
+def to_recheck(count: int) -> list[int]:
+    """Return the samples to read twice. They miss what one in a hundred does once in 400 builds or less."""
+    return spread(count, max(_RECHECKED, count // 200))
 
 
 def probe(planner: Planner, skip: bool, wanted: int | None = None, unreadable: Collection[int] = ()) -> None:
@@ -61,6 +68,20 @@ def probe_these(planner: Planner, indices: Iterable[int], skip: bool) -> list[Ca
                 raise
             errors.append(error)
     return errors
+
+
+def probe_uncut_sites(planner: Planner, plan: Plan, skip: bool) -> None:
+    """Probe a sample for each transform that the plan lacks, as far as a scatter of samples finds them."""
+    sites, found = planner.sites, dict[int, int]()
+    capture = Capture(sites, plan, planner.monitor, careful=True)
+    with planner.monitor.fork_rng(0):
+        for index in spread(len(sites.dataset), _READS_FOR_A_SITE * len(set(sites.in_use) - set(plan)) + 2):
+            with ignoring_errors("looking for transforms that no probe calls"):  # The build reports these.
+                try:
+                    capture.exact(index, planner.files)
+                except Uncut as failure:
+                    found.setdefault(failure.called, index)
+    probe_these(planner, found.values(), skip)
 
 
 def stored_record(store: Store, position: int) -> Record:

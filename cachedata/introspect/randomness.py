@@ -11,7 +11,7 @@ import random
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -23,6 +23,7 @@ from ..runtime import rng
 from ..runtime.log import is_logging
 from .bytecode import code_names, passes_a_value
 from .callers import CallFilter
+from .contention import OwnDraws, fork_all_but, moved_by_others, restore_profile
 from .libraries import is_users
 from .marks import Marked, mark_of
 from .objects import own_dict, reachable, read_slot, slots, users_functions
@@ -42,7 +43,22 @@ class RNGMonitor:
         #: Requests for the system's randomness, while someone counts them.
         self.entropy = 0
         self._private: list[Any] = []
+        self._own, self._pid = OwnDraws(), os.getpid()
         self.extend(roots)
+
+    @property
+    def contended(self) -> set[int]:
+        """The global generators that other threads draw from. A forked process has no such threads."""
+        return self._own.contended if self._own.contended and os.getpid() == self._pid else set()
+
+    def listen(self, seconds: float) -> bool:
+        """Wait for other threads to draw, and return whether they did from a generator not known for it.
+
+        From then on its state is neither compared, seeded nor put back. This thread's uses are counted.
+        """
+        new = moved_by_others(seconds) - self._own.contended
+        self._own.contended |= new
+        return bool(new)
 
     def extend(self, roots: Iterable[Any]) -> bool:
         """Watch the generators that `roots` reach too, and return whether any is new."""
@@ -56,18 +72,25 @@ class RNGMonitor:
     def snapshot(self) -> bytes:
         """Return the state of all generators. Equal snapshots mean that nothing was drawn in between."""
         private = [_get_state(generator) for generator in self._private]
-        return pickle.dumps((rng.get_globals(), _gpu_offsets(), self.entropy, private))
+        contended = self.contended
+        states = [self._own.count if n in contended else state for n, state in enumerate(rng.get_globals())]
+        return pickle.dumps((states, _gpu_offsets(), self.entropy, private))
+
+    def fork_globals(self, seed: int | None = None) -> AbstractContextManager[None]:
+        """Like `rng.fork_rng`, but without disturbing other threads that are known to draw."""
+        return fork_all_but(self.contended, seed) if self.contended else rng.fork_rng(seed)
 
     @contextmanager
     def fork_rng(self, seed: int) -> Iterator[None]:
         """Seed the global generators, and afterwards put every generator back."""
         entropy, states = self.entropy, [(generator, _get_state(generator)) for generator in self._private]
-        offsets = _gpu_offsets()
+        offsets, count = _gpu_offsets(), self._own.count
         try:
-            with rng.fork_rng(seed):
+            with self.fork_globals(seed), self._own.counting() if self.contended else nullcontext():
+                self._own.count = count
                 yield
         finally:
-            self.entropy = entropy
+            self.entropy, self._own.count = entropy, count
             for gpu in {*offsets, *_gpu_offsets()}:
                 torch.cuda.default_generators[gpu].set_offset(offsets.get(gpu, 0))
             for generator, state in states:
@@ -155,16 +178,15 @@ class EntropyTrace:
 
     def __enter__(self) -> None:
         self._previous: Any = sys.getprofile()
+        self._is_nested = type(getattr(self._previous, "__self__", None)) is OwnDraws
         sys.setprofile(self._event)
 
     def __exit__(self, *_: object) -> None:
-        if callable(self._previous) or self._previous is None:
-            sys.setprofile(self._previous)
-        else:  # cProfile
-            sys.setprofile(None)
-            self._previous.enable()
+        restore_profile(self._previous)
 
     def _event(self, frame: FrameType, event: str, function: Any) -> None:
+        if self._is_nested:
+            self._previous(frame, event, function)
         if event == "c_call":
             asks = _asks_for_entropy(frame, function)
         else:

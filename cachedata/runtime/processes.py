@@ -35,6 +35,10 @@ class WorkersLost(CacheError):
     """A worker died, timed out or could not start, so the tasks that it held have no result."""
 
 
+class TimedOut(WorkersLost):
+    """No result came within the `timeout`. One may come yet."""
+
+
 class Workers:
     """A pool of processes. Each `start(tasks)` begins a pass; `receive()` then returns its results in turn.
 
@@ -75,7 +79,13 @@ class Workers:
         except (RuntimeError, OSError, EOFError) as error:
             # Those frames hold torch's iterator, and with it the dead workers' descriptors.
             traceback.clear_frames(error.__traceback__)
-            raise WorkersLost(str(error).strip()) from error
+            lost = TimedOut if str(error).startswith("DataLoader timed out") else WorkersLost
+            raise lost(str(error).strip()) from error
+
+    def terminate(self) -> None:
+        """End workers that hang. `close` would wait for each in turn."""
+        for process in self._results._workers:
+            process.terminate()
 
     def close(self) -> None:
         results, self._results = self._results, None

@@ -27,6 +27,17 @@ class CutFails(Exception):
         self.inside: int | None = None
 
 
+class Uncut(CutFails):
+    """The sample calls the transform at `called` in a way that the plan has no cut for."""
+
+    def __init__(self, called: int) -> None:
+        super().__init__("it calls a transform in a way that other samples do not")
+        self.called = called
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.called,)
+
+
 class Capture(Chain):
     """A handler that makes records. With `careful`, it undoes what cached steps change in place."""
 
@@ -153,7 +164,7 @@ class Capture(Chain):
     def called(self, site: int, arguments: Arguments) -> Any:
         cut = self._plan.get(site)
         if cut is None or (arguments.joint and not cut.joint):
-            self._stop(CutFails("it calls a transform in a way that other samples do not"))
+            self._stop(Uncut(site))
         if cut.at:
             if ref := self._first_placeholder(arguments):
                 self._placeholders.refuse(ref.call)

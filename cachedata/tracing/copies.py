@@ -51,6 +51,13 @@ class Copy:
                 if not are_containers or len(old) != len(value):
                     yield holder, name
 
+    def forget(self) -> None:
+        """Drop what running the copy has put into it, even if something still refers to the copy."""
+        clones = {id(holder): clone for holder, clone in self.pairs}
+        for holder, name in list(self.changes()):
+            if name in (own := vars(clones[id(holder)])):
+                own[name] = attributes(holder).get(name)
+
     def _callable(self, root: Any) -> Any:
         if type(root) is FunctionType:
             return self._function(root)

@@ -56,6 +56,7 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
             why += f"; not batched: {fallback_reasons[index]}"
         logger.debug("%s[%d] %s is %s: %s", name, index, step.name, "cached" if index < at else "live", why)
 
+    problems = (call.values[prefix].unstorable for call in calls if storable < prefix)
     lengths = {len(call.result) if type(call.result) in (tuple, list) else None for call in calls}
     keys = {tuple(call.result) if type(call.result) is dict else None for call in calls}
     return Cut(
@@ -68,6 +69,9 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
         length=lengths.pop() if len(lengths) == 1 else None,
         keys=keys.pop() if len(keys) == 1 else None,
         frozen=frozenset(index for index in range(at) if signs[index]),
+        unstorable=next(
+            (f"{each[0]} of `{steps[prefix - 1].name}` is {each[1]}" for each in problems if each), None
+        ),
     )
 
 

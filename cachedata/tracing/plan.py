@@ -18,6 +18,9 @@ class Unsplittable(Exception):
         super().__init__(cause)
         self.fix, self.inside = fix, inside
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.fix, self.inside)
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -39,6 +42,8 @@ class Cut:
     frozen: frozenset[int] = frozenset()
     #: The keys of its result, for a dataset that goes through its items.
     keys: tuple[Any, ...] | None = None
+    #: What cannot be stored, if that alone keeps a step live.
+    unstorable: str | None = None
 
     @property
     def cached(self) -> tuple[Step, ...]:
@@ -70,6 +75,11 @@ class Plan(Mapping[int, Cut]):
     def freezes_randomness(self) -> bool:
         """Whether a cached step draws. Then the samples differ from the dataset's, at the user's wish."""
         return any(cut.frozen for cut in self.values())
+
+    @property
+    def outline(self) -> dict[int, tuple[Any, ...]]:
+        """What two plans have in common if they cache the same."""
+        return {site: (cut.at, cut.joint, cut.frozen) for site, cut in self.items()}
 
     @property
     def steps(self) -> list[Step]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import cycle
 from typing import Any, TypeVar
 
-from ..errors import CacheError
 from ..introspect.code_checks import READING, loaded, run_on, running, stored
+from ..introspect.contention import others_may_draw
 from ..introspect.naming import name_sample, sample_error
 from ..introspect.objects import names_attribute, reachable
 from ..introspect.randomness import RNGMonitor, holds_stochastic, reads_worker_seed
@@ -27,6 +27,7 @@ from .lines import drawing_line
 from .pixels import sized_already
 from .plan import Cut, Plan, Unsplittable
 from .proof import Proof
+from .shortfalls import MAKE_STORABLE, cannot_store, shortfall
 from .sites import FileWatcher, Sites
 from .tracer import Trace, Tracer, trace_seed
 
@@ -35,8 +36,14 @@ MOVE_RANDOMNESS = (
     f"Move everything random into the dataset's `transform`, or into CachedDataset's `transform=`. {_OR_ONLY}"
 )
 _MOVE_CODE = f"Move that code into the transform, and return the transform's result as it is. {_OR_ONLY}"
+#: For how many seconds other threads are given the chance to draw: at the start, and before any blame.
+_BRIEFLY, _AT_LENGTH = 0.02, 0.3
 
 T = TypeVar("T")
+
+
+class _LookAgain(Exception):
+    """What a probe showed may have been another thread's doing."""
 
 
 class Planner:
@@ -46,6 +53,9 @@ class Planner:
         self.sites = Sites(dataset)
         self._short_side = short_side
         self.monitor = RNGMonitor([dataset, *self.sites.transforms])
+        if others_may_draw(dataset):
+            self.monitor.listen(_BRIEFLY)
+        self._has_listened = False
         self._wary = False
         #: The probes' records under the latest plan.
         self.records: dict[int, Record] = {}
@@ -61,19 +71,17 @@ class Planner:
         self._adopted: set[int] = set()
         self._seconds: list[float] = []
         self._latest: tuple[dict[str, Any], Plan] | None = None
-        self._own_counters = Counters(())
         self._step_counters: dict[tuple[int, int], Counters] = {}
         #: The steps whose results depend on a counter, by site and position.
         self._counting: set[tuple[int, int]] = set()
 
-    def _find_counters(self) -> None:
+    def _find_step_counters(self) -> None:
         self._step_counters = {
             (site, position): Counters([step.function], lengths=True)
             for site in set(self.sites.in_use) - self.sites.traced_into
             for position, step in enumerate(steps_of(self.sites.transforms[site]))
             if not is_trusted(step.function)
         }
-        self._own_counters = Counters(self.sites.holders, ignoring=self._transforms_and_steps())
 
     def _transforms_and_steps(self) -> list[Any]:
         return [*self._in_use(), *(step.function for each in self._in_use() for step in steps_of(each))]
@@ -88,6 +96,21 @@ class Planner:
 
     def become_wary(self) -> None:
         self._wary = True
+
+    def suspects_other_threads(self) -> bool:
+        """Return whether a draw that was seen may be another thread's, and so is worth a second look."""
+        if self._has_listened or not others_may_draw(self.sites.dataset):
+            return False
+        self._has_listened = True
+        if self.monitor.listen(_AT_LENGTH):
+            self._traces, self._latest = {}, None
+        self.sites.release()  # What draws only on first use has to do so again.
+        return True
+
+    @property
+    def warning(self) -> str | None:
+        """What the latest plan leaves to each epoch against expectation, if anything."""
+        return shortfall(self._latest[1], self.records.values()) if self._latest else None
 
     def stop_tracing_into(self) -> None:
         """Treat every callable that holds transforms as one step."""
@@ -124,14 +147,10 @@ class Planner:
 
     def essential_probes(self) -> list[int]:
         """Return a few probes that lead to the same cuts as all of them do."""
-
-        def outline(probes: list[int]) -> Any:
-            return {site: (cut.at, cut.joint, cut.frozen) for site, cut in self._cut(probes).items()}
-
-        kept, wanted = self.probes, outline(self.probes)
+        kept, wanted = self.probes, self._cut(self.probes).outline
         for index in reversed(self.probes):
             fewer = [other for other in kept if other != index]
-            if fewer and index not in self._essential and outline(fewer) == wanted:
+            if fewer and index not in self._essential and self._cut(fewer).outline == wanted:
                 kept = fewer
         return kept
 
@@ -151,7 +170,7 @@ class Planner:
         return True
 
     def plan(self) -> Plan:
-        """Return the proved plan. Raises Unsplittable, or CacheError if a probe cannot be stored."""
+        """Return the proved plan. Raises Unsplittable, or CacheError if a probe fails."""
         # A build on disk asks twice: to look for a cache, and to make one.
         if self._latest is None or self._latest[0] != self.hints(self.probes):
             plan = self._settled(self._plan)
@@ -168,6 +187,8 @@ class Planner:
                     if index not in self._traces:
                         self._probe(index)
                 return action()
+            except _LookAgain:
+                continue
             except Unsplittable as reason:
                 self._fallbacks.after(reason)
             self._essential.update(self.probes if self._current is None else [self._current])
@@ -180,8 +201,10 @@ class Planner:
         if not self._traces and self.monitor.extend([*self.sites.holders, *self._in_use()]):
             first = self._tracer.trace(index, trace_seed(index, 0))
         if not self._traces:
-            self._find_counters()
-        counters = self._own_counters, *self._step_counters.values()
+            self._find_step_counters()
+        if self.sites.counters is None or not self._traces:
+            self.sites.counters = Counters(self.sites.holders, ignoring=self._transforms_and_steps())
+        counters = self.sites.counters, *self._step_counters.values()
         for counter in counters:
             counter.note()
         pair = first, self._tracer.trace(index, trace_seed(index, 1), entropy=True)
@@ -189,6 +212,8 @@ class Planner:
             counter.compare()
         drawers = [*pair[0].inline_draws, *pair[1].inline_draws]
         if drawers or pair[0].torch_draws != pair[1].torch_draws:
+            if self.suspects_other_threads():
+                raise _LookAgain
             final = not self.sites.traced_into and not self.sites.wide  # No other reason is ever shown.
             seed = trace_seed(index, 0 if pair[0].inline_draws else 1)
             line = final and drawing_line(self.sites, self.monitor, index, seed)
@@ -201,9 +226,11 @@ class Planner:
         for holder, name in self.sites.working().changes():
             if any(names_attribute(transform, holder, name) for transform in self._in_use()):
                 raise Unsplittable(f"it sets `{name}` for a transform to read", "Pass that as an argument.")
-        self._traces[index] = pair
+        self._traces.setdefault(index, pair)
 
     def _plan(self) -> Plan:
+        if self.sites.counters is None and self._traces:  # The working copy is new.
+            self._probe(next(iter(self._traces)))
         while True:
             plan = self._cut(self.probes)
             capture = Capture(self.sites, plan, self.monitor, careful=True)
@@ -225,7 +252,8 @@ class Planner:
                 break
             self._counting |= counting
         self._current = None
-        if self._counts(capture, self._own_counters):
+        self.sites.slowest = max(self._seconds, default=0.0)
+        if self.sites.counters and self._counts(capture, self.sites.counters):
             cause = "a sample differs from one read to the next, by an epoch counter or a count of reads"
             raise Unsplittable(cause, MOVE_RANDOMNESS)
         for site in (None, *self.sites.traced_into):
@@ -313,12 +341,8 @@ class Planner:
             except Unstorable as error:
                 if self.sites.traced_into or self.sites.wide:
                     raise CutFails(f"{error.field} is {error.what}") from None
-                raise CacheError(
-                    f"{name_sample(self.sites.dataset, index)} cannot be cached: "
-                    f"{error.field} is {error.what}.\n"
-                    "Use tensors, arrays, PIL images, numbers, strings, bytes, or tuples, lists, dicts and "
-                    "dataclasses of those."
-                ) from None
+                cause = cannot_store(error, name_sample(self.sites.dataset, index))
+                raise Unsplittable(cause, MAKE_STORABLE) from None
             except Exception as error:
                 step = capture.blame(error)
                 if capture.deferred and step is None:  # It loaded before, so a placeholder is the cause.

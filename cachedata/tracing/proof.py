@@ -31,6 +31,7 @@ class Proof:
         calls = [call for _, traced in traces.values() for call in traced.calls]
         marked = any(step.mark == "stochastic" for step in self.plan.live)
         repeatable = not (marked or wary or any(any(call.used_entropy) for call in calls))
+        repeatable &= not self.monitor.contended
         for index, pair in traces.items():
             for run, trace in enumerate(pair):
                 seed, record = trace_seed(index, run), records[index]

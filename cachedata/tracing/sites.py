@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from ..introspect.objects import reachable
 from ..transforms.steps import Arguments, is_container, steps_of
 from .copies import Copy, Slot
+from .counters import Counters
 from .finding import inside_of
 
 #: Callables are traced into until there are this many sites.
@@ -59,6 +60,10 @@ class Sites:
         self.short_side: int | None = None
         #: For each site that can be traced into: what is called in its place, and the sites in that.
         self.insides: dict[int, tuple[Any, list[int]]] = {}
+        #: The longest that a probe took to make its record.
+        self.slowest = 0.0
+        #: The numbers in the working copy. They go when it does.
+        self.counters: Counters | None = None
         self._numbers: dict[int, int] = {}
         self._copies: dict[int | None, Copy] = {}
         #: Whether the working copy has its proxies. None if it has some.
@@ -150,9 +155,17 @@ class Sites:
         """The working copies of the dataset, of the datasets inside it, and of what is traced into."""
         return [clone for site in (None, *self.traced_into) for _, clone in self.working(site).pairs]
 
+    @property
+    def parts(self) -> list[Any]:
+        """The dataset, the datasets inside it and the transforms. A search from each gets further."""
+        inner = (holder for holder, _ in self.working().pairs if holder is not self.dataset)
+        return [self.dataset, *inner, *self.transforms]
+
     def release(self) -> None:
         """Drop the working copy and what it has opened, which a forked process must not inherit."""
-        self._copies, self.handler = {}, None
+        if None in self._copies:
+            self._copies[None].forget()
+        self._copies, self.handler, self.counters = {}, None, None
         self._swapped = False
 
     def working(self, site: int | None = None) -> Copy:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from ..introspect.naming import sample_error
+from ..introspect.naming import name_sample, sample_error
 from ..introspect.randomness import EntropyTrace, RNGMonitor, TorchDraws
 from ..introspect.values import Undo, digest, is_unread, pieces
 from ..records.encode import ChangedSince, Encoder, Unstorable
@@ -15,6 +15,7 @@ from ..transforms.registry import is_trusted
 from ..transforms.specs import InputSpec, JointSpec, spec_of
 from ..transforms.steps import Arguments, Chain, Step, steps_of
 from .plan import Unsplittable
+from .shortfalls import MAKE_STORABLE, cannot_store
 from .sites import FileWatcher, Sites
 
 _ONLY_CALL = "Make the dataset only call its transform."
@@ -22,6 +23,10 @@ _ONLY_CALL = "Make the dataset only call its transform."
 
 class _Nested(BaseException):
     """A step was handed the working copy, and called a proxy."""
+
+
+class _Opaque(Exception):
+    """A sample can be neither compared nor stored."""
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Seen:
     spec: InputSpec | JointSpec | None
     #: What storing it would take; None if it cannot be stored.
     nbytes: int | None
+    #: The field that cannot be stored, and what it is.
+    unstorable: tuple[str, str] | None = None
 
 
 @dataclass
@@ -91,7 +98,9 @@ class Tracer(Chain):
             try:
                 with self._watching(closely=True):
                     trace.sample = self._sites.read(index, self, self.files)
-                trace.digest = digest(trace.sample)
+                trace.digest = self._digest(index, trace.sample)
+            except _Opaque as error:
+                raise Unsplittable(str(error), MAKE_STORABLE) from None
             except _Nested:
                 raise Unsplittable("one of its transforms calls another", _ONLY_CALL, self._inside) from None
             except Exception as error:
@@ -107,6 +116,17 @@ class Tracer(Chain):
             trace.ending = self._state[0]
         self._sites.touched |= self._touched
         return trace
+
+    def _digest(self, index: int, sample: Any) -> Any:
+        try:
+            return digest(sample)
+        except Exception:
+            try:
+                Encoder().add(sample)
+            except Unstorable as error:
+                error.field = f"{error.field} of the sample" if error.field else "the sample"
+                raise _Opaque(cannot_store(error, name_sample(self._sites.dataset, index))) from None
+            raise
 
     @contextmanager
     def _watching(self, closely: bool) -> Iterator[None]:
@@ -219,8 +239,14 @@ def _see(value: Any) -> Seen:
     encoder = Encoder()
     try:
         nbytes = len(encoder.finish([encoder.add(value)]).data)
-    except (Unstorable, ChangedSince):
+    except ChangedSince:
         nbytes = None
+    except Unstorable as error:
+        field = f"{error.field} of the result" if error.field else "the result"
+        seen = Seen(None, None, None, (field, error.what))
+        with ignoring_errors("looking at a value that cannot be stored"):
+            seen.digest, seen.spec = digest(value), spec_of(value)
+        return seen
     return Seen(digest(value), spec_of(value), nbytes)
 
 

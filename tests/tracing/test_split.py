@@ -231,8 +231,9 @@ def test_a_subclass_does_not_inherit_deterministic():
 
 
 def test_a_result_that_cannot_be_stored_moves_the_cut_back():
-    steps = double, lambda x: {x.item()}, lambda x: x.pop() + random.random()
-    assert names(*steps, items=numbers())[0] == ["double"]
+    steps = double, lambda x: (n for n in x), lambda x: next(x) + random.random()
+    with pytest.warns(CacheWarning, match="the result of `<lambda>` is a generator"):
+        assert names(*steps, items=numbers())[0] == ["double"]
 
 
 def test_a_dataset_may_use_a_deterministic_result():

@@ -1,0 +1,61 @@
+"""Words the warnings for work that cannot be cached, though nothing in it is random."""
+
+import os
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+from ..introspect.libraries import is_library
+from ..introspect.values import pieces
+from ..records.decode import Decoder
+from ..records.encode import Unstorable
+from ..records.layout import Record
+from ..transforms.adapters import adapters_for
+from .plan import Cut, Plan
+
+MAKE_STORABLE = (
+    "Use tensors that need no gradient (run a frozen model under torch.no_grad()), arrays, PIL images, "
+    "numbers, strings, bytes, or tuples, lists, dicts and dataclasses of those."
+)
+_SPLIT_IT = "Put the steps in torchvision's Compose, with those that load and prepare before the random ones."
+_DATA = "pil", "tensor", "array", "bytes", "hole"
+
+
+def cannot_store(error: Unstorable, sample: str) -> str:
+    return f"{sample} cannot be stored, since {error.field or 'a part of it'} is {error.what}"
+
+
+def shortfall(plan: Plan, records: Iterable[Record]) -> str | None:
+    """Return a warning if the plan leaves work to each epoch that its user would expect to be cached."""
+    for cut in plan.values():
+        if cut.unstorable:
+            return (
+                f"A step runs in each epoch, since {cut.unstorable}, which cannot be stored. {MAKE_STORABLE}"
+            )
+        if cut.live and not cut.live[0].mark and _is_foreign_pipeline(cut.live[0].function):
+            cause = "it holds a random step, and cannot be taken apart"
+            return f"All of `{cut.live[0].name}` runs in each epoch: {cause}. {_SPLIT_IT}"
+    for record in records:
+        if loading := _loading_cut(plan, record):
+            cause = f"`{loading.live[0].name}` is given their names, and is random"
+            return f"The files are read in each epoch: {cause}. Load them in a step of their own."
+    return None
+
+
+def _is_foreign_pipeline(step: Any) -> bool:
+    """Return whether it is the Compose of a library without an adapter, and starts with a constant step."""
+    if not is_library(type(step).__module__) or adapters_for(type(step)):
+        return False
+    held: Any = getattr(step, "transforms", None)
+    return type(held) in (list, tuple) and bool(held) and not type(held[0]).__name__.startswith("Rand")
+
+
+def _loading_cut(plan: Plan, record: Record) -> Cut | None:
+    """Return the cut of a call for which the record holds the names of files, and no data."""
+    calls = record.schema.children[:-1]
+    if not calls or any(node.tag in _DATA for node in calls[0].walk()):
+        return None
+    cut = plan[calls[0].meta]
+    given = pieces(Decoder.of_record(record, lambda ref: None).read(calls[0].children[0]))
+    names_file = any(isinstance(piece, str | PurePath) and os.path.isfile(piece) for piece in given)
+    return cut if names_file and not cut.live[0].mark else None
