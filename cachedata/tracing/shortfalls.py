@@ -17,7 +17,9 @@ MAKE_STORABLE = (
     "Use tensors that need no gradient (run a frozen model under torch.no_grad()), arrays, PIL images, "
     "numbers, strings, bytes, or tuples, lists, dicts and dataclasses of those."
 )
-_SPLIT_IT = "Put the steps in torchvision's Compose, with those that load and prepare before the random ones."
+_SPLIT_IT = (
+    "Leave it the steps before the first random one, and pass the others as CachedDataset's transform=."
+)
 _DATA = "pil", "tensor", "array", "bytes", "hole"
 
 
