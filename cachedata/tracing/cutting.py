@@ -9,7 +9,7 @@ from ..runtime.log import logger
 from ..transforms.registry import bind, is_trusted, rule_for
 from ..transforms.rule import NoRule
 from ..transforms.steps import Step
-from .plan import Cut
+from .plan import FOLLOWS, Cut
 from .tracer import Call
 
 _OVERRULED: dict[str | None, str | None] = {"deterministic": None, "stochastic": "marked stochastic"}
@@ -46,7 +46,7 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
             return "marked deterministic" if steps[index].mark else "deterministic"
         if index < storable:
             return "fused into the batch, to keep the cache small"
-        return "its result cannot be stored" if index < prefix else own[index] or "follows a live step"
+        return "its result cannot be stored" if index < prefix else own[index] or FOLLOWS
 
     for index, step in enumerate(steps):
         why = reason(index)

@@ -9,6 +9,9 @@ from ..records.decode import Decoder
 from ..records.layout import Record, Schema
 from ..transforms.steps import Arguments, Chain, Step
 
+#: The reason of a step that is live only because of its place.
+FOLLOWS = "follows a live step"
+
 
 class Unsplittable(Exception):
     """No cut gives this dataset's own results. The message is the cause."""

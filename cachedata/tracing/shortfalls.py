@@ -11,7 +11,7 @@ from ..records.decode import Decoder
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..transforms.adapters import adapters_for
-from .plan import Cut, Plan
+from .plan import FOLLOWS, Cut, Plan
 
 MAKE_STORABLE = (
     "Use tensors that need no gradient (run a frozen model under torch.no_grad()), arrays, PIL images, "
@@ -34,7 +34,8 @@ def shortfall(plan: Plan, records: Iterable[Record]) -> str | None:
             return (
                 f"A step runs in each epoch, since {cut.unstorable}, which cannot be stored. {MAKE_STORABLE}"
             )
-        if cut.live and not cut.live[0].mark and _is_foreign_pipeline(cut.live[0].function):
+        draws_first = cut.live and cut.reasons[cut.at] != FOLLOWS and not cut.live[0].mark
+        if draws_first and _is_foreign_pipeline(cut.live[0].function):
             cause = "it holds a random step, and cannot be taken apart"
             return f"All of `{cut.live[0].name}` runs in each epoch: {cause}. {_SPLIT_IT}"
     for record in records:

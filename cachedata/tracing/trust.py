@@ -3,7 +3,7 @@
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-from ..introspect.objects import reachable
+from ..introspect.objects import MOST_OBJECTS, reachable
 from ..transforms.registry import is_trusted
 from .plan import Plan
 from .sites import Sites
@@ -19,6 +19,8 @@ def runs_only_trusted_code(sites: Sites, plan: Plan) -> bool:
         return False
     holders = [holder for holder, _ in sites.working().pairs] or [sites.dataset]
     known = [*holders, *(sites.transforms[site] for site in plan)]
+    if len(known) > MOST_OBJECTS // 2:  # No search would get far.
+        return False
     return all(
         _is_trusted(obj)
         for holder in holders
