@@ -1,12 +1,34 @@
-"""The library's own exceptions and warnings."""
+"""The library's own exceptions and warnings, and the escaping of all text that may reach a terminal."""
+
+import re
+
+#: Control characters, line separators, the overrides that reorder text, and a file name's undecodable bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(*lines: object) -> str:
+    """Join lines, with each one's control characters escaped. A line break inside one is escaped too."""
+    return "\n".join(_UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(line)) for line in lines)
 
 
 class CacheError(RuntimeError):
-    """Something that cachedata was asked to do cannot be done. The message names the cause and the fix."""
+    """Something that cachedata was asked to do cannot be done. The message names the cause and the fix.
+
+    Each argument is one line of the message.
+    """
+
+    def __str__(self) -> str:
+        return printable(*self.args)
+
+    def add_note(self, note: str) -> None:
+        super().add_note(printable(*note.split("\n")))
 
 
 class CacheWarning(UserWarning):
     """Results are still right, but cachedata is not helping as much as it could."""
+
+    def __str__(self) -> str:
+        return printable(*self.args)
 
 
 class Damaged(CacheError):
@@ -18,9 +40,9 @@ class Damaged(CacheError):
 
     def __str__(self) -> str:
         name, path = (f"The cache {self.folder}", self.folder) if self.folder else ("A cache", "FOLDER")
-        return (
-            f"{name} is damaged: {self.cause}.\n"
-            f"Restore it from a copy, or remove it with `cachedata prune {path} --all` and build it again."
+        return printable(
+            f"{name} is damaged: {self.cause}.",
+            f"Restore it from a copy, or remove it with `cachedata prune {path} --all` and build it again.",
         )
 
 

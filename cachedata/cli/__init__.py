@@ -4,15 +4,21 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .. import __version__
-from ..errors import CacheError
+from ..errors import CacheError, printable
 from .commands import COMMANDS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It quotes the arguments, which a shell may fill with file names.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="cachedata",
         description="Cached, batched data loading for PyTorch.",
         epilog="The exit code is 0 on success, 1 on an error, 2 on wrong usage and 130 on Ctrl-C.",
@@ -30,5 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (CacheError, OSError) as error:
-        print(f"cachedata: error: {error}", file=sys.stderr)
+        text = error if isinstance(error, CacheError) else printable(error)
+        print(f"cachedata: error: {text}", file=sys.stderr)
         return 1

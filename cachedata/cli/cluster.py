@@ -25,8 +25,8 @@ def executor_at(address: str | None) -> Iterator[Executor | None]:
         client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise CacheError(
-            f"There is no Dask scheduler at {without_secrets(address)!r}: {without_secrets(str(error))}\n"
-            "Start one with `dask scheduler`, and pass the address that it prints."
+            f"There is no Dask scheduler at {without_secrets(address)!r}: {without_secrets(str(error))}",
+            "Start one with `dask scheduler`, and pass the address that it prints.",
         ) from None
     with client:
         if not client.nthreads():

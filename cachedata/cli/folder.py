@@ -1,6 +1,8 @@
 """An ImageFolder without its hidden files and folders."""
 
 import os
+import re
+from itertools import islice
 from typing import Any
 
 from torchvision.datasets import ImageFolder
@@ -9,7 +11,8 @@ from torchvision.datasets.folder import is_image_file
 from ..errors import CacheError
 from ..runtime.progress import say
 
-_SHOWN = 5
+_SHOWN, _ENTRIES_SEEN = 5, 16
+_SPLIT = re.compile(r"(?<![A-Za-z])(?i:(train|val|test|dev|eval)(ing|id|idation|uation|val)?(set)?)(?![a-z])")
 
 
 def image_folder(root: str, transform: Any) -> tuple[ImageFolder, list[str]]:
@@ -30,17 +33,44 @@ def image_folder(root: str, transform: Any) -> tuple[ImageFolder, list[str]]:
             classes = sorted(entry.name for entry in entries if entry.is_dir())
             if not classes:
                 raise FileNotFoundError(f"{root} has no subfolders.")
+            _check_classes(root, classes)
             return classes, {name: number for number, name in enumerate(classes)}
 
     try:
         dataset = Visible(root, transform, is_valid_file=lambda p: is_visible(p) and is_image_file(p))
     except FileNotFoundError as error:
-        raise CacheError(f"{error}\nAn image folder has a subfolder of images for each class.") from None
+        raise CacheError(error, "An image folder has a subfolder of images for each class.") from None
     except OSError as error:
         raise CacheError(f"{root} cannot be read: {error}. Check its permissions.") from None
     dataset.__class__ = ImageFolder  # Only the listing was ours, and a script's ImageFolder is to match.
     names = sorted(hidden)
     if names:
-        more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-        say(f"skipped hidden files and folders: {', '.join(names[:_SHOWN])}{more}")
+        say(f"skipped hidden files and folders: {_listed(names)}")
     return dataset, names
+
+
+def _check_classes(root: str, classes: list[str]) -> None:
+    """Refuse folders that are a dataset's splits, and mention those that may be. A train is a class too."""
+    splits = {name: found[1].lower() for name in classes if (found := _SPLIT.search(name))}
+    kinds = len(set(splits.values()))
+    if (kinds > 1 and 3 * len(splits) >= len(classes)) or all(map(_SPLIT.fullmatch, classes)):
+        first = next((name for name, kind in splits.items() if kind == "train"), next(iter(splits)))
+        raise CacheError(
+            f"The folders in {root} look like splits, and would become classes: {_listed(list(splits))}.",
+            f"Name one of them, such as {os.path.join(root, first)}. If they are classes, make the "
+            "ImageFolder in a script, and pass file.py:name.",
+        )
+    nested = [name for name in classes if _starts_with_folder(os.path.join(root, name))]
+    if doubtful := nested or (list(splits) if kinds > 1 else []):
+        say(f"each of these folders is one class, with all the images below it: {_listed(doubtful)}")
+
+
+def _starts_with_folder(folder: str) -> bool:
+    """Return whether a folder is among its first entries. Listing it whole would double the time."""
+    with os.scandir(folder) as entries:
+        return any(entry.is_dir() and entry.name[0] != "." for entry in islice(entries, _ENTRIES_SEEN))
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, TypeAlias
 
-from ..errors import CacheError
+from ..errors import CacheError, printable
 from ..runtime.sizes import parse_bytes
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -68,6 +68,5 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def show(arguments: argparse.Namespace, result: Any, text: str) -> None:
-    # A file's name need not be valid Unicode.
-    print(json.dumps(result, indent=2) if arguments.json else text.encode(errors="backslashreplace").decode())
+def show(arguments: argparse.Namespace, result: Any, *lines: str) -> None:
+    print(json.dumps(result, indent=2) if arguments.json else printable(*lines))

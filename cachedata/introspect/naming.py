@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from ..errors import CacheError
+from ..errors import CacheError, printable
 from ..runtime.log import log_ignored
 
 _MOST_FILES = 16
@@ -29,7 +29,7 @@ def file_of(dataset: Any, index: Any) -> str | None:
 
 def name_sample(dataset: Any, index: Any) -> str:
     file = file_of(dataset, index)
-    return f"sample {index} ({file})" if file else f"sample {index}"
+    return f"sample {index} ({printable(file)})" if file else f"sample {index}"
 
 
 def name_samples(dataset: Any, indices: Sequence[Any], most: int = 4) -> str:
@@ -43,7 +43,7 @@ def sample_error(
     where = f"failed in {step}" if step else "failed to load"
     fix = "Repair or remove that sample, or correct the step" if step else "Repair or remove that sample"
     fix += ', or pass on_error="skip".' if skippable else "."
-    return CacheError(f"{name_sample(dataset, index)} {where}: {type(cause).__name__}: {cause}\n{fix}")
+    return CacheError(f"{name_sample(dataset, index)} {where}: {type(cause).__name__}: {cause}", fix)
 
 
 def _files_of(dataset: Any, index: int) -> Iterator[str]:

@@ -5,6 +5,8 @@ import threading
 
 from tqdm import tqdm
 
+from ..errors import printable
+
 
 class _Bar(tqdm):
     monitor_interval = 0  # tqdm's monitor thread never ends.
@@ -14,9 +16,9 @@ class _Bar(tqdm):
 _Bar.set_lock(threading.RLock())
 
 
-def say(message: str) -> None:
+def say(*lines: str) -> None:
     """Print a message on stderr, such as the reason for a wait. It is shown even without the bar."""
-    print(f"cachedata: {message}", file=sys.stderr, flush=True)
+    print(f"cachedata: {printable(*lines)}", file=sys.stderr, flush=True)
 
 
 def progress_bar(

@@ -5,7 +5,7 @@ from typing import Any
 from ...runtime.sizes import format_bytes
 
 
-def as_text(result: dict[str, Any]) -> str:
+def as_lines(result: dict[str, Any]) -> list[str]:
     lines = [
         f"{result['source']}: {result['samples']:,} samples in batches of {result['batch_size']}, "
         f"to {result['device']}, on {result['cores']} cores",
@@ -26,4 +26,4 @@ def as_text(result: dict[str, Any]) -> str:
         f"cache size  {format_bytes(result['cache_bytes'])} ({result['backend']})",
         f"paid off    {f'in epoch {epoch}' if epoch else 'never: caching does not help this dataset'}",
     ]
-    return "\n".join(lines)
+    return lines

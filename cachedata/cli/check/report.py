@@ -3,7 +3,7 @@
 from typing import Any
 
 
-def as_text(result: dict[str, Any]) -> str:
+def as_lines(result: dict[str, Any]) -> list[str]:
     devices = result["devices"]
     lines = [f"{name:15}{version or 'none'}" for name, version in result["versions"].items()]
     lines += ["", *(f"{one['device']:15}{one['name']}; kernels: {one['kernels']}" for one in devices), ""]
@@ -19,7 +19,7 @@ def as_text(result: dict[str, Any]) -> str:
     ]
     total = len(checks)
     verdict = f"{len(failures)} of {total} checks failed." if failures else f"All {total} checks passed."
-    return "\n".join([*lines, "", *failures, verdict])
+    return [*lines, "", *failures, verdict]
 
 
 def _cell(check: dict[str, Any]) -> str:

@@ -32,7 +32,7 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ...loader.device import check_device
     from ..bench.compare import compare
-    from ..bench.report import as_text
+    from ..bench.report import as_lines
     from ..bench.workloads import train_transform, write_jpegs
 
     check_device(arguments.device)
@@ -47,5 +47,5 @@ def run(arguments: argparse.Namespace) -> int:
         path = None if arguments.backend == "memory" else f"{scratch}/cache"
         options = {key: getattr(arguments, key) for key in ("device", "backend", "max_bytes", "short_side")}
         result = compare(dataset, name, arguments.batch_size, path=path, **options)
-    show(arguments, result, as_text(result))
+    show(arguments, result, *as_lines(result))
     return 0

@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         except CacheWarning as warning:
             raise CacheError(f"Nothing was built. {warning}") from None
         except CacheError as error:
-            raise CacheError(str(error).replace('on_error="skip"', "--on-error skip")) from None
+            raise CacheError(*str(error).replace('on_error="skip"', "--on-error skip").splitlines()) from None
     seconds, explanation = time.perf_counter() - start, cached.explain()
     if explanation.path is None:
         raise CacheError("Nothing was built: not even one sample fits in --max-bytes.")
@@ -80,5 +80,5 @@ def run(arguments: argparse.Namespace) -> int:
         explanation = replace(explanation, path=root / explanation.path.name)  # type: ignore[arg-type]
     result = {**explanation.as_dict(), "built": not cached._found, "seconds": seconds, "hidden": hidden}
     verdict = "Up to date: nothing was built." if cached._found else f"Built in {seconds:.1f} s."
-    show(arguments, result, f"{explanation}\n{verdict}")
+    show(arguments, result, *str(explanation).splitlines(), verdict)
     return 0

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             dataset, transform, _ = source.load_with_transform(arguments.source, arguments.transform)
             explanation = _forecast(dataset, transform, arguments.max_bytes, arguments.short_side)
-    show(arguments, explanation.as_dict(), str(explanation))
+    show(arguments, explanation.as_dict(), *str(explanation).splitlines())
     return 0
 
 

@@ -4,6 +4,7 @@ import argparse
 from datetime import datetime
 from typing import Any
 
+from ...errors import printable
 from ...runtime.sizes import format_bytes
 from ...storage.locations import root_at
 from ...storage.root import Cache
@@ -28,12 +29,12 @@ def register(commands: Commands) -> None:
 def run(arguments: argparse.Namespace) -> int:
     root = root_at(path_of(arguments))
     entries = [_describe(cache, root.nbytes(cache)) for cache in root.find()]
-    rows = [_HEADER, *map(_row, entries)]
+    rows = [_HEADER, *(tuple(map(printable, _row(entry))) for entry in entries)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if entries else []
     size = format_bytes(sum(entry["nbytes"] for entry in entries))
     total = f"{counted(len(entries), 'cache')}, {size}, in {root.location}"
-    show(arguments, entries, "\n".join([*table, total]))
+    show(arguments, entries, *table, total)
     return 0
 
 

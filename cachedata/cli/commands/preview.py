@@ -42,11 +42,11 @@ def run(arguments: argparse.Namespace) -> int:
             "tensors of two to four dimensions. `cachedata explain` shows the split of any dataset."
         )
     grid.save(grid.draw_grid(rows), path)
-    text = f"{path}: {len(rows)} samples, each as cached and in {arguments.draws} draws"
+    lines = [f"{path}: {len(rows)} samples, each as cached and in {arguments.draws} draws"]
     if arguments.draws > 1 and all(row.draws[0] == draw for row in rows for draw in row.draws):
-        text += "\nAll draws of a sample are equal: nothing random changes these images."
+        lines.append("All draws of a sample are equal: nothing random changes these images.")
     if declined:
-        text += f"\nThis dataset would run uncached: {declined}"
+        lines.append(f"This dataset would run uncached: {declined}")
     result = {"path": str(path), "samples": [row.index for row in rows], "draws": arguments.draws}
-    show(arguments, {**result, "uncached_because": declined}, text)
+    show(arguments, {**result, "uncached_because": declined}, *lines)
     return 0

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     if ready := sum(entry["state"] == "ready" for entry in kept):
         lines[-1] += f" Kept {counted(ready, 'ready cache')}, which only --all or --older-than removes."
     result = {"dry_run": arguments.dry_run, "removed": removed, "kept": kept, "nbytes": total}
-    show(arguments, result, "\n".join(lines))
+    show(arguments, result, *lines)
     return 0
 
 

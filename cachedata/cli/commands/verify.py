@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not finished:
         raise (caches and caches[0].error) or CacheError(f"There is no cache in {root.location}.")
     results = [_verify(cache) for cache in finished]
-    show(arguments, results, "\n".join(map(_as_text, results)))
+    show(arguments, results, *(line for result in results for line in _as_lines(result)))
     return 0 if all(result["ok"] for result in results) else 1
 
 
@@ -78,9 +78,9 @@ def _name_samples(samples: list[int]) -> str:
     return f"samples {shown}" if len(samples) > 1 else f"sample {shown}"
 
 
-def _as_text(result: dict[str, Any]) -> str:
+def _as_lines(result: dict[str, Any]) -> list[str]:
     if result["problem"]:
-        return result["problem"]
+        return result["problem"].splitlines()
     change = f" Its source differs: {result['source_change']}." if result["source_change"] else ""
     rest = " It is partial: the others are computed in each epoch." if result["partial"] else ""
-    return f"{result['path']}: all {result['samples']:,} samples are intact.{rest}{change}"
+    return [f"{result['path']}: all {result['samples']:,} samples are intact.{rest}{change}"]
