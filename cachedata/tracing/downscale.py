@@ -1,9 +1,12 @@
 """`short_side=`: makes a record's pictures smaller, with their masks and boxes, or refuses to."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
+from datetime import date, time, timedelta
+from enum import Enum
+from pathlib import PurePath
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import numpy as np
 import torch
@@ -23,8 +26,8 @@ _BLENDABLE = ("uint8", "float16", "float32", "float64")
 #: Among several pictures, a map of labels may have so many values: any of them, and the likely image.
 _LABEL_COLOURS, _LABEL_LEVELS = 256, 32
 _PIXELS_COUNTED = 1 << 14
-#: So many loose numbers beside an image may be the corners of a box.
-_CORNERS = 4
+#: How many numbers a point and a box have.
+_POINT_AND_BOX = 2, 4
 _COORDINATES = roles.words(
     "b?box|bndbox|keypoint|kpt|landmark|point|joint|polygon|segmentation|coord|coordinate|cent(er|re)|roi"
     "|x|c[xy]|[xy](min|max|\\d)|width|height|left|top|right|bottom|corner|rect|col"  # A lone y is a label.
@@ -33,9 +36,16 @@ _NO_COORDINATES = roles.words(
     "class|category|categorie|id|index|indice|token|attention|caption|attr|attribute|embedding|weight"
     "|iscrowd|difficult|area|orig|original"
 )
+#: A single number under one of these keys is no position either.
+_NO_COORDINATE = roles.words(
+    "label|target|y|idx|[cp]?id|camid|cls|score|age|year|time|timestamp|frame|count|num|length|angle|fold|domain"
+)
 _ORIGINAL = roles.words("orig|original")
 _PER_PIXEL = roles.words("flow|disp|disparity|disparitie|density")
 _NUMBERS = re.compile(r"[-\d\s.,;()\[\]]+")
+_POINT_AS_TEXT = re.compile(r"[\s(\[]*[\d.]+([\s,;()\[\]]+[\d.]+)+[\s)\]]*")
+#: Any other object that is no array may hold positions where they cannot be seen.
+_PLAIN = bytes | int | PurePath | Enum | date | time | timedelta | UUID | None
 _Size = tuple[int, int]
 
 
@@ -66,11 +76,14 @@ class _Leaf(NamedTuple):
         return roles.is_named(self.path[1:], words)
 
 
-def downscaled(record: Record, plan: Plan, short_side: int) -> Record:
-    """Return a smaller record, or the same if no image in it is too large. Raises Unscalable."""
+def downscaled(record: Record, plan: Plan, short_side: int, index: int | None = None) -> Record:
+    """Return a smaller record, or the same if no image in it is too large. Raises Unscalable.
+
+    `index` is the sample's. A number that equals it is taken for it.
+    """
     refs: dict[int, ResultRef] = {}
     values, leaves = _decoded(record, plan, refs)
-    if not (smaller := _Scaling(leaves, short_side).replacements()):
+    if not (smaller := _Scaling(leaves, short_side, index).replacements()):
         return record
     encoder, calls = Encoder(refs), record.schema.children[:-1]
     *inputs, sample = (encoder.add(_replaced(value, smaller)) for value in values)
@@ -101,10 +114,12 @@ def _decoded(record: Record, plan: Plan, refs: dict[int, ResultRef]) -> tuple[li
 
 
 class _Scaling:
-    def __init__(self, leaves: list[_Leaf], short_side: int) -> None:
-        self._leaves, self._short_side = leaves, short_side
+    def __init__(self, leaves: list[_Leaf], short_side: int, index: int | None) -> None:
+        self._leaves, self._short_side, self._index = leaves, short_side, index
         self._main = max(leaves, key=_image_signs, default=None)
-        self._typed_points = any(roles.role_of(leaf.value) in ("boxes", "keypoints") for leaf in leaves)
+        typed = (leaf.value for leaf in leaves if roles.role_of(leaf.value) in ("boxes", "keypoints"))
+        #: How many objects have typed boxes or key points, and so may have a label each.
+        self._counts = {len(value) for value in typed}
 
     def replacements(self) -> dict[int, Any]:
         """Return the smaller values, by the `id` of those that they replace."""
@@ -127,27 +142,31 @@ class _Scaling:
                 pictures.setdefault(id(leaf.value), (leaf, own, axis))
             else:
                 others.append(leaf)
-        self._check_unscaled([leaf for leaf in others if id(leaf.value) not in pictures])
+        self._check_unscaled([leaf for leaf in others if id(leaf.value) not in pictures], size)
         unmarked = [leaf for leaf, *_ in pictures.values() if roles.role_of(leaf.value) not in roles.TARGETS]
         return {key: self._scaled(*picture, unmarked) for key, picture in pictures.items()}
 
-    def _check_unscaled(self, leaves: list[_Leaf]) -> None:
-        loose: dict[tuple[Any, ...], list[np.ndarray]] = defaultdict(list)
+    def _check_unscaled(self, leaves: list[_Leaf], size: _Size) -> None:
+        loose = []
         for leaf in leaves:
             array = _as_numbers(leaf.value)
             if self._may_be_coordinates(leaf, array):
                 raise self._refusal(
                     f"{leaf.name} may hold positions in the image, and would not scale with it"
                 )
-            is_number = array is not None and array.size == 1 and array.dtype.kind != "b"
-            if is_number and type(leaf.path[-1]) is int and not leaf.is_named(_NO_COORDINATES):
-                loose[leaf.path[:-1]].append(array)  # type: ignore[arg-type]
-        for numbers in loose.values():
-            large = [number for number in numbers if abs(number) > 1]
-            if (large and len(numbers) >= _CORNERS) or sum(n.dtype.kind == "f" for n in large) > 1:
-                raise self._refusal(
-                    "its loose numbers may be positions in the image, and would not scale with it"
-                )
+            has_own_key = isinstance(leaf.path[-1], str)
+            is_known = leaf.is_named(_NO_COORDINATES) or (has_own_key and leaf.is_named(_NO_COORDINATE))
+            if array is not None and array.size == 1 and not is_known and 1 < array.item() <= max(size):
+                loose.append((leaf.name, array.item()))
+        if index := next(
+            (entry for entry in loose if type(entry[1]) is int and entry[1] == self._index), None
+        ):
+            loose.remove(index)
+        if len(loose) > 1:
+            raise self._refusal(
+                f"the loose numbers {loose[0][0]} and {loose[1][0]} may be a position in the image, and "
+                "would not scale with it"
+            )
 
     def _rows_axis(self, leaf: _Leaf, size: _Size) -> int | None:
         """Return the axis that runs down a picture of this size, or None if it is no picture."""
@@ -157,7 +176,7 @@ class _Scaling:
                 sides = "{}x{}, beside an image of {}x{}".format(*own or "??", *size)
                 raise self._refusal(f"{leaf.name} is of {sides}, and the two may have to line up")
             return -2
-        if not isinstance(value, np.ndarray | torch.Tensor):
+        if not isinstance(value, np.ndarray | torch.Tensor) or _is_opaque(value):
             return None
         axes = (-3, -2) if isinstance(value, np.ndarray) else (-2, -3)
         return next((a for a in axes if value.ndim >= -a and tuple(value.shape[a:][:2]) == size), None)
@@ -207,9 +226,11 @@ class _Scaling:
 
     def _may_be_coordinates(self, leaf: _Leaf, array: np.ndarray | None) -> bool:
         if isinstance(leaf.value, str):  # VOC's annotations are text.
-            return leaf.is_under(_COORDINATES) and bool(_NUMBERS.fullmatch(leaf.value))
-        if array is None:  # A table with named columns may have any.
-            return bool(getattr(getattr(leaf.value, "dtype", None), "names", None))
+            if leaf.is_under(_COORDINATES):
+                return bool(_NUMBERS.fullmatch(leaf.value))
+            return bool(_POINT_AS_TEXT.fullmatch(leaf.value)) and not leaf.is_named(_NO_COORDINATES)
+        if array is None:
+            return _is_opaque(leaf.value) and not leaf.is_named(_NO_COORDINATES)
         is_map = array.ndim > 1 and sorted(array.shape)[-2] > roles.TABLE_COLUMNS
         is_no_table = leaf.is_named(roles.MASK_NAMES) or not leaf.is_under(_COORDINATES)
         if is_map and is_no_table and not leaf.is_named(_NO_COORDINATES):
@@ -219,15 +240,20 @@ class _Scaling:
             return False
         if leaf.is_under(_COORDINATES) or array.size == 1:
             return leaf.is_under(_COORDINATES) and not leaf.is_named(_ORIGINAL)
-        labels = self._typed_points and array.ndim == 1 and array.dtype.kind != "f"
+        labels = array.ndim == 1 and len(array) in self._counts and array.dtype.kind != "f"
+        if (
+            labels and isinstance(leaf.path[-1], str) and len(array) in _POINT_AND_BOX
+        ):  # It has a name to go by.
+            labels = leaf.is_named(_NO_COORDINATE)
         return not (labels or leaf.is_named(_NO_COORDINATES))
 
     def _refusal(self, cause: str) -> Unscalable:
         return Unscalable(
-            f"short_side={self._short_side} cannot be used with this dataset: {cause}.\n"
+            f"short_side={self._short_side} cannot be used with this dataset: {cause}.",
             "Return boxes, key points and masks as tv_tensors of the image's size, which scale along "
-            "(torchvision's wrap_dataset_for_transforms_v2 does so for COCO and VOC). Or put a Resize before "
-            "the first random step, and leave short_side out."
+            "(torchvision's wrap_dataset_for_transforms_v2 does so for COCO and VOC), and other numbers in a "
+            'dict, under keys such as "class" or "id". Or put a Resize before the first random step, and '
+            "leave short_side out.",
         )
 
 
@@ -239,9 +265,18 @@ def _is_blendable(array: np.ndarray | torch.Tensor) -> bool:
     return str(array.dtype).removeprefix("torch.") in _BLENDABLE and all(array.shape)
 
 
-def _as_numbers(value: Any) -> np.ndarray | None:
+def _is_opaque(value: Any) -> bool:
+    """Return whether a leaf may hold numbers that `_as_numbers` does not find."""
     if isinstance(value, torch.Tensor):
-        value = value.double().numpy() if value.is_floating_point() else value.numpy()
+        return value.layout != torch.strided or value.is_quantized or value.is_complex()
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "OVc"
+    return not (isinstance(value, _PLAIN) or type(value) is object)  # The last stands for a step's result.
+
+
+def _as_numbers(value: Any) -> np.ndarray | None:
+    if isinstance(value, torch.Tensor) and not _is_opaque(value):
+        value = (value.double() if value.is_floating_point() else value).numpy(force=True)
     if not isinstance(value, int | float | list | tuple | np.ndarray | np.number):
         return None
     return array if (array := np.asarray(value)).dtype.kind in "biuf" else None

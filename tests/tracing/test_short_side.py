@@ -56,6 +56,10 @@ def beside(extra, count=4):
     return Custom(lambda self, n: (self.transform(self.items[n]), extra), pictures(count, (40, 60)), train())
 
 
+def boxes(count):
+    return tv_tensors.BoundingBoxes([[2, 2, 10, 10]] * count, format="XYXY", canvas_size=(40, 60))
+
+
 @every_store
 def test_it_equals_a_dataset_of_resized_images(tmp_path, kind):
     cached = lasting(Listed(mixed(), train()), tmp_path, kind, short_side=20)
@@ -193,6 +197,14 @@ def test_a_second_photograph_is_scaled_as_the_first():
         (3, 4, 20, 10),
         {"left": 3, "top": 4},
         {"bbox": "3 4 20 10"},
+        "(17, 5)",
+        {"u": np.int64(17), "v": np.int64(5)},
+        {"label": (torch.tensor([17]), torch.tensor([5]))},
+        {"a": [17], "b": [5]},
+        np.array([17 + 5j]),
+        (boxes(1), np.array([17, 5])),
+        (boxes(3), [3, 4, 20, 10]),
+        {"objects": boxes(2), "gaze": torch.tensor([17, 5])},
         np.ones((10, 15), np.uint8),
         torch.ones(2, 10, 15, dtype=torch.bool),
         np.full((2, 40, 60), 2.5, np.float32),
@@ -207,6 +219,12 @@ def test_what_might_not_line_up_is_refused(extra):
         cache(beside(extra), short_side=20, on_error="skip")
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_label_for_each_typed_box_is_kept(count):
+    labels = torch.arange(5, 5 + count)
+    assert_same(cache(beside((boxes(count), labels)), short_side=20)[0][1][1], labels)
+
+
 def test_points_are_not_taken_for_a_grey_image():
     with pytest.raises(CacheError, match=r"sample\[1\] may hold positions"):
         cache([(pixels(40, 60, 1)[:, :, 0], np.full((2, 17, 3), 9.5))] * 3, short_side=20)
@@ -218,7 +236,7 @@ def test_a_table_with_named_columns_is_refused():
 
 
 @pytest.mark.parametrize(
-    "rest", [(3, 4, 20, 10), tuple(np.array([3, 4, 20, 10])), (7.5, 2.5), ([("cat", 3, 4, 20, 10)],)]
+    "rest", [(17, 9), (3, 4, 20, 10), tuple(np.array([3, 4, 20, 10])), (7.5, 2.5), ([("cat", 3, 4, 20, 10)],)]
 )
 def test_loose_corners_are_refused(rest):
     with pytest.raises(CacheError, match="loose numbers"):
@@ -231,6 +249,7 @@ def test_loose_corners_are_refused(rest):
         ("a cat", 812, 2.5, None),
         torch.tensor([0, 1, 1, 0]),
         {"y": 7, "orig_width": 60},
+        {"label": 7, "camera_id": 5, "age": 33, "taken": "2020-01-01", "other": 12},
         {"keypoints": np.full((12, 17, 3), 0.5), "embedding": np.ones((12, 16))},
         {"boxes": np.array([[0.1, 0.2, 0.5, 0.5]]), "image_id": 42, "input_ids": [101, 7592, 102]},
     ],
