@@ -13,7 +13,7 @@ from ..errors import CacheError
 from ..introspect.naming import name_samples
 from ..kernels.runner import Runner
 from ..records.layout import RecordBatch, Schema, Store
-from ..runtime import rng
+from ..runtime import rng, turns
 from ..transforms.batch_rng import BatchRNG, combine, sample_keys
 from .collate import collate, joinable_bytes, separate
 from .field_batch import FieldState, StepFailed
@@ -199,7 +199,7 @@ class Batch:
             self._for_each_group(partial(self._run_python, leave_last=False))
         if self._pending:
             seeds, indices = BatchRNG(self._keys, _WHOLE_SAMPLE).seeds(), self._indices()
-            with rng.fork_rng():
+            with turns.EXCLUSIVE, rng.fork_rng():
                 for position in self._pending:
                     self._singles[position] = self._single(position, indices[position], seeds[position])
             self._pending = []
@@ -248,7 +248,7 @@ class Batch:
         """Run the Python steps. Return early with the rows that gave None, if the source may handle that."""
         while fields := self._needing_python(group, leave_last):
             # Sample by sample across the fields, as in the dataset: their steps may share state.
-            with rng.fork_rng():
+            with turns.EXCLUSIVE, rng.fork_rng():
                 for _ in zip(*(field.python_steps() for field in fields), strict=True):
                     pass
             empty = {row for field in fields for row, value in enumerate(field.values()) if value is None}

@@ -206,7 +206,7 @@ class FieldBatch:
     def python_steps(self) -> Iterator[None]:
         """Run the next steps as written, up to one that has a rule. Yield after each sample.
 
-        The caller is inside `fork_rng`.
+        The caller has an exclusive turn, and is inside `fork_rng`.
         """
         values, steps, first = self.values(), self.plan.steps, self.state.done
         seeds = {p: BatchRNG(self.keys, self.plan.streams[p]).seeds() for p in (first, *self.plan.forks)}

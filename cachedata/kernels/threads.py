@@ -72,8 +72,8 @@ class ThreadPool:
             thread = threading.Thread(
                 target=_serve, args=(self._queue,), name="cachedata-kernels", daemon=True
             )
+            self._threads.append(thread)  # First, so that it gets its notice even after Ctrl-C.
             thread.start()
-            self._threads.append(thread)
         return job
 
     def stop(self) -> None:
@@ -91,9 +91,10 @@ def _dismiss(threads: list[threading.Thread], queue: _Queue, pid: int) -> None:
     with contextlib.suppress(Empty):
         while True:
             queue.get_nowait()
-    leaving, threads[:] = list(threads), []
-    for _ in leaving:
+    for _ in threads:
         queue.put(None)
-    for thread in leaving:
-        if thread is not threading.current_thread():  # The garbage collector may run on one of them.
+    for thread in threads:
+        # The garbage collector may run on one of them.
+        if thread.is_alive() and thread is not threading.current_thread():
             thread.join()
+    threads.clear()

@@ -4,6 +4,7 @@ import multiprocessing
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..dataset.cached_dataset import CachedDataset
 from ..errors import CacheError, CacheWarning
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
-from ..runtime import machine
+from ..runtime import machine, turns
 from ..runtime.platform import forks
 from ..runtime.processes import Workers
 from . import frameworks, streams
@@ -98,11 +99,13 @@ class DataLoader(data.DataLoader[Any]):
             worker_init_fn=worker_init_fn,
             multiprocessing_context=multiprocessing_context,
             generator=generator,
-            prefetch_factor=prefetch_factor,
+            prefetch_factor=prefetch_factor if num_workers else None,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        if prefetch_factor is not None and prefetch_factor < 0:
+            raise ValueError("prefetch_factor option should be non-negative")
         check_device(device)
         check_format(dtype, memory_format)
         if resident is not None and not isinstance(resident, bool):
@@ -119,6 +122,11 @@ class DataLoader(data.DataLoader[Any]):
         self.resident = resident
         self.stats = stats or Stats()
         self._loader_state = self.stats._loader_state_for(dataset)
+        # The attribute stays None: accelerate passes it to PyTorch's DataLoader, which would refuse it.
+        if prefetch_factor and not num_workers:
+            self._loader_state.batches_ahead = prefetch_factor
+        #: The pairs of fields that `dtype=` has told apart.
+        self._told_apart: set[Any] = set()
         self._gpu: tuple[tuple[Pipeline | None, torch.device, bool | None], Gpu] | None = None
         self._tracker = IndexTracker()
         self._buffers = BufferPool()
@@ -161,17 +169,25 @@ class DataLoader(data.DataLoader[Any]):
         if cached is not None:
             start = partial(self._start_cached, epoch, cached, subsets)
         else:
-            batches = None
+            early = []
             if epoch.seed is None and not self._loader_state.to_resume:
                 with epoch.start_early():  # PyTorch's DataLoader draws and starts its workers now.
-                    batches = self._torch_iterator(epoch)
-            start = partial(self._start_uncached, epoch, batches)
-        return DataLoaderIter(start, self.__len__, self._loader_state, epoch)
+                    early.append(self._torch_iterator(epoch))
+            start = partial(self._start_uncached, epoch, early)
+        repeatable = cached is not None or self._is_repeatable()
+        return DataLoaderIter(start, self.__len__, self._loader_state, epoch, repeatable)
 
     @property
     def _index_sampler(self) -> Any:
         """The source of indices for torch's iterators."""
         return super()._index_sampler if self._tracker.epoch is None else self._tracker
+
+    def _is_repeatable(self) -> bool:
+        """Return whether it is known which batches torch's iterator has yet to deliver."""
+        return not isinstance(self.dataset, data.IterableDataset) and (self.in_order or self.num_workers < 2)
+
+    def _format(self) -> Format:
+        return Format(self.dtype, self.memory_format, self._told_apart)
 
     def _sizes(self) -> dict[str, int | None]:
         samples = None if isinstance(self.dataset, data.IterableDataset) else length_of(self.dataset)
@@ -186,13 +202,13 @@ class DataLoader(data.DataLoader[Any]):
 
     def _start_cached(self, epoch: EpochState, cached: CachedDataset, subsets: Subsets) -> Producer:
         before, asked = cached._pipeline, time.perf_counter()
-        if (pipeline := cached._for_epoch()) is not before:
+        if (pipeline := before if epoch.begun else cached._for_epoch()) is not before:
             self.stats.build_seconds += time.perf_counter() - asked
         if pipeline.reads_batches and not epoch.samplers.batched:
             pipeline = pipeline.unbatched
         self.stats._describe(pipeline, self.num_workers)
         epoch_seed, device = self._begin(epoch, _default_stage(pipeline))
-        samplers, clock, format = epoch.samplers, epoch.clock, Format(self.dtype, self.memory_format)
+        samplers, clock, format = epoch.samplers, epoch.clock, self._format()
         key = epoch_seed.key(samplers.rank)
         work = epoch.remaining(tasks(samplers.order, samplers.batched, subsets, key))
         collate: Any = self.collate_fn if samplers.batched else partial(_convert_one, self.collate_fn)
@@ -200,7 +216,7 @@ class DataLoader(data.DataLoader[Any]):
         stacks, gpu = collate is data.default_collate, self._gpu_for(pipeline, device, clock)
         defers = stacks and bool(gpu or format.changes_anything)
         runner = TimedRunner(clock, self._buffers, machine.cores(), defers)
-        depth = self.prefetch_factor or _BATCHES_AHEAD
+        depth = self.prefetch_factor or self._loader_state.batches_ahead or _BATCHES_AHEAD
         producer: Producer
         python_workers = bool(self.num_workers and (pipeline.runs_python or own_collate))
         if workers := self.num_workers if python_workers else _record_workers(pipeline, self.num_workers):
@@ -234,19 +250,26 @@ class DataLoader(data.DataLoader[Any]):
             return DevicePrefetcher(producer, pack, depth if defers else 0, clock, stage)
         return producer
 
-    def _start_uncached(self, epoch: EpochState, batches: Iterator[Any] | None) -> Producer:
+    def _start_uncached(self, epoch: EpochState, early: list[Iterator[Any]]) -> Producer:
         self.stats._describe(None, self.num_workers)
-        # A state that was loaded since `iter()` replaces the start that was saved there.
-        batches = None if epoch.start is None else batches
+        if epoch.begun and self._is_repeatable():  # After Ctrl-C, workers are in no known state.
+            early.clear()
+            self._iterator = None
+        elif epoch.start is None:  # A state that was loaded since `iter()` has replaced the start.
+            early.clear()
         _, device = self._begin(epoch, "dataset")
-        if batches is None:
+        if early:
+            batches = early.pop()
+        else:
             with epoch.making_torch_iterator():
                 batches = self._torch_iterator(epoch)
                 if epoch.done and isinstance(self.dataset, data.IterableDataset):
                     read_past(batches, epoch.done)
         epoch.set_length(length_of(self))
-        runner, format = Runner(self._buffers, machine.cores()), Format(self.dtype, self.memory_format)
-        producer = TorchIterator(batches, epoch.data_stream, runner)
+        runner, format = Runner(self._buffers, machine.cores()), self._format()
+        # Other threads need not wait while this one waits for workers. The sampler takes its own turns.
+        is_idle = self.num_workers and epoch.data_stream is turns.SHARED
+        producer = TorchIterator(batches, nullcontext() if is_idle else epoch.data_stream, runner)
         # Never ahead: that would change the order in which the dataset and the trainer draw random numbers.
         if gpu := self._gpu_for(None, device, epoch.clock):
             fresh = self.pin_memory and self.num_workers > 0
@@ -280,8 +303,8 @@ class DataLoader(data.DataLoader[Any]):
             return {"num_workers": workers, "multiprocessing_context": "fork", "in_order": True}
         names = "num_workers", "timeout", "prefetch_factor", "persistent_workers", "in_order"
         context = self.multiprocessing_context
-        # Python 3.14 defaults to forkserver, which needs a __main__ guard and cannot take lambdas.
-        if context is None and forks.IS_SAFE and multiprocessing.get_start_method(True) != "spawn":
+        # Left to itself, Python 3.14 would take forkserver, which needs a __main__ guard.
+        if context is None and forks.IS_SAFE and multiprocessing.get_start_method(allow_none=True) is None:
             context = "fork"
         return {"multiprocessing_context": context, **{name: getattr(self, name) for name in names}}
 

@@ -3,7 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 
 from ..batching.batch import Task
 from ..errors import CacheError
-from ..runtime import machine, rng
+from ..runtime import machine, rng, turns
 from ..transforms.batch_rng import combine
 from .clock import Clock
 from .restored_rng import GlobalRNG
@@ -22,9 +22,15 @@ StateDict = dict[str, Any]
 _END = object()
 _OTHER_ORDER = (
     "This epoch cannot be resumed: the sampler does not repeat the batches that came before the state "
-    "was saved.\nMake the loader with the sampler and the number of ranks that it had then. A sampler "
+    "was saved.",
+    "Make the loader with the sampler and the number of ranks that it had then. A sampler "
     "that draws as it goes needs seed=, and one with other state needs state_dict and load_state_dict. "
-    "To give up the rest of the epoch, call set_epoch with the next one's number."
+    "To give up the rest of the epoch, call set_epoch with the next one's number.",
+)
+_OTHER_ORDER_AFTER_CTRL_C = (
+    "This epoch cannot go on: Ctrl-C stopped the sampler, which does not repeat its order.",
+    "Start another epoch. To go on, a sampler that draws as it goes needs seed=, and one with other state "
+    "needs state_dict and load_state_dict.",
 )
 
 
@@ -78,8 +84,8 @@ class EpochState:
         self.epoch_seed: EpochSeed | None = None
         self.complete = self._closed = self._resumed = False
         #: What the sampler draws from, and the dataset of a loader that has no cache.
-        self._order_stream: AbstractContextManager[None] = nullcontext()
-        self.data_stream: AbstractContextManager[None] = nullcontext()
+        self._order_stream: AbstractContextManager[None] = turns.SHARED
+        self.data_stream: AbstractContextManager[None] = turns.SHARED
         #: Whether the sampler, once torch's iterator is made, goes on to draw from the dataset's stream.
         self._joins_data_stream = False
         #: The states of the global generators and of the samplers, before those were read.
@@ -94,6 +100,10 @@ class EpochState:
         self._taken: deque[tuple[int, Any]] = deque()
         self._due = self._taken
         self._order: Iterator[Any] = iter(())
+        #: How many batches the sampler has given, and whether it is being asked for one.
+        self._pulled, self._pulling = 0, False
+        #: Whether `remaining` goes on with the last order, and what it raises if a new one differs.
+        self._keeps_order, self._other_order = False, _OTHER_ORDER
 
     @property
     def begun(self) -> bool:
@@ -164,7 +174,7 @@ class EpochState:
 
     @contextmanager
     def making_torch_iterator(self) -> Iterator[None]:
-        with self._order_stream if self._resumed else self.data_stream:
+        with self._order_stream if self._resumed and not self._keeps_order else self.data_stream:
             yield
         if self._joins_data_stream:
             self._order_stream = self.data_stream
@@ -180,17 +190,52 @@ class EpochState:
 
     def remaining(self, order: Iterator[Any]) -> Iterator[Any]:
         """Yield the tasks or indices of the batches that have not been delivered."""
-        number, skipped, beyond, witness = 0, self.done, set(self.beyond), self._loaded_witness
-        self._order = order
-        while (item := self.clock.timed("sampler", self._pull)) is not _END:
+        if self._keeps_order:
+            yield from [item for _, item in self._taken]
+        else:
+            self._order, self._pulled, self._pulling = order, 0, True
+            self._taken.clear()
+        witness = self._loaded_witness
+        while True:
+            self._pulling = True
+            if (item := self.clock.timed("sampler", self._pull)) is _END:
+                break
+            number = self._pulled
             if witness and number == witness[0] and _checksum(item) != witness[1]:
-                raise CacheError(_OTHER_ORDER)
-            if number >= skipped and number not in beyond:
+                raise CacheError(*self._other_order)
+            if wanted := number >= self.done and number not in self.beyond:
                 self._taken.append((number, item))
+            self._pulled, self._pulling = number + 1, False
+            if wanted:
                 yield item
-            number += 1
-        if witness and number <= witness[0]:
-            raise CacheError(_OTHER_ORDER)
+        if witness and self._pulled <= witness[0]:
+            raise CacheError(*self._other_order)
+        self._pulling = False
+
+    def release_generators(self) -> None:
+        """Give back the global generators, wherever Ctrl-C has come."""
+        for stream in (self._order_stream, self.data_stream):
+            if isinstance(stream, rng.Stream):
+                stream.leave()
+        turns.give_up()
+
+    def recover(self) -> None:
+        """After Ctrl-C, make `remaining` yield again all that has not been delivered.
+
+        An exception ends a generator for good. So if it came in the sampler, that repeats its order.
+        """
+        if self.epoch_seed is None or self.start is None:
+            return
+        self.beyond = {number for number in self.beyond if number >= self.done}
+        waiting = sorted(dict((*self._due, *self._taken)).items())
+        self._due = self._taken = deque(e for e in waiting if e[0] >= self.done and e[0] not in self.beyond)
+        self._keeps_order = bool(self._pulled) and not self._pulling
+        if not self._keeps_order:
+            generators, held = self.start
+            self.samplers.restore(held)
+            self._order_stream = self._seeded_stream(self.epoch_seed) or rng.Stream(generators or 0)
+            self._loaded_witness, self._other_order = self.witness, _OTHER_ORDER_AFTER_CTRL_C
+            self._resumed = True
 
     def exhaust_sampler(self) -> None:
         """Let the sampler draw or count after its last batch. Torch's iterator gets there a step later."""
@@ -216,11 +261,12 @@ class EpochState:
         """Count the batch that is due as done, and return its indices, or None if none is due."""
         if not self._due:
             return None
-        number, item = self._last = self._due.popleft()
+        number, item = self._due[0]
         self.beyond.add(number)
+        self._last = self._due.popleft()
         while self.done in self.beyond:
-            self.beyond.remove(self.done)
             self.done += 1
+            self.beyond.remove(self.done - 1)
         return _indices(item)
 
     def deliver(self, batch: Any) -> int:

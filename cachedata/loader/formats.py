@@ -14,6 +14,7 @@ from ..introspect.tree import Path, Tree
 from ..kernels.primitives import Convert, PendingImages, Window
 from ..records.layout import Schema
 from ..transforms import roles
+from .lookalikes import Field, may_be_confused
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
@@ -31,6 +32,8 @@ def check_format(dtype: Any, memory_format: Any) -> None:
 class Format(NamedTuple):
     dtype: torch.dtype | None
     memory_format: torch.memory_format | None
+    #: The paths of the images and of another field, once they have been told apart. Later batches go by that.
+    told_apart: set[tuple[Path, Path]]
     #: Where the results of transforms lie in a batch, as `transform_results` finds them.
     results: Mapping[Path, Any] = {}
 
@@ -39,7 +42,11 @@ class Format(NamedTuple):
         return self.dtype is not None or self.memory_format is not None
 
     def images(self, batch: Tree) -> list[int]:
-        """Return the indices of the leaves to change: the likeliest image, and other views like it."""
+        """Return the indices of the leaves to change: the likeliest image, and other views like it.
+
+        Raises:
+            CacheError: Another leaf may as well be the image.
+        """
         if not self.changes_anything:
             return []
         leaves, paths = batch.leaves, batch.paths
@@ -48,6 +55,11 @@ class Format(NamedTuple):
             for n, path in enumerate(paths)
             if _may_be_images(leaves[n], path) and self.results.get(path) is not tv_tensors.Mask
         }
+        others = {n: sign for n, sign in signs.items() if not roles.is_named(paths[n], roles.MAP_NAMES)}
+        if any(
+            any(sign[:3]) for sign in others.values()
+        ):  # A depth map is the image only if nothing else is.
+            signs = others
         best = max(signs, key=signs.__getitem__, default=None)
         if best is None or not any(signs[best]):
             message = "dtype= and memory_format= have no effect: the batch holds no images. Leave them out."
@@ -61,7 +73,14 @@ class Format(NamedTuple):
             same_transform = transform is not None and self.results.get(path) == transform
             return path == paths[best] or beside or same_transform
 
-        return [n for n in signs if is_view(paths[n]) and _traits(leaves[n]) == _traits(leaves[best])]
+        views = [n for n in signs if is_view(paths[n]) and _traits(leaves[n]) == _traits(leaves[best])]
+        image = Field(leaves[best], *signs[best][:2])
+        for n in signs:
+            if n != best and (pair := (paths[best], paths[n])) not in self.told_apart:
+                if may_be_confused(image, Field(leaves[n], *signs[n][:2]), is_view=n in views):
+                    raise _ambiguity(batch, best, n)
+                self.told_apart.add(pair)
+        return views
 
     def _signs(self, leaf: Any, path: Path) -> tuple[bool, ...]:
         transformed = any(path[:length] in self.results for length in range(len(path) + 1))
@@ -99,13 +118,26 @@ def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
             if node.tag != "hole":
                 continue
             _, site, (given,), _ = calls[node.meta.call]
-            if not roles.TARGET_NAMES.search(pipeline.plan[site].name):
+            name = pipeline.plan[site].name
+            if not (roles.TARGET_NAMES.search(name) or roles.MAP_NAMES.search(name)):
                 results[path] = site, node.meta.path
             keys = tuple(pick.key for pick in node.meta.path)
             for inner, leaf in _leaves(given.children[0] if pipeline.plan[site].joint else given, ()):
                 if leaf.tag == "typed" and leaf.meta[0] is tv_tensors.Mask and inner[: len(keys)] == keys:
                     results[path + inner[len(keys) :]] = tv_tensors.Mask
     return results
+
+
+def _ambiguity(batch: Tree, *indices: int) -> CacheError:
+    first, second = (
+        f"batch{''.join(f'[{key!r}]' for key in batch.paths[n])} of shape {tuple(batch.leaves[n].shape)}"
+        for n in indices
+    )
+    return CacheError(
+        f"dtype= and memory_format= cannot tell which holds the images: {first}, or {second}.",
+        'Return a dict, with the image under "image" and the other under a key such as "depth", "mask" or '
+        '"target". Or leave them out, and convert the images in the training loop.',
+    )
 
 
 def _leaves(schema: Schema, path: Path) -> Iterator[tuple[Path, Schema]]:

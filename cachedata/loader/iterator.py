@@ -30,29 +30,51 @@ class DataLoaderIter(Iterator[Any]):
 
     Frameworks call `iter()` before `set_epoch`, and never ask for the batch after the last.
     As with PyTorch's DataLoader, a caller who catches an error can go on to the next batch.
+
+    Ctrl-C can leave a producer in any state. So if it is `repeatable`, `start` makes another for the rest.
     """
 
     def __init__(
-        self, start: Callable[[], Producer], length: Callable[[], int], state: LoaderState, epoch: EpochState
+        self,
+        start: Callable[[], Producer],
+        length: Callable[[], int],
+        state: LoaderState,
+        epoch: EpochState,
+        repeatable: bool,
     ) -> None:
         self._start: Callable[[], Producer] | None = start
-        self._length, self._loader_state, self._epoch = length, state, epoch
+        self._length, self._loader_state, self._epoch, self._repeatable = length, state, epoch, repeatable
         self._producer: Producer | None = None
         #: Whether the batch that is due has failed. It is passed over only if the caller goes on.
         self._failed = False
+        #: Whether Ctrl-C ended the last call, and how many batches had been delivered when it last came.
+        self._interrupted, self._interrupted_at = False, -1
         self._pid = os.getpid()
 
     def __len__(self) -> int:
         return self._length()
 
     def __next__(self) -> Any:
+        try:
+            return self._next()
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._interrupted = self._repeatable
+                self._epoch.release_generators()
+            # The traceback keeps this iterator alive, in a notebook for ever.
+            if self._producer is not None:
+                self._producer.pause()
+            self._epoch.clock.stop()
+            raise
+
+    def _next(self) -> Any:
         epoch, clock = self._epoch, self._epoch.clock
-        if self._start is not None:
-            self._producer = self._start()
-            self._start = None
-        elif self._producer is None:
-            clock.stop()
+        if self._start is None:
             raise StopIteration
+        if self._interrupted:
+            self._recover()
+        if self._producer is None:
+            self._producer = self._start()
         else:
             clock.wait()
         self._loader_state.make_current(epoch)
@@ -65,11 +87,8 @@ class DataLoaderIter(Iterator[Any]):
             epoch.finish()
             self.close()
             raise
-        except BaseException as error:
-            self._failed = isinstance(error, Exception) and not isinstance(error.__cause__, WorkersLost)
-            # The traceback keeps this iterator alive, in a notebook for ever.
-            self._producer.pause()
-            clock.stop()
+        except Exception as error:
+            self._failed = not isinstance(error.__cause__, WorkersLost)
             raise
         samples = epoch.deliver(batch)
         if self._producer.exhausted:
@@ -77,6 +96,17 @@ class DataLoaderIter(Iterator[Any]):
             self._end()
         clock.deliver(samples, epoch.complete)
         return batch
+
+    def _recover(self) -> None:
+        # A batch that is interrupted twice may never end.
+        if self._failed or self._interrupted_at == self._epoch.clock.batches:
+            self._epoch.advance()
+        self._failed, self._interrupted_at = False, self._epoch.clock.batches
+        if self._producer is not None:
+            self._producer.close()
+        self._producer = None
+        self._epoch.recover()
+        self._interrupted = False
 
     def close(self) -> None:
         self._epoch.clock.stop()
@@ -88,6 +118,6 @@ class DataLoaderIter(Iterator[Any]):
             self.close()
 
     def _end(self) -> None:
-        producer, self._producer, self._start = self._producer, None, None
+        producer, self._start, self._producer = self._producer, None, None
         if producer is not None and os.getpid() == self._pid:
             producer.close()

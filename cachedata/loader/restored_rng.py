@@ -1,11 +1,11 @@
 """The global generators as a state saved them. A new process has them at their seed, as in epoch 0."""
 
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
 
-from ..runtime import rng
+from ..runtime import rng, turns
 
 
 class RestoredRNG:
@@ -13,7 +13,7 @@ class RestoredRNG:
 
     def __init__(self, packed: list[str], loader: int) -> None:
         self._packed, self.stream, self._loaders = packed, rng.Stream(rng.decode_state(packed)), {loader}
-        self._torch_seed, self._superseded = torch.initial_seed(), False
+        self._torch_seed, self._superseded = rng.initial_seed(), False
 
     def share(self, packed: list[str], loader: int) -> bool:
         """Serve another loader's state too, and return whether that was possible."""
@@ -25,13 +25,13 @@ class RestoredRNG:
         return True
 
     def accept_reseeding(self) -> None:
-        self._torch_seed = torch.initial_seed()
+        self._torch_seed = rng.initial_seed()
 
     def is_superseded(self) -> bool:
         """Return whether the trainer has reseeded or restored the real generators."""
         # Other draws may walk the real generator through the saved state, after we have used what follows it.
         restored = self._torch_is_as_saved() and self._is_unused()
-        self._superseded |= restored or torch.initial_seed() != self._torch_seed
+        self._superseded |= restored or rng.initial_seed() != self._torch_seed
         return self._superseded
 
     def _is_unused(self) -> bool:
@@ -39,7 +39,8 @@ class RestoredRNG:
             return self._torch_is_as_saved()
 
     def _torch_is_as_saved(self) -> bool:
-        return rng.state_of(torch.default_generator) == self._packed[0]
+        with turns.SHARED:
+            return rng.state_of(torch.default_generator) == self._packed[0]
 
 
 _by_torch_state: weakref.WeakValueDictionary[str, RestoredRNG] = weakref.WeakValueDictionary()
@@ -64,4 +65,4 @@ class GlobalRNG:
     def stream(self) -> AbstractContextManager[None]:
         if self._restored is not None and self._restored.is_superseded():
             self._restored = None
-        return nullcontext() if self._restored is None else self._restored.stream
+        return turns.SHARED if self._restored is None else self._restored.stream

@@ -4,8 +4,6 @@ import copy
 import warnings
 from typing import Any
 
-import torch
-
 from ..errors import CacheError, CacheWarning
 from ..runtime import machine, rng
 from ..transforms.batch_rng import combine
@@ -33,6 +31,8 @@ class LoaderState:
         self._loaded_seed: int | None = None
         self._global_rng, self._lightning = GlobalRNG(), frameworks.LightningStart()
         self._warned = False
+        #: The `prefetch_factor` of a loader without workers.
+        self.batches_ahead: int | None = None
 
     @property
     def to_resume(self) -> StateDict | None:
@@ -69,11 +69,13 @@ class LoaderState:
         return self._current
 
     def begin(self, epoch: EpochState) -> EpochSeed:
-        """Number the epoch, or resume the loaded one, at the first `next()`."""
+        """Number the epoch, or resume the loaded one, at the first `next()`. Ctrl-C may have it repeated."""
         state, samplers, told = self.to_resume, epoch.samplers, epoch.samplers.told
-        self._loaded, self._current = None, epoch
+        self._current = epoch
         epoch.set_default_seed(self._loaded_seed)
-        if state and told <= state["told"]:
+        if epoch.epoch_seed is not None:
+            epoch_seed, following = epoch.epoch_seed, state["next"] if state else self._next
+        elif state and told <= state["told"]:
             epoch_seed, following = epoch.resume(state), state["next"]
         else:
             if state:  # Lightning loads a state from an epoch that it had cut short, and then tells the next.
@@ -85,7 +87,7 @@ class LoaderState:
             epoch_seed, following = self._epoch_seed(epoch), 0
             epoch.begin(epoch_seed)
         self._next, self._announced = max(epoch_seed.epoch + 1, following), epoch_seed.announced
-        self._named = False
+        self._loaded, self._named = None, False
         self._warn_of_repeats(epoch, epoch_seed)
         return epoch_seed
 
@@ -126,7 +128,7 @@ class LoaderState:
             "beyond": sorted(epoch.beyond),
             "witness": epoch.witness,
             "rank": [machine.rank(), epoch.samplers.rank],
-            "torch_seed": str(torch.initial_seed()),
+            "torch_seed": str(rng.initial_seed()),
             "globals": now and rng.encode_state(now),
             "held": epoch.samplers.states(),
             "globals_at_start": start and rng.encode_state(start),
@@ -139,11 +141,11 @@ class LoaderState:
         samplers.restore(state["held"])
         samplers.rewind(state["sampler_epoch"], state["told"])
         # Lightning gives the first rank's state to all. Those that are seeded apart must stay apart.
-        apart = state["rank"][0] != machine.rank() and state["torch_seed"] != str(torch.initial_seed())
+        apart = state["rank"][0] != machine.rank() and state["torch_seed"] != str(rng.initial_seed())
         follows_torch = state["globals"] and state["seed"] is None
         if apart and follows_torch:
             # Their own generators are back at the start, and would repeat epoch 0.
-            with rng.fork_rng(combine(state["globals"][0], torch.initial_seed())):
+            with rng.fork_rng(combine(state["globals"][0], rng.initial_seed())):
                 state.update(globals=rng.encode_state(rng.get_globals()), globals_at_start=None)
         self._loaded, self._loaded_seed = state, state["seed"]
         self._next, self._announced, self._named = state["epoch"], state["announced"], False

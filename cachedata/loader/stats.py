@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from ..batching.pipeline import Pipeline
+from ..errors import printable
 from .clock import LOOP, STAGES, Clock
 from .state import LoaderState
 
@@ -113,12 +114,13 @@ class Stats:
         if stage == "dataset" and self._partial:
             cause, advice = "the samples beyond max_bytes", "Raise max_bytes, or see if short_side suits."
         if stage == "steps" and self._steps:
-            cause += f" ({', '.join(self._steps)})"
+            cause += f" ({printable(', '.join(self._steps))})"
         advice = advice.format(workers=self._workers)
         return f"Training is waiting on data for {share:.0%} of its time, mostly on {cause}.\n{advice}"
 
     def _add(self, clock: Clock, epoch: int, resumed: bool) -> None:
-        self._clocks.append((clock, epoch, resumed))
+        if not clock.batches and (clock, epoch, resumed) not in self._clocks[-1:]:  # Again after Ctrl-C.
+            self._clocks.append((clock, epoch, resumed))
 
     def _describe(self, pipeline: Pipeline | None, workers: int) -> None:
         cuts = pipeline.plan.values() if pipeline else ()

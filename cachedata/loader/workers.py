@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from torch.multiprocessing import get_sharing_strategy, set_sharing_strategy
 from torch.utils.data import default_collate, get_worker_info
 
 from ..batching.batch import Batch, Task
@@ -17,10 +18,11 @@ from ..introspect.naming import name_samples
 from ..introspect.randomness import RNGMonitor
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
+from ..runtime.platform.signals import ignore_ctrl_c
 from ..runtime.processes import Failure, Workers, WorkersLost
 from .clock import Clock, timed_collate
 from .epoch_state import EpochState
-from .transport import SharedRecords, avoid_small_shared_memory
+from .transport import SharedRecords, set_up_transport
 
 
 @dataclass
@@ -34,9 +36,12 @@ class WorkerJob:
     #: Whether it only makes the records that a partial cache lacks, and leaves all else to the loader.
     only_records: bool = False
     buffers: BufferPool = field(default_factory=BufferPool)
+    #: A worker that is not forked would not know it.
+    sharing_strategy: str = field(default_factory=get_sharing_strategy)
 
     def init(self, worker: int) -> None:
-        avoid_small_shared_memory()
+        ignore_ctrl_c()
+        set_sharing_strategy(self.sharing_strategy)
         info: Any = get_worker_info()
         # A worker_init_fn expects to find the loader's dataset there, not our job.
         object.__setattr__(info, "dataset", self.dataset)
@@ -48,6 +53,7 @@ class WorkerJob:
         RNGMonitor(owners).reseed(info.seed)
         if self.user_init is not None:
             self.user_init(worker)
+        set_up_transport()  # Last, since that may have set the strategy.
 
     def __call__(self, task: Task) -> tuple[bool, Any, float]:
         """Return whether the batch is finished, the batch or its progress, and `collate_fn`'s time share."""
@@ -107,8 +113,9 @@ class WorkerProducer:
             held = [index for task in queue.sent.values() for index in task.indices]
             both = " to the loader and to CachedDataset" if job.pipeline.partial else ""
             raise CacheError(
-                f"{error}\nThe workers held {name_samples(job.pipeline.source, held)}. "
-                f"Pass num_workers=0{both} to run the steps in this process and see what goes wrong."
+                *str(error).splitlines(),
+                f"The workers held {name_samples(job.pipeline.source, held)}. "
+                f"Pass num_workers=0{both} to run the steps in this process and see what goes wrong.",
             ) from error
         task = queue.sent.pop(number)
         self._epoch.mark_arrived(task)

@@ -5,11 +5,13 @@ import json
 import random
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+
+from . import turns
 
 #: The states of the global generators: torch's alone, or torch's, `random`'s and numpy's.
 GlobalState = tuple[Any, ...]
@@ -17,6 +19,7 @@ Generator = torch.Generator | random.Random | np.random.RandomState | np.random.
 
 
 def seed_globals(seed: int) -> None:
+    turns.note_progress()
     # torch.manual_seed is a hundred times slower, and reseeds every GPU too.
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
@@ -26,33 +29,48 @@ def seed_globals(seed: int) -> None:
 
 def get_globals(torch_only: bool = False) -> GlobalState:
     # Copying numpy's state costs as much as a small batch, so callers who can, leave it out.
-    others = () if torch_only else (random.getstate(), np.random.get_state(legacy=False))
-    return torch.get_rng_state().numpy(), *others
+    with turns.SHARED:
+        others = () if torch_only else (random.getstate(), np.random.get_state(legacy=False))
+        return torch.get_rng_state().numpy(), *others
 
 
 def set_globals(state: GlobalState) -> None:
-    torch.set_rng_state(torch.from_numpy(state[0]))
-    if len(state) > 1:
-        random.setstate(state[1])
-        np.random.set_state(state[2])
+    with turns.SHARED:
+        torch.set_rng_state(torch.from_numpy(state[0]))
+        if len(state) > 1:
+            random.setstate(state[1])
+            np.random.set_state(state[2])
 
 
 @contextmanager
 def fork_rng(seed: int | None = None) -> Iterator[None]:
-    """Let the block use the global generators, seeded if asked, and restore them afterwards."""
-    state = get_globals()
-    try:
-        if seed is not None:
-            seed_globals(seed)
-        yield
-    finally:
-        set_globals(state)
+    """Let the block use the global generators, seeded if asked, and restore them afterwards.
+
+    With a seed, other threads wait. A block that does its own seeding takes `turns.EXCLUSIVE` first.
+    """
+    with nullcontext() if seed is None else turns.EXCLUSIVE:
+        state = get_globals()
+        try:
+            if seed is not None:
+                seed_globals(seed)
+            yield
+            set_globals(state)
+        except BaseException:  # Unlike `finally`, this covers Ctrl-C in the line above.
+            set_globals(state)
+            raise
+
+
+def initial_seed() -> int:
+    """Return the program's seed of torch, and never one that another thread has set for a step."""
+    with turns.SHARED:
+        return torch.initial_seed()
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """Draw one int64 from torch, exactly as PyTorch's DataLoader draws its base seed."""
     device = generator.device if generator is not None else "cpu"
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+    with turns.SHARED:
+        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 class Stream:
@@ -67,20 +85,30 @@ class Stream:
                 start = get_globals(torch_only)
         self._state = start
         self._depth = 0
+        #: The state that it has displaced.
+        self._outer: GlobalState | None = None
 
     def __enter__(self) -> None:
+        turns.EXCLUSIVE.__enter__()
         self._depth += 1
         if self._depth == 1:
-            self._swap()
+            turns.note_progress()
+            self._outer = get_globals(len(self._state) == 1)
+            set_globals(self._state)
 
     def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            self._swap()
+        if self._depth > 1:
+            self._depth -= 1
+        else:
+            self._state = get_globals(len(self._state) == 1)
+            self.leave()
+        turns.EXCLUSIVE.__exit__()
 
-    def _swap(self) -> None:
-        state, self._state = self._state, get_globals(len(self._state) == 1)
-        set_globals(state)
+    def leave(self) -> None:
+        """Give the global generators back, if it has them. Ctrl-C can keep a `with` from doing so."""
+        if self._outer is not None:
+            set_globals(self._outer)
+        self._outer, self._depth = None, 0
 
 
 def encode_state(state: GlobalState) -> list[str]:

@@ -41,7 +41,9 @@ def words(pattern: str) -> re.Pattern[str]:
 
 IMAGE_NAMES = words("image|img|pixel|view|frame")
 MASK_NAMES = words("mask|label|seg|segmentation|instance|trimap|depth")
-_BATCH_IMAGE_NAMES = re.compile("image|img|pixel", re.IGNORECASE)
+_BATCH_IMAGE_NAMES = re.compile("image|img|pixel|rgb|photo", re.IGNORECASE)
+#: What has a value for each pixel, and is no photograph.
+MAP_NAMES = words("(depth|disp|disparity|flow|normal|seg|segmentation|density|weight)(map)?|heatmap|trimap")
 TARGET_NAMES = re.compile("(?<![a-z])(label|target|mask|b?box|keypoint)(e?s)?(?![a-z])", re.IGNORECASE)
 
 

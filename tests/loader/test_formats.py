@@ -133,6 +133,65 @@ def test_without_a_transform_names_and_shapes_decide(sample, changed):
     assert changed_fields([sample] * 2) == changed
 
 
+def noise(channels, scale=1):
+    return torch.rand(channels, 12, 12, generator=torch.Generator().manual_seed(channels)) * scale
+
+
+MASK = (noise(1) > 0.5).float()
+NORMALS = torch.nn.functional.normalize(noise(3) - 0.5, dim=0)
+
+
+@pytest.mark.parametrize("wrap", [cache, lambda dataset: dataset])
+@pytest.mark.parametrize(
+    ("sample", "changed"),
+    [
+        ((noise(3), noise(1, 9e4)), [True, False]),
+        ((noise(3, 255), MASK), [True, False]),
+        ((noise(1), noise(1, 80)), [True, False]),
+        ((noise(1, 2000), MASK), [True, False]),
+        ((noise(1), torch.cat([MASK, 1 - MASK, 0 * MASK])), [True, False]),
+        ((noise(3), NORMALS), [True, False]),
+        ({"depth_image": noise(1), "rgb": noise(3)}, {"depth_image": False, "rgb": True}),
+        ({"flowImg": noise(2), "x": noise(1)}, {"flowImg": False, "x": True}),
+        ({"depth": noise(1, 80), "label": 3}, {"depth": True, "label": False}),
+    ],
+)
+def test_the_photo_is_told_from_what_lies_beside_it(wrap, sample, changed):
+    assert changed_fields(wrap([sample] * 2)) == changed
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        (noise(1), noise(3)),
+        (noise(2, 9), noise(3)),
+        (noise(1, 80), noise(1)),
+        (noise(1), noise(1).flip(1)),
+        (MASK, noise(1)),
+        (NORMALS, noise(3)),
+        ([noise(1), noise(1, 80)], 0),
+        {"range_image": noise(1, 80), "camera": noise(3)},
+    ],
+)
+def test_a_choice_that_may_be_wrong_is_refused(sample):
+    with pytest.raises(CacheError, match=r"(?s)cannot tell.*batch\[.*batch\[.*Return a dict"):
+        changed_fields(cache([sample] * 2))
+
+
+@pytest.mark.parametrize("photo", [noise(3), noise(1)])
+def test_a_depth_map_is_no_image_for_going_through_a_transform(photo):
+    def read(self, n):
+        return self.transform(self.items[n]), photo
+
+    with pytest.raises(CacheError, match="cannot tell"):
+        changed_fields(cache(Custom(read, [noise(1, 80)] * 2, v2.RandomHorizontalFlip())))
+
+
+def test_later_batches_go_by_the_first():
+    samples = [(noise(1), noise(1, 80)), (0 * noise(1), noise(1))]
+    assert [images.dtype for images, _ in loader(samples, dtype=torch.float16)] == [torch.float16] * 2
+
+
 def test_channels_last_after_a_python_step():
     cached = cache(Listed(pictures(), v1.Compose([augmentation(), as_written(v1.RandomErasing())])))
     changed = list(loader(cached, 5, seed=0, memory_format=LAST))

@@ -21,15 +21,18 @@ _READ_AHEAD_STEP = 128 << 10
 
 def reserve(size: int) -> Any:  # A ctypes array, which numpy's stubs do not accept as a buffer.
     """Return a read-only buffer to map files into. They are unmapped when it is collected."""
-    address = _map(None, size, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
-    buffer = (ctypes.c_uint8 * size).from_address(address)
-    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False
-    return buffer
+    return _owner(_map(None, size, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1), size)
 
 
 def map_file(fd: int, size: int, address: int) -> None:
     """Map a file read-only, at an address within a buffer from `reserve`."""
     _map(address, size, mmap.MAP_SHARED | _MAP_FIXED, fd)
+
+
+def map_writable(fd: int) -> Any:
+    """Return a buffer with a whole file, which needs the descriptor no longer."""
+    size = os.fstat(fd).st_size
+    return _owner(_map(None, size, mmap.MAP_SHARED, fd, mmap.PROT_READ | mmap.PROT_WRITE), size)
 
 
 def read_ahead(first: int, end: int) -> None:
@@ -46,8 +49,14 @@ def blocks_read() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_inblock
 
 
-def _map(address: int | None, size: int, flags: int, fd: int) -> int:
-    result = _libc.mmap(address, size, mmap.PROT_READ, flags, fd, 0)
+def _owner(address: int, size: int) -> Any:
+    buffer = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(buffer, _libc.munmap, address, size).atexit = False
+    return buffer
+
+
+def _map(address: int | None, size: int, flags: int, fd: int, access: int = mmap.PROT_READ) -> int:
+    result = _libc.mmap(address, size, access, flags, fd, 0)
     if result == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -1,0 +1,8 @@
+"""Signals in worker processes."""
+
+import signal
+
+
+def ignore_ctrl_c() -> None:
+    """Leave Ctrl-C to the parent, which may go on. A terminal or a notebook sends it to the children too."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
