@@ -29,17 +29,15 @@ def seed_globals(seed: int) -> None:
 
 def get_globals(torch_only: bool = False) -> GlobalState:
     # Copying numpy's state costs as much as a small batch, so callers who can, leave it out.
-    with turns.SHARED:
-        others = () if torch_only else (random.getstate(), np.random.get_state(legacy=False))
-        return torch.get_rng_state().numpy(), *others
+    others = () if torch_only else (random.getstate(), np.random.get_state(legacy=False))
+    return torch.get_rng_state().numpy(), *others
 
 
 def set_globals(state: GlobalState) -> None:
-    with turns.SHARED:
-        torch.set_rng_state(torch.from_numpy(state[0]))
-        if len(state) > 1:
-            random.setstate(state[1])
-            np.random.set_state(state[2])
+    torch.set_rng_state(torch.from_numpy(state[0]))
+    if len(state) > 1:
+        random.setstate(state[1])
+        np.random.set_state(state[2])
 
 
 @contextmanager
@@ -49,15 +47,21 @@ def fork_rng(seed: int | None = None) -> Iterator[None]:
     With a seed, other threads wait. A block that does its own seeding takes `turns.EXCLUSIVE` first.
     """
     with nullcontext() if seed is None else turns.EXCLUSIVE:
-        state = get_globals()
+        with turns.SHARED:
+            state = get_globals()
         try:
             if seed is not None:
                 seed_globals(seed)
             yield
-            set_globals(state)
+            _restore(state)
         except BaseException:  # Unlike `finally`, this covers Ctrl-C in the line above.
-            set_globals(state)
+            _restore(state)
             raise
+
+
+def _restore(state: GlobalState) -> None:
+    with turns.SHARED:
+        set_globals(state)
 
 
 def initial_seed() -> int:

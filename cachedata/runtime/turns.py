@@ -4,7 +4,6 @@ Code that seeds them has them alone. Code that only draws from them shares them 
 come in the order in which they were asked for, and nest. There is no lock for a fork or Ctrl-C to leave held.
 """
 
-import threading
 import time
 import warnings
 from threading import get_ident
@@ -19,8 +18,8 @@ _SHORTEST_SLEEP, _LONGEST_SLEEP = 2e-5, 5e-3
 #: For each thread that has a turn or waits for one, in order: whether each of its nested turns is exclusive.
 _queue: dict[int, list[bool]] = {}
 _progress = 0
-#: `ignored` holds the threads that this one has given up waiting for.
-_local = threading.local()
+#: The threads that nobody waits for any more.
+_ignored: set[int] = set()
 
 
 class Turn:
@@ -63,13 +62,12 @@ def give_up() -> None:
 
 
 def _wait(thread: int, exclusive: bool) -> None:
-    ignored: set[int] = vars(_local).setdefault("ignored", set())
     seen, since = None, 0.0
-    while (first := _first_in_the_way(thread, exclusive, ignored)) is not None:
+    while (first := _first_in_the_way(thread, exclusive)) is not None:
         if seen != (first, _progress):
             seen, since = (first, _progress), time.monotonic()
         if (waited := time.monotonic() - since) > _PATIENCE:
-            ignored.add(first)
+            _ignored.add(first)
             message = (
                 "Another thread has held the global random generators for long, and may be waiting for this "
                 "one. Both now go on at once, so a seed no longer fixes their Python steps' draws. Give the "
@@ -79,11 +77,11 @@ def _wait(thread: int, exclusive: bool) -> None:
         time.sleep(min(_SHORTEST_SLEEP + waited / 4, _LONGEST_SLEEP))
 
 
-def _first_in_the_way(thread: int, exclusive: bool, ignored: set[int]) -> int | None:
+def _first_in_the_way(thread: int, exclusive: bool) -> int | None:
     for other, held in _queue.copy().items():
         if other == thread:
             break
-        if other not in ignored and (exclusive or any(held)):
+        if other not in _ignored and (exclusive or any(held)):
             return other
     return None
 

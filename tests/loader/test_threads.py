@@ -10,7 +10,7 @@ import torch
 
 from cachedata import CacheWarning, stochastic
 from cachedata.runtime import turns
-from tests.support.common import Listed, assert_same, cache, loader
+from tests.support.common import Custom, Listed, assert_same, cache, loader
 
 pytestmark = pytest.mark.usefixtures("one_probe")
 
@@ -53,8 +53,22 @@ def test_a_loader_without_a_seed_draws_from_the_programs_generators():
     assert_same(run(together), run(lambda *loaders: list(map(list, loaders))))
 
 
+@pytest.mark.filterwarnings("ignore:Custom runs uncached")
+def test_a_dataset_may_run_its_transform_on_a_thread(monkeypatch):
+    def read(self, index):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.transform, self.items[index]).result()
+
+    monkeypatch.setattr(turns, "_PATIENCE", 1)
+    monkeypatch.setattr(turns, "_ignored", set())
+    for step in (torch.neg, noisy):
+        assert len(list(loader(cache(Custom(read, torch.ones(4, 1), step)), 2, seed=0))) == 2
+    assert not turns._ignored
+
+
 def test_a_step_that_waits_for_another_threads_loader_does_not_hang(monkeypatch):
     monkeypatch.setattr(turns, "_PATIENCE", 0.05)
+    monkeypatch.setattr(turns, "_ignored", set())
     inner = loader(cache(dataset()), 12, seed=0)
     with ThreadPoolExecutor(1) as pool, pytest.warns(CacheWarning, match="Another thread") as caught:
         outer = loader(cache(range(2)), collate_fn=lambda _: len(pool.submit(list, inner).result(30)))
