@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
@@ -16,13 +16,26 @@ from ..batching.fetcher import BatchFetcher
 from ..builder.options import Options
 from ..errors import CacheError, CacheWarning
 from ..runtime import pickling
-from ..runtime.log import log_ignored
+from ..runtime.log import ignoring_errors, log_ignored
 from ..runtime.progress import say
 from ..tracing.copies import shallow_copy, transform_reading
+from .check_schedule import CheckSchedule
 from .explanation import FOR_LABELS, Explanation
 from .opened import Stored, locate
 from .skipping import aligned, is_per_sample
 from .wrapping import Wrapping
+
+if TYPE_CHECKING:
+    _constructor = classmethod
+else:
+
+    class _constructor(classmethod):
+        """A class method that, on an instance, gives way to the dataset's own attribute of its name."""
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is not None and hasattr(vars(instance).get("_wrapped"), self.__name__):
+                return instance.__getattr__(self.__name__)
+            return super().__get__(instance, owner)
 
 
 class CachedDataset(Wrapping, Dataset[Any]):
@@ -31,7 +44,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
     From equal global RNG states, `cached[i]` equals `dataset[i]` bit for bit. A dataset that cannot be
     split safely runs uncached, with one CacheWarning. The constructor returns with the cache built or, on
     disk, found: one whose cached steps, dataset and source files are as they are now. If you change the
-    dataset or its steps after that, cachedata's DataLoader sees it when the next epoch starts.
+    dataset or its steps after that, the next epoch has the change, under any loader.
 
     Args:
         dataset: A map-style dataset. It is not changed, and its attributes are forwarded.
@@ -85,13 +98,13 @@ class CachedDataset(Wrapping, Dataset[Any]):
             )
         if only is not None and options.skip:
             raise CacheError('only= cannot skip samples. Leave on_error="skip" out, or wrap a Subset.')
-        self._only, self._fetcher = only, BatchFetcher()
+        self._only, self._fetcher, self._schedule = only, BatchFetcher(), CheckSchedule()
         self._options = options.with_executor(executor)
         self._wrap(dataset, transform)
         # An executor cannot be pickled, and may be shut down by the time of another build.
         self._options = replace(self._options, executor=None)
 
-    @classmethod
+    @_constructor
     def open(cls, path: str | os.PathLike[str], transform: Callable[[Any], Any] | None = None) -> Self:
         """Open a built cache without its source. `path` is the cache's folder, or a root with just one.
         From a URL, it is first fetched into the default root.
@@ -103,7 +116,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
             CacheError: There is no cache, or several; or it is unfinished, partial, damaged or too new.
         """
         opened = cls.__new__(cls)
-        opened._fetcher = BatchFetcher()
+        opened._fetcher, opened._schedule = BatchFetcher(), CheckSchedule()
         opened._wrap(locate(path), transform)
         if side := opened.explain().short_side:
             say(f"this cache was built with short_side={side}, so its images are downscaled")
@@ -120,19 +133,25 @@ class CachedDataset(Wrapping, Dataset[Any]):
         return self._explanation
 
     def __len__(self) -> int:
-        # Samplers, schedulers and progress bars ask before the epoch starts.
-        self._follow_original()
+        # Samplers, schedulers and progress bars ask before the epoch starts. Under a loader with workers,
+        # that is all that this process hears of it.
         try:
-            resized = len(self._wrapped) != self._source_length
-        except Exception:  # The cache outlives a source that has been closed.
-            log_ignored("asking the source for its length")
-            resized = False
-        if resized and get_worker_info() is None:
-            self._for_epoch()
+            self._for_reading(None)
+            with ignoring_errors("following the source's length"):  # The cache outlives a closed source.
+                self._follow_length()
+            if self._change_tracker is not None and self._is_resized():
+                self._update(settings=False)
+        except CacheError:  # The dataset may be halfway through a change. Reading a sample tries again.
+            log_ignored("rebuilding the cache for its length")
         return self._pipeline.length
 
+    def _is_resized(self) -> bool:
+        with ignoring_errors("asking the source for its length"):
+            return len(self._wrapped) != self._source_length
+        return False
+
     def __getitem__(self, index: Any) -> Any:
-        return self._pipeline.sample(index)
+        return self._for_reading((index,)).sample(index)
 
     @property
     def __getitems__(self) -> Callable[[Sequence[Any]], list[Any]]:
@@ -146,7 +165,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
         return self._batched
 
     def _batched(self, indices: Sequence[Any]) -> list[Any]:
-        return self._fetcher.samples(self._pipeline, indices)
+        return self._fetcher.samples(self._for_reading(indices), indices)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_wrapped" not in vars(self):
@@ -162,7 +181,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Set an attribute. One of the dataset's is set on a copy of the dataset, and updates the cache."""
-        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        is_own = name.startswith("_") or name in vars(self) or (name != "open" and hasattr(type(self), name))
         if is_own or "_wrapped" not in vars(self):
             super().__setattr__(name, value)
         elif get_worker_info() is not None:
@@ -195,7 +214,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
         if reader := transform_reading(before if self._original is None else self._original[0], before, name):
             raise CacheError(
                 f"`{reader}` reads {name!r} from the dataset that you wrapped, and an assignment here goes "
-                "to a copy. Set it on the dataset: cachedata's DataLoader sees it at the next epoch."
+                "to a copy. Set it on the dataset: the next epoch has the change."
             )
         dataset = shallow_copy(before)
         setattr(dataset, name, value)
@@ -218,13 +237,16 @@ class CachedDataset(Wrapping, Dataset[Any]):
         return (was_transform and (callable(new) or optional)) or not tracker.reads(name)
 
     def _set_in_worker(self, name: str, value: Any) -> None:
-        """Set an attribute of this worker's own dataset, as a `worker_init_fn` does. The cache is shared."""
-        if self._pipeline.store is not None and hasattr(self, name):
-            message = f"Setting {name!r} in a worker does not change cached samples. Set it before wrapping."
-            if callable(value):
-                raise CacheError(message)
-            warnings.warn(message, CacheWarning, stacklevel=3)
-        setattr(self._pipeline.source if self._is_added_transform(name) else self._wrapped, name, value)
+        """Set an attribute of this worker's own dataset, as a `worker_init_fn` does."""
+        if not self._is_added_transform(name):
+            setattr(self._wrapped, name, value)
+            self._schedule.owe_check()
+        elif type(self._wrapped) is Stored:
+            self._wrap(self._wrapped, value)
+        else:
+            self._added = value
+            self._drop_cache()
+            self._read_from_source()
 
     def _is_added_transform(self, name: str) -> bool:
         added = self._added is not None or type(self._wrapped) is Stored

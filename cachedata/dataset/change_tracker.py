@@ -1,18 +1,23 @@
 """What a cache was made from: whether that has changed, and whether the records serve a new pipeline too."""
 
-from collections import Counter
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
 from torchvision.datasets.vision import StandardTransform
 
 from ..builder.fingerprint.hasher import ObjectHasher
-from ..builder.fingerprint.snapshot import StateSnapshot, differs
+from ..builder.fingerprint.snapshot import StateSnapshot, differs, has_only_defaults, is_constant
 from ..builder.options import BuildResult, Options
 from ..builder.probing import on_one_thread, probe, probe_these, recompute, stored_record
-from ..introspect.objects import attributes
+from ..introspect.objects import attributes, own_dict
 from ..records.layout import Schema
 from ..runtime.log import ignoring_errors
+from ..storage.disk import DiskStore
 from ..storage.rewrite import SchemaView
 from ..tracing.plan import Plan, replay_record
 from ..tracing.planner import Planner
@@ -21,6 +26,17 @@ from ..tracing.transformed_dataset import TransformedDataset
 from ..transforms.adapters import unwrapped
 from ..transforms.steps import is_container, steps_of
 from .method_calls import MethodCalls
+from .spot_check import Difference, SpotCheck
+
+
+class Change(NamedTuple):
+    """Something that makes the records wrong."""
+
+    name: str
+    #: Whether a fingerprint may lack it, so that any earlier cache may seem to fit.
+    is_unhashed: bool = False
+    #: Set if only recomputing a sample showed it.
+    difference: Difference | None = None
 
 
 class _Watched(NamedTuple):
@@ -32,39 +48,63 @@ class _Watched(NamedTuple):
     stage: list[tuple[str, Any]]
     #: The attributes that reading changes, with their holders.
     scratch: list[tuple[Any, str]]
+    #: The user's dataset, if the source only has its distinct parts.
+    whole: Any
 
 
 class ChangeTracker:
-    def __init__(self, planner: Planner, built: BuildResult) -> None:
+    def __init__(self, planner: Planner, built: BuildResult, whole: Any = None) -> None:
         sites, plan = planner.sites, built.plan
         self._built: BuildResult | None = built
         self._hints = planner.hints(planner.probes)
         self._stage = _stage(sites, plan)
-        self._known: str | None = None
+        self._known: Change | None = None
+        #: That of a cache on disk.
+        self.build_id = built.store.manifest.id if isinstance(built.store, DiskStore) else None
+        self.spot_check = SpotCheck(planner, built)
         opened = {site for site in sites.traced_into if not is_container(sites.transforms[site])}
-        stage = [(sites.names[site], sites.transforms[site]) for site in sorted(opened | sites.touched)]
+        touched = sites.touched.intersection(sites.in_use)  # The others are of a plan that was given up.
+        stage = [(sites.names[site], sites.transforms[site]) for site in sorted(opened | touched)]
         stage += [(step.name, step.function) for cut in plan.values() for step in cut.cached]
         called = [sites.transforms[site] for site in (*plan, *sites.traced_into)]
         in_use = [sites.transforms[site] for site in sites.in_use]
-        self._watched = _Watched(sites.dataset, in_use, called, stage, [])
+        self._watched = _Watched(sites.dataset, in_use, called, stage, [], whole)
         self._remember()
         if planner.probes:
-            with ignoring_errors("reading a sample to find counters"), planner.monitor.fork_rng(0):
-                replay_record(recompute(planner, plan, planner.probes[0]), plan)
-            self._watched.scratch.extend(pair for pair in sites.working().changes() if not _is_data(*pair))
+            working = sites.working()
+            # In a dataset of several parts, the last sample shows another's.
+            ends = {planner.probes[0], max(planner.probes) if len(working.pairs) > 2 else planner.probes[0]}
+            for index in sorted(ends):
+                with ignoring_errors("reading a sample to find counters"), planner.monitor.fork_rng(0):
+                    replay_record(recompute(planner, plan, index), plan)
+            clones = {id(holder): clone for holder, clone in working.pairs}
+            changed = [(h, name) for h, name in working.changes() if not _is_data(h, clones[id(h)], name)]
+            self._watched.scratch.extend(changed)
             self._state.forgive(self._watched.scratch)
+            self._scratch = self._scratch_now()
 
     def _remember(self) -> None:
-        source, transforms, called, stage, scratch = self._watched
+        source, transforms, called, stage, scratch, whole = self._watched
         names, unused = source.reach() if type(source) is MethodCalls else ((), [])
         ignored = {(id(holder), name) for holder, name in (*scratch, *unused)}
         root = source.dataset if type(source) is TransformedDataset else source
         # What is reached first gives its name to a change, and the user knows nothing of MethodCalls.
         inner = [("dataset", source.dataset)] if type(source) is MethodCalls else []
-        self._state = StateSnapshot([*inner, ("dataset", root), *stage], transforms, ignored, names)
+        roots = [*inner, ("dataset", whole), ("dataset", root), *stage]
+        self._state = StateSnapshot(roots, transforms, ignored, names)
         self._steps = _steps(called)
         # A batched step is read in this process, and so must not differ from its copy in a worker.
         self._settings = [(step, dict(vars(step))) for step in self._steps if _is_torchvisions(step)]
+        self._scratch = self._scratch_now()
+        self._note_wiring()
+
+    def _note_wiring(self) -> None:
+        lists = [get for transform in self._watched.called for get in _step_lists(transform)]
+        self._wiring = [binding.get for binding in self._state.stopped] + lists
+        self._wired = [binding.value for binding in self._state.stopped] + [get().copy() for get in lists]
+
+    def _scratch_now(self) -> list[Any]:
+        return [attributes(holder).get(name) for holder, name in self._watched.scratch]
 
     def reads(self, name: str) -> bool:
         """Return whether the cached stage may read an attribute of this name."""
@@ -73,17 +113,46 @@ class ChangeTracker:
     def is_transform(self, value: Any) -> bool:
         return any(value is transform for transform in self._watched.transforms)
 
-    def stale_because(self) -> str | None:
-        """Return the name of something that the records were made from and that has changed, or None."""
-        return self._known or self._state.change()
-
-    def is_rewired(self) -> bool:
-        """Return whether a transform was replaced, or has other steps or settings."""
-        return (
-            any(binding.get() is not binding.value for binding in self._state.stopped)
-            or list(map(id, _steps(self._watched.called))) != list(map(id, self._steps))
-            or any(differs(vars(step), settings) for step, settings in self._settings)
+    def glance(self) -> bool:
+        """Return whether a check is called for. This is quick enough for each sample, and sees switches."""
+        return bool(
+            self._known
+            or self.spot_check.difference
+            or self._state.glance()
+            or differs(list(map(call, self._wiring)), self._wired)
         )
+
+    def stale_because(self, strict: bool = True) -> Change | None:
+        """Return something that the records were made from and that has changed, or None."""
+        if self._known is None and (found := self.spot_check.difference):
+            return Change(f"sample {found.sample}", True, found)
+        if self._known is None and (names := self._state.changes(strict)):
+            return Change(names[0], any(map(self._state.may_be_unhashed, names)))
+        return self._known
+
+    def look_further(self, length: int) -> Change | None:
+        """Take the next turn of the checks that are too slow to finish at once. `length` is an epoch's."""
+        # Source files belong here, before the samples.
+        # An attribute that reading sets, as on first use, may have been set by the user.
+        before, self._scratch = self._scratch, self._scratch_now()
+        is_set = any(now is not old for now, old in zip(self._scratch, before, strict=True))
+        has_read = self.spot_check.run(length, self._state.has_blind_spots, at_once=is_set)
+        # On another thread, what has changed meanwhile may be the trainer's doing.
+        if has_read and threading.current_thread() is threading.main_thread():
+            self._state.forgive((), arrays=False)
+        if found := self.spot_check.difference:
+            self._known = Change(f"sample {found.sample}", True, found)
+        return self._known
+
+    def is_rewired(self, settings: bool = True) -> bool:
+        """Return whether a transform was replaced, or has other steps or, with `settings`, other settings."""
+        if any(binding.get() is not binding.value for binding in self._state.stopped):
+            return True
+        if list(map(id, _steps(self._watched.called))) != list(map(id, self._steps)):
+            return True
+        if differs(list(map(call, self._wiring)), self._wired):  # It was inside a live step.
+            self._note_wiring()
+        return settings and any(differs(vars(step), before) for step, before in self._settings)
 
     def reused(self, planner: Planner, options: Options, replaced: Any) -> BuildResult | None:
         """Return the records under a new plan, if only live steps differ. `replaced` was assigned over."""
@@ -126,10 +195,11 @@ class ChangeTracker:
 
     def __getstate__(self) -> Any:
         """Leave the snapshot out, since the copy of a dataset is watched anew."""
-        return self._watched, self.stale_because() or ("the transform" if self.is_rewired() else None)
+        rewired = Change("the transform") if self.is_rewired(settings=False) else None
+        return self._watched, self.spot_check, self.build_id, self.stale_because() or rewired
 
     def __setstate__(self, state: Any) -> None:
-        self._watched, self._known = state
+        self._watched, self.spot_check, self.build_id, self._known = state
         self._built = None
         self._remember()
 
@@ -138,13 +208,25 @@ def _steps(transforms: list[Any]) -> list[Any]:
     return [unwrapped(step.function) for transform in transforms for step in steps_of(transform)]
 
 
+def _step_lists(transform: Any) -> Iterator[Callable[[], Any]]:
+    """Yield a getter for the list of steps in a container, and for those in the containers in it."""
+    own = own_dict(transform) or {}
+    for name in ("transforms", "_modules"):
+        if type(held := own.get(name)) in (list, dict) and held:
+            yield partial(own.get, name)
+            for step in held.values() if type(held) is dict else held:
+                yield from _step_lists(step)
+
+
 def _is_torchvisions(step: Any) -> bool:
     return type(step).__module__.startswith("torchvision.") and hasattr(step, "__dict__")
 
 
-def _is_data(holder: Any, name: str) -> bool:
+def _is_data(holder: Any, clone: Any, name: str) -> bool:
     """Return whether the attribute holds data: one look into a defaultdict must not hide later changes."""
     value = attributes(holder).get(name)
+    if isinstance(value, defaultdict) and not value:
+        return not is_constant(value.default_factory) or has_only_defaults(attributes(clone)[name], value)
     return isinstance(value, np.ndarray) or (isinstance(value, dict) and bool(value))
 
 

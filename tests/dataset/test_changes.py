@@ -286,9 +286,9 @@ def test_an_edit_inside_other_holders_of_data(make, read, edit):
 def test_the_key_that_has_changed_is_named(capsys):
     config = {"size": 2, "lr": 0.1}
     cached = cache(Custom(lambda self, i: config["size"], range(2)))
-    config["lr"] = 0.01
+    config["size"] = 3
     cached._for_epoch()
-    assert "config['lr'] has changed" in capsys.readouterr().err
+    assert "config['size'] has changed" in capsys.readouterr().err
 
 
 def test_the_length_is_right_before_the_epoch_starts():

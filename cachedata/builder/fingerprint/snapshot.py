@@ -6,21 +6,27 @@ epoch are a few comparisons that run in C.
 
 import io
 import logging
+import os
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
+from multiprocessing.synchronize import Event
+from operator import call
 from pathlib import PurePath
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from ...introspect.bytecode import ANY_NAME, operands, readable_names
-from ...introspect.libraries import is_library
+from ...introspect.bytecode import ANY_NAME, operands, read_code, readable_names
+from ...introspect.keys import Key, KeyPath, key_paths
+from ...introspect.libraries import is_library, is_users
 from ...introspect.objects import ABSENT, attributes, children, own_dict, read_slot, slots, variables
 from ...runtime.log import log_ignored
-from .contents import contents_in, objects_in, reader_of
+from .contents import contents_in, is_tiny, objects_in, reader_of, state_reader_of
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath)
 _UNWATCHED = (logging.Logger, io.IOBase)
@@ -29,6 +35,14 @@ _CONTAINERS: tuple[Any, ...] = (dict, list, set, deque)
 _ENTRIES = "getitem len call getattr iter next contains missing enter array fspath"
 #: More objects of one class than this are data, and are watched whole.
 _FEW = 64
+#: A glance takes in at most this many attributes, small containers and tiny arrays.
+_GLANCED_BINDINGS, _GLANCED_CONTAINERS, _GLANCED_ARRAYS = 256, 64, 4
+#: The parts of the standard library whose objects hold data out of sight.
+_OPAQUE = ("sqlite3", "mmap", "ctypes", "dbm", "shelve", "socket")
+#: What Cython and pybind11 make of a method.
+_C_METHODS = ("cython_function", "instancemethod")
+#: A container with which the code does nothing else is a log.
+_ADDING = {Key(name, is_attribute=True) for name in ("append", "appendleft", "extend", "add")}
 
 
 class Binding(NamedTuple):
@@ -64,6 +78,21 @@ class StateSnapshot:
         #: Each object's attributes, and the names that it had.
         self._namespaces: list[tuple[str, Any, dict[str, Any], set[str]]] = []
         self._waiting: dict[str, list[Binding]] = defaultdict(list)
+        #: Whether the code uses C code that may keep state where no snapshot sees it.
+        self.has_blind_spots = False
+        #: The labels of what is watched here, and may be missing from a fingerprint.
+        self._unhashed: set[str] = set()
+        self._tiny: set[str] = set()
+        #: The labels of tensors that a cached step edits in place.
+        self._edited_by_reads: set[str] = set()
+        self._libraries: list[ModuleType] = []
+        #: The objects in arrays, whose addresses must not be used again.
+        self._held: list[Any] = []
+        #: By name: how the code looks into a dict of that name, and how the user's looks into `os.environ`.
+        self._paths: dict[str, set[KeyPath]] = defaultdict(set)
+        self._environment: set[KeyPath] = set()
+        #: Bindings that hold a container, each with its name and the paths that have been taken from it.
+        self._dicts: list[tuple[str, Binding, set[KeyPath]]] = []
         self._roots: set[int] = set()
         self._seen: dict[int, Any] = {}
         self._queue: deque[tuple[str, list[Any]]] = deque()
@@ -72,16 +101,49 @@ class StateSnapshot:
             self._follow(label, [root])
         while self._queue:
             self._visit(*self._queue.popleft())
-        self._waiting.clear()
-        self._seen.clear()
+            if not self._queue:
+                self._look_into_dicts()
+        self._watch_process()
+        named = (vars(module).get(name) for module in self._libraries for name in self._names)
+        self.has_blind_spots |= any(type(value) is BuiltinFunctionType for value in named)
+        for walked in (self._waiting, self._seen, self._paths, self._dicts):
+            walked.clear()
+        self._choose_glanced()
 
-    def change(self) -> str | None:
-        """Return the name of something that has changed, or None."""
-        return next(self._changes(), None)
+    def glance(self) -> bool:
+        """Return whether one of the nearest and smallest things has changed. This takes microseconds."""
+        return (
+            differs(list(map(call, self._getters)), self._values)
+            or differs(*self._small)
+            or list(map(len, self._sized)) != self._sizes
+        )
+
+    def _choose_glanced(self) -> None:
+        tiny = self._tiny - self._edited_by_reads
+        pairs = [(binding.get, binding.value) for binding in self._bindings[:_GLANCED_BINDINGS]]
+        pairs += [(read, old) for label, read, old in self._contents if label in tiny][:_GLANCED_ARRAYS]
+        self._getters, self._values = [get for get, _ in pairs], [value for _, value in pairs]
+        groups = (zip(now, old, strict=True) for _, now, old in self._containers if len(now) <= _FEW)
+        plain = [pair for group in groups for pair in group if type(pair[0]) in _CONTAINERS]
+        small = [pair for pair in plain if len(pair[1]) <= _FEW][:_GLANCED_CONTAINERS]
+        self._small = [now for now, _ in small], [old for _, old in small]
+        self._sized = [now for now, old in plain if len(old) > _FEW][:_GLANCED_CONTAINERS]
+        self._sizes = list(map(len, self._sized))
+
+    def changes(self, strict: bool = True) -> list[str]:
+        """Return the names of what has changed.
+
+        Without `strict`, tensors are left out that reading the plain dataset would change too.
+        """
+        return [name for name in self._changes() if strict or name not in self._edited_by_reads]
+
+    def may_be_unhashed(self, name: str) -> bool:
+        """Return whether a fingerprint may lack what has changed under this name."""
+        return name.startswith(tuple(self._unhashed))
 
     def _changes(self) -> Iterator[str]:
         yield from (binding.label for binding in self._bindings if differs(binding.get(), binding.value))
-        yield from (label + _key(now, old) for label, now, old in self._containers if differs(now, old))
+        yield from (label + _key(now, old) for label, now, old in self._containers if _edited(now, old))
         yield from (label for label, read, old in self._contents if differs(read(), old))
         for label, owner, space, names in self._namespaces:
             if len(space) != len(names):
@@ -90,8 +152,11 @@ class StateSnapshot:
     def may_read(self, name: str) -> bool:
         return not self._names.isdisjoint((name, ANY_NAME))
 
-    def forgive(self, changed: Collection[tuple[Any, str]]) -> None:
-        """Stop watching `changed`, and what a read has just changed: those are counters, logs or memos."""
+    def forgive(self, changed: Collection[tuple[Any, str]], arrays: bool = True) -> None:
+        """Stop watching `changed`, and what a read has just changed: those are counters, logs or memos.
+
+        Leave `arrays` out if another process may have written to one meanwhile.
+        """
         self._ignored = {*self._ignored, *((id(owner), name) for owner, name in changed)}
         scratch = {id(attributes(owner).get(name)) for owner, name in changed}
         self._bindings = [
@@ -101,18 +166,21 @@ class StateSnapshot:
             and not differs(binding.get(), binding.value)
         ]
         for label, now, old in self._containers:
-            if id(now[0]) in scratch or differs(now, old):
+            if (now and id(now[0]) in scratch) or _edited(now, old):
                 for index in reversed(range(len(now))):
-                    if id(now[index]) in scratch or differs(now[index], old[index]):
+                    if id(now[index]) in scratch or _edited([now[index]], [old[index]]):
                         self._keep_settings(label, now.pop(index), old.pop(index))
-        readings = ((label, read, read(), old) for label, read, old in self._contents)
-        self._contents = [
-            (label, read, now)
-            for label, read, now, old in readings
-            if not differs(contents_in(now), contents_in(old))
-        ]
+        if arrays:
+            readings = [(label, read, read(), old) for label, read, old in self._contents]
+            self._contents = [
+                (label, read, now)
+                for label, read, now, old in readings
+                if not differs(contents_in(now), contents_in(old))
+            ]
+            self._edited_by_reads.update(label for label, _, now, old in readings if _is_undone(now, old))
         for _, _, space, names in self._namespaces:
             names.update(space)
+        self._choose_glanced()
 
     def _keep_settings(self, label: str, container: Any, before: Any) -> None:
         """Watch the unchanged entries of a small dict, since a counter may be kept among settings."""
@@ -144,13 +212,18 @@ class StateSnapshot:
             if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
                 copies = [base(dict.items(value) if base is dict else value) for value in group]
                 self._containers.append((label, group, copies))
+                if issubclass(cls, defaultdict):
+                    self._unhashed.add(label)
                 self._follow(label, chain.from_iterable(map(dict.values, copies) if base is dict else copies))
                 if cls is not base and len(group) <= _FEW and not is_library(cls.__module__):
                     for value in group:
                         self._instance(label, value)
             elif read := reader_of(group):
                 self._read_contents(label, group, read)
-                self._follow(label, objects_in(group))
+                self._held.append(held := list(objects_in(group)))
+                self._follow(label, held)
+                if is_tiny(group):
+                    self._tiny.add(label)
             elif len(group) > _FEW and not callable(group[0]) and not hasattr(cls, "__getitem__"):
                 self._follow(label, [cls, *map(own_dict, group)])
                 for name, slot in slots(cls):
@@ -192,10 +265,16 @@ class StateSnapshot:
             self._instance(label, value)
         elif not is_library(value.__name__):
             self._offer(value.__name__, value)
+        elif _is_opaque(value.__name__):
+            self._libraries.append(value)
 
     def _instance(self, label: str, value: Any) -> None:
         cls = type(value)
         self._follow(label, [cls])
+        self.has_blind_spots |= _hides_state(cls)
+        if read := state_reader_of(value):
+            self._read_contents(label, [value], read)
+            self._unhashed.add(label)
         if type(own := own_dict(value)) is dict:
             self._namespaces.append((label, value, own, set(own)))
             self._offer(label, value)
@@ -207,10 +286,14 @@ class StateSnapshot:
         users = not is_library(function.__globals__.get("__name__"))
         for name, child in variables(function).items():
             if child.kind == "cell" or (users and name in operands(function.__code__, "LOAD_GLOBAL")):
-                self._watch(Binding(name, function, child.getter(), child.value))
+                self._watch(name, Binding(name, function, child.getter(), child.value))
+        for name, paths in key_paths(function.__code__).items():
+            self._paths[name] |= paths
         new_names = readable_names(function.__code__) - self._names
         if users:
             self._follow(function.__name__, [child.value for child in children(function, "default")])
+            self._environment |= key_paths(function.__code__).get("environ", set())
+            self._follow(function.__name__, _imported_by(function))
         else:
             new_names -= {ANY_NAME}
         self._names |= new_names
@@ -230,11 +313,121 @@ class StateSnapshot:
             if callable(binding.value) or hasattr(type(binding.value), "__get__"):
                 self._follow(binding.label, [binding.value])  # Only to learn which attributes it reads.
         else:
-            self._watch(binding)
+            self._watch(name, binding)
 
-    def _watch(self, binding: Binding) -> None:
+    def _watch(self, name: str | None, binding: Binding) -> None:
+        """Watch a binding and what it holds. Of a dict, that is what code takes from one of this `name`."""
         (self.stopped if id(binding.value) in self._stops else self._bindings).append(binding)
-        self._follow(binding.label, [binding.value])
+        if name is not None and (_is_plain_dict(binding.value) or type(binding.value) in _CONTAINERS):
+            self._dicts.append((name, binding, set()))
+        elif name != "environ" or binding.value is not os.environ:
+            self._follow(binding.label, [binding.value])
+
+    def _look_into_dicts(self) -> None:
+        """Take the paths that are new since the last time. What they lead to may bring more code."""
+        for name, binding, taken in self._dicts:
+            paths = {()} if ANY_NAME in self._names else self._paths[name] or {()}
+            for path in sorted(paths - taken, key=repr):
+                self._take(binding.label, binding.value, path)
+            taken |= paths
+
+    def _take(self, label: str, value: Any, path: KeyPath) -> None:
+        if path and path[0] in _ADDING and type(value) in _CONTAINERS:
+            return
+        if not path or not _is_plain_dict(value) or not _is_entry(value, path[0]):
+            self._follow(label, [value])
+            return
+        key = path[0].value
+        label, get = f"{label}[{key!r}]", partial(dict.get, value, key, ABSENT)
+        if _is_plain_dict(entry := get()):
+            self._bindings.append(Binding(label, value, get, entry))
+            self._take(label, entry, path[1:])
+        else:
+            self._watch(None, Binding(label, value, get, entry))
+
+    def _watch_process(self) -> None:
+        """Watch the environment variables that the user's code reads, and torch's default dtype."""
+        dtype = torch.get_default_dtype
+        self._bindings.append(Binding("torch's default dtype", torch, dtype, dtype()))
+        names = {path[0].value if path and not path[0].is_attribute else None for path in self._environment}
+        for name in names:
+            if type(name) is str:
+                label, get = f"the environment variable {name}", partial(os.environ.get, name)
+                self._bindings.insert(0, Binding(label, os.environ, get, get()))
+            else:
+                self._contents.append((label := "the environment", os.environ.copy, os.environ.copy()))
+            self._unhashed.add(label)
+
+
+def _is_plain_dict(value: Any) -> bool:
+    """Return whether it is a dict, whose entries come out as they are."""
+    cls = type(value)
+    if not issubclass(cls, dict) or hasattr(cls, "__missing__"):
+        return False
+    return cls.__getitem__ is dict.__getitem__ and cls.get is dict.get
+
+
+def _is_entry(value: Any, key: Key) -> bool:
+    """Return whether the key leads to one entry. An attribute does in a dict that shows them as such."""
+    if not key.is_attribute:
+        return True
+    entry = dict.get(value, key.value, ABSENT)
+    if entry is ABSENT or hasattr(type(value), key.value):
+        return False
+    return (own_dict(value) or {}).get(key.value, entry) is entry
+
+
+def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
+    """Yield the modules that a function has imported for itself."""
+    package = str(function.__globals__.get("__package__")).split(".")
+    for name, _ in read_code(function.__code__).imports:
+        if dots := len(name) - len(name.lstrip(".")):
+            name = ".".join([*package[: len(package) + 1 - dots], name[dots:]]).rstrip(".")
+        yield from filter(None, map(sys.modules.get, (name, name.partition(".")[0])))
+
+
+def _is_opaque(module: Any) -> bool:
+    return str(module).partition(".")[0] in _OPAQUE or (is_users(module) and is_library(module))
+
+
+def _hides_state(cls: type) -> bool:
+    """Return whether its objects may keep their state in C code, or in another process."""
+    if cls.__module__ in ("ctypes", "multiprocessing.managers") or cls is Event:
+        return True
+    bases = (base for base in cls.__mro__ if _is_opaque(base.__module__))
+    return any(
+        type(member) is MethodDescriptorType or type(member).__name__.startswith(_C_METHODS)
+        for base in bases
+        for member in vars(base).values()
+    )
+
+
+def _is_undone(now: Any, old: Any) -> bool:
+    return differs(now, old) and not differs(contents_in(now), contents_in(old))
+
+
+def _edited(now: list[Any], old: list[Any]) -> bool:
+    """Return whether containers differ from their copies by more than what looking into them adds."""
+    if not differs(now, old):
+        return False
+    return not all(
+        not differs(one, copy) or has_only_defaults(one, copy) for one, copy in zip(now, old, strict=True)
+    )
+
+
+def has_only_defaults(now: Any, old: Any) -> bool:
+    """Return whether it is a defaultdict that differs from `old` only by entries with the default value."""
+    if not isinstance(now, defaultdict) or not is_constant(now.default_factory):
+        return False
+    default = now.default_factory()  # type: ignore[misc]
+    return old.keys() <= now.keys() and not any(differs(v, old.get(k, default)) for k, v in now.items())
+
+
+def is_constant(factory: Any) -> bool:
+    """Return whether calling it is sure to change nothing. A factory may count, as a vocabulary's does."""
+    if type(factory) is FunctionType:
+        return not factory.__code__.co_names and not factory.__code__.co_freevars
+    return type(factory) is type and factory.__module__ == "builtins"
 
 
 def differs(now: Any, old: Any) -> bool:

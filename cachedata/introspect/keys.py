@@ -1,0 +1,74 @@
+"""Finds the constant keys by which code looks into a variable or an attribute, as in `config["size"]`."""
+
+from collections import defaultdict
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+from .bytecode import _nested, _Operation, _operations
+
+_NAMED = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
+#: Since Python 3.14, a subscript is this BINARY_OP.
+_SUBSCRIPT = ("BINARY_OP", 26)
+
+
+class Key(NamedTuple):
+    value: Any
+    is_attribute: bool = False
+
+
+#: Keys, one after the other. What the last one gives may be used in any way, so `()` is any use at all.
+KeyPath = tuple[Key, ...]
+
+
+@lru_cache(maxsize=4096)
+def key_paths(code: CodeType) -> dict[str, set[KeyPath]]:
+    """Return, for each attribute, global and enclosing variable, the paths that the code takes from it."""
+    found: dict[str, set[KeyPath]] = defaultdict(set)
+    for ops in map(_operations, _nested(code)):
+        for index, op in enumerate(ops):
+            if op.name in _NAMED and op.value == "getenv":
+                keys = _lookup(ops, index + 1)
+                found["environ"].add(() if keys is None else (keys[0],))
+            elif op.name in _NAMED:
+                found[op.value].update(_with_aliases(ops, index + 1))
+            elif type(op.value) is str and op.name not in ("LOAD_FAST", "STORE_FAST", "COPY_FREE_VARS"):
+                found[op.value].update([] if op.name in ("LOAD_CLOSURE", "MAKE_CELL") else [()])
+    return dict(found)
+
+
+def _with_aliases(ops: list[_Operation], index: int) -> list[KeyPath]:
+    """Return the path from here or, if its end is put in a local variable, that with each of those paths."""
+    path, index = _path(ops, index)
+    if ops[index].name != "STORE_FAST":
+        return [path]
+    uses = (n for n, op in enumerate(ops) if (op.name, op.value) == ("LOAD_FAST", ops[index].value))
+    return [path + _path(ops, use + 1)[0] for use in uses] or [path]
+
+
+def _path(ops: list[_Operation], index: int) -> tuple[KeyPath, int]:
+    """Return the keys that the instructions from `index` take, and the index after them."""
+    keys: list[Key] = []
+    while index + 1 < len(ops):
+        op, after = ops[index : index + 2]
+        if op.name == "LOAD_CONST" and (after.name == "BINARY_SUBSCR" or after[:2] == _SUBSCRIPT):
+            key, index = Key(op.value), index + 2
+        elif op[:2] == ("LOAD_ATTR", "get") and (lookup := _lookup(ops, index + 1)):
+            key, index = lookup
+        elif op.name == "LOAD_ATTR":
+            key, index = Key(op.value, is_attribute=True), index + 1
+        else:
+            break
+        if type(key.value) not in (str, int):
+            return tuple(keys), index - 1
+        keys.append(key)
+    return tuple(keys), index
+
+
+def _lookup(ops: list[_Operation], index: int) -> tuple[Key, int] | None:
+    """Return the key of a call with a constant and perhaps a constant default, and the index after it."""
+    shape = [op.value if op.name == "CALL" else op.name for op in ops[index : index + 3]]
+    for count in (1, 2):
+        if shape[: count + 1] == [*["LOAD_CONST"] * count, count] and type(ops[index].value) is str:
+            return Key(ops[index].value), index + count + 1
+    return None
