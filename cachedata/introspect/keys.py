@@ -37,6 +37,14 @@ def key_paths(code: CodeType) -> dict[str, set[KeyPath]]:
     return dict(found)
 
 
+def overwritten_fields(code: CodeType) -> set[tuple[str, Any]]:
+    """Return the attribute and the key of each assignment such as `self.rows[index]["image"] = image`."""
+    shape = ["LOAD_ATTR", "LOAD_FAST", "BINARY_SUBSCR", "LOAD_CONST", "STORE_SUBSCR"]
+    ops = _operations(code)
+    runs = (ops[max(end - 4, 0) : end + 1] for end, op in enumerate(ops) if op.name == "STORE_SUBSCR")
+    return {(run[0].value, run[3].value) for run in runs if [op.name for op in run] == shape}
+
+
 def _with_aliases(ops: list[_Operation], index: int) -> list[KeyPath]:
     """Return the path from here or, if its end is put in a local variable, that with each of those paths."""
     path, index = _path(ops, index)

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from ...introspect.bytecode import ANY_NAME, operands, read_code, readable_names
-from ...introspect.keys import Key, KeyPath, key_paths
+from ...introspect.keys import Key, KeyPath, key_paths, overwritten_fields
 from ...introspect.libraries import is_library, is_users
 from ...introspect.objects import ABSENT, attributes, children, own_dict, read_slot, slots, variables
 from ...runtime.log import log_ignored
@@ -85,6 +85,8 @@ class StateSnapshot:
         self._tiny: set[str] = set()
         #: The labels of tensors that a cached step edits in place.
         self._edited_by_reads: set[str] = set()
+        #: The fields that reading a sample sets in its row, by the name of the rows.
+        self._overwritten: set[tuple[str, Any]] = set()
         self._libraries: list[ModuleType] = []
         #: The objects in arrays, whose addresses must not be used again.
         self._held: list[Any] = []
@@ -133,17 +135,21 @@ class StateSnapshot:
     def changes(self, strict: bool = True) -> list[str]:
         """Return the names of what has changed.
 
-        Without `strict`, tensors are left out that reading the plain dataset would change too.
+        Without `strict`, the tensors and fields are left out that reading the plain dataset changes too.
         """
-        return [name for name in self._changes() if strict or name not in self._edited_by_reads]
+        return [name for name in self._changes(strict) if strict or name not in self._edited_by_reads]
 
     def may_be_unhashed(self, name: str) -> bool:
         """Return whether a fingerprint may lack what has changed under this name."""
         return name.startswith(tuple(self._unhashed))
 
-    def _changes(self) -> Iterator[str]:
+    def _changes(self, strict: bool) -> Iterator[str]:
         yield from (binding.label for binding in self._bindings if differs(binding.get(), binding.value))
-        yield from (label + _key(now, old) for label, now, old in self._containers if _edited(now, old))
+        for label, now, old in self._containers:
+            if _edited(now, old):
+                fields = {key for name, key in self._overwritten if label.endswith(f".{name}")}
+                if strict or not fields or differs(_without(fields, now), _without(fields, old)):
+                    yield label + _key(now, old)
         yield from (label for label, read, old in self._contents if differs(read(), old))
         for label, owner, space, names in self._namespaces:
             if len(space) != len(names):
@@ -293,6 +299,7 @@ class StateSnapshot:
         if users:
             self._follow(function.__name__, [child.value for child in children(function, "default")])
             self._environment |= key_paths(function.__code__).get("environ", set())
+            self._overwritten |= overwritten_fields(function.__code__)
             self._follow(function.__name__, _imported_by(function))
         else:
             new_names -= {ANY_NAME}
@@ -413,6 +420,12 @@ def _edited(now: list[Any], old: list[Any]) -> bool:
     return not all(
         not differs(one, copy) or has_only_defaults(one, copy) for one, copy in zip(now, old, strict=True)
     )
+
+
+def _without(fields: set[Any], rows: list[Any]) -> list[Any]:
+    """Return the entries of several rows, less those fields. A single container is the list of the rows."""
+    entries = (row.items() if isinstance(row, dict) else enumerate(row) for row in rows)
+    return [[entry for entry in row if entry[0] not in fields or len(rows) == 1] for row in entries]
 
 
 def has_only_defaults(now: Any, old: Any) -> bool:
