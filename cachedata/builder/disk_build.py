@@ -4,8 +4,9 @@ import math
 import os
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ from ..storage.backends.zarr_writer import LARGEST_PIECE, FieldMismatch
 from ..storage.disk import DiskStore
 from ..storage.local import LocalRoot, remove_own_files
 from ..storage.manifest import FORMAT, Manifest
+from ..storage.permissions import Permissions
 from ..storage.schema_table import SchemaTable
-from ..storage.sources import first_change
+from ..storage.sources import SourceFiles, first_change, stored_entries
 from ..storage.stored_schemas import StoredSchemas
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
@@ -32,8 +34,9 @@ from .budget import Budget, DiskBudget, estimate, stored_size
 from .build import first_difference
 from .destinations import FolderDestination, ShardDestination
 from .executors.dispatch import Dispatch, workers_of
-from .fingerprint.file_tracker import FileTracker
+from .fingerprint.file_tracker import entries_of, live_steps
 from .fingerprint.recipe import Fingerprint
+from .fingerprint.source_watch import SourceWatch
 from .options import BuildResult, Options
 from .probing import on_one_thread, recompute, spread
 from .record_reader import RecordReader
@@ -54,7 +57,7 @@ class DiskBuild:
     """One build in a local folder, whose lock the caller holds."""
 
     def __init__(
-        self, folder: Path, planner: Planner, fingerprint: Fingerprint, tracker: FileTracker, options: Options
+        self, folder: Path, planner: Planner, fingerprint: Fingerprint, tracker: SourceWatch, options: Options
     ) -> None:
         self._folder, self._planner, self._fingerprint, self._options = folder, planner, fingerprint, options
         self._tracker, self._local = tracker, LocalRoot(folder.parent)
@@ -120,6 +123,8 @@ class DiskBuild:
         repeatable = not built.plan.freezes_randomness or first_difference(planner, built) is None
         recipe = self._recipe(built.plan)
         manifest.recipe = {**recipe, "repeatable": repeatable}
+        if self._tracker.is_watching:
+            manifest.recipe["watched"] = True
         manifest.hints = planner.hints(planner.essential_probes())
         manifest.replaces = replaces
         skipped = [entry.index for entry in built.skipped]
@@ -167,6 +172,7 @@ class DiskBuild:
                 self._done.add(number)
                 stored = sorted(set(span_of(self._job, number)) - {entry[0] for entry in note["skipped"]})
                 firsts += zip(stored[:1], note["index"][CHECKSUM], strict=False)
+        self._tracker.disregard()
         if plan.freezes_randomness:
             return True
         return all(self._still_gives(plan, *firsts[position]) for position in spread(len(firsts), 8))
@@ -203,7 +209,6 @@ class DiskBuild:
             piece = min(max(1 << math.ceil(math.log2(max(rest, 1))), 1 << 12), LARGEST_PIECE)
         for file in self._fingerprint.files(plan, planner.wary):
             self._tracker.note(file)
-        live = {(site, position) for site, cut in plan.items() for position in range(cut.at, len(cut.steps))}
         self._job = {
             "release": [FORMAT, __version__],
             "id": f"{time.time_ns():x}-{os.getpid():x}",
@@ -215,8 +220,14 @@ class DiskBuild:
             "shard_size": shard_size,
             "fields": fields,
             "piece": piece,
-            "sources": self._tracker.entries(ignoring=live),
+            "sources": self._tracker.entries(ignoring=live_steps(plan)),
         }
+        self._restrict(self._job["sources"])
+        # The dataset may have loaded what it names before it was wrapped.
+        named = self._tracker.named
+        Permissions(self._folder).restrict_to(
+            filter(os.path.isfile, named) if self._job["sources"] else named
+        )
         self._local.begin(self._folder)
         self._writer().create()
         write_note(self._folder, files.JOB, self._job)
@@ -224,22 +235,45 @@ class DiskBuild:
     def _write_shards(self, plan: Plan, workers: int) -> None:
         planner, options = self._planner, self._options
         todo = [number for number in shards_of(self._job) if number not in self._done]
+        self._restrict(self._job["sources"])
         if options.executor is None or not todo:
             reader = RecordReader(planner.sites, planner.monitor, plan, min(workers, len(todo)), options.skip)
             write = self._shard_writer(reader)
-            written = reader.run(lambda number: self._keep_note(number, write(number)), todo)
+            if self._tracker.is_watching:  # Then only this process knows all the sources.
+                written = self._amending(reader.run(lambda number: (number, write(number)), todo))
+            else:
+                written = reader.run(lambda number: self._keep_note(number, write(number)), todo)
         else:
             dispatch = Dispatch(planner, self._fingerprint, plan, options, self._job, self._destination())
             written = dispatch.run(todo, self._keep_note)
         with progress_bar(self._count, self._options.progress, self._finished()) as bar, closing(written):
             for number in written:
                 bar.update(len(span_of(self._job, number)))
+        if rest := entries_of(self._tracker.take()):
+            self._restrict(rest)
+            self._job["sources"] += rest
+            write_note(self._folder, files.JOB, self._job)
+
+    def _amending(self, notes: Generator[Any, None, None]) -> Generator[int, None, None]:
+        with closing(notes):
+            yield from starmap(self._keep_note, notes)
+
+    def _restrict(self, sources: list[Any]) -> None:
+        """Keep the folder from all who cannot read these sources."""
+        Permissions(self._folder).restrict_to(entry[0] for entry in sources)
 
     def _shard_writer(self, reader: RecordReader) -> Callable[[int], dict[str, Any]]:
         """Return a function that writes a shard on this machine, and returns its note."""
-        return ShardJob(self._planner, reader, self._job, self._fingerprint.is_folder, self._writer()).write
+        absolute = self._fingerprint.is_folder
+        return ShardJob(self._planner, reader, self._job, absolute, self._writer(), self._folder).write
 
     def _keep_note(self, number: int, note: dict[str, Any]) -> int:
+        """Write a note, with the files that C code has read for any shard so far."""
+        self._tracker.forget([*(entry[0] for entry in note["sources"]), *note["written"]])
+        if self._tracker.hidden:  # Otherwise they are likely the files of shards that will list them.
+            note["sources"] = [*note["sources"], *entries_of(self._tracker.take())]
+        if self._tracker.hidden or self._options.executor:  # Otherwise the shard's writer has seen to it.
+            self._restrict(note["sources"])
         write_note(self._folder, note_name(number), note)
         return number
 
@@ -247,7 +281,11 @@ class DiskBuild:
         """Join the shards into a store that can be audited. Only the manifest is left to write."""
         dataset = self._planner.sites.dataset
         manifest, self._sources = seal(self._folder, self._job, self._writer(), dataset, plan)
-        return BuildResult(plan, self._unpublished(manifest), manifest.skipped)
+        sources = SourceFiles()
+        for path, size, written, changed, _ in stored_entries(self._folder, manifest):
+            sources.add(path, (size, written, changed))
+        sources.add_mapped(self._tracker.mapped)
+        return BuildResult(plan, self._unpublished(manifest), manifest.skipped, sources=sources)
 
     def _unpublished(self, manifest: Manifest) -> DiskStore:
         return self._store(self._folder, manifest)

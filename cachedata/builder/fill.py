@@ -1,5 +1,6 @@
 """The one loop that reads a span of samples into a sink: memory, a shard on disk, or a measurement."""
 
+from contextlib import nullcontext
 from typing import Protocol, TypeVar
 
 from ..introspect.naming import files_of
@@ -13,7 +14,7 @@ Result = TypeVar("Result", covariant=True)
 
 class RecordSink(Protocol[Result]):
     @property
-    def tracker(self) -> FileTracker | None:
+    def tracker(self) -> FileTracker:
         """Where the span's source files are noted."""
 
     #: Whether the files that the dataset lists for each sample count too. A C library may open them unseen.
@@ -25,17 +26,21 @@ class RecordSink(Protocol[Result]):
     def finish(self, skipped: list[Skipped]) -> Result: ...
 
 
-def fill_span(reader: RecordReader, span: range, sink: RecordSink[Result]) -> Result:
-    """Read the samples into `sink`, and return its result. Raises PlanViolation."""
-    if sink.tracker and sink.notes_listed_files:
+def fill_span(reader: RecordReader, span: range, sink: RecordSink[Result], each_read: bool = True) -> Result:
+    """Read the samples into `sink`, and return its result. Raises PlanViolation.
+
+    Without `each_read` the tracker listens throughout, which is faster. Then the sink must open no file.
+    """
+    if sink.notes_listed_files:
         for index in span:
             for file in files_of(reader.dataset, index):
                 sink.tracker.note(file)
     skipped = []
-    for record in reader.records(span, sink.tracker):
-        if isinstance(record, Skipped):
-            skipped.append(record)
-            sink.add(None)
-        else:
-            sink.add(record)
+    with nullcontext() if each_read else sink.tracker:
+        for record in reader.records(span, sink.tracker if each_read else None):
+            if isinstance(record, Skipped):
+                skipped.append(record)
+                sink.add(None)
+            else:
+                sink.add(record)
     return sink.finish(skipped)

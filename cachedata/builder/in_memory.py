@@ -1,6 +1,7 @@
 """Builds a cache in memory, once for all ranks of a machine: the first builds it, and the others map it."""
 
 import gc
+import math
 import os
 import pickle
 import random
@@ -22,12 +23,13 @@ from ..runtime.platform.files import anonymous_file, reopen, write_at
 from ..runtime.platform.rendezvous import IS_AVAILABLE, Host, claim, meet, run_id
 from ..runtime.progress import say
 from ..storage.memory import MemoryStore
-from ..storage.sources import Stamp, stamp_of
+from ..storage.sources import SourceFiles
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
 from .build import build, origins_of
 from .fingerprint.recipe import Fingerprint
-from .memory_fill import StampTracker, fill_memory
+from .fingerprint.source_watch import SourceWatch
+from .memory_fill import fill_memory
 from .options import BuildResult, Options, Skipped
 from .probing import on_one_thread, probe, probe_these, recompute, stored_record
 from .reuse import MOST_READS, RECHECK_SECONDS
@@ -45,34 +47,36 @@ class _Offer(NamedTuple):
     skipped: list[Skipped]
     hints: dict[str, Any]
     recipe: str
-    sources: dict[str, Stamp]
+    sources: SourceFiles | None
     end: int | None
 
 
 def build_in_memory(planner: Planner, options: Options) -> BuildResult:
     """Return a memory cache. Raises CacheError if a sample fails or the cache will not fit."""
+    fingerprint = None
     if IS_AVAILABLE and machine.may_have_neighbours():
-        fingerprint = None
         with ignoring_errors("fingerprinting the dataset"):  # Then nothing shows that ranks have the same.
             fingerprint = Fingerprint(planner.sites)
+    watch = SourceWatch(planner.sites, absolute=False)
+    with watch.watching(), planner.watching(watch):
         if fingerprint:
-            return _build_shared(planner, options, fingerprint)
-    return build(planner, options, partial(fill_memory, planner, options, None))
+            return _build_shared(planner, options, fingerprint, watch)
+        return build(planner, options, partial(fill_memory, planner, options, watch, False))
 
 
-def _build_shared(planner: Planner, options: Options, fingerprint: Fingerprint) -> BuildResult:
+def _build_shared(
+    planner: Planner, options: Options, fingerprint: Fingerprint, watch: SourceWatch
+) -> BuildResult:
     """Build the cache for all ranks, or take over another's. A rank that is in doubt builds its own."""
-    stamps = StampTracker(absolute=fingerprint.is_folder)
-    with planner.watching(stamps):
-        name = _store_name(planner, options, fingerprint)
-        waiting = "waiting for another rank on this machine that is building the cache"
-        met = meet(name, cache(partial(say, waiting)))
-        built = None
-        if isinstance(met, Host):
-            built = _build_for_all(planner, options, fingerprint, stamps, met)
-        elif met and not (built := _taken_over(planner, options, fingerprint, *met)):
-            say("another rank's cache does not match what this one reads, so it builds its own")
-    built = built or build(planner, options, partial(fill_memory, planner, options, None))
+    name = _store_name(planner, options, fingerprint)
+    waiting = "waiting for another rank on this machine that is building the cache"
+    met = meet(name, cache(partial(say, waiting)))
+    built = None
+    if isinstance(met, Host):
+        built = _build_for_all(planner, options, fingerprint, watch, met)
+    elif met and not (built := _taken_over(planner, options, fingerprint, *met)):
+        say("another rank's cache does not match what this one reads, so it builds its own")
+    built = built or build(planner, options, partial(fill_memory, planner, options, watch, False))
     _stores[name] = built.store
     return built
 
@@ -94,23 +98,23 @@ def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
 
 
 def _build_for_all(
-    planner: Planner, options: Options, fingerprint: Fingerprint, stamps: StampTracker, host: Host
+    planner: Planner, options: Options, fingerprint: Fingerprint, watch: SourceWatch, host: Host
 ) -> BuildResult:
     with ExitStack() as unless_served:
         unless_served.callback(host.close)
         for file in fingerprint.files(planner.unproved_plan(), planner.wary):
-            stamps.note(file)
+            watch.note(file)
         with ExitStack() as building:
             long = planner.seconds_per_record * len(planner.sites.dataset) > _LONG
             # Ranks with different datasets build side by side, and only one of them may take all cores.
             if long and options.num_workers is None and (cores := claim(hash_of([run_id(), "cores"]))):
                 building.callback(cores.close)
                 options = replace(options, num_workers=limits.all_cores())
-            built = build(planner, options, partial(fill_memory, planner, options, stamps))
+            built = build(planner, options, partial(fill_memory, planner, options, watch, True))
         store = built.store
         assert isinstance(store, MemoryStore)
         recipe, hints = _recipe(planner, fingerprint, built.plan), planner.hints(planner.probes)
-        offer = _Offer(store.details, built.skipped, hints, recipe, stamps.found(), built.end)
+        offer = _Offer(store.details, built.skipped, hints, recipe, built.sources, built.end)
         try:
             message = pickle.dumps(offer)
         except Exception:  # The samples have a local class.
@@ -140,10 +144,10 @@ def _taken_over(
         store = MemoryStore(os.dup(data), *offer.details)
     planner.adopt(offer.hints)
     probe_these(planner, offer.hints["probes"], options.skip)
-    built = BuildResult(planner.plan(), store, offer.skipped, end=offer.end)
+    built = BuildResult(planner.plan(), store, offer.skipped, end=offer.end, sources=offer.sources)
     if _recipe(planner, fingerprint, built.plan) != offer.recipe:
         return None
-    if any(stamp_of(path) != stamp for path, stamp in offer.sources.items()):
+    if offer.sources and offer.sources.first_changed(math.inf):
         return None
     return built if built.plan.freezes_randomness or _reads_the_same(planner, built) else None
 

@@ -46,6 +46,7 @@ class LimitedDiskBuild(DiskBuild):
 
     def fill(self, plan: Plan, workers: int) -> BuildResult:
         self._count, self._rows = len(self._planner.sites.dataset), None
+        self._tracker.after_probes(plan)
         limit = self._options.max_bytes
         built = super().fill(plan, workers) if limit is None else self._fill_within(limit, plan, workers)
         assert isinstance(built.store, DiskStore)
@@ -76,6 +77,7 @@ class LimitedDiskBuild(DiskBuild):
                     self._tracker.note(file)
                 with ignoring_errors("reading a skipped sample again"):
                     recompute(planner, plan, entry.index)
+            self._tracker.add(self._tracker.take())
             built = super().fill(plan, workers)
             assert isinstance(built.store, DiskStore)
             if count < whole:
@@ -141,6 +143,7 @@ class LimitedDiskBuild(DiskBuild):
                 total += sum(found)
                 skipped += unreadable
                 bar.update(len(span))
+        self._tracker.disregard()  # Only the files of the samples that will be stored are sources.
         return sizes.cumsum() * _PADDING, sorted(skipped)
 
 

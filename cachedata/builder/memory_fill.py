@@ -1,6 +1,7 @@
 """Fills the memory store."""
 
 import mmap
+import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -13,31 +14,20 @@ from ..introspect.naming import files_of
 from ..records.layout import ALIGN, Record, Schema
 from ..runtime.progress import progress_bar
 from ..storage.memory import INDEX_BYTES, MemoryWriter
-from ..storage.sources import Stamp
+from ..storage.sources import SourceFiles, Stamp
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
 from .budget import MemoryBudget, estimate
 from .fill import fill_span
-from .fingerprint.file_tracker import FileTracker
+from .fingerprint.file_tracker import FileTracker, live_steps
+from .fingerprint.source_watch import SourceWatch
 from .options import BuildResult, Options, Skipped
 from .record_reader import RecordReader, spans_for
 
 _WRITE_SIZE = 1 << 18
 _PAUSE = 0.001
-
-
-class StampTracker(FileTracker):
-    """A tracker that knows files by their stamps alone, which is enough among the ranks of one run."""
-
-    def found(self) -> dict[str, Stamp]:
-        return {path: stamp for path, stamp in self._stamps.items() if path not in self._written}
-
-    def add(self, found: dict[str, Stamp]) -> None:
-        for path, stamp in found.items():
-            self._stamps.setdefault(path, stamp)
-
-    def fresh(self) -> "StampTracker":
-        return StampTracker(self._absolute)
+#: So many paths are remembered, so that a file that all spans read is listed once.
+_MOST_REMEMBERED = 10_000
 
 
 class _SharedBudget:
@@ -83,10 +73,11 @@ class _Filled(NamedTuple):
     nbytes: int
     skipped: list[Skipped]
     sources: dict[str, Stamp]
+    written: set[str]
 
 
 def fill_memory(
-    planner: Planner, options: Options, stamps: StampTracker | None, plan: Plan, workers: int
+    planner: Planner, options: Options, watch: SourceWatch, shared_by_ranks: bool, plan: Plan, workers: int
 ) -> BuildResult:
     """Read the samples into a new memory store. Raises PlanViolation if the plan does not hold."""
     count, budget = len(planner.sites.dataset), MemoryBudget()
@@ -100,6 +91,18 @@ def fill_memory(
     schemas: dict[Schema, int] = {}
     skipped: list[Skipped] = []
     done = nbytes = 0
+    watch.after_probes(plan)
+    sources, remembered = SourceFiles(), set(watch.written)
+    sources.add_mapped(watch.mapped)
+
+    def add_sources(stamps: dict[str, Stamp]) -> None:
+        for path, stamp in stamps.items():
+            if path not in remembered:
+                sources.add(path, stamp)
+        if len(remembered) < _MOST_REMEMBERED:
+            remembered.update(stamps)
+
+    add_sources(watch.stamps(ignoring=live_steps(plan)))
     reader = RecordReader(planner.sites, planner.monitor, plan, workers, options.skip)
     spans: Iterable[range] = spans_for(planner, workers)
     shared = None if options.max_bytes is None else _SharedBudget(options.max_bytes, reader.check)
@@ -108,13 +111,14 @@ def fill_memory(
     with closing(MemoryWriter()) as writer, progress_bar(expected, options.progress) as bar:
 
         def job(span: range) -> _Filled:
-            listed = stamps is not None and bool(files_of(reader.dataset, span[0]))
-            return fill_span(reader, span, _MemorySink(span, writer, shared, stamps, listed))
+            listed = watch.is_needed and any(map(os.path.isfile, files_of(reader.dataset, span[0])))
+            return fill_span(reader, span, _MemorySink(span, writer, shared, listed), shared_by_ranks)
 
         with closing(reader.run(job, spans)) as results:
             for filled in results:
-                if stamps:
-                    stamps.add(filled.sources)
+                watch.forget([*filled.sources, *filled.written])
+                remembered.update(filled.written)
+                add_sources(filled.sources)
                 numbers = [schemas.setdefault(schema, len(schemas)) for schema in filled.schemas]
                 starts[filled.span.start : filled.span.stop] = filled.starts
                 schema_ids[filled.span.start : filled.span.stop] = np.array([*numbers, -1])[filled.schema_ids]
@@ -127,21 +131,15 @@ def fill_memory(
                 bar.update(len(filled.span))
         bar.total, stored = done, schema_ids >= 0
         store = writer.publish(schemas, starts[stored], schema_ids[stored])
-        return BuildResult(plan, store, sorted(skipped), end=shared.end if shared else None)
+        add_sources(watch.take())
+        return BuildResult(plan, store, sorted(skipped), end=shared.end if shared else None, sources=sources)
 
 
 class _MemorySink:
     """A sink that appends records straight to the store. Under a budget it first waits for the whole span."""
 
-    def __init__(
-        self,
-        span: range,
-        writer: MemoryWriter,
-        shared: _SharedBudget | None,
-        stamps: StampTracker | None,
-        listed: bool,
-    ) -> None:
-        self.tracker, self.notes_listed_files = stamps and stamps.fresh(), listed
+    def __init__(self, span: range, writer: MemoryWriter, shared: _SharedBudget | None, listed: bool) -> None:
+        self.tracker, self.notes_listed_files = FileTracker(absolute=False), listed
         self._span, self._writer, self._shared_budget = span, writer, shared
         self._starts, self._schema_ids = np.zeros(len(span), np.int64), np.full(len(span), -1, np.int32)
         self._schemas: dict[Schema, int] = {}
@@ -160,8 +158,8 @@ class _MemorySink:
             sizes = [None if record is None else len(record.data) for record in self._pending]
             del self._pending[self._shared_budget.take(self._span, sizes) :]
         self._write()
-        schemas, sources = list(self._schemas), self.tracker.found() if self.tracker else {}
-        return _Filled(self._span, self._starts, schemas, self._schema_ids, self._nbytes, skipped, sources)
+        schemas, files = list(self._schemas), (self.tracker.stamps(), self.tracker.written)
+        return _Filled(self._span, self._starts, schemas, self._schema_ids, self._nbytes, skipped, *files)
 
     def _write(self) -> None:
         data = b"".join([record.data for record in self._pending if record is not None])

@@ -23,8 +23,8 @@ from ..tracing.plan import Unsplittable
 from ..tracing.planner import Planner
 from ..tracing.transformed_dataset import without_added_transform
 from .build import build
-from .fingerprint.file_tracker import FileTracker
 from .fingerprint.recipe import Fingerprint
+from .fingerprint.source_watch import SourceWatch
 from .limited import LimitedDiskBuild
 from .options import BuildResult, Options
 from .probing import probe_these
@@ -47,9 +47,12 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
         raise CacheError(
             f"path is inside {source}, where a cache would become a class. Pass a folder outside it."
         )
-    tracker = FileTracker(absolute=fingerprint.is_folder)
-    search = (RemoteSearch if isinstance(root, Url) else Search)(local, planner, fingerprint, options)
-    with planner.watching(tracker), rng.fork_rng():  # Network clients draw the pauses between retries.
+    tracker = SourceWatch(planner.sites, absolute=fingerprint.is_folder)
+    search = (RemoteSearch if isinstance(root, Url) else Search)(
+        local, planner, fingerprint, tracker, options
+    )
+    # Network clients draw the pauses between retries.
+    with tracker.watching(), planner.watching(tracker), rng.fork_rng():
         built = search.find() or _build_once(planner, options, fingerprint, tracker, search)
     if missing := getattr(built.store.schemas, "substitutes", None):
         message = f"Some samples hold a {missing[0]}, which is not imported, so they get a substitute for it."
@@ -58,7 +61,7 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
 
 
 def _build_once(
-    planner: Planner, options: Options, fingerprint: Fingerprint, tracker: FileTracker, search: Search
+    planner: Planner, options: Options, fingerprint: Fingerprint, tracker: SourceWatch, search: Search
 ) -> BuildResult:
     if options.backend in (None, "lmdb"):
         require_lmdb()

@@ -12,6 +12,7 @@ from ..runtime.sizes import parse_bytes
 from ..storage.backends import BACKENDS
 from ..storage.locations import resolve_location
 from ..storage.manifest import COMPRESSIONS
+from ..storage.sources import SourceFiles
 from ..storage.urls import Url
 from ..tracing.plan import Plan
 
@@ -32,6 +33,8 @@ class BuildResult(NamedTuple):
     found: bool = False
     #: Under `max_bytes`, the source's first sample that is not stored. None if all are.
     end: int | None = None
+    #: The files that it was made from.
+    sources: SourceFiles | None = None
 
     def covers(self, index: int) -> bool:
         return self.end is None or index < self.end

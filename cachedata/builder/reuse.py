@@ -1,30 +1,39 @@
 """Looks in a root for a cache that fits a dataset, or else explains why there is none."""
 
+import os
 import random
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..errors import Damaged
+from ..errors import CacheError, Damaged
 from ..introspect.naming import name_sample, sample_error
 from ..records.encode import Unstorable
 from ..records.layout import Record, Schema
 from ..runtime.log import log_ignored
+from ..runtime.platform.file_use import is_in_memory
 from ..storage.disk import DiskStore
 from ..storage.local import LocalRoot, stale_reason
 from ..storage.manifest import Manifest
+from ..storage.permissions import Permissions
 from ..storage.rewrite import redeferred, with_call, without_last_call
 from ..storage.root import Cache
-from ..storage.sources import source_change
+from ..storage.sources import Move, SourceFiles, Stamp, first_change, reading_sources, stored_entries
 from ..storage.stored_schemas import StoredSchemas
 from ..tracing.capture import CutFails
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
+from .fingerprint.file_tracker import live_steps
 from .fingerprint.recipe import Fingerprint
+from .fingerprint.source_watch import SourceWatch
 from .options import BuildResult, Options, Skipped
 from .probing import on_one_thread, probe, probe_these, recompute, stored_record
 from .sealing import manifest_name
@@ -35,6 +44,8 @@ RECHECK_SECONDS = 0.25
 _PROBES = 4
 _MOST_STORED_PROBES = 5
 _RETRIED = 3
+#: So many of the most similar caches are tried for having been built before the files moved.
+_MOST_MOVED = 4
 
 
 class Stale(Exception):
@@ -42,9 +53,13 @@ class Stale(Exception):
 
 
 class Search:
-    def __init__(self, root: Path, planner: Planner, fingerprint: Fingerprint, options: Options) -> None:
+    def __init__(
+        self, root: Path, planner: Planner, fingerprint: Fingerprint, watch: SourceWatch, options: Options
+    ) -> None:
         self.root, self._planner, self._fingerprint, self._options = root, planner, fingerprint, options
-        self.plan = Plan()
+        self.plan, self._watch = Plan(), watch
+        #: By build: how its source files have moved since, or None if that does not explain its differences.
+        self._moves: dict[str, Move | None] = {}
         self._planned = False
         self._caches: Sequence[Cache[Path]] = []
         #: By build: the folder and the reason, for each cache that had the right recipe and would not do.
@@ -69,7 +84,49 @@ class Search:
                     self._rejected[manifest.id] = cache.folder.name, str(reason)
                 except Damaged as error:
                     self._rejected[manifest.id] = cache.folder.name, f"it is damaged: {error.cause}"
+        return self._find_moved()
+
+    def _find_moved(self) -> BuildResult | None:
+        """Return a cache that was built from the same files in another folder."""
+        near = [
+            (len(labels), -manifest.created, manifest.id, cache, manifest)
+            for cache in self._caches
+            if (manifest := cache.manifest)
+            and manifest.id not in self._moves
+            and self._may_fit(manifest)
+            and (labels := self._fingerprint.differences(manifest.recipe["parts"]))
+        ]
+        for *_, cache, manifest in sorted(near, key=lambda each: each[:3])[:_MOST_MOVED]:
+            self._moves[manifest.id] = None
+            with suppress(Stale, CacheError):
+                move = self._move_of(cache, manifest)
+                if move and self._fingerprint.fits_after(move, manifest.recipe["parts"]):
+                    self._moves[manifest.id] = move
+                    self._make_plan([manifest])
+                    if manifest.recipe["cuts"] == self._fingerprint.cuts(self.plan):
+                        return self._open(cache, manifest)
         return None
+
+    def _move_of(self, cache: Cache[Path], manifest: Manifest) -> Move | None:
+        """Return the move that takes one of the cache's files to one that the probes have read."""
+        read = {os.path.basename(path): path for path, stamp in self._probed_files().items() if stamp[0] >= 0}
+        if not read or not cache.folder.is_dir():
+            return None
+        best, move = 0, None
+        with reading_sources(cache.folder):
+            for path, *_ in stored_entries(cache.folder, manifest):
+                if (now := read.get(os.path.basename(path))) is not None:
+                    old, new = path.split(os.sep), now.split(os.sep)
+                    same = sum(takewhile(bool, map(eq, old[:0:-1], new[:0:-1])))
+                    if now == path:  # That file has stayed, and others of its name say nothing.
+                        del read[old[-1]]
+                    elif same > best and old[:-same] != [""] != new[:-same]:
+                        best, move = same, Move(os.sep.join(old[:-same]), os.sep.join(new[:-same]))
+        return move
+
+    def _probed_files(self) -> dict[str, Stamp]:
+        self._watch.after_probes(self.plan)
+        return self._watch.stamps(ignoring=live_steps(self.plan))
 
     def _listed(self) -> Sequence[Cache[Path]]:
         return LocalRoot(self.root).list()
@@ -95,11 +152,13 @@ class Search:
         return f"building a new cache. {str(unusable[0]).splitlines()[0]}" if unusable else None
 
     def _fits(self, manifest: Manifest) -> bool:
+        return self._may_fit(manifest) and not self._fingerprint.differences(manifest.recipe["parts"])
+
+    def _may_fit(self, manifest: Manifest) -> bool:
         return (
             manifest.id not in self._rejected
             and manifest.total == len(self._planner.sites.dataset)
             and not self._other_options(manifest)
-            and not self._fingerprint.differences(manifest.recipe["parts"])
         )
 
     def _other_options(self, manifest: Manifest) -> list[str]:
@@ -150,8 +209,7 @@ class Search:
             raise cache.error
         if cache.state == "stale":
             raise Stale(stale_reason(cache.folder))
-        if change := source_change(cache.folder, manifest):
-            raise Stale(change)
+        sources = self._checked_sources(cache.folder, manifest)
         classes = offered_classes(self._planner, self._fingerprint)
         schemas = StoredSchemas(cache.folder, manifest, classes, self._adapter(manifest))
         store = DiskStore(cache.folder, manifest, schemas)
@@ -159,7 +217,45 @@ class Search:
             self._recheck(store)
         skipped = list(map(Skipped._make, manifest.all_skipped))
         end = manifest.count if manifest.partial else None
-        return BuildResult(self.plan, store, skipped, found=True, end=end)
+        return BuildResult(self.plan, store, skipped, found=True, end=end, sources=sources)
+
+    def _checked_sources(self, folder: Path, manifest: Manifest) -> SourceFiles:
+        """Return the cache's source files as they are now. Raises Stale if one has changed."""
+        probed, move = self._probed_files(), self._moves.get(manifest.id)
+        # Earlier releases did not list what C code reads. After a move, the same files must be read.
+        expected = probed if move else () if manifest.recipe.get("watched") else self._watch.hidden
+        unlisted = set(expected)
+        mapped = set(filter(is_in_memory, self._watch.mapped))
+        sources, touched = SourceFiles(), list(probed)
+
+        def seen(path: str, stamp: Stamp, is_touched: bool) -> None:
+            sources.add(path, stamp)
+            unlisted.discard(path)
+            if is_touched:  # As by `chmod`.
+                touched.append(path)
+
+        with reading_sources(folder):
+            change = first_change(
+                self._entries(folder, manifest, move, mapped), None if mapped else folder, seen
+            )
+        self._watch.disregard()
+        if not move:
+            Permissions(folder).restrict_to(touched)
+        if change or unlisted:
+            raise Stale(change or f"it was built without a record of {min(unlisted)}")
+        sources.add_mapped(self._watch.mapped)
+        return sources
+
+    def _entries(
+        self, folder: Path, manifest: Manifest, move: Move | None, mapped: set[str]
+    ) -> Iterator[Any]:
+        is_copy = move is not None and os.path.exists(move.old)
+        for path, size, written, changed, content in stored_entries(folder, manifest):
+            now = move.apply(path) if move else path
+            # Equal times prove nothing of another file, or of one that may be written through a map.
+            if content and ((is_copy and now != path) or now in mapped):
+                written = changed = 0
+            yield now, size, written, changed, content
 
     def _adapter(self, manifest: Manifest) -> Callable[[Schema], Schema] | None:
         """Return a schema rewriter if the cache has live steps and the plan none, or the reverse."""
@@ -220,7 +316,8 @@ class Search:
     def _mark_stale(self, store: DiskStore, index: int) -> Stale:
         """Record the difference on disk, since the next opening would probably pick other samples."""
         reason = f"{name_sample(self._planner.sites.dataset, index)} differs from what is stored for it"
-        LocalRoot.mark_stale(store.folder, reason)
+        if not self._moves.get(store.manifest.id):  # It may be right for the folder that it was built from.
+            LocalRoot.mark_stale(store.folder, reason)
         return Stale(reason)
 
 

@@ -13,10 +13,12 @@ from ..storage.backends.protocol import ShardWriter, Writer
 from ..storage.backends.zarr_fields import Field
 from ..storage.backends.zarr_writer import field_file, records_file
 from ..storage.files import WORK, write_file
+from ..storage.permissions import Permissions
 from ..storage.schema_table import SchemaTable
 from ..tracing.planner import Planner
 from .fill import fill_span
-from .fingerprint.file_tracker import FileTracker
+from .fingerprint.file_tracker import FileTracker, entries_of
+from .fingerprint.source_watch import SourceWatch
 from .options import Skipped
 from .record_reader import RecordReader
 
@@ -62,28 +64,52 @@ def files_of_shard(job: Job, number: int) -> list[str]:
 
 class ShardJob:
     def __init__(
-        self, planner: Planner, reader: RecordReader, job: Job, absolute: bool, writer: Writer
+        self,
+        planner: Planner,
+        reader: RecordReader,
+        job: Job,
+        absolute: bool,
+        writer: Writer,
+        folder: Path | None = None,
     ) -> None:
+        """`folder` is given where the build's driver is on this machine, and watches what C code reads."""
+        self._sites, self._folder = planner.sites, folder
         self._reader, self._job, self._absolute, self._writer = reader, job, absolute, writer
         self._listed = any(os.path.isfile(f) for i in planner.probes for f in files_of(reader.dataset, i))
 
     def write(self, number: int) -> dict[str, Any]:
         """Write a shard, and return its note."""
+        if self._folder:
+            return self._write(number, Permissions(self._folder))
+        watch = SourceWatch(self._sites, self._absolute)
+        with watch.watching():
+            note = self._write(number, None)
+            watch.forget([*(entry[0] for entry in note["sources"]), *note["written"]])
+            return note | {"sources": note["sources"] + entries_of(watch.take())}
+
+    def _write(self, number: int, permissions: Permissions | None) -> dict[str, Any]:
         span = span_of(self._job, number)
         with closing(self._writer.shard(number)) as shard:
-            sink = _ShardSink(shard, FileTracker(self._absolute), self._listed)
+            sink = _ShardSink(shard, FileTracker(self._absolute), self._listed, permissions)
             # The id tells this attempt's notes from those of an earlier one.
             return {"job": self._job["id"], **fill_span(self._reader, span, sink)}
 
 
 class _ShardSink:
-    def __init__(self, shard: ShardWriter, tracker: FileTracker, listed: bool) -> None:
+    def __init__(
+        self, shard: ShardWriter, tracker: FileTracker, listed: bool, permissions: Permissions | None
+    ) -> None:
+        self._permissions, self._checked = permissions, 0
         self.tracker, self.notes_listed_files = tracker, listed
         self._shard, self._schemas = shard, SchemaTable()
         self._schema_ids: list[int] = []
         self._checksums: list[int] = []
 
     def add(self, record: Record | None) -> None:
+        paths = self.tracker.paths
+        if self._permissions and len(paths) > self._checked:  # Before anything of those files is written.
+            self._permissions.restrict_to(self.tracker.latest(len(paths) - self._checked))
+            self._checked = len(paths)
         if record is not None:
             self._schema_ids.append(self._schemas.add(record.schema))
             self._checksums.append(zlib.crc32(record.data))
@@ -97,4 +123,5 @@ class _ShardSink:
             "skipped": skipped,
             "files": written.files,
             "sources": self.tracker.entries(),
+            "written": sorted(self.tracker.written),
         }

@@ -5,7 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import dropwhile, pairwise
+from itertools import dropwhile, islice, pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -27,6 +27,13 @@ _ALIASES = {
 }
 _SKIPPED = {"KW_NAMES", *_IDLE, *(["CALL"] if "PRECALL" in dis.opmap else [])} - {"PRECALL"}
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
+_LOADS = (*_VARIABLES, "LOAD_ATTR", "IMPORT_FROM", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_NONE = "LOAD_CONST", None
+
+#: For each name, what is done with its value: ".name" takes an attribute, "[name" takes a key, "=name"
+#: assigns it to a variable, INDEXED takes its length or any item, and ANY_NAME is anything else.
+Uses = dict[str, set[str]]
+INDEXED = "#"
 
 
 class Code(NamedTuple):
@@ -43,7 +50,7 @@ class Code(NamedTuple):
 @lru_cache(maxsize=4096)
 def read_code(code: CodeType) -> Code:
     """Summarize code for a fingerprint. A change to the outline rebuilds users' caches."""
-    ops = [op for op in dis.get_instructions(code) if op.opname not in _IDLE]
+    ops = [part for op in dis.get_instructions(code) if op.opname not in _IDLE for part in _unfused(op)]
     offsets = [op.offset for op in ops]
     arguments = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     outline: list[Any] = [
@@ -78,6 +85,14 @@ def read_code(code: CodeType) -> Code:
     for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
         outline.append([bisect_left(offsets, offset) for offset in (entry.start, entry.end, entry.target)])
     return Code(outline, frozenset(map(tuple, chains)), frozenset(imports))
+
+
+def _unfused(op: dis.Instruction) -> list[dis.Instruction]:
+    """Take apart what handles two variables. Since 3.13 it depends on the line breaks whether one does."""
+    parts = re.findall("(?:LOAD|STORE)_FAST", op.opname)
+    if len(parts) > 1:
+        return [op._replace(opname=name, argval=value) for name, value in zip(parts, op.argval, strict=True)]
+    return [op._replace(opname="LOAD_FAST") if op.opname == "LOAD_FAST_BORROW" else op]
 
 
 @lru_cache(maxsize=4096)
@@ -115,6 +130,91 @@ def readable_names(code: CodeType) -> frozenset[str]:
     strings = {constant for part in _nested(code) for constant in part.co_consts if type(constant) is str}
     names = code_names(code) | (strings - {ANY_NAME})
     return names | {ANY_NAME} if any(map(_computes_name, _nested(code))) else names
+
+
+def strings_in(code: CodeType) -> Iterator[str]:
+    """Yield the strings that the code loads, alone or in a tuple or a set."""
+    for op in (op for part in _nested(code) for op in _operations(part) if op.name == "LOAD_CONST"):
+        items = op.value if type(op.value) in (tuple, frozenset) else [op.value]
+        yield from (item for item in items if type(item) is str)
+
+
+@lru_cache(maxsize=4096)
+def uses_in(code: CodeType) -> Uses:
+    """Return what the code does with each variable, attribute and constant key that it loads."""
+    uses: Uses = {}
+    for part in _nested(code):
+        ops = _operations(part)
+        for index, op in enumerate(ops):
+            if op.name in _LOADS:
+                uses.setdefault(op.value, set()).update(_use(ops, index))
+            elif op.name == "LOAD_CONST" and type(op.value) is str and _is_subscript(ops[index + 1]):
+                uses.setdefault(op.value, set()).update(_use(ops, index + 1))
+            elif op.name == "LOAD_CONST":  # A string may name something, as in `getattr(self, "args")`.
+                for item in op.value if type(op.value) in (tuple, frozenset) else [op.value]:
+                    if type(item) is str:
+                        uses.setdefault(item, set()).add(ANY_NAME)
+    return uses
+
+
+def _use(ops: list["_Operation"], index: int) -> list[str]:
+    """Return what is done with the value that `ops[index]` leaves, as `Uses` spells it."""
+    first, second, third = (*ops[index + 1 : index + 4], ops[-1], ops[-1], ops[-1])[:3]
+    if first.name == "LOAD_ATTR" and first.value == "get":
+        # The key must be the whole of the first argument.
+        is_whole = (third.name, third.value) == ("CALL", 1) or (
+            third.name == "LOAD_CONST" and ops[index + 4][:2] == ("CALL", 2)
+        )
+        return [".get", f"[{second.value}"] if _is_string(second) and is_whole else [ANY_NAME]
+    if first.name == "LOAD_ATTR":
+        return [f".{first.value}"]
+    if _is_string(first) and _is_subscript(second):
+        return [f"[{first.value}"]
+    if first.name in ("STORE_FAST", "STORE_DEREF"):
+        return [f"={first.value}"]
+    if (
+        first.name == "STORE_ATTR"
+        or first.name.endswith("_NONE")
+        or (second.name == "IS_OP" and first[:2] == _NONE)
+    ):
+        return []
+    if _is_indexed(ops, index):
+        return [INDEXED]
+    start = index
+    while start and ops[start].name == "LOAD_ATTR":
+        start -= 1
+    # Is it the first argument of a builtin that is known to look no further?
+    if start and ops[start].name in _VARIABLES and ops[start - 1].name == "LOAD_GLOBAL":
+        function = ops[start - 1].value
+        if function == "len" and first[:2] == ("CALL", 1):
+            return [INDEXED]
+        if function == "isinstance" and first.name in _VARIABLES and second[:2] == ("CALL", 2):
+            return []
+        is_whole = second[:2] == ("CALL", 2) or (second.name == "LOAD_CONST" and third[:2] == ("CALL", 3))
+        if function in ("getattr", "hasattr") and _is_string(first) and is_whole:
+            return [f".{first.value}"]
+    return [ANY_NAME]
+
+
+def _is_indexed(ops: list["_Operation"], index: int) -> bool:
+    """Return whether the value that `ops[index]` leaves is subscripted with a simple expression."""
+    above = 0
+    for op in islice(ops, index + 1, None):
+        if op.name in (*_VARIABLES, "LOAD_CONST"):
+            above += 1
+        elif op.name in ("BINARY_OP", "BINARY_SUBSCR") and above > 1:
+            above -= 1
+        elif op.name != "LOAD_ATTR" or not above:
+            return above == 1 and _is_subscript(op)
+    return False
+
+
+def _is_string(op: "_Operation") -> bool:
+    return op.name == "LOAD_CONST" and type(op.value) is str
+
+
+def _is_subscript(op: "_Operation") -> bool:
+    return op.name == "BINARY_SUBSCR"
 
 
 def _computes_name(code: CodeType) -> bool:
@@ -165,6 +265,8 @@ def _operations(code: CodeType) -> list[_Operation]:
         if parts := re.findall("(?:LOAD|STORE)_FAST", op.opname):  # Since 3.13, it may handle two variables.
             values = op.argval if len(parts) > 1 else [op.argval]
             found += [_Operation(name, value, op.offset) for name, value in zip(parts, values, strict=True)]
+        elif op.opname == "BINARY_OP" and op.argrepr == "[]":  # Since 3.14.
+            found.append(_Operation("BINARY_SUBSCR", None, op.offset))
         elif op.opname not in _SKIPPED:
             found.append(_Operation(_ALIASES.get(op.opname, op.opname), op.argval, op.offset))
     return found

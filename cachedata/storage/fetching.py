@@ -17,8 +17,10 @@ from .local import LocalRoot, remove_own_files
 from .locations import resolve_root
 from .lock import holding
 from .manifest import Manifest
+from .permissions import Permissions
 from .remote import RemoteRoot
 from .root import Cache
+from .sources import reading_sources, stored_entries
 from .urls import Absent, Url, at_once
 from .verify import damaged_samples
 
@@ -77,6 +79,11 @@ def fetch(remote: Cache[Url], shown: bool) -> Path:
 def _fill(url: Url, manifest: Manifest, folder: Path, shown: bool) -> None:
     """Download the missing files. A file gets its name only when checked, so those with one are done."""
     files.remove_temporaries(folder)
+    if files.SOURCES in manifest.files:  # First, since they decide who may read the rest.
+        if not files.has_size(folder / files.SOURCES, manifest.files[files.SOURCES][0]):
+            download(url, manifest, folder, files.SOURCES)
+        with reading_sources(folder):
+            Permissions(folder).restrict_to(entry[0] for entry in stored_entries(folder, manifest))
     todo = [name for name, (size, _) in manifest.files.items() if not files.has_size(folder / name, size)]
     left, free = sum(manifest.files[name][0] for name in todo), shutil.disk_usage(folder).free
     if left > DISK_SHARE * free:

@@ -4,12 +4,16 @@ import hashlib
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+import time
+import zlib
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import Damaged
+from ..runtime.platform.file_use import is_in_memory, locked_inodes
 from .files import SOURCES, STAMPS, checksum_of, write_file
 from .manifest import Manifest, unreadable
 
@@ -23,6 +27,105 @@ FOLDER = -2
 #: A larger file is known by its stamp alone.
 MOST_HASHED = 64 << 20
 _stat = os.stat  # `FileTracker` replaces that one while it listens.
+_GROUP = 256
+_BLOCK = 1 << 20
+
+
+class Move(NamedTuple):
+    """A folder's path before and after it was moved or copied."""
+
+    old: str
+    new: str
+
+    def apply(self, path: str) -> str:
+        is_inside = path.startswith(self.old) and path[len(self.old) : len(self.old) + 1] in ("", os.sep)
+        return self.new + path[len(self.old) :] if is_inside else path
+
+
+class SourceFiles:
+    """A cache's source files as they were, for checking a few at a time. A file takes about 15 bytes."""
+
+    def __init__(self) -> None:
+        #: Groups of files: their paths, compressed, and a hash of each one's stamp.
+        self._groups: list[tuple[bytes, array[int]]] = []
+        self._pending: dict[str, Stamp] = {}
+        #: The path, the offset and the checksum of each block of the files whose times cannot be trusted.
+        self._blocks: list[tuple[str, int, int | None]] = []
+        #: Where the next check starts: a group or, after those, a block; and a file of the group.
+        self._position = 0, 0
+
+    def add(self, path: str, stamp: Stamp) -> None:
+        self._pending.setdefault(path, stamp)
+        if len(self._pending) == _GROUP:
+            self._pack()
+
+    def add_mapped(self, paths: Iterable[str]) -> None:
+        """Know these files by their content too, where a write through a map may not show in their times."""
+        for path in _unlocked(paths):
+            if (size := stamp_of(path)[0]) <= _BLOCK or is_in_memory(path):
+                self._blocks += [(path, start, _checksum(path, start)) for start in range(0, size, _BLOCK)]
+
+    def first_changed(self, seconds: float) -> str | None:
+        """Return the path of a file that has changed, or None if `seconds` pass or all have been checked.
+
+        It goes on from where the last call stopped, and checks at least one file.
+        """
+        self._pack()
+        deadline, count = time.perf_counter() + seconds, len(self._groups) + len(self._blocks)
+        first, skipped = self._position
+        # The first group comes up twice if the last call stopped in the middle of it.
+        for turn in range(count + bool(skipped)):
+            number = (first + turn) % count
+            checks = self._checks(number)
+            for place in range(0 if turn else skipped, skipped if turn == count else len(checks[0])):
+                if checks[2](checks[0][place]) != checks[1][place]:
+                    self._position = number, place
+                    return checks[0][place]
+                if time.perf_counter() > deadline:
+                    self._position = (
+                        (number, place + 1) if place + 1 < len(checks[0]) else ((number + 1) % count, 0)
+                    )
+                    return None
+        return None
+
+    def _checks(self, number: int) -> tuple[list[str], Sequence[Any], Callable[[str], Any]]:
+        """Return some paths, what was found for each, and the function that finds it."""
+        if number >= len(self._groups):
+            path, start, checksum = self._blocks[number - len(self._groups)]
+            return [path], [checksum], lambda path: _checksum(path, start)
+        paths, hashes = self._groups[number]
+        return os.fsdecode(zlib.decompress(paths)).split("\0"), hashes, lambda path: hash(stamp_of(path))
+
+    def _pack(self) -> None:
+        if pending := {path: stamp for path, stamp in self._pending.items() if "\0" not in path}:
+            paths = zlib.compress(os.fsencode("\0".join(pending)), 1)
+            self._groups.append((paths, array("q", map(hash, pending.values()))))
+        self._pending = {}
+
+
+def _checksum(path: str, start: int) -> int | None:
+    with suppress(OSError), open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        return zlib.crc32(file.read(_BLOCK))
+    return None
+
+
+def flush(paths: Iterable[str]) -> None:
+    """Write out mapped files. Until then, more writes to a page that is dirty leave the times alone."""
+    for path in _unlocked(paths):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.fsync(file.fileno())
+
+
+def _unlocked(paths: Iterable[str]) -> Iterator[str]:
+    locked = locked_inodes()
+    return (path for path in paths if not _is_among(path, locked))
+
+
+def _is_among(path: str, inodes: Collection[int]) -> bool:
+    with suppress(OSError):
+        return bool(inodes) and _stat(path).st_ino in inodes
+    return False
 
 
 def stamp_of(path: str) -> Stamp:
@@ -30,29 +133,39 @@ def stamp_of(path: str) -> Stamp:
         status = _stat(path)
     except (OSError, ValueError):
         return ABSENT
+    if not status.st_size and path.endswith("-wal"):  # SQLite's readers make an empty log, and remove it.
+        return ABSENT
     return FOLDER if stat.S_ISDIR(status.st_mode) else status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def content_hash(path: str, stamp: Stamp) -> str | None:
+def content_hash(path: str, stamp: Stamp, locked: Collection[int]) -> str | None:
+    """Hash a file, unless it is large or among `locked_inodes`: a database must not lose its locks."""
     with suppress(OSError):
         if stamp[0] == FOLDER:
             return hashlib.sha256(b"/".join(sorted(os.listdir(os.fsencode(path))))).hexdigest()[:16]
-        if 0 <= stamp[0] <= MOST_HASHED and os.path.isfile(path):
+        if 0 <= stamp[0] <= MOST_HASHED and os.path.isfile(path) and not _is_among(path, locked):
             with open(path, "rb", buffering=0) as file:
                 return hashlib.sha256(file.read()).hexdigest()[:16]
     return None
 
 
-def first_change(entries: Iterable[Sequence[Any]], memo: Path | None = None) -> str | None:
+def first_change(
+    entries: Iterable[Sequence[Any]],
+    memo: Path | None = None,
+    seen: Callable[[str, Stamp, bool], None] | None = None,
+) -> str | None:
     """Describe the first file that differs. One that was only touched or copied does not.
 
-    Finding that out takes reading it, so the verdict is kept in the folder `memo`.
+    Finding that out takes reading it, so the verdict is kept in the folder `memo`. `seen` gets each
+    path, its present stamp, and whether that is another one.
     """
     touched: list[tuple[str, Stamp, str]] = []
     for path, size, written, changed, content in entries:
         if type(path) is not str:
             raise TypeError("a path is not a string")
         stamp = stamp_of(path)
+        if seen:
+            seen(path, stamp, stamp != (size, written, changed))
         if stamp != (size, written, changed):
             if stamp[0] != size or content is None:
                 return f"{path} {'is gone' if stamp == ABSENT else 'is new' if size == -1 else 'has changed'}"
@@ -64,8 +177,9 @@ def first_change(entries: Iterable[Sequence[Any]], memo: Path | None = None) -> 
         kept = memo and memo / STAMPS
         if kept and kept.stat().st_size == len(verdict) and kept.read_bytes() == verdict:
             return None
+    locked = locked_inodes()
     for path, stamp, content in touched:
-        if content_hash(path, stamp) != content:
+        if content_hash(path, stamp, locked) != content:
             return f"{path} has changed"
     with suppress(OSError):
         if memo:
@@ -75,15 +189,22 @@ def first_change(entries: Iterable[Sequence[Any]], memo: Path | None = None) -> 
 
 def source_change(folder: Path, manifest: Manifest, remember: bool = True) -> str | None:
     """Return the `first_change` of a cache's source files. Raises Damaged."""
+    with reading_sources(folder):
+        return first_change(stored_entries(folder, manifest), folder if remember else None)
+
+
+@contextmanager
+def reading_sources(folder: Path) -> Iterator[None]:
+    """Turn the errors of a malformed or unreadable list of sources into Damaged or CacheError."""
     try:
-        return first_change(_entries(folder, manifest), folder if remember else None)
-    except (ValueError, TypeError, LookupError, RecursionError):
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise Damaged(f"{SOURCES} does not match its checksum", folder) from None
     except OSError as error:
         raise unreadable(folder, error) from error
 
 
-def _entries(folder: Path, manifest: Manifest) -> Iterator[Any]:
+def stored_entries(folder: Path, manifest: Manifest) -> Iterator[Any]:
     if checksum_of(folder / SOURCES) != manifest.files[SOURCES][1]:
         raise ValueError
     with (folder / SOURCES).open("rb") as file:

@@ -357,3 +357,66 @@ def test_a_folders_cache_serves_every_way_to_say_the_same(wrap, folder, monkeypa
     assert wrap(ImageFolder(folder, both, lambda label: label + 1))
     assert wrap(ImageFolder(folder, both, lambda label: label + random.random()))
     assert wrap(ImageFolder(folder, both, lambda label: label - random.random())) is None
+
+
+CONFIGURED = """
+import argparse, dataclasses, json, operator, os
+@dataclasses.dataclass
+class Options:
+    k: int
+    rate: int
+class D(torch.utils.data.Dataset):
+    def __init__(self, k, rate):
+        self.args, self.options = argparse.Namespace(k=k, rate=rate), Options(k, rate)
+        self.config = {{"data": {{"k": k, "rate": rate}}, "rate": rate}}
+        self.k, self.rate, self.name = k, rate, "rate"
+        self.shared = self.config["data"]
+    def __len__(self): return 4
+    def __getitem__(self, index):
+        {}
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return self.k + len(self)",
+        "return self.options.k",
+        "args = self.args; return getattr(args, 'k', 0)",
+        "return self.config['data']['k']",
+        "return self.shared.get('k', 0)",
+    ],
+)
+def test_settings_that_are_not_read_do_not_count(wrap, blind, body):
+    cls = defined(CONFIGURED.format(body)).D
+    said = [wrap(Subset(ConcatDataset([cls(*each)]), [0, 1])) for each in ((1, 1), (1, 2), (2, 2))]
+    assert said[:2] == ["", None] and "k" in said[2].partition(":")[2]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return getattr(self, self.name)",
+        "return operator.attrgetter('args.rate')(self)",
+        "return '{0.rate}'.format(self)",
+        "return str(self.options)",
+        "return json.dumps(self.config)",
+        "return self.config[self.name]",
+        "return sum(self.shared.values())",
+        "a = b = self.args; return a.k + b.rate",
+        "return self.args.k + [each.rate for each in [self.args]][0]",
+    ],
+)
+def test_settings_that_may_be_read_count(wrap, blind, body):
+    cls = defined(CONFIGURED.format(body)).D
+    wrap(cls(1, 1))
+    assert "rate" in wrap(cls(1, 2))
+
+
+def test_an_environment_variable_that_the_code_names(wrap, blind, monkeypatch):
+    dataset = defined(CONFIGURED.format("return os.getenv('LEVEL')")).D(1, 1)
+    wrap(dataset)
+    monkeypatch.setenv("OTHER", "1")
+    assert wrap(dataset) is None
+    monkeypatch.setenv("LEVEL", "1")
+    assert "the environment variable LEVEL" in wrap(dataset)

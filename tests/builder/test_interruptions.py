@@ -232,7 +232,7 @@ def test_a_file_that_changes_between_two_attempts(tmp_path, root, kind):
 
 
 def test_an_unseen_change_between_two_attempts(dataset, root, monkeypatch):
-    dataset.transform = lambda picture: picture.rotate(int(os.environ["ANGLE"]))
+    dataset.transform = lambda picture: picture.rotate(int(os.environ["angle".upper()]))
     monkeypatch.setenv("ANGLE", "10")
     interrupt(dataset, root, "zarr")
     monkeypatch.setenv("ANGLE", "20")

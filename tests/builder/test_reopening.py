@@ -180,17 +180,16 @@ def test_listed_files_count_whoever_opens_them(wrap, blind, tmp_path):
 @both_backends
 def test_the_recheck_notices_what_the_fingerprint_cannot(wrap, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(reuse, "RECHECK_SECONDS", 60)
-    files = write_files(tmp_path / "files", 12).folder
-    dataset = Custom(lambda self, i: read_in_c(files / f"{i}.txt"), range(12))
+    dataset = Custom(lambda self, i: os.environ.get(f"SAMPLE_{i}"), range(12))
     wrap(dataset, kind)
     for index in range(12):  # Probed or not.
-        (files / f"{index}.txt").write_text("changed")
+        monkeypatch.setenv(f"SAMPLE_{index}", "changed")
         assert f"sample {index} differs" in wrap(dataset, kind)
     assert len(os.listdir(tmp_path / "root")) == 1
 
 
 def test_a_refuted_cache_stays_so_if_its_rebuild_fails(wrap, tmp_path, monkeypatch):
-    dataset = Logged(NUMBERS, lambda x: x + int(os.environ["SHIFT"]), tmp_path / "log")
+    dataset = Logged(NUMBERS, lambda x: x + int(os.environ["shift".upper()]), tmp_path / "log")
     monkeypatch.setenv("SHIFT", "1")
     wrap(dataset)
     monkeypatch.setenv("SHIFT", "2")

@@ -100,6 +100,30 @@ def test_an_outline_depends_on_what_the_code_does_and_not_on_its_lines():
     assert one == moved != other
 
 
+def test_an_outline_does_not_depend_on_line_breaks():
+    assert bytecode.read_code(code("other(self, name)")) == bytecode.read_code(code("other(self,\n name)"))
+
+
+def test_what_is_done_with_a_value():
+    for body, uses in {
+        "return self.a.b": {".b"},
+        "return self.a['b']": {"[b"},
+        "return self.a.get('b', 0)": {".get", "[b"},
+        "return getattr(self.a, 'b', None)": {".b"},
+        "return isinstance(self.a, dict), self.a is None": set(),
+        "b = self.a; return b": {"=b"},
+        "return self.a[name + 1], len(self.a)": {"#"},
+        "return self.a.get('b' + name)": {"*"},
+        "return self.a['b' if name else 'c']": {"*"},
+        "return other(self.a, 'b')": {"*"},
+        "return other[self.a]": {"*"},
+        "return other(**self.a)": {"*"},
+        "other.b = self.a": {"*"},
+        "return getattr(self, 'a')": {"*"},
+    }.items():
+        assert bytecode.uses_in(code(body))["a"] == uses, body
+
+
 if __name__ == "__main__":
     for test in [value for name, value in globals().items() if name.startswith("test_")]:
         test()

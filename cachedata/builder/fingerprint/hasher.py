@@ -4,13 +4,15 @@ import hashlib
 import pickle
 from collections import OrderedDict, defaultdict, deque
 from pathlib import PurePath
-from types import SimpleNamespace
-from typing import Any
+from types import FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ...introspect.libraries import is_library
 from ...runtime.hashing import hash_of
+from ...storage.sources import Move
 from .describe import Behaviour, Parts, constructors, describe
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -28,37 +30,58 @@ _BLANK = (None, 0)
 _COUNTING_DTYPES = (torch.int32, torch.int64)
 
 
+class Node(NamedTuple):
+    """An object that was taken apart, with the name and the label of each child."""
+
+    value: Any
+    head: Any
+    children: list[tuple[str, str]]
+
+
 class ObjectHasher:
     """A hash in `parts` for each label, such as `dataset.root`. Each leaves out the labelled parts below.
 
     Nothing in them depends on addresses, on hash seeds, or on the name of the module that holds the code.
     """
 
-    def __init__(self, large: dict[int, tuple[Any, str]]) -> None:
-        """`large` remembers the hashes of large arrays, between hashers."""
+    def __init__(self, large: dict[int, tuple[Any, str]], move: Move | None = None) -> None:
+        """`large` remembers the hashes of large arrays, between hashers. Paths are hashed after `move`."""
         self.parts: dict[str, str] = {}
+        self.roots: list[str] = []
+        #: The strings that look like the names of environment variables.
+        self.capitals: set[str] = set()
+        self.nodes: dict[str, Node] = {}
+        #: The user's functions that are inside a part, as in a long list.
+        self.unlabelled_functions: list[FunctionType] = []
         #: The labels of objects, and of containers that hold data, as opposed to counters and empty memos.
         self.filled: set[str] = set()
         #: The lengths of lists, since one that grows is a log.
         self.lengths: dict[str, int] = {}
-        #: The labels of objects that have had another label before.
-        self.aliases: set[str] = set()
+        #: The labels of objects that have had another label before, and that label.
+        self.aliases: dict[str, str] = {}
         self.files: set[str] = set()
         self.classes: dict[type, None] = {}
-        self._large = large
+        self._large, self._move = large, move
         self._seen: dict[Any, tuple[Any, str]] = {}
+        self._labels: dict[Any, str] = {}
         self._opaque = 0
 
     def add(self, label: str, value: Any) -> None:
+        self.roots.append(label)
+        self._add(label, value)
+
+    def _add(self, label: str, value: Any) -> None:
         self.parts[label] = ""  # Parents come first.
         self.parts[label] = self._hash(value, label)
 
     def _hash(self, value: Any, label: str | None) -> str:
         cls = type(value)
+        if cls is str and value.isupper() and value.isidentifier():
+            self.capitals.add(value)
         if cls in _PLAIN:
-            return hash_of(hashlib.sha256(value).digest() if cls is bytes else value)
+            return hash_of(hashlib.sha256(value).digest() if cls is bytes else self._moved(value))
         if issubclass(cls, PurePath):
-            return hash_of(["path", str(value)])
+            return hash_of(["path", self._moved(str(value))])
         if issubclass(cls, np.generic) and not value.dtype.hasobject:
             return hash_of([value.dtype.descr, value.tobytes()])
         if issubclass(cls, np.ndarray | torch.Tensor):
@@ -71,13 +94,24 @@ class ObjectHasher:
         key = label is None, cls is Behaviour, id(value.cls if cls is Behaviour else value)
         if key not in self._seen:
             self._seen[key] = value, hash_of(["same as", label])
+            if label is not None:
+                self._labels[key] = label
             digest = (self._container if cls in _SEQUENCES + _MAPPINGS else self._object)(value, label)
             if label is None:
                 self._seen[key] = value, digest
             return digest
         if label is not None:
-            self.aliases.add(label)
+            self.aliases[label] = self._labels[key]
         return self._seen[key][1]
+
+    def _moved(self, value: Any) -> Any:
+        if self._move is None:
+            return value
+        if type(value) is dict:
+            return {self._moved(key): self._moved(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self._moved, value))
+        return self._move.apply(value) if type(value) is str else value
 
     def _object(self, value: Any, label: str | None) -> str:
         cls, parts, opaque = type(value), describe(value), self._opaque
@@ -87,22 +121,28 @@ class ObjectHasher:
             self.files.add(str(parts.file))
         if parts.opaque:
             self._opaque += 1
-        digest = self._joined(parts, label)
+        if cls is FunctionType and label is None and not is_library(value.__globals__.get("__name__")):
+            self.unlabelled_functions.append(value)
+        digest = self._joined(
+            value, parts._replace(head=self._moved(parts.head)) if parts.file else parts, label
+        )
         if parts.head == "object" and label is not None:
             self.filled.add(label)
             if self._opaque > opaque:  # Only its constructor tells how that was set up.
-                self._joined(Parts(None, constructors(cls)), label)
+                self._joined(value, Parts(None, constructors(cls)), label)
         return digest
 
-    def _joined(self, parts: Parts, label: str | None) -> str:
+    def _joined(self, value: Any, parts: Parts, label: str | None) -> str:
         if label is None:
             return hash_of([parts.head, [(name, self._hash(child, None)) for name, child in parts.children]])
+        node = self.nodes.setdefault(label, Node(value, parts.head, []))
         if len(label) > _LONGEST_LABEL:
             label = f"{label[:40]}...{hash_of(label)}...{label[-40:]}"
         for name, child in parts.children:
             while label + name in self.parts:
                 name += "'"
-            self.add(label + name, child)
+            node.children.append((name, label + name))
+            self._add(label + name, child)
         return hash_of([parts.head, [name for name, _ in parts.children]])
 
     def _container(self, value: Any, label: str | None) -> str:
@@ -115,9 +155,13 @@ class ObjectHasher:
             if type(value) in (list, deque):
                 self.lengths[label] = len(value)
             if mapping and len(value) <= _FEW and all(type(key) in (str, int) for key in value):
-                return self._joined(Parts(name, [(f"[{key!r}]", item) for key, item in value.items()]), label)
+                return self._joined(
+                    value, Parts(name, [(f"[{key!r}]", item) for key, item in value.items()]), label
+                )
             if not mapping and len(value) <= _FEW_OBJECTS and any(map(_has_behaviour, value)):
-                return self._joined(Parts(name, [(f"[{n}]", item) for n, item in enumerate(value)]), label)
+                return self._joined(
+                    value, Parts(name, [(f"[{n}]", item) for n, item in enumerate(value)]), label
+                )
         items = dict(value) if mapping else list(value)
         hasher = hashlib.sha256(name.encode())
         # Pickle is only a fast way to the bytes of plain data. `fast` makes them independent of identity.
@@ -125,10 +169,10 @@ class ObjectHasher:
         pickler.fast = True
         pickler.persistent_id = self._unless_plain  # type: ignore[method-assign]
         try:
-            pickler.dump(items)
+            pickler.dump(self._moved(items))
         except (ValueError, RecursionError):  # It contains itself.
             entries = value.items() if mapping else value
-            return self._joined(Parts(name, [("", entry) for entry in entries]), None)
+            return self._joined(value, Parts(name, [("", entry) for entry in entries]), None)
         return hasher.hexdigest()[:16]
 
     def _unless_plain(self, value: Any) -> str | None:
@@ -163,7 +207,7 @@ class ObjectHasher:
         if isinstance(whole, np.memmap) and whole.filename and whole.mode != "c":  # Its file stands for it.
             self.files.add(str(whole.filename))
             start = whole.offset + array.ctypes.data - whole.ctypes.data
-            return str(whole.filename), start, array.shape, array.strides
+            return self._moved(str(whole.filename)), start, array.shape, array.strides
         if array.dtype.hasobject or isinstance(array, np.ma.MaskedArray):
             return array.shape, self._hash(array.tolist(), None)
         hasher, rows = hashlib.sha256(), np.atleast_1d(np.asarray(array))

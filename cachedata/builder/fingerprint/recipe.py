@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from torchvision.datasets import DatasetFolder
@@ -10,13 +11,16 @@ from torchvision.datasets import DatasetFolder
 from ...errors import CacheError
 from ...introspect.libraries import settings
 from ...runtime.hashing import hash_of
+from ...storage.sources import Move
 from ...tracing.plan import Cut, Plan
 from ...tracing.sites import Sites
 from ...tracing.transformed_dataset import TransformedDataset, without_added_transform
 from ...transforms.registry import is_trusted
 from ...transforms.steps import steps_of
 from .hasher import ObjectHasher
+from .reads import READ_NAMES, Reads
 
+_FOLDER_PATH = "the folder's path"
 _FOLDER_OWN = ("root", "samples", "imgs", "extensions", "transform", "target_transform", "transforms")
 
 
@@ -45,7 +49,15 @@ class Fingerprint:
         self._added = _added_site(sites)
         self._labels = _unique(sites.names)
         self._groups = self._walk()
-        self._parts = {label: part for group in self._groups for label, part in group.hasher.parts.items()}
+        #: For each hasher, the parts that a sample may depend on.
+        self._read: dict[ObjectHasher, dict[str, str]] = {}
+        #: All that a cache may have recorded. Those of earlier releases have what is not read, too.
+        self._parts: dict[str, str] = {}
+        for site, position, hasher in self._groups:
+            is_whole = site is not None and position is None  # The dataset may use any of it.
+            reads = Reads(hasher, "dataset" if site is None else None if is_whole else hasher.roots[0])
+            self._read[hasher] = reads.parts()
+            self._parts |= hasher.parts | reads.parts(spelled_out=True)
         self._scratch: set[str] = set()
 
     @property
@@ -68,6 +80,15 @@ class Fingerprint:
         """Return the labels of a cache's parts that have another hash now."""
         return [label for label, part in parts.items() if self._parts.get(label) != part]
 
+    def fits_after(self, move: Move, parts: dict[str, str]) -> bool:
+        """Return whether a cache's parts differ only in that the dataset's files have moved."""
+        labels = set(self.differences(parts)) - {_FOLDER_PATH}
+        if not labels:
+            return True
+        groups = self._walk(Move(move.new, move.old))
+        before = _joined(group.hasher.parts for group in groups)
+        return all(before.get(label) == parts[label] for label in labels)
+
     def current(self, labels: list[str]) -> dict[str, str]:
         return {label: self._parts[label] for label in labels if label in self._parts}
 
@@ -86,8 +107,10 @@ class Fingerprint:
                     self._scratch.add(label)
 
     def parts(self, plan: Plan, wary: bool) -> dict[str, str]:
-        hashers = self._selected(plan, wary)
-        return {label: part for w in hashers for label, part in w.parts.items() if label not in self._scratch}
+        parts = _joined(self._read[hasher] for hasher in self._selected(plan, wary))
+        return {
+            name: part for name, part in parts.items() if name.removesuffix(READ_NAMES) not in self._scratch
+        }
 
     def files(self, plan: Plan, wary: bool) -> list[str]:
         """Return the files that are held open or mapped."""
@@ -133,8 +156,9 @@ class Fingerprint:
             elif position < cut.at or (wary and not is_trusted(cut.steps[position].function)):
                 yield hasher
 
-    def _walk(self) -> list[_Group]:
-        groups = [self._group(None, None, {**settings(), **self._dataset()})]
+    def _walk(self, move: Move | None = None) -> list[_Group]:
+        group = partial(self._group, move)
+        groups = [group(None, None, {**settings(), **self._dataset()})]
         sites = self._sites
         # The doubtful sites have no proxies there, so all of them counts as the dataset's.
         alone = [s for s in range(sites.first_doubtful) if self._chains is None or s not in sites.outer]
@@ -143,19 +167,19 @@ class Fingerprint:
             number = 0
             for site in chain:
                 transform = self._sites.transforms[site]
-                groups.append(self._group(site, None, {self._labels[site]: transform}))
+                groups.append(group(site, None, {self._labels[site]: transform}))
                 if site in sites.insides:
                     code = {f"{name}[{number}]'s code": sites.working(site).root}
-                    groups.append(self._group(site, -1, code))
+                    groups.append(group(site, -1, code))
                 for position, step in enumerate(steps_of(transform)):
-                    groups.append(
-                        self._group(site, position, {f"{name}[{number}] {step.name}": step.function})
-                    )
+                    groups.append(group(site, position, {f"{name}[{number}] {step.name}": step.function}))
                     number += 1
         return groups
 
-    def _group(self, site: int | None, position: int | None, roots: dict[str, Any]) -> _Group:
-        hasher = ObjectHasher(self._large)
+    def _group(
+        self, move: Move | None, site: int | None, position: int | None, roots: dict[str, Any]
+    ) -> _Group:
+        hasher = ObjectHasher(self._large, move)
         for label, value in roots.items():
             try:
                 hasher.add(label, value)
@@ -178,11 +202,15 @@ class Fingerprint:
         names = [os.fspath(path) for path, _ in folder.samples]
         relative = [n[len(root) :] if n.startswith(root) else os.path.abspath(n) for n in names]
         return {
-            "the folder's path": os.path.realpath(root),
+            _FOLDER_PATH: os.path.realpath(root),
             "the list of files": hash_of(relative),
             "the list of labels": [label for _, label in folder.samples],
             "dataset": rest,
         }
+
+
+def _joined(all_parts: Iterable[dict[str, str]]) -> dict[str, str]:
+    return {label: part for parts in all_parts for label, part in parts.items()}
 
 
 def _cut_text(site: int, cut: Cut, deferred: bool) -> str:
