@@ -249,7 +249,7 @@ class DiskBuild:
         with progress_bar(self._count, self._options.progress, self._finished()) as bar, closing(written):
             for number in written:
                 bar.update(len(span_of(self._job, number)))
-        if rest := entries_of(self._tracker.take()):
+        if rest := entries_of(self._tracker.take_last()):
             self._restrict(rest)
             self._job["sources"] += rest
             write_note(self._folder, files.JOB, self._job)

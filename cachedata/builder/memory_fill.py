@@ -131,7 +131,7 @@ def fill_memory(
                 bar.update(len(filled.span))
         bar.total, stored = done, schema_ids >= 0
         store = writer.publish(schemas, starts[stored], schema_ids[stored])
-        add_sources(watch.take())
+        add_sources(watch.take_last())
         return BuildResult(plan, store, sorted(skipped), end=shared.end if shared else None, sources=sources)
 
 

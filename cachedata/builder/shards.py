@@ -85,7 +85,7 @@ class ShardJob:
         with watch.watching():
             note = self._write(number, None)
             watch.forget([*(entry[0] for entry in note["sources"]), *note["written"]])
-            return note | {"sources": note["sources"] + entries_of(watch.take())}
+            return note | {"sources": note["sources"] + entries_of(watch.take_last())}
 
     def _write(self, number: int, permissions: Permissions | None) -> dict[str, Any]:
         span = span_of(self._job, number)

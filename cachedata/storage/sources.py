@@ -61,7 +61,7 @@ class SourceFiles:
 
     def add_mapped(self, paths: Iterable[str]) -> None:
         """Know these files by their content too, where a write through a map may not show in their times."""
-        for path in _unlocked(paths):
+        for path in unlocked(paths):
             if (size := stamp_of(path)[0]) <= _BLOCK or is_in_memory(path):
                 self._blocks += [(path, start, _checksum(path, start)) for start in range(0, size, _BLOCK)]
 
@@ -112,12 +112,13 @@ def _checksum(path: str, start: int) -> int | None:
 
 def flush(paths: Iterable[str]) -> None:
     """Write out mapped files. Until then, more writes to a page that is dirty leave the times alone."""
-    for path in _unlocked(paths):
+    for path in unlocked(paths):
         with suppress(OSError), open(path, "rb", buffering=0) as file:
             os.fsync(file.fileno())
 
 
-def _unlocked(paths: Iterable[str]) -> Iterator[str]:
+def unlocked(paths: Iterable[str]) -> Iterator[str]:
+    """Yield the files that can be opened without costing a database its locks."""
     locked = locked_inodes()
     return (path for path in paths if not _is_among(path, locked))
 

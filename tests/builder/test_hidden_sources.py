@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import mmap
 import os
 import pickle
 import shutil
@@ -67,6 +68,29 @@ def test_a_file_that_c_code_reads(wrap, blind, data, reader, workers):
     assert wrap(dataset) is None
     rewrite_unnoticed(data / "masks" / "21.txt", b"99999")
     assert "21.txt has changed" in wrap(dataset)
+
+
+def test_a_file_that_only_another_file_names(wrap, blind, data, tmp_path):
+    notes = write_files(tmp_path / "data" / "images" / "notes", 30).folder
+    for index in range(30):
+        (notes / f"{index}.txt").write_text(f"{data}/masks/{index}.txt")
+    dataset = Custom(lambda self, i: read_in_c((notes / f"{i}.txt").read_text()), range(30))
+    assert (wrap(dataset), wrap(dataset)) == ("", None)
+    rewrite_unnoticed(data / "masks" / "21.txt", b"99999")
+    assert "masks/21.txt has changed" in wrap(dataset)
+
+
+def test_a_file_that_c_code_maps_for_one_sample_and_keeps(wrap, blind, data):
+    def get(self, index):
+        if index == 21:
+            fd = ctypes.CDLL(None).open(os.fsencode(data / "masks" / "21.txt"), os.O_RDONLY)
+            self.kept = mmap.mmap(fd, 0, access=mmap.ACCESS_READ)
+            os.close(fd)
+        return index == 21 and self.kept[:]
+
+    wrap(Custom(get, range(30)))
+    rewrite_unnoticed(data / "masks" / "21.txt", b"99999")
+    assert "21.txt has changed" in wrap(Custom(get, range(30)))
 
 
 def test_without_inotify_all_files_in_the_folders_count(wrap, blind, data, monkeypatch):

@@ -24,6 +24,7 @@ from ...runtime.log import ignoring_errors
 from ...runtime.platform.file_use import SYSTEM_FOLDERS, mapped_files, open_files
 from ...storage.files import LOCK, MARKER
 from ...storage.root import FOLDER_NAME
+from ...storage.sources import unlocked
 
 _MOST_OBJECTS = 30_000
 #: Of a longer list, this many items from all over it are looked at.
@@ -37,6 +38,8 @@ _NUMBERS = frozenset({int, float, bool, type(None)})
 _TRANSPARENT = {"torch", "torchvision", "numpy", "PIL", "cachedata", "pandas", *sys.stdlib_module_names}
 _TRANSPARENT -= {"sqlite3", "_dbm", "_gdbm", "mmap"}
 _CACHE_FOLDER = re.compile(rf"(?<![^/]){FOLDER_NAME.pattern}/")
+_START = 1 << 16
+_WORD = re.compile(rb"[\w./+@-]{6,}")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w{0,11}$")
 
 
@@ -57,6 +60,7 @@ class Leads:
                 seen[id(value)] = value
                 with ignoring_errors("looking for a dataset's paths"):
                     queue.extend(self._visit(value))
+        self._strings -= {text for text in self._strings if "." in text and text in sys.modules}
         self._strings |= {os.environ[name] for name in self._strings & set(os.environ)}
         #: The endings of the files in the working folder that may be the dataset's.
         self.suffixes = tuple({m[0] for s in self._strings if "/" not in s and (m := _SUFFIX.search(s))})
@@ -93,8 +97,6 @@ class Leads:
         if (issubclass(cls, type) or cls is FunctionType) and is_library(value.__module__):
             return ()
         found = neighbours(value, forward=False)
-        if issubclass(cls, type):  # The name of its module looks like that of a file.
-            return [child for child in found if type(child) is not str or child not in sys.modules]
         if issubclass(cls, dict):
             found += islice(dict.items(value), 0, None, _stride(dict.__len__(value)))
         elif cls in (list, tuple) and len(value) > 8:
@@ -176,6 +178,16 @@ class Leads:
         readable = (file for file in open_files() if file.readable and is_data(file.path))
         opened |= {file.path for file in readable if not file.writable or os.path.dirname(file.path) in near}
         return sorted(opened), sorted(mapped)
+
+
+def paths_in(files: Iterable[str]) -> list[str]:
+    """Return the existing files that these name near their start, as an index or an annotation does."""
+    found: set[str] = set()
+    for path in unlocked(filter(os.path.isfile, files)):
+        with suppress(OSError), open(path, "rb") as file:
+            words = (word for word in _WORD.findall(file.read(_START)) if b"/" in word)
+            found.update(filter(os.path.isfile, map(os.fsdecode, islice(words, _MOST_ITEMS))))
+    return sorted(found)
 
 
 def is_data(path: str) -> bool:

@@ -19,10 +19,12 @@ from ...tracing.transformed_dataset import without_added_transform
 from ...transforms.registry import is_trusted
 from ...transforms.steps import steps_of
 from .file_tracker import FileTracker, overhearing
-from .leads import Leads, is_data
+from .leads import Leads, is_data, paths_in
 
 _PAUSE = 0.02
-_MOST_PROBED = 256
+_MOST_PROBED = 64
+#: How many entries are listed in the search for folders: this many, and so many more for each sample.
+_FEWEST_ENTRIES, _ENTRIES_EACH = 20_000, 20
 #: Libraries ask the kernel small questions, such as how many cores there are.
 _FEW_BYTES = 32
 #: Databases write to these files when they are only read.
@@ -47,7 +49,10 @@ class SourceWatch(FileTracker):
         #: The files that only the system has told of, in the probes.
         self.hidden: list[str] = []
         self._inotify: file_use.Inotify | None = None
-        self._lock = threading.Lock()
+        self._lock, self._done = threading.Lock(), threading.Event()
+        self._thread: threading.Thread | None = None
+        #: The files that were mapped when the watch began.
+        self._maps: set[str] = set()
         self._folders: list[str] = []
         self._suffixes: tuple[str, ...] = ()
         #: The folders whose events may be missing.
@@ -69,45 +74,49 @@ class SourceWatch(FileTracker):
             return
         leads = Leads([self._sites.dataset, *self._sites.transforms])
         self.named, self._suffixes = leads.named(), leads.suffixes
-        self._folders = [
-            *leads.folders(20_000 + 20 * len(self._sites.dataset)),
-            *([""] * bool(self._suffixes)),
-        ]
-        if self._absolute:
-            self._folders = [folder and os.path.abspath(folder) for folder in self._folders]
-        files = [file for file in file_use.open_files() if file.readable]
+        with suppress(OSError):
+            self._inotify = file_use.Inotify()
         try:
-            self._inotify = inotify = file_use.Inotify()
-        except OSError:
-            self._unwatched = self._folders
-        if self._inotify is None:
-            yield
-            return
-        done = threading.Event()
-        thread = threading.Thread(
-            target=self._drain_until, args=(done,), name="cachedata-sources", daemon=True
-        )
-        try:
-            self._unwatched = [folder for folder in self._folders if not inotify.add(folder or ".")]
-            for path in filter(os.path.islink, self.named):
-                inotify.add(path)
-            for file in files:  # One without a name is no source, but it accounts for what is read.
-                if is_data(file.path) or leads.has_file_objects:
-                    inotify.add(file.path, file.fd)
-            if self._folders:
-                thread.start()
+            self._follow(leads)
+            if inotify := self._inotify:
+                for path in filter(os.path.islink, self.named):
+                    inotify.add(path)
+                # One without a name is no source, but it accounts for what is read.
+                for file in file_use.open_files():
+                    if file.readable and (is_data(file.path) or leads.has_file_objects):
+                        inotify.add(file.path, file.fd)
             with overhearing(self):
                 yield
         finally:
-            done.set()
+            self._done.set()
             with self._lock:
+                if self._inotify:
+                    self._inotify.close()
                 self._inotify = None
-                inotify.close()
-            if thread.ident:
-                thread.join()
+            if self._thread:
+                self._thread.join()
 
-    def _drain_until(self, done: threading.Event) -> None:
-        while not done.wait(_PAUSE):
+    def _follow(self, leads: Leads) -> None:
+        """Watch the folders that `leads` has. "" stands for the working one, for its suffixes only."""
+        found = leads.folders(_FEWEST_ENTRIES + _ENTRIES_EACH * len(self._sites.dataset))
+        known = set(self._folders)
+        for folder in (
+            *(map(os.path.abspath, found) if self._absolute else found),
+            *[""] * bool(leads.suffixes),
+        ):
+            if folder not in known:
+                self._folders.append(folder)
+                if not (self._inotify and self._inotify.add(folder or ".")):
+                    self._unwatched.append(folder)
+        if self._folders and self._inotify and not self._thread:
+            self._maps = {path for _, path in file_use.mapped_files()}
+            self._thread = threading.Thread(
+                target=self._drain_until_done, name="cachedata-sources", daemon=True
+            )
+            self._thread.start()
+
+    def _drain_until_done(self) -> None:
+        while not self._done.wait(_PAUSE):
             self._drain()
 
     def _drain(self) -> None:
@@ -115,7 +124,7 @@ class SourceWatch(FileTracker):
         with self._lock:
             for kind, path in self._inotify.events() if self._inotify else ():
                 if kind & file_use.LOST:
-                    self._unwatched = self._folders
+                    self._unwatched = list(self._folders)
                 elif kind & file_use.WRITTEN:
                     if path not in self._heard:
                         self._fresh.add(path)
@@ -163,6 +172,8 @@ class SourceWatch(FileTracker):
         )
         self.mapped = [path for path in self.mapped if not path.endswith(_LOCKS) or path.endswith("-shm")]
         flush(self.mapped)
+        if named := paths_in(islice(self.paths, _MOST_PROBED)):
+            self._follow(Leads(named))
         known = set(self._stamps)
         held = self._sources({path: self._settled_stamp(path) for path in (*opened, *self.mapped)})
         self.add(held | self.take())
@@ -196,6 +207,15 @@ class SourceWatch(FileTracker):
             with suppress(OSError), os.scandir(folder or ".") as entries:
                 heard = {entry.path: stamp_of(entry.path) for entry in entries} | heard
         return self._sources(heard)
+
+    def take_last(self) -> dict[str, Stamp]:
+        """Like `take`, at the end of a build: a file that is only mapped is heard of when it is closed."""
+        if self._thread and (maps := {path for _, path in file_use.mapped_files()} - self._maps):
+            near = set(map(os.path.realpath, self._folders))
+            with self._lock:
+                for path in (path for path in maps if os.path.dirname(path) in near):
+                    self._heard.setdefault(path, stamp_of(path))
+        return self.take()
 
     def _sources(self, heard: dict[str, Stamp]) -> dict[str, Stamp]:
         if not heard:
