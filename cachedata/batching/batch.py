@@ -184,7 +184,7 @@ class Batch:
             if get_worker_info() is None:  # A worker's default_collate stacks straight into shared memory.
                 for field in fields.values():
                     field.stack(self._runner)
-            batch = collate(sample, rows, fields)
+            batch = collate(sample, rows, fields, joined=len(self._sizes) > 1)
             return JoinedBatches(batch, self._sizes) if len(self._sizes) > 1 else batch
         except Exception as error:
             error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")

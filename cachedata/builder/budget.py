@@ -54,8 +54,9 @@ class Budget:
         allowed = f"max_bytes allows {format_bytes(max_bytes)}, " if max_bytes else ""
         raise CacheError(
             f"The cache would take about {format_bytes(nbytes)} ({count:,} samples of "
-            f"{format_bytes(nbytes / count)}), {allowed}and only {self._free}. You can:\n  - "
-            + ";\n  - ".join(options)
+            f"{format_bytes(nbytes / count)}), {allowed}and only {self._free}. You can:",
+            *(f"  - {option};" for option in options[:-1]),
+            f"  - {options[-1]}",
         )
 
 
@@ -131,6 +132,7 @@ def smaller(
     before = sum(size_of(record.data) for record in records)
     with suppress(Unscalable):
         for side in _SHORT_SIDES:
-            if (after := sum(size_of(downscaled(r, plan, side).data) for r in records)) < 0.9 * before:
+            smaller = (downscaled(record, plan, side, index) for index, record in planner.records.items())
+            if (after := sum(size_of(record.data) for record in smaller)) < 0.9 * before:
                 return side, after / len(records) + extra
     return None

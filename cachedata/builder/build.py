@@ -49,9 +49,9 @@ _LET_IT_RAISE = 'Repair that and wrap the dataset again, or let the error throug
 
 
 @contextmanager
-def planning(dataset: Any, short_side: int | None = None) -> Iterator[Planner]:
+def planning(dataset: Any, short_side: int | None = None, in_memory: bool = False) -> Iterator[Planner]:
     """Yield a planner for the dataset. Raises Unsplittable if no cut is safe."""
-    with forgetting_new_generators([dataset]), closing(Planner(dataset, short_side)) as planner:
+    with forgetting_new_generators([dataset]), closing(Planner(dataset, short_side, in_memory)) as planner:
         try:
             yield planner
         except ResultUsed:

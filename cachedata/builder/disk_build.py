@@ -69,6 +69,7 @@ class DiskBuild:
         self._inherited = bool(self._job)
         #: The hash of the source files, once all shards are there.
         self._sources = ""
+        self._holds_folder = True
 
     @property
     def hints(self) -> dict[str, Any] | None:
@@ -80,10 +81,13 @@ class DiskBuild:
         return any(path.stem.isdigit() for path in (self._folder / files.WORK).glob("*.json"))
 
     def abandon(self) -> None:
-        remove_own_files(self._folder)
+        """Remove the folder, unless it is gone: by then another process may be building under its name."""
+        if self._holds_folder:
+            self._holds_folder = False
+            remove_own_files(self._folder)
 
     def discard(self) -> None:
-        remove_own_files(self._folder, keeping=(files.LOCK,))
+        remove_own_files(self._folder, keeping=(files.LOCK, files.OWNER))
         self._job, self._done = {}, set()
 
     def fill(self, plan: Plan, workers: int) -> BuildResult:
@@ -134,6 +138,7 @@ class DiskBuild:
     def publish(self, built: BuildResult, replaces: list[str]) -> BuildResult:
         manifest, name = self._complete(built, replaces)
         cache = self._local.publish(self._folder, manifest, name)
+        self._holds_folder = False
         return built._replace(store=self._store(cache.folder, manifest))
 
     def _recipe(self, plan: Plan) -> dict[str, Any]:

@@ -8,8 +8,7 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from ..errors import CacheError, CacheWarning
-from ..runtime import rng
+from ..errors import CacheError, CacheWarning, Damaged
 from ..runtime.hashing import hash_of
 from ..runtime.progress import say
 from ..storage.backends.lmdb_backend import require_lmdb
@@ -52,7 +51,7 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
         local, planner, fingerprint, tracker, options
     )
     # Network clients draw the pauses between retries.
-    with tracker.watching(), planner.watching(tracker), rng.fork_rng():
+    with tracker.watching(), planner.watching(tracker), planner.monitor.fork_globals():
         built = search.find() or _build_once(planner, options, fingerprint, tracker, search)
     if missing := getattr(built.store.schemas, "substitutes", None):
         message = f"Some samples hold a {missing[0]}, which is not imported, so they get a substitute for it."
@@ -91,7 +90,7 @@ def _build_once(
                 return disk_build.publish(built, search.replaced)
             except BaseException as error:
                 with suppress(OSError, CacheError):
-                    if isinstance(error, Unsplittable) or not disk_build.has_shards:
+                    if isinstance(error, Unsplittable | Damaged) or not disk_build.has_shards:
                         disk_build.abandon()
                 raise
     except OSError as error:
@@ -109,4 +108,4 @@ def _cannot_write(root: Path, error: OSError) -> CacheError:
         fix = "It is read-only, and no cache there fits this dataset. Pass a path that you can write to."
     else:
         fix = "Check the path and the disk, and run again: the build resumes from the finished part."
-    return CacheError(f"The cache cannot be written in {root}: {error}\n{fix}")
+    return CacheError(f"The cache cannot be written in {root}: {error}", fix)

@@ -52,8 +52,8 @@ def probe(planner: Planner, skip: bool, wanted: int | None = None, unreadable: C
             return probe(planner, skip, wanted)
         first = str(errors[0]).rpartition("\n")[0]
         raise CacheError(
-            f"All {len(errors)} samples that were tried failed, so none are skipped. The first: {first}\n"
-            "Correct the dataset or its transform."
+            f"All {len(errors)} samples that were tried failed, so none are skipped. The first: {first}",
+            "Correct the dataset or its transform.",
         ) from errors[0].__cause__
 
 

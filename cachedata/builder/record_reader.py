@@ -123,8 +123,8 @@ class RecordReader:
                     yield result
             except WorkersLost as error:
                 raise CacheError(
-                    f"A worker was lost while building the cache: {error}\n"
-                    "It crashed or ran out of memory. Pass num_workers=0 to build here, and see why."
+                    f"A worker was lost while building the cache: {error}",
+                    "It crashed or ran out of memory. Pass num_workers=0 to build here, and see why.",
                 ) from error
             finally:
                 self._over[0] = 1

@@ -1,6 +1,7 @@
 """What a cache was made from: whether that has changed, and whether the records serve a new pipeline too."""
 
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -27,6 +28,9 @@ from ..transforms.adapters import unwrapped
 from ..transforms.steps import is_container, steps_of
 from .method_calls import MethodCalls
 from .spot_check import Difference, SpotCheck
+
+#: Source files are checked for this share of the time, and for at least this many seconds in each check.
+_FILES_SHARE, _FILES_SECONDS = 0.025, 0.001
 
 
 class Change(NamedTuple):
@@ -61,7 +65,7 @@ class ChangeTracker:
         self._known: Change | None = None
         #: That of a cache on disk.
         self.build_id = built.store.manifest.id if isinstance(built.store, DiskStore) else None
-        self.spot_check = SpotCheck(planner, built)
+        self.spot_check, self._sources = SpotCheck(planner, built), built.sources
         opened = {site for site in sites.traced_into if not is_container(sites.transforms[site])}
         touched = sites.touched.intersection(sites.in_use)  # The others are of a plan that was given up.
         stage = [(sites.names[site], sites.transforms[site]) for site in sorted(opened | touched)]
@@ -97,6 +101,7 @@ class ChangeTracker:
         self._settings = [(step, dict(vars(step))) for step in self._steps if _is_torchvisions(step)]
         self._scratch = self._scratch_now()
         self._note_wiring()
+        self._files_checked = time.monotonic()
 
     def _note_wiring(self) -> None:
         lists = [get for transform in self._watched.called for get in _step_lists(transform)]
@@ -132,7 +137,12 @@ class ChangeTracker:
 
     def look_further(self, length: int) -> Change | None:
         """Take the next turn of the checks that are too slow to finish at once. `length` is an epoch's."""
-        # Source files belong here, before the samples.
+        if self._sources is not None:
+            seconds = max(_FILES_SHARE * (time.monotonic() - self._files_checked), _FILES_SECONDS)
+            file, self._files_checked = self._sources.first_changed(seconds), time.monotonic()
+            if file is not None:
+                self._known = Change(file, is_unhashed=True)
+                return self._known
         # An attribute that reading sets, as on first use, may have been set by the user.
         before, self._scratch = self._scratch, self._scratch_now()
         is_set = any(now is not old for now, old in zip(self._scratch, before, strict=True))
@@ -196,10 +206,10 @@ class ChangeTracker:
     def __getstate__(self) -> Any:
         """Leave the snapshot out, since the copy of a dataset is watched anew."""
         rewired = Change("the transform") if self.is_rewired(settings=False) else None
-        return self._watched, self.spot_check, self.build_id, self.stale_because() or rewired
+        return self._watched, self.spot_check, self._sources, self.build_id, self.stale_because() or rewired
 
     def __setstate__(self, state: Any) -> None:
-        self._watched, self.spot_check, self.build_id, self._known = state
+        self._watched, self.spot_check, self._sources, self.build_id, self._known = state
         self._built = None
         self._remember()
 

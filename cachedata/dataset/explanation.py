@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..batching.partial import PartialStore
 from ..builder.options import Skipped
+from ..errors import printable
 from ..records.layout import Store
 from ..runtime.sizes import format_bytes
 from ..storage.disk import DiskStore
@@ -106,17 +107,18 @@ class Explanation:
     def _rows(self) -> list[tuple[str, ...]]:
         own = ("per sample", "") if self._declined else ("cached", "reading and decoding")
         first = [] if self._only else [("", "(the dataset)", *own)]
-        return [("Transform", "Step", "Runs", "Why"), *first, *self._lines]
+        rows = ("Transform", "Step", "Runs", "Why"), *first, *self._lines
+        return [tuple(map(printable, row)) for row in rows]
 
     def _summary(self) -> str:
         if self._declined:
-            return f"{self._count:,} samples, not cached: {self._declined}"
+            return f"{self._count:,} samples, not cached: {printable(self._declined)}"
         about, where = ("about ", "once built") if self.backend is None else ("", f"in {self.backend}")
         summary = f"{self._count:,} samples, {about}{format_bytes(self.nbytes)} {where}"
         if self.compression:
-            summary += f" ({self.compression})"
+            summary += f" ({printable(self.compression)})"
         if self.path:
-            summary += f" at {self.path}"
+            summary += f" at {printable(self.path)}"
         if self.computed:
             rest = "calls are made" if self._only else "samples are computed"
             summary += (
@@ -128,17 +130,17 @@ class Explanation:
                 f"\nshort_side={self.short_side}: larger images are stored downscaled. That changes what a "
                 "crop sees, so samples differ from the dataset's"
             )
-        return f"{summary}\n{list_skipped(self.skipped)}" if self.skipped else summary
+        return f"{summary}\n{printable(*list_skipped(self.skipped))}" if self.skipped else summary
 
 
-def list_skipped(skipped: tuple[Skipped, ...]) -> str:
+def list_skipped(skipped: tuple[Skipped, ...]) -> list[str]:
     noun = "samples" if len(skipped) > 1 else "sample"
     lines = [f'on_error="skip" left out {len(skipped):,} unreadable {noun}:']
     for index, file, error in skipped[:_SKIPPED_SHOWN]:
         lines.append(f"  sample {index}{f' ({file})' if file else ''}: {error}")
     if len(skipped) > _SKIPPED_SHOWN:
         lines.append(f"  and {len(skipped) - _SKIPPED_SHOWN:,} more, which explain().skipped lists")
-    return "\n".join(lines)
+    return lines
 
 
 def explain_cache(plan: Plan, count: int, store: Store, skipped: list[Skipped]) -> Explanation:

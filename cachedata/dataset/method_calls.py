@@ -1,6 +1,7 @@
 """CachedDataset's `only=`: caches the calls of one method, and runs the rest of `__getitem__` as written."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import PurePath
@@ -12,7 +13,7 @@ from torch.utils.data import Dataset, Subset
 
 from ..batching.pipeline import Pipeline
 from ..builder.probing import spread
-from ..errors import CacheError
+from ..errors import CacheError, CacheWarning, Damaged
 from ..introspect.code_checks import loaded, run_on, running, stored
 from ..introspect.naming import sample_error
 from ..introspect.objects import attributes
@@ -86,7 +87,12 @@ class MethodCachedDataset(Dataset[Any]):
             position = self._positions.get(key)
         else:
             position = key if type(key) is int and 0 <= key < self.results.length else None
-        return method(*call.args, **call.kwargs) if position is None else self.results.sample(position)
+        if position is not None:
+            try:
+                return self.results.sample(position)
+            except Damaged as error:  # The dataset might catch it, and answer with another sample.
+                warnings.warn(f"{error}\nUntil then, the method runs instead.", CacheWarning, stacklevel=2)
+        return method(*call.args, **call.kwargs)
 
     def drift(self, reads: Callable[[str], bool]) -> str | None:
         """Name an attribute that the method reads and that differs in the copy that was cached, if any."""

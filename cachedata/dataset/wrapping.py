@@ -117,7 +117,7 @@ class Wrapping:
                 else:
                     self._build(source, self._options, rewired, replaced)
                     if skipped := self._explanation.skipped:
-                        say(list_skipped(skipped))
+                        say(*list_skipped(skipped))
         except Unsplittable as reason:
             size = ", at full size" if self._options.short_side else ""
             skips = ", and skips no samples" if self._options.skip else ""
@@ -140,7 +140,7 @@ class Wrapping:
         if repeats := repeats_in(dataset) if may_share else None:
             stored = repeats.distinct
             stored = stored if dataset is source else TransformedDataset(stored, source.transform)
-        with planning(stored, options.short_side) as planner:
+        with planning(stored, options.short_side, in_memory=options.root is None) as planner:
             if reads_batches(stored):
                 check_batches(planner.sites, planner.monitor, spread(len(stored), _BATCH_PROBES))
             built = None

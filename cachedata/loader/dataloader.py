@@ -1,7 +1,6 @@
 """The DataLoader: PyTorch's, with a faster path for cached datasets."""
 
 import multiprocessing
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -13,6 +12,7 @@ from torch.utils import data
 
 from ..batching.pipeline import Pipeline
 from ..dataset.cached_dataset import CachedDataset
+from ..dataset.wrapping import update_caches_in
 from ..errors import CacheError, CacheWarning
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
@@ -36,7 +36,7 @@ from .samplers import Samplers
 from .state import check_state
 from .stats import Stats
 from .torch_iterator import IndexTracker, TorchIterator, length_of, read_past
-from .workers import WorkerJob, WorkerProducer
+from .workers import WorkerJob, WorkerProducer, may_change_dataset
 
 _BATCHES_AHEAD = 2
 
@@ -201,9 +201,9 @@ class DataLoader(data.DataLoader[Any]):
         return epoch_seed, device
 
     def _start_cached(self, epoch: EpochState, cached: CachedDataset, subsets: Subsets) -> Producer:
-        before, asked = cached._pipeline, time.perf_counter()
-        if (pipeline := before if epoch.begun else cached._for_epoch()) is not before:
-            self.stats.build_seconds += time.perf_counter() - asked
+        before = cached._build_seconds
+        pipeline = cached._pipeline if epoch.begun else cached._for_epoch(self._release_pipeline)
+        self.stats.build_seconds += cached._build_seconds - before
         if pipeline.reads_batches and not epoch.samplers.batched:
             pipeline = pipeline.unbatched
         self.stats._describe(pipeline, self.num_workers)
@@ -218,12 +218,15 @@ class DataLoader(data.DataLoader[Any]):
         runner = TimedRunner(clock, self._buffers, machine.cores(), defers)
         depth = self.prefetch_factor or self._loader_state.batches_ahead or _BATCHES_AHEAD
         producer: Producer
-        python_workers = bool(self.num_workers and (pipeline.runs_python or own_collate))
+        python_workers = bool(self.num_workers) and (
+            pipeline.runs_python or own_collate or may_change_dataset(self.worker_init_fn)
+        )
         if workers := self.num_workers if python_workers else _record_workers(pipeline, self.num_workers):
             if self._idle[0] is not pipeline:
                 self._idle = pipeline, []
             init = self.worker_init_fn if self.num_workers else None
             job = WorkerJob(self.dataset, pipeline, collate, init, only_records=not python_workers)
+            job.cached = cached
             idle = self._idle[1] if self.persistent_workers else None
             work = Lookahead(pipeline, work, 0)  # Tasks wait in the workers' queues, which is early enough.
             producer = WorkerProducer(job, work, runner, key, self._worker_options(workers), idle, epoch)
@@ -249,6 +252,9 @@ class DataLoader(data.DataLoader[Any]):
             stage = "device" if pin or device.type != "cpu" else "kernels"
             return DevicePrefetcher(producer, pack, depth if defers else 0, clock, stage)
         return producer
+
+    def _release_pipeline(self) -> None:
+        self._idle, self._gpu = (None, []), None
 
     def _start_uncached(self, epoch: EpochState, early: list[Iterator[Any]]) -> Producer:
         self.stats._describe(None, self.num_workers)
@@ -282,6 +288,8 @@ class DataLoader(data.DataLoader[Any]):
         return DevicePrefetcher(producer, pack, 0, epoch.clock, "device")
 
     def _torch_iterator(self, epoch: EpochState) -> Iterator[Any]:
+        if self.num_workers:
+            update_caches_in(self.dataset)
         self._tracker.epoch = None if isinstance(self.dataset, data.IterableDataset) else epoch
         try:
             return super().__iter__()

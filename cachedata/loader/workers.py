@@ -13,7 +13,10 @@ from ..batching.batch import Batch, Task
 from ..batching.field_batch import FieldState
 from ..batching.partial import ComputedRecords
 from ..batching.pipeline import Pipeline
+from ..dataset.cached_dataset import CachedDataset
 from ..errors import CacheError
+from ..introspect.bytecode import code_names, sets_globals
+from ..introspect.code_checks import running, stored
 from ..introspect.naming import name_samples
 from ..introspect.randomness import RNGMonitor
 from ..kernels.buffers import BufferPool
@@ -23,6 +26,13 @@ from ..runtime.processes import Failure, Workers, WorkersLost
 from .clock import Clock, timed_collate
 from .epoch_state import EpochState
 from .transport import SharedRecords, set_up_transport
+
+
+def may_change_dataset(init: Callable[[int], None] | None) -> bool:
+    """Return whether a `worker_init_fn` may do more than seed: then samples have to be made in workers."""
+    codes = [] if init is None else running([init], ["__call__"])
+    names = {name for code in codes for name in code_names(code)}
+    return bool(stored(codes) or names & {"dataset", "environ", "setattr"}) or any(map(sets_globals, codes))
 
 
 @dataclass
@@ -38,6 +48,7 @@ class WorkerJob:
     buffers: BufferPool = field(default_factory=BufferPool)
     #: A worker that is not forked would not know it.
     sharing_strategy: str = field(default_factory=get_sharing_strategy)
+    cached: CachedDataset | None = None
 
     def init(self, worker: int) -> None:
         ignore_ctrl_c()
@@ -52,7 +63,12 @@ class WorkerJob:
         owners = [self.pipeline.source] if as_written or not self.pipeline.store else steps
         RNGMonitor(owners).reseed(info.seed)
         if self.user_init is not None:
+            before = None if self.cached is None else self.cached._pipeline
             self.user_init(worker)
+            if self.cached is not None and not self.only_records:
+                self.cached._update(settings=True)
+                if self.cached._pipeline is not before:
+                    self.pipeline = self.cached._pipeline
         set_up_transport()  # Last, since that may have set the strategy.
 
     def __call__(self, task: Task) -> tuple[bool, Any, float]:

@@ -70,8 +70,8 @@ def fetch(remote: Cache[Url], shown: bool) -> Path:
             root.publish(folder, manifest, target.name, renumber=False)
     except OSError as error:
         raise CacheError(
-            f"{url} cannot be fetched into {target.parent}: {error}\n"
-            "Set CACHEDATA_DIR to a local folder with room that you can write to, and run again."
+            f"{url} cannot be fetched into {target.parent}: {error}",
+            "Set CACHEDATA_DIR to a local folder with room that you can write to, and run again.",
         ) from error
     return target
 

@@ -23,6 +23,7 @@ STALE = "stale.txt"
 #: The folder of everything that only a build needs.
 WORK = "work"
 LOCK = "work/lock"
+OWNER = "work/owner"
 JOB = "work/job.json"
 #: What ends the name of a folder whose build has not finished.
 UNFINISHED = ".partial"
@@ -34,7 +35,7 @@ STORED_NAME = re.compile(
 OWN_FOLDER = re.compile("|".join([WORK, *(name for each in BACKENDS.values() for name in each.folders)]))
 #: The other files that we write.
 AUXILIARY_NAME = re.compile(
-    r"manifest\.json|stamps\.bin|stale\.txt|work/(lock|turn|job\.json|\d+\.json|\d+_\w+_\w+\.tmp)"
+    r"manifest\.json|stamps\.bin|stale\.txt|work/(lock|owner|turn|job\.json|\d+\.json|\d+_\w+_\w+\.tmp)"
 )
 
 #: By name: the size, and the CRC-32 of a file that holds no samples.

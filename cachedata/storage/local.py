@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import CacheError, Damaged, NewerFormat
 from ..runtime.platform.files import sync_folder
 from . import files
-from .files import LOCK, MANIFEST, MARKER, STALE, UNFINISHED, WORK
+from .files import LOCK, MANIFEST, MARKER, OWNER, STALE, UNFINISHED, WORK
 from .lock import Busy, holding, is_held
 from .manifest import Manifest
 from .root import FOLDER_NAME, MARKER_TEXT, Cache, CacheRoot, State, mark_replaced
@@ -110,7 +110,7 @@ def stale_reason(folder: Path) -> str:
 def remove_own_files(folder: Path, manifest: Manifest | None = None, keeping: tuple[str, ...] = ()) -> None:
     """Remove our files, and our folders if they are then empty. For a build, the caller holds the lock."""
     # The cache is absent from the first step, and the folder is recognized as ours until the last.
-    order = {folder / MANIFEST: -1, folder / MARKER: 1, folder / LOCK: 2}
+    order = {folder / MANIFEST: -1, folder / MARKER: 1, folder / LOCK: 2, folder / OWNER: 3}
     for path in sorted(_own_files(folder, manifest), key=lambda path: order.get(path, 0)):
         if path not in (folder / name for name in keeping):
             path.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import CacheError
+from ..records.encode import Unstorable
 from ..records.layout import Schema
 from .classes import name_class
 
@@ -33,7 +34,7 @@ class SchemaTable:
         number = self._seen.get(schema)
         if number is None:
             if sum(1 for _ in schema.walk()) > MOST_NODES:
-                raise CacheError(f"A sample holds over {MOST_NODES:,} separate values. Use arrays for them.")
+                raise Unstorable(f"a container of over {MOST_NODES:,} separate values")
             number = self._seen[schema] = self._roots.setdefault(self._tree(schema), len(self._roots))
         return number
 

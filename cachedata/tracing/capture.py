@@ -1,6 +1,9 @@
 """Makes a sample's record: runs the dataset with proxies that stop at the cut."""
 
+import pickle
 from typing import Any, NoReturn
+
+from torch.utils.data import get_worker_info
 
 from ..introspect.randomness import RNGMonitor
 from ..introspect.values import Undo, pieces
@@ -49,17 +52,19 @@ class Capture(Chain):
         self._sites = sites
         self._poisoning = False
         self._frozen = {id(cut.steps[position]) for cut in plan.values() for position in cut.frozen}
+        #: The sites whose live steps may look at an image's other frames. Torchvision's never do.
+        self._may_seek = {n for n, cut in plan.items() if not all(is_trusted(s.function) for s in cut.live)}
         self._placeholders = Placeholders()
         self._complete: set[Schema] = set()
         self._owners: dict[int, list[int]] = {}
 
     def record(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
         """Return the record to store. Raises CutFails, Unstorable, Unscalable, or the dataset's error."""
-        return self.scaled(self.exact(index, files, strict))
+        return self.scaled(self.exact(index, files, strict), index)
 
-    def scaled(self, record: Record) -> Record:
+    def scaled(self, record: Record, index: int) -> Record:
         side = self._sites.short_side
-        return record if side is None else downscaled(record, self._plan, side)
+        return record if side is None else downscaled(record, self._plan, side, index)
 
     def exact(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
         """Return the record at full size, which replays to the dataset's own sample.
@@ -71,7 +76,7 @@ class Capture(Chain):
         self._problem: Exception | None = None
         self._inside: int | None = None
         self._placeholders.clear()
-        self._encoder = Encoder(self._placeholders.refs)
+        self._encoder = Encoder(self._placeholders.refs, self._sites.in_memory)
         try:
             sample = self._add(self._sites.read(index, self, files), None)
         except (Exception, ResultUsed) as error:
@@ -175,7 +180,9 @@ class Capture(Chain):
         if cut.at:
             arguments = cut.cached[-1].hands_on(self.run(cut.cached, arguments))
         value = tuple(arguments) if cut.joint else arguments.args[0]
+        self._encoder.keeps_frames = site in self._may_seek
         self._calls.append(make_schema(("call", site, (self._add(value, cut.steps[cut.at]),), 0)))
+        self._encoder.keeps_frames = True
         if self._poisoning and self._undo:
             for container in (*arguments.args, *arguments.kwargs.values()):
                 if type(container) in (dict, list):
@@ -204,6 +211,11 @@ class Capture(Chain):
             landed = {node.meta.call for node in record.schema.walk() if node.tag == "hole"}
             if lost := set(range(len(self._calls))) - landed:
                 raise self.uses_result(next(iter(lost)))
+            if self._sites.in_memory and get_worker_info():  # It has to send the schema.
+                try:
+                    pickle.dumps(record.schema)
+                except (pickle.PicklingError, AttributeError, TypeError):
+                    raise CutFails("it holds a class that no probe does, and that has no name") from None
             self._complete.add(record.schema)
         return record
 

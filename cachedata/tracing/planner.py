@@ -49,8 +49,9 @@ class _LookAgain(Exception):
 class Planner:
     """The maker of plans. It leaves the dataset, its memory and every known generator as they were."""
 
-    def __init__(self, dataset: Any, short_side: int | None = None) -> None:
+    def __init__(self, dataset: Any, short_side: int | None = None, in_memory: bool = False) -> None:
         self.sites = Sites(dataset)
+        self.sites.in_memory = in_memory and short_side is None  # Nothing can scale what an object holds.
         self._short_side = short_side
         self.monitor = RNGMonitor([dataset, *self.sites.transforms])
         if others_may_draw(dataset):
@@ -268,7 +269,7 @@ class Planner:
             proof = Proof(self.sites, self.monitor, self._tracer, plan)
             proof.check(self._traces, self.records, self.wary or bool(self._counting))
         self.sites.short_side = None if sized_already(plan) else self._short_side
-        self.records = {index: capture.scaled(record) for index, record in self.records.items()}
+        self.records = {index: capture.scaled(record, index) for index, record in self.records.items()}
         return self._with_batchability(plan)
 
     def _check_steps_leave_nothing(self, plan: Plan) -> None:

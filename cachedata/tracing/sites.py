@@ -12,7 +12,7 @@ from .finding import inside_of
 #: Callables are traced into until there are this many sites.
 _MOST_SITES = 256
 #: The sites that are not traced into, and then `wide`, `touched` and `short_side`.
-Choice = tuple[set[int], bool, set[int], int | None]
+Choice = tuple[set[int], bool, set[int], int | None, bool]
 
 
 class Handler(Protocol):
@@ -58,6 +58,8 @@ class Sites:
         self.touched: set[int] = set()
         #: What `short_side` comes to under the latest plan. Records are scaled to it.
         self.short_side: int | None = None
+        #: Whether the records stay in memory as they are made, and so may hold more types.
+        self.in_memory = False
         #: For each site that can be traced into: what is called in its place, and the sites in that.
         self.insides: dict[int, tuple[Any, list[int]]] = {}
         #: The longest that a probe took to make its record.
@@ -80,12 +82,18 @@ class Sites:
     @property
     def choice(self) -> Choice:
         """The state that `like` needs to reach the same sites for a copy of the dataset."""
-        return self.insides.keys() - self.traced_into, self.wide, self.touched, self.short_side
+        return (
+            self.insides.keys() - self.traced_into,
+            self.wide,
+            self.touched,
+            self.short_side,
+            self.in_memory,
+        )
 
     @classmethod
     def like(cls, dataset: Any, choice: Choice) -> "Sites":
         sites = cls(dataset)
-        closed, wide, sites.touched, sites.short_side = choice
+        closed, wide, sites.touched, sites.short_side, sites.in_memory = choice
         sites.choose(closed, wide)
         return sites
 

@@ -172,7 +172,8 @@ class Tracer(Chain):
             spec = _joint_spec(step.hands_on(result)) if step.passes else spec_of(result)
             self._call.values.append(Seen(None, spec, None))
         else:
-            self._call.values.append(_see_joint(step.hands_on(result)) if step.passes else _see(result))
+            see, value = (_see_joint, step.hands_on(result)) if step.passes else (_see, result)
+            self._call.values.append(see(value, self._sites.in_memory))
         return result
 
     def touched(self, site: int, harmless: bool) -> None:
@@ -200,7 +201,8 @@ class Tracer(Chain):
         given = {id(piece) for piece in pieces(arguments, 4) if not _is_interned(piece)}
         follows = {call.site for call in trace.calls if not given.isdisjoint(map(id, pieces(call.result)))}
         self._undo.keep(arguments)
-        seen = _see_joint(arguments) if arguments.joint else _see(arguments.args[0])
+        in_memory = self._sites.in_memory
+        seen = _see_joint(arguments, in_memory) if arguments.joint else _see(arguments.args[0], in_memory)
         self._live = False
         self._call = call = Call(site, arguments.joint, follows, [seen])
         call.result = self.run(steps_of(self._sites.transforms[site], arguments.joint), arguments)
@@ -225,18 +227,18 @@ def _is_interned(value: Any) -> bool:
     return isinstance(value, int | Enum | None) or (type(value) is tuple and not value)
 
 
-def _see_joint(arguments: Arguments) -> Seen:
-    return replace(_see(tuple(arguments)), spec=_joint_spec(arguments))
+def _see_joint(arguments: Arguments, in_memory: bool) -> Seen:
+    return replace(_see(tuple(arguments), in_memory), spec=_joint_spec(arguments))
 
 
 def _joint_spec(arguments: Arguments) -> InputSpec | JointSpec | None:
     return None if arguments.kwargs else spec_of(arguments.args)
 
 
-def _see(value: Any) -> Seen:
+def _see(value: Any, in_memory: bool) -> Seen:
     if unread := [piece for piece in pieces(value) if is_unread(piece)]:
         return Seen(None, spec_of(value), sum(i.width * i.height * len(i.getbands()) for i in unread))
-    encoder = Encoder()
+    encoder = Encoder(in_memory=in_memory)
     try:
         nbytes = len(encoder.finish([encoder.add(value)]).data)
     except ChangedSince:

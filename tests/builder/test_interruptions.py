@@ -290,7 +290,7 @@ def test_racing_processes_build_once(dataset, root, tmp_path, kind, first_dies):
             process.join(30)
         assert [process.exitcode for process in processes] == [-9 * first_dies, 0, 0]
     assert [said(number).count("waiting for another process") for number in range(3)] == [0, 1, 1]
-    assert len(dataset.take_reads()) < 2 * 160
+    assert len(dataset.take_reads()) < 3 * 160  # One build reads each sample twice.
     assert_only_a_cache(root, lasting(dataset, root, kind))
 
 

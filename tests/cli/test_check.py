@@ -56,11 +56,11 @@ def test_a_wrong_kernel_and_an_error_are_reported_and_the_rest_goes_on(capsys, m
     narrow(monkeypatch, "blur", "bilinear warp", "hue")
     monkeypatch.setattr(fused, "prepare_inplace", prepare)
     assert main(["check", "--device", "cpu"]) == 1
-    *_, blur, hue, warp, _, differs, raises, verdict = capsys.readouterr().out.splitlines()
+    *_, blur, _, hue, warp, _, differs, raises, verdict = capsys.readouterr().out.splitlines()
     assert [line.split()[-1] for line in (blur, hue, warp)] == ["FAIL", "pass", "FAIL"]
     assert differs.startswith("cpu, blur (PIL): ")
     assert "differ from torchvision's" in differs
-    assert (raises, verdict) == ("cpu, bilinear warp (PIL): OSError: no room", "2 of 3 checks failed.")
+    assert (raises, verdict) == ("cpu, bilinear warp (PIL): OSError: no room", "2 of 4 checks failed.")
 
 
 @pytest.mark.cuda

@@ -1,11 +1,14 @@
 """Names reach the terminal as text, and splits do not become classes."""
 
+import ast
 import pickle
+from pathlib import Path
 
 import pytest
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
+import cachedata
 from cachedata import CachedDataset, CacheError, CacheWarning
 from cachedata.cli import main
 from tests.support.common import Custom, cache
@@ -24,6 +27,20 @@ def write(root, *folders):
 def assert_is_text(text):
     assert SHOWN in text
     assert all(line.isprintable() and not line.startswith("forged") for line in text.split("\n"))
+
+
+def test_our_own_line_breaks_are_separate_arguments():
+    """One inside an argument is taken for a file name's, and shows escaped."""
+    found = [
+        f"{file}:{text.lineno}"
+        for file in Path(cachedata.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Raise)
+        or (isinstance(node, ast.Call) and ast.unparse(node.func) in ("CacheError", "say", "warnings.warn"))
+        for text in ast.walk(node)
+        if isinstance(text, ast.Constant) and isinstance(text.value, str) and "\n" in text.value
+    ]
+    assert not found
 
 
 def test_an_error_keeps_its_own_line_break_alone(tmp_path):
@@ -45,6 +62,15 @@ def test_a_datasets_own_error_a_path_and_a_warning(tmp_path):
             action()
         assert_is_text(str(caught.value))
     assert str(CacheWarning(NAME)) == SHOWN
+
+
+def test_skipped_files_and_explain(tmp_path, capsys):
+    write(tmp_path / "images", "a")
+    (tmp_path / "images" / "a" / f"{NAME}.png").write_bytes(b"")
+    cached = cache(ImageFolder(tmp_path / "images"), on_error="skip", path=tmp_path / NAME)
+    for text in (capsys.readouterr().err, str(cached.explain())):
+        assert_is_text(text)
+        assert "\n  sample 1" in text
 
 
 def test_the_commands(tmp_path, capsys):

@@ -335,3 +335,14 @@ def test_an_epoch_that_is_read_indirectly(refer, read):
     assert next(iter(batches)).tolist() == [0, 1]
     trainer.epoch = 5
     assert next(iter(batches)).tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("make", [loader, data.DataLoader])
+def test_a_rewritten_file(make, on_disk, tmp_path):
+    (file := tmp_path / "label").write_text("1")
+    dataset = Custom(lambda self, i: int(file.read_text()) if i == 2 else 0, range(4))
+    batches = make(cache(dataset, path=tmp_path / "caches" if on_disk else None), 4)
+    assert next(iter(batches)).tolist() == [0, 0, 1, 0]
+    file.write_text("22")
+    assert next(iter(batches)).tolist() == [0, 0, 22, 0]

@@ -19,7 +19,7 @@ from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cachedata import CacheError, CacheWarning
+from cachedata import CacheWarning
 from tests.support.common import (
     Custom,
     Listed,
@@ -188,7 +188,7 @@ def test_a_local_class_in_samples():
 def test_an_unsupported_type_names_its_field(position, tmp_path):
     items = [{"meta": [1, "x"]} for _ in range(80)]
     items[position]["meta"][1] = {3}
-    with pytest.raises(CacheError, match=rf"sample {position} .*\[0\]\['meta'\]\[1\] of the sample is a set"):
+    with pytest.warns(CacheWarning, match=rf"sample {position} .*\['meta'\]\[1\] of the sample is a set"):
         cache(Listed(items), path=tmp_path)
 
 

@@ -333,12 +333,12 @@ def test_ragged_samples_reach_a_padding_collate_fn(folder):
     assert_same(list(loader(cache(dataset), 3, collate_fn=pad)), expected)
 
 
-def test_the_splits_of_a_dataset_are_read_once_apart_from_probes():
+def test_the_splits_of_a_dataset_are_read_by_one_build_each():
     whole = Listed(Source(torch.zeros(1) for _ in range(600)), turn_noise)
     READS.clear()
     for part in random_split(whole, [400, 200]):
         cache(part)
-    assert sum(count == 1 for count in np.bincount(READS)) >= 600 - 16
+    assert sum(count == 2 for count in np.bincount(READS)) >= 600 - 16  # Once more, to compare.
 
 
 def turn_noise(x):

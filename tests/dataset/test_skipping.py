@@ -121,8 +121,8 @@ def test_an_image_that_fails_only_when_decoded(dataset):
 def test_a_fault_in_the_transform_is_not_skipped():
     with pytest.raises(CacheError, match=r"All 12 samples.*failed in Normalize"):
         cache(Listed(pictures(), v1.Normalize([0], [1])), on_error="skip")
-    with pytest.raises(CacheError, match=r"sample 37 cannot be cached"):
-        cache([{1} if index == 37 else 1 for index in range(80)], on_error="skip")
+    with pytest.warns(CacheWarning, match=r"sample 37 cannot be stored"):
+        cache([object() if index == 37 else 1 for index in range(80)], on_error="skip")
 
 
 def test_a_sample_that_only_fails_with_a_placeholder_is_not_skipped():

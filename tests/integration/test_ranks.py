@@ -103,7 +103,7 @@ def test_ranks(run):
     for job, log in (("memory", "memory.log"), ("disk", "disk.log"), ("first_rank_first", "first.log")):
         one, other = run[job]
         assert one == other and one[1] == list(range(400)), job
-        assert 400 <= reads(run, log) < 800, job
+        assert 800 <= reads(run, log) < 1200, job  # One build reads each sample twice.
     assert run["only_one_wraps"][1][1] == list(range(400))
     for rank, (shorter, by_rank) in enumerate(run["other_datasets"]):
         assert shorter[1] == list(range(5 + rank))

@@ -22,7 +22,7 @@ from torch.utils import data
 from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 
-from cachedata import CachedDataset, CacheError
+from cachedata import CachedDataset, CacheError, CacheWarning
 from tests.support.common import (
     Custom,
     Listed,
@@ -205,7 +205,7 @@ def test_no_samples_and_empty_samples(tmp_path, kind):
 )
 def test_an_unsupported_type_names_its_field(tmp_path, kind, value, message):
     items = [{"a": value if index == 37 else 1} for index in range(80)]
-    with pytest.raises(CacheError, match=message):
+    with pytest.warns(CacheWarning, match=message):
         lasting(Listed(items), tmp_path, kind)
     assert not builds(tmp_path)
 

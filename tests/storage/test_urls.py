@@ -77,7 +77,10 @@ def test_offline_the_latest_copy_is_opened(plain, machine, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("fetched", [True, False])
 def test_a_sample_that_differs_refutes_the_cache_for_all(plain, machine, monkeypatch, capsys, fetched):
-    dataset = Custom(lambda self, index: torch.full((9,), index + int(os.environ["SHIFT"])), list(range(24)))
+    shift = "shift"  # No fingerprint has a variable whose name is computed.
+    dataset = Custom(
+        lambda self, index: torch.full((9,), index + int(os.environ[shift.upper()])), list(range(24))
+    )
     monkeypatch.setenv("SHIFT", "0")
     cache(dataset, path=plain[0])
     monkeypatch.setenv("SHIFT", "1")

@@ -225,6 +225,11 @@ def test_a_label_for_each_typed_box_is_kept(count):
     assert_same(cache(beside((boxes(count), labels)), short_side=20)[0][1][1], labels)
 
 
+def test_a_label_and_the_index_are_no_point():
+    dataset = [(image, 7, index) for index, image in enumerate(mixed())]
+    assert [sample[1:] for sample in cache(dataset, short_side=20)] == [sample[1:] for sample in dataset]
+
+
 def test_points_are_not_taken_for_a_grey_image():
     with pytest.raises(CacheError, match=r"sample\[1\] may hold positions"):
         cache([(pixels(40, 60, 1)[:, :, 0], np.full((2, 17, 3), 9.5))] * 3, short_side=20)

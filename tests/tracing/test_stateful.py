@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils import data
 from torchvision import transforms as v1
 
-from cachedata import CacheError, CacheWarning, stochastic
+from cachedata import CacheWarning, stochastic
 from tests.support.common import (
     Custom,
     Listed,
@@ -186,8 +186,8 @@ def test_a_worker_init_fn_that_sets_an_attribute():
     def replace(worker):
         data.get_worker_info().dataset.transform = abs
 
-    with pytest.raises(CacheError, match="before wrapping"):
-        next(iter(loader(cache(Listed(ZEROS, stochastic(abs))), num_workers=1, worker_init_fn=replace)))
+    cached = cache(Listed([-1], stochastic(float)))
+    assert next(iter(loader(cached, num_workers=1, worker_init_fn=replace)))[0] == 1
 
 
 def test_a_step_that_holds_an_object_whose_attributes_all_raise():

@@ -180,7 +180,7 @@ class Dispatch:
             return self._again(number, error)
         if change := first_change(note["sources"]):
             raise CacheError(
-                f"A worker read other source files than this process sees: here, {change}.\n{SAME_EVERYWHERE}"
+                f"A worker read other source files than this process sees: here, {change}.", SAME_EVERYWHERE
             )
         self._destination.accept(receipt)
         return note
@@ -203,12 +203,12 @@ def _packed(dataset: Any) -> bytes:
         return pickling.dumps_for_cluster(dataset)
     except Exception as error:
         raise CacheError(
-            f"The dataset cannot be sent to the executor's workers: {type(error).__name__}: {error}\n"
-            "Open files and connections on first use, or leave executor out."
+            f"The dataset cannot be sent to the executor's workers: {type(error).__name__}: {error}",
+            "Open files and connections on first use, or leave executor out.",
         ) from error
 
 
 def _stopped(error: Exception) -> CacheError:
     return CacheError(
-        f"The executor takes no more tasks: {type(error).__name__}: {error}\nPass a new one. {_RESUMES}"
+        f"The executor takes no more tasks: {type(error).__name__}: {error}", f"Pass a new one. {_RESUMES}"
     )

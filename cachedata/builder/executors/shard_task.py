@@ -137,8 +137,8 @@ def load(dataset: bytes) -> Any:
         return pickle.loads(dataset)
     except Exception as error:
         raise CacheError(
-            f"A worker cannot load the dataset: {type(error).__name__}: {error}\n"
-            "Install its modules on every worker, or name them to cloudpickle.register_pickle_by_value."
+            f"A worker cannot load the dataset: {type(error).__name__}: {error}",
+            "Install its modules on every worker, or name them to cloudpickle.register_pickle_by_value.",
         ) from error
 
 
@@ -159,4 +159,4 @@ def _prepared(task: bytes) -> DestinationJob:
 
 
 def _differs(how: str) -> CacheError:
-    return CacheError(f"A worker does not see the dataset as this process does: {how}.\n{SAME_EVERYWHERE}")
+    return CacheError(f"A worker does not see the dataset as this process does: {how}.", SAME_EVERYWHERE)

@@ -43,7 +43,8 @@ class RemoteDiskBuild(LimitedDiskBuild):
 
     def abandon(self) -> None:
         try:
-            self.discard()
+            if self._holds_folder:
+                self.discard()
         finally:
             super().abandon()
 

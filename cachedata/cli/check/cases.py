@@ -108,6 +108,7 @@ def primitives() -> list[Primitive]:
             for name, step, levels in colours
         ),
         Primitive("solarize", "PIL", [v2.RandomSolarize(120, 1)]),
+        Primitive("hue", "PIL", [v2.ColorJitter(hue=(0.2, 0.2))], 1),
         Primitive("hue", "uint8", [v2.ColorJitter(hue=(0.2, 0.2))], 1),
         Primitive("nearest warp", "PIL", [v2.RandomRotation((25, 25), fill=99)], 0, 0.005),
         Primitive("bilinear warp", "PIL", [v2.RandomRotation((25, 25), _BILINEAR)], 1, 0.001),

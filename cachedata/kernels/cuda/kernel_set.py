@@ -111,9 +111,12 @@ class KernelSet:
     def _give_up(self, cause: str, fix: str) -> None:
         self.failure = cause
         warnings.warn(
-            f"The fused CUDA kernels cannot be used on {self._stream.device}, so batches are made with "
-            f"slower torch ops. {cause}\n{fix}, or set CACHEDATA_KERNELS=torch to accept this.",
-            CacheWarning,
+            CacheWarning(
+                f"The fused CUDA kernels cannot be used on {self._stream.device}, so batches are made with "
+                "slower torch ops.",
+                *cause.splitlines(),
+                f"{fix}, or set CACHEDATA_KERNELS=torch to accept this.",
+            ),
             stacklevel=2,
         )
 
