@@ -420,3 +420,9 @@ def test_an_environment_variable_that_the_code_names(wrap, blind, monkeypatch):
     assert wrap(dataset) is None
     monkeypatch.setenv("LEVEL", "1")
     assert "the environment variable LEVEL" in wrap(dataset)
+
+
+def test_settings_that_a_loading_method_does_not_read(wrap, blind):
+    cls = defined(CONFIGURED.format("return self.load(index)\n    def load(self, i): return self.args.k")).D
+    said = [wrap(cls(*each), only="load") for each in ((1, 1), (1, 2), (2, 2))]
+    assert said[:2] == ["", None] and "args.k" in said[2]

@@ -103,6 +103,12 @@ class Reads:
                 variable = child.startswith(" > ") and child[3:].rpartition(".")[2]
                 self._queue.append((below, variable or "", "named" if variable else "any"))
             return
+        if use == "indexed" and cls.__module__.startswith("cachedata.") and cls.__name__ == "MethodCalls":
+            self._names.add(value.name)
+            self._queue += [
+                (below, "", use if child == ".dataset" else "any") for child, below in node.children
+            ]
+            return
         if use == "named" and isinstance(value, Dataset):
             use = "indexed" if name in self._uses and ANY_NAME not in _taken(self._uses, name) else "any"
         if use == "indexed" and (

@@ -50,7 +50,8 @@ class SourceWatch(FileTracker):
         self.hidden: list[str] = []
         self._inotify: file_use.Inotify | None = None
         self._lock, self._done = threading.Lock(), threading.Event()
-        self._thread: threading.Thread | None = None
+        #: Only its id. The proxies lead here, and a `Thread` has state in common with every other one.
+        self._thread: int | None = None
         #: The files that were mapped when the watch began.
         self._maps: set[str] = set()
         self._folders: list[str] = []
@@ -88,13 +89,14 @@ class SourceWatch(FileTracker):
             with overhearing(self):
                 yield
         finally:
+            threads = [thread for thread in threading.enumerate() if thread.ident == self._thread]
             self._done.set()
             with self._lock:
                 if self._inotify:
                     self._inotify.close()
                 self._inotify = None
-            if self._thread:
-                self._thread.join()
+            for thread in threads if self._thread else ():
+                thread.join()
 
     def _follow(self, leads: Leads) -> None:
         """Watch the folders that `leads` has. "" stands for the working one, for its suffixes only."""
@@ -110,10 +112,9 @@ class SourceWatch(FileTracker):
                     self._unwatched.append(folder)
         if self._folders and self._inotify and not self._thread:
             self._maps = {path for _, path in file_use.mapped_files()}
-            self._thread = threading.Thread(
-                target=self._drain_until_done, name="cachedata-sources", daemon=True
-            )
-            self._thread.start()
+            thread = threading.Thread(target=self._drain_until_done, name="cachedata-sources", daemon=True)
+            thread.start()
+            self._thread = thread.ident
 
     def _drain_until_done(self) -> None:
         while not self._done.wait(_PAUSE):
