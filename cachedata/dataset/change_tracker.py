@@ -29,8 +29,8 @@ from ..transforms.steps import is_container, steps_of
 from .method_calls import MethodCalls
 from .spot_check import Difference, SpotCheck
 
-#: Source files are checked for this share of the time, and for at least this many seconds in each check.
-_FILES_SHARE, _FILES_SECONDS = 0.025, 0.001
+#: Source files are checked for this share of the time, and at least so many of them in each check.
+_FILES_SHARE, _FEWEST_FILES = 0.015, 128
 
 
 class Change(NamedTuple):
@@ -138,8 +138,8 @@ class ChangeTracker:
     def look_further(self, length: int) -> Change | None:
         """Take the next turn of the checks that are too slow to finish at once. `length` is an epoch's."""
         if self._sources is not None:
-            seconds = max(_FILES_SHARE * (time.monotonic() - self._files_checked), _FILES_SECONDS)
-            file, self._files_checked = self._sources.first_changed(seconds), time.monotonic()
+            seconds = _FILES_SHARE * (time.monotonic() - self._files_checked)
+            file, self._files_checked = self._sources.first_changed(seconds, _FEWEST_FILES), time.monotonic()
             if file is not None:
                 self._known = Change(file, is_unhashed=True)
                 return self._known

@@ -18,6 +18,8 @@ _SHARE = 0.01
 #: Outside a loader, checks may take this many seconds beyond their share: all of them where an epoch seems
 #: to start, and the first few for any read.
 _CREDIT, _CREDIT_FOR_ANY = 1.0, 0.05
+#: Between our loader's epochs, `len()` checks in this many times less than that share.
+_LENGTH_WAITS = 4
 _DEEPEST = 16
 
 schedules: "WeakSet[CheckSchedule]" = WeakSet()
@@ -38,12 +40,16 @@ class CheckSchedule:
         self._credit = _CREDIT
         #: Whether the latest read came from one of torch's loaders.
         self.is_in_loader = False
+        #: Whether it came from our own loader, which has the dataset checked when each epoch starts.
+        self.is_in_our_loader = False
         #: When the latest check ended, and how long it took. None if one is owed.
         self._latest: tuple[float, float] | None = None
 
     def is_due(self, indices: Sequence[Any] | None, length: int) -> bool:
         """Return whether to check before these samples are read or, with None, the length is given."""
-        fetcher = _fetcher()
+        if indices is None and self.is_in_our_loader and self._latest is not None:
+            return self._earned_since(self._latest[0]) > _LENGTH_WAITS * self._latest[1]
+        self.is_in_our_loader, fetcher = False, _fetcher()
         self.is_in_loader = fetcher is not None
         if fetcher is not None and fetcher not in self._fetchers:
             self._fetchers.add(fetcher)

@@ -91,7 +91,8 @@ class MethodCachedDataset(Dataset[Any]):
             try:
                 return self.results.sample(position)
             except Damaged as error:  # The dataset might catch it, and answer with another sample.
-                warnings.warn(f"{error}\nUntil then, the method runs instead.", CacheWarning, stacklevel=2)
+                lines = *str(error).splitlines(), "Until then, the method runs instead."
+                warnings.warn(CacheWarning(*lines), stacklevel=2)
         return method(*call.args, **call.kwargs)
 
     def drift(self, reads: Callable[[str], bool]) -> str | None:

@@ -213,6 +213,7 @@ class Wrapping:
         if self._change_tracker is not None:
             self._change_tracker.spot_check.serve(self._pipeline.length)
         self._update(True, self._pipeline.length, release)
+        self._schedule.is_in_our_loader = True
         return self._pipeline
 
     def _for_reading(self, indices: Sequence[Any] | None) -> Pipeline:

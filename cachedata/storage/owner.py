@@ -97,8 +97,8 @@ def require_progress(folder: Path) -> None:
     if (quiet := time.time() - (folder / WORK).stat().st_mtime) > _QUIET_SECONDS:
         raise CacheError(
             f"A process on {other.host} was filling {folder}, and has written nothing for {quiet // 60:.0f} "
-            "minutes. The locks of this file system do not tell whether it has ended.\n"
-            f"If it has, remove {folder / OWNER} and run again: the finished part is kept."
+            "minutes. The locks of this file system do not tell whether it has ended.",
+            f"If it has, remove {folder / OWNER} and run again: the finished part is kept.",
         )
 
 

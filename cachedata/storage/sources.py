@@ -65,10 +65,10 @@ class SourceFiles:
             if (size := stamp_of(path)[0]) <= _BLOCK or is_in_memory(path):
                 self._blocks += [(path, start, _checksum(path, start)) for start in range(0, size, _BLOCK)]
 
-    def first_changed(self, seconds: float) -> str | None:
+    def first_changed(self, seconds: float, fewest: int = 1) -> str | None:
         """Return the path of a file that has changed, or None if `seconds` pass or all have been checked.
 
-        It goes on from where the last call stopped, and checks at least one file.
+        It goes on from where the last call stopped, and checks at least `fewest` files.
         """
         self._pack()
         deadline, count = time.perf_counter() + seconds, len(self._groups) + len(self._blocks)
@@ -81,7 +81,8 @@ class SourceFiles:
                 if checks[2](checks[0][place]) != checks[1][place]:
                     self._position = number, place
                     return checks[0][place]
-                if time.perf_counter() > deadline:
+                fewest -= 1
+                if fewest <= 0 and time.perf_counter() > deadline:
                     self._position = (
                         (number, place + 1) if place + 1 < len(checks[0]) else ((number + 1) % count, 0)
                     )

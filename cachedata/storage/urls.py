@@ -194,7 +194,7 @@ class Url:
         if kind is Denied and self._base.startswith("s3"):
             fix += " (even reading takes s3:ListBucket, beside s3:GetObject)"
         tries = f" in {attempt} attempts" if attempt > 1 else ""
-        raise kind(f"{self} could not be {verb}{tries}: {cause}\nCheck {fix}, and run again.")
+        raise kind(f"{self} could not be {verb}{tries}: {cause}", f"Check {fix}, and run again.")
 
     def _system(self) -> tuple[Any, str]:
         # A client reads its settings once, and they may have been corrected since.

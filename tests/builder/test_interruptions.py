@@ -1,5 +1,6 @@
 """Promise 4: a cache is whole or absent, whatever happens to its build."""
 
+import copy
 import errno
 import itertools
 import os
@@ -271,8 +272,9 @@ def test_racing_processes_build_once(dataset, root, tmp_path, kind, first_dies):
         def run():
             with (tmp_path / f"said{number}").open("w") as sys.stderr, on_read(action):
                 cached = lasting(dataset, root, kind)
-            dataset.log = os.devnull
-            assert_same_samples(cached, dataset)
+            unlogged = copy.copy(dataset)
+            unlogged.log = os.devnull
+            assert_same_samples(cached, unlogged)
 
         return forked(run)
 

@@ -307,9 +307,10 @@ def test_a_sample_that_fails_only_in_a_worker_gets_the_same_draws():
 
 
 def test_a_sample_that_cannot_be_stored_runs_as_written_with_a_warning():
-    cached = cache([range(3) if n == UNSEEN else n for n in range(300)], max_bytes=0)
-    with pytest.warns(CacheWarning, match=f"sample {UNSEEN} is beyond max_bytes.*range"):
-        assert cached[UNSEEN] == range(3)
+    unstorable = object()
+    cached = cache([unstorable if n == UNSEEN else n for n in range(300)], max_bytes=0)
+    with pytest.warns(CacheWarning, match=f"sample {UNSEEN} is beyond max_bytes.*object"):
+        assert cached[UNSEEN] is unstorable
 
 
 @pytest.mark.parametrize("kind", ["memory", "zarr"])

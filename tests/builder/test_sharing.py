@@ -112,9 +112,9 @@ def test_a_file_that_changed_since_the_build_is_not_served(rank, folder, tmp_pat
     dataset = datasets.ImageFolder(shutil.copytree(folder, tmp_path / "images"), lambda picture: picture.size)
     early, late = rank(lambda: cache(dataset)), rank(lambda: cache(dataset))
     ours = cache(dataset, num_workers=2)
-    assert early.start().result() == contents(ours)
+    assert early.start().result() == (before := contents(ours))
     as_kind(pixels(9, 9, 3), "pil").save(dataset.samples[7][0])
-    assert late.start().result()[1] == [dataset[n] for n in range(24)] != contents(ours)[1]
+    assert late.start().result()[1] == [dataset[n] for n in range(24)] != before[1]
 
 
 def test_another_run_and_a_second_wrapping_build_their_own(rank):

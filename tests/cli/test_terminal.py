@@ -55,7 +55,7 @@ def test_an_error_keeps_its_own_line_break_alone(tmp_path):
 
 def test_a_datasets_own_error_a_path_and_a_warning(tmp_path):
     def fail(self, index):
-        raise ValueError(NAME)
+        raise OSError(NAME)
 
     for action in (lambda: cache(Custom(fail, [0])), lambda: CachedDataset.open(tmp_path / NAME)):
         with pytest.raises(CacheError) as caught:

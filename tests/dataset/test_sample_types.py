@@ -15,6 +15,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from cachedata import CacheWarning
 from cachedata.records.encode import Encoder, Unstorable
 from tests.support.common import Custom, Listed, assert_same, assert_same_samples, cache, loader, pictures
 
@@ -56,7 +57,9 @@ def test_a_tokenizers_result_keeps_its_encodings():
 
 def test_a_step_that_makes_an_object_is_cached_in_memory_and_live_on_disk(tmp_path):
     dataset = Listed(list(range(1, 9)), v1.Compose([abs, datetime.timedelta]))
-    in_memory, on_disk = cache(dataset), cache(dataset, path=tmp_path)
+    in_memory = cache(dataset)
+    with pytest.warns(CacheWarning, match="timedelta"):
+        on_disk = cache(dataset, path=tmp_path)
     assert (len(in_memory.explain().live), len(on_disk.explain().live)) == (0, 1)
     for cached in (in_memory, on_disk):
         assert_same_samples(cached, dataset)

@@ -338,7 +338,9 @@ def test_the_splits_of_a_dataset_are_read_by_one_build_each():
     READS.clear()
     for part in random_split(whole, [400, 200]):
         cache(part)
-    assert sum(count == 2 for count in np.bincount(READS)) >= 600 - 16  # Once more, to compare.
+    counts = np.bincount(READS)
+    assert counts.min() == np.median(counts) == 2  # Once more, to compare.
+    assert (counts > 2).sum() <= 32  # The probes.
 
 
 def turn_noise(x):

@@ -109,9 +109,9 @@ def test_a_cached_step_that_fails_is_named(folder):
         cache(datasets.ImageFolder(folder, picky), num_workers=2)
 
 
-def test_a_failure_that_only_workers_meet():
-    with pytest.raises(CacheError, match=r"sample \d+ failed to load: ZeroDivisionError"):
-        cache(Custom(lambda self, i: 1 / (data.get_worker_info() is None), range(50)), num_workers=2)
+def test_a_dataset_that_fails_only_in_workers_is_built_here():
+    cached = cache(Custom(lambda self, i: 1 / (data.get_worker_info() is None), range(50)), num_workers=2)
+    assert (cached.explain().backend, list(cached)) == ("memory", [1] * 50)
 
 
 def test_a_worker_that_dies_in_the_build():

@@ -126,7 +126,8 @@ def test_a_shard_that_lands_after_its_build_was_given_up_is_taken_away(plain, tm
     def give_up(index):
         if index == UNPROBED:
             root = RemoteRoot(urls.Url.of(url))
-            root.remove(*root.list())
+            for unfinished in root.list():  # None, if the sample is read a second time.
+                root.remove(unfinished)
 
     with on_read(give_up), pytest.raises(CacheError, match="does not see the build"):
         cache(logged(tmp_path), path=url)

@@ -193,8 +193,8 @@ class Dispatch:
             first = number * self._job["shard_size"]
             raise CacheError(
                 f"The shard that starts at sample {first} failed {self._failures[number]} times: "
-                f"{type(error).__name__}: {error}\n"
-                f"Check the workers, and that they have cachedata. {_RESUMES}"
+                f"{type(error).__name__}: {error}",
+                f"Check the workers, and that they have cachedata. {_RESUMES}",
             ) from error
 
 

@@ -174,7 +174,17 @@ def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
         log_ignored("noting a source file")
 
 
+def is_database_lock(path: str) -> bool:
+    """Return whether it is a file that a database writes to even when it is only read."""
+    if os.path.basename(path) == "lock.mdb":
+        return True
+    database, _, suffix = path.rpartition("-")
+    return suffix in ("lock", "shm", "journal") and stamp_of(database)[0] >= 0
+
+
 def _report(path: str, flags: int = 0) -> None:
+    if is_database_lock(path):
+        return
     if not (path.endswith(".py") or path.startswith(KERNEL_FOLDERS) or is_installed(path)):
         for listener in _listeners:
             if listener._calls.counts():

@@ -18,7 +18,7 @@ from ...tracing.sites import Sites
 from ...tracing.transformed_dataset import without_added_transform
 from ...transforms.registry import is_trusted
 from ...transforms.steps import steps_of
-from .file_tracker import FileTracker, overhearing
+from .file_tracker import FileTracker, is_database_lock, overhearing
 from .leads import Leads, is_data, paths_in
 
 _PAUSE = 0.02
@@ -27,8 +27,6 @@ _MOST_PROBED = 64
 _FEWEST_ENTRIES, _ENTRIES_EACH = 20_000, 20
 #: Libraries ask the kernel small questions, such as how many cores there are.
 _FEW_BYTES = 32
-#: Databases write to these files when they are only read.
-_LOCKS = ("lock.mdb", "-lock", "-shm", "-journal")
 
 
 class SourceWatch(FileTracker):
@@ -171,7 +169,7 @@ class SourceWatch(FileTracker):
         opened, self.mapped = Leads([*sites.holders, sites.dataset, *steps]).held(
             self._folders, islice(self.paths, _MOST_PROBED)
         )
-        self.mapped = [path for path in self.mapped if not path.endswith(_LOCKS) or path.endswith("-shm")]
+        self.mapped = [path for path in self.mapped if not is_database_lock(path) or path.endswith("-shm")]
         flush(self.mapped)
         if named := paths_in(islice(self.paths, _MOST_PROBED)):
             self._follow(Leads(named))
@@ -228,7 +226,7 @@ class SourceWatch(FileTracker):
         for path, stamp in heard.items():
             if path.endswith(("-wal", "-shm")):  # SQLite's latest rows are in a file beside the database.
                 found |= {name: stamp_of(name) for name in (path[:-4], f"{path[:-4]}-wal")}
-            elif stamp == ABSENT or stamp[0] == FOLDER or path in self._logs or path.endswith(_LOCKS):
+            elif stamp == ABSENT or stamp[0] == FOLDER or path in self._logs or is_database_lock(path):
                 continue
             elif os.path.dirname(path) != "." or "." in self._folders or path.endswith(self._suffixes):
                 found[path] = stamp
