@@ -59,6 +59,8 @@ class Encoder:
         self._in_memory = in_memory
         #: Whether an image's other frames are wanted. Without them, its current frame stands for it.
         self.keeps_frames = True
+        #: The objects added so far that equal nothing but themselves.
+        self.known_by_identity: list[Any] = []
         self._checks_copies = True
         self._referred: dict[Any, Any] = {}
         self._words: list[int] = []
@@ -188,6 +190,8 @@ class Encoder:
 
     def _object(self, value: Any) -> Schema:
         parts, is_whole = take_apart(value)
+        if type(value).__eq__ is object.__eq__ and not isinstance(value, _IMMUTABLE):
+            self.known_by_identity.append(value)
         schema = self._parts(parts)
         if self._checks_copies and not self._comes_back(value, is_whole):
             raise Unstorable(f"{_named(type(value))} whose copy differs from it")

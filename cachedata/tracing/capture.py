@@ -18,6 +18,7 @@ from .sites import FileWatcher, Sites
 
 KEEPS_RESULTS = "it keeps a transform's result from one read to the next"
 _POISON = (Pick("an argument's item, after the call"),)
+_MOST_HELD = 256
 
 
 class CutFails(Exception):
@@ -57,6 +58,8 @@ class Capture(Chain):
         self._placeholders = Placeholders()
         self._complete: set[Schema] = set()
         self._owners: dict[int, list[int]] = {}
+        #: By id: the latest objects that are known by their identity, each with the sample that held it.
+        self._held: dict[int, tuple[Any, int]] = {}
 
     def record(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
         """Return the record to store. Raises CutFails, Unstorable, Unscalable, or the dataset's error."""
@@ -193,13 +196,24 @@ class Capture(Chain):
 
     def _add(self, value: Any, taker: Step | None) -> Schema:
         try:
-            return self._encoder.add(value)
+            schema = self._encoder.add(value)
+            if self._encoder.known_by_identity:
+                self._refuse_shared_objects()
+            return schema
         except Unstorable as error:
             role = f"the input of {taker.name}" if taker else "the sample"
             error.field = f"{error.field} of {role}" if error.field else role
             self._stop(error)
         except ChangedSince as error:
             self._stop(CutFails(f"it changes a {error} after passing it to a transform, and uses it again"))
+
+    def _refuse_shared_objects(self) -> None:
+        """Raise Unstorable for an object that another sample holds too: their copies would not be equal."""
+        for obj in self._encoder.known_by_identity:
+            if self._held.setdefault(id(obj), (obj, self._index))[1] != self._index:
+                raise Unstorable(f"a holder of a {type(obj).__name__} that several samples share")
+        while len(self._held) > _MOST_HELD:
+            del self._held[next(iter(self._held))]
 
     def _stop(self, problem: Exception) -> NoReturn:
         self._problem = self._problem or problem

@@ -45,6 +45,19 @@ def test_an_image_in_any_mapping_is_batched(mapping, workers):
         assert_same(dict(ours), dict(theirs), 1e-6)
 
 
+def test_an_object_that_samples_share_keeps_its_identity():
+    class Category:
+        def __init__(self, name):
+            self.name = name
+
+    numbers = {Category("cat"): 0, Category("dog"): 1}
+    dataset = Listed([*numbers] * 10)
+    with pytest.warns(CacheWarning, match="Category that several samples share"):
+        cached = cache(dataset)
+    batches = loader(cached, 20, collate_fn=lambda samples: [numbers.get(kind) for kind, _ in samples])
+    assert list(batches) == [[0, 1] * 10]
+
+
 def test_a_tokenizers_result_keeps_its_encodings():
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
