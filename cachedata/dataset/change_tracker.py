@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torchvision.datasets.vision import StandardTransform
 
+from ..builder.fingerprint.comparing import differs, has_only_defaults, is_constant, is_unequal
 from ..builder.fingerprint.hasher import ObjectHasher
-from ..builder.fingerprint.snapshot import StateSnapshot, differs, has_only_defaults, is_constant
+from ..builder.fingerprint.snapshot import StateSnapshot
 from ..builder.options import BuildResult, Options
 from ..builder.probing import on_one_thread, probe, probe_these, recompute, stored_record
-from ..introspect.objects import attributes, own_dict
+from ..introspect.objects import ABSENT, attributes, own_dict
 from ..records.layout import Schema
 from ..runtime.log import ignoring_errors
 from ..storage.disk import DiskStore
@@ -26,6 +27,7 @@ from ..tracing.sites import Sites
 from ..tracing.transformed_dataset import TransformedDataset
 from ..transforms.adapters import unwrapped
 from ..transforms.steps import is_container, steps_of
+from .first_use import Scratch, filled_once
 from .method_calls import MethodCalls
 from .spot_check import Difference, SpotCheck
 
@@ -50,8 +52,8 @@ class _Watched(NamedTuple):
     called: list[Any]
     #: By name: the cached steps, and the transforms whose own code or settings went into the records.
     stage: list[tuple[str, Any]]
-    #: The attributes that reading changes, with their holders.
-    scratch: list[tuple[Any, str]]
+    #: The attributes that reading changes.
+    scratch: list[Scratch]
     #: The user's dataset, if the source only has its distinct parts.
     whole: Any
 
@@ -83,14 +85,14 @@ class ChangeTracker:
                     replay_record(recompute(planner, plan, index), plan)
             clones = {id(holder): clone for holder, clone in working.pairs}
             changed = [(h, name) for h, name in working.changes() if not _is_data(h, clones[id(h)], name)]
-            self._watched.scratch.extend(changed)
-            self._state.forgive(self._watched.scratch)
-            self._scratch = self._scratch_now()
+            self._watched.scratch.extend(Scratch.of(holder, name) for holder, name in changed)
+            self._state.forgive(changed)
+            self._note_scratch()
 
     def _remember(self) -> None:
         source, transforms, called, stage, scratch, whole = self._watched
         names, unused = source.reach() if type(source) is MethodCalls else ((), [])
-        ignored = {(id(holder), name) for holder, name in (*scratch, *unused)}
+        ignored = {(id(holder), name) for holder, name, *_ in (*scratch, *unused)}
         root = source.dataset if type(source) is TransformedDataset else source
         # What is reached first gives its name to a change, and the user knows nothing of MethodCalls.
         inner = [("dataset", source.dataset)] if type(source) is MethodCalls else []
@@ -99,9 +101,15 @@ class ChangeTracker:
         self._steps = _steps(called)
         # A batched step is read in this process, and so must not differ from its copy in a worker.
         self._settings = [(step, dict(vars(step))) for step in self._steps if _is_torchvisions(step)]
-        self._scratch = self._scratch_now()
+        self._note_scratch()
         self._note_wiring()
         self._files_checked = time.monotonic()
+
+    def _note_scratch(self) -> None:
+        self._scratch = self._scratch_now()
+        #: Those that may yet be filled once. Those that have been, each with its value and a snapshot.
+        self._unfilled = list(self._watched.scratch)
+        self._filled: list[tuple[Scratch, Any, StateSnapshot]] = []
 
     def _note_wiring(self) -> None:
         lists = [get for transform in self._watched.called for get in _step_lists(transform)]
@@ -109,7 +117,7 @@ class ChangeTracker:
         self._wired = [binding.value for binding in self._state.stopped] + [get().copy() for get in lists]
 
     def _scratch_now(self) -> list[Any]:
-        return [attributes(holder).get(name) for holder, name in self._watched.scratch]
+        return [each.value for each in self._watched.scratch]
 
     def reads(self, name: str) -> bool:
         """Return whether the cached stage may read an attribute of this name."""
@@ -124,7 +132,7 @@ class ChangeTracker:
             self._known
             or self.spot_check.difference
             or self._state.glance()
-            or differs(list(map(call, self._wiring)), self._wired)
+            or is_unequal(list(map(call, self._wiring)), self._wired)
         )
 
     def stale_because(self, strict: bool = True) -> Change | None:
@@ -133,7 +141,31 @@ class ChangeTracker:
             return Change(f"sample {found.sample}", True, found)
         if self._known is None and (names := self._state.changes(strict)):
             return Change(names[0], any(map(self._state.may_be_unhashed, names)))
+        return self._known or self._change_in_filled(strict)
+
+    def _change_in_filled(self, strict: bool) -> Change | None:
+        """Check the attributes that are filled on first use. At first, they must be what a read fills in."""
+        for each, value, state in self._filled:
+            if differs(each.value, value) or state.changes(strict):
+                return Change(f"dataset.{each.name}")
+        if not (new := [each for each in self._unfilled if each.is_newly_filled()]):
+            return None
+        with ignoring_errors("reading what a dataset loads on first use"):
+            for each, loaded in zip(
+                new, filled_once(self.spot_check, self._watched.scratch, new), strict=True
+            ):
+                if loaded is not ABSENT and not _are_alike([loaded], [each.value]):
+                    self._known = Change(f"dataset.{each.name}")
+                elif loaded is not ABSENT:
+                    self._filled.append((each, each.value, self._state.of_value(each.name, each.value)))
+        self._unfilled = [each for each in self._unfilled if all(each is not other for other in new)]
+        self._forgive_reads()
         return self._known
+
+    def _forgive_reads(self) -> None:
+        # On another thread, what has changed meanwhile may be the trainer's doing.
+        if threading.current_thread() is threading.main_thread():
+            self._state.forgive((), arrays=False)
 
     def look_further(self, length: int) -> Change | None:
         """Take the next turn of the checks that are too slow to finish at once. `length` is an epoch's."""
@@ -146,10 +178,8 @@ class ChangeTracker:
         # An attribute that reading sets, as on first use, may have been set by the user.
         before, self._scratch = self._scratch, self._scratch_now()
         is_set = any(now is not old for now, old in zip(self._scratch, before, strict=True))
-        has_read = self.spot_check.run(length, self._state.has_blind_spots, at_once=is_set)
-        # On another thread, what has changed meanwhile may be the trainer's doing.
-        if has_read and threading.current_thread() is threading.main_thread():
-            self._state.forgive((), arrays=False)
+        if self.spot_check.run(length, self._state.has_blind_spots, at_once=is_set):
+            self._forgive_reads()
         if found := self.spot_check.difference:
             self._known = Change(f"sample {found.sample}", True, found)
         return self._known
@@ -160,7 +190,7 @@ class ChangeTracker:
             return True
         if list(map(id, _steps(self._watched.called))) != list(map(id, self._steps)):
             return True
-        if differs(list(map(call, self._wiring)), self._wired):  # It was inside a live step.
+        if is_unequal(list(map(call, self._wiring)), self._wired):  # It was inside a live step.
             self._note_wiring()
         return settings and any(differs(vars(step), before) for step, before in self._settings)
 

@@ -40,10 +40,10 @@ class Difference(NamedTuple):
 
 class SpotCheck:
     def __init__(self, planner: Planner, built: BuildResult) -> None:
-        self._dataset, self._choice = planner.sites.dataset, planner.sites.choice
+        self.dataset, self._choice = planner.sites.dataset, planner.sites.choice
         self._plan, self._store = built.plan, built.store
         self._skipped = [entry.index for entry in built.skipped]
-        self._end = len(self._dataset) if built.end is None else built.end
+        self._end = len(self.dataset) if built.end is None else built.end
         self._each = planner.seconds_per_record
         self._start()
 
@@ -87,11 +87,18 @@ class SpotCheck:
     @cached_property
     def _is_needed(self) -> bool:
         """Whether there is code that is not trusted, and its results are meant to repeat."""
-        return not self._plan.freezes_randomness and any(users_functions([self._dataset]))
+        return not self._plan.freezes_randomness and any(users_functions([self.dataset]))
+
+    def reader(self) -> "_Reader":
+        return _Reader(self)
+
+    def has_record(self, index: int) -> bool:
+        before = bisect_left(self._skipped, index)
+        return self._skipped[before : before + 1] != [index]
 
     def _recompute(self, count: int, deadline: float) -> None:
         release_idle()
-        with forgetting_new_generators([self._dataset]), closing(_Reader(self)) as reader:
+        with forgetting_new_generators([self.dataset]), closing(self.reader()) as reader:
             for _ in range(count):
                 index = self._next_index()
                 # The cache outlives a source that has been closed or removed.
@@ -108,10 +115,9 @@ class SpotCheck:
         return (self._first + stride * int(self._counts[_DONE])) % self._end
 
     def _compare(self, reader: "_Reader", index: int) -> None:
-        before = bisect_left(self._skipped, index)
-        if self._skipped[before : before + 1] == [index]:
+        if not self.has_record(index):
             return
-        stored = stored_record(self._store, index - before)
+        stored = stored_record(self._store, index - bisect_left(self._skipped, index))
         if (record := reader.record(index, 0)) == stored:
             return
         is_random = reader.record(index, 1) != record
@@ -133,9 +139,14 @@ class _Reader:
     """A maker of records on a working copy. It leaves the dataset and every generator as they were."""
 
     def __init__(self, check: SpotCheck) -> None:
-        self._sites = Sites.like(check._dataset, check._choice)
-        self._monitor = RNGMonitor([check._dataset, *self._sites.transforms])
+        self._sites = Sites.like(check.dataset, check._choice)
+        self._monitor = RNGMonitor([check.dataset, *self._sites.transforms])
         self._capture = Capture(self._sites, check._plan, self._monitor, careful=True)
+
+    @property
+    def copies(self) -> list[tuple[Any, Any]]:
+        """The dataset and the holders in it, each with the copy that is read."""
+        return self._sites.working().pairs
 
     def record(self, index: int, attempt: int) -> Record | None:
         """Return the sample's record, or None if the plan no longer fits it."""

@@ -1,15 +1,24 @@
-"""Finds the constant keys by which code looks into a variable or an attribute, as in `config["size"]`."""
+"""Finds the constant keys by which code looks into a variable or an attribute, as in `config["size"]`.
 
+It also finds the attributes that code reads without naming them in the usual way.
+"""
+
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .bytecode import _nested, _Operation, _operations
+from .bytecode import ANY_NAME, _nested, _Operation, _operations, strings_in, uses_in
 
 _NAMED = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 #: Since Python 3.14, a subscript is this BINARY_OP.
 _SUBSCRIPT = ("BINARY_OP", 26)
+#: A field of a template for `format` that takes an attribute, as "{0.size}" does.
+_FIELD = re.compile(r"\{\w*((?:\[[^\]{}]*\])*\.[\w.\[\]]+)")
+_GETTERS = {"attrgetter", "methodcaller", "__getattribute__", "getattr_static", "getmembers"}
+_READING_WHOLE = {"str", "repr", "ascii", "format", "hash", "astuple"}
 
 
 class Key(NamedTuple):
@@ -43,6 +52,52 @@ def overwritten_fields(code: CodeType) -> set[tuple[str, Any]]:
     ops = _operations(code)
     runs = (ops[max(end - 4, 0) : end + 1] for end, op in enumerate(ops) if op.name == "STORE_SUBSCR")
     return {(run[0].value, run[3].value) for run in runs if [op.name for op in run] == shape}
+
+
+def fields_in(texts: Iterable[str]) -> set[str]:
+    """Return the attributes that these strings read if they are templates for `format`."""
+    fields = (field for text in texts if "{" in text for field in _FIELD.findall(text))
+    return {name for field in fields for name in re.findall(r"\.(\w+)", field)}
+
+
+@lru_cache(maxsize=4096)
+def indirect_names(code: CodeType) -> frozenset[str]:
+    """Return the attributes that the code reads through templates, class patterns and `attrgetter`."""
+    names = fields_in(strings_in(code))
+    for ops in map(_operations, _nested(code)):
+        for index, op in enumerate(ops):
+            if op.name == "MATCH_CLASS":
+                names.update(ops[index - 1].value, ["__match_args__"] if op.value else [])
+            elif op.name in _NAMED and op.value in _GETTERS and code.co_name != op.value:
+                constant = _lookup(ops, index + 1) if ops[index + 2].name == "CALL" else None
+                names.update(constant[0].value.split(".") if constant else [ANY_NAME])
+    return frozenset(names)
+
+
+@lru_cache(maxsize=4096)
+def used_whole(code: CodeType) -> frozenset[str]:
+    """Return the variables and attributes that the code turns into text, hashes or compares."""
+    names = set()
+    for ops in map(_operations, _nested(code)):
+        for index, op in enumerate(ops[:-1]):
+            if op.name in (*_NAMED, "LOAD_FAST") and _is_used_whole(ops, index):
+                names.add(op.value)
+    aliases = {f"={name}" for name in names}
+    return frozenset(names | {name for name, uses in uses_in(code).items() if uses & aliases})
+
+
+def _is_used_whole(ops: list[_Operation], index: int) -> bool:
+    after = ops[index + 1]
+    if after.name.startswith(("FORMAT_", "CONVERT_VALUE", "COMPARE_OP")):
+        return True
+    if after.name == "CALL":  # It is the last argument.
+        start = index
+        while ops[start].name == "LOAD_ATTR":
+            start -= 1
+        return ops[start - 1].name in _NAMED and ops[start - 1].value in _READING_WHOLE
+    if after.name not in ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF"):
+        return False
+    return next(op for op in ops[index + 2 :] if op.name != "LOAD_ATTR").name == "COMPARE_OP"
 
 
 def _with_aliases(ops: list[_Operation], index: int) -> list[KeyPath]:

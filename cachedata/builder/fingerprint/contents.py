@@ -4,6 +4,7 @@ import array as typed_arrays
 import ctypes
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -62,12 +63,30 @@ def reader_of(group: list[Any]) -> Callable[[], Any] | None:
 
 
 def state_reader_of(value: Any) -> Callable[[], Any] | None:
-    """Return a function that digests an object whose C code gives its state to pickle, as a tokenizer's."""
+    """Return a function that digests an object whose C code gives its state to pickle, as a tokenizer's.
+
+    For a connection to SQLite, it reads what tells of edits that are not in any file.
+    """
+    if (sqlite := sys.modules.get("sqlite3")) and issubclass(type(value), (sqlite.Connection, sqlite.Cursor)):
+        return _edits_through(value.connection if isinstance(value, sqlite.Cursor) else value, sqlite.Error)
     owner = next(cls for cls in type(value).__mro__ if "__getstate__" in vars(cls))
     method = vars(owner)["__getstate__"]
     if type(method) is FunctionType or not is_users(owner.__module__):
         return None
     return lambda: _state(value.__getstate__())
+
+
+def _edits_through(connection: Any, error: type[Exception]) -> Callable[[], Any]:
+    latest = None
+
+    def read() -> Any:
+        nonlocal latest
+        with suppress(error):  # The cache outlives a connection that has been closed.
+            edits = connection.total_changes
+            latest = edits, bool(edits) and connection.in_transaction  # A rollback does not lower the count.
+        return latest
+
+    return read
 
 
 def _state(state: Any) -> Any:
@@ -105,7 +124,7 @@ def _columns(table: Any) -> Iterator[tuple[Any, list[Any]]]:
         parts = [getattr(values, part, None) for part in ("_pa_array", "_ndarray", "_data", "_mask")]
         parts = parts[:1] if parts[0] is not None else [part for part in parts if part is not None]
         categories = [values.categories.tolist()] if column.dtype == "category" else []
-        yield name, [*(parts or [values.tolist()]), *categories]
+        yield (name, str(column.dtype)), [*(parts or [values.tolist()]), *categories]
 
 
 def _table(table: Any, digest: "_ArrayDigest") -> Any:

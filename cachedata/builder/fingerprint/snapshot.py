@@ -8,31 +8,54 @@ import io
 import logging
 import os
 import sys
+from argparse import Namespace
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import partial
+from dataclasses import is_dataclass
+from functools import partial, partialmethod, singledispatchmethod
 from itertools import chain
 from multiprocessing.synchronize import Event
-from operator import call
+from operator import attrgetter, call, methodcaller
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ...introspect.bytecode import ANY_NAME, operands, read_code, readable_names
-from ...introspect.keys import Key, KeyPath, key_paths, overwritten_fields
+from ...introspect.keys import (
+    Key,
+    KeyPath,
+    fields_in,
+    indirect_names,
+    key_paths,
+    overwritten_fields,
+    used_whole,
+)
 from ...introspect.libraries import is_library, is_users
 from ...introspect.objects import ABSENT, attributes, children, own_dict, read_slot, slots, variables
 from ...runtime.log import log_ignored
+from .comparing import CONTAINERS, Containers, differs, is_edited, is_unequal
 from .contents import contents_in, is_tiny, objects_in, reader_of, state_reader_of
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, range, np.generic, PurePath)
 _UNWATCHED = (logging.Logger, io.IOBase)
-_CONTAINERS: tuple[Any, ...] = (dict, list, set, deque)
-#: What runs without being named.
+#: What runs without being named, in a library's class.
 _ENTRIES = "getitem len call getattr iter next contains missing enter array fspath"
+#: In a user's class, that is every special method but those that make, copy or change an object.
+_MAKERS = {
+    f"__{name}__"
+    for name in (
+        *("init", "new", "post_init", "attrs_post_init", "init_subclass", "class_getitem", "set_name", "del"),
+        *("getstate", "setstate", "reduce", "reduce_ex", "getnewargs", "copy", "deepcopy", "replace"),
+        *("setattr", "delattr", "dir", "annotate", "annotate_func"),
+    )
+}
+#: These may read every attribute. That counts only where the code is seen to print or compare the object.
+_SUMMARIES = {f"__{name}__" for name in ("repr", "str", "eq", "ne", "lt", "le", "gt", "ge", "hash")}
+#: More strings than this are data, and no templates for `format`.
+_MOST_TEMPLATES = 4096
 #: More objects of one class than this are data, and are watched whole.
 _FEW = 64
 #: A glance takes in at most this many attributes, small containers and tiny arrays.
@@ -72,8 +95,7 @@ class StateSnapshot:
         self._names = {*names, *(f"__{entry}__" for entry in _ENTRIES.split())}
         self._stops, self._ignored = {id(stop): stop for stop in stops}, ignored
         self._bindings: list[Binding] = []
-        #: Containers, and shallow copies of them. Items that are still the same objects compare at once.
-        self._containers: list[tuple[str, list[Any], list[Any]]] = []
+        self._containers: list[Containers] = []
         self._contents: list[tuple[str, Callable[[], Any], Any]] = []
         #: Each object's attributes, and the names that it had.
         self._namespaces: list[tuple[str, Any, dict[str, Any], set[str]]] = []
@@ -95,6 +117,11 @@ class StateSnapshot:
         self._environment: set[KeyPath] = set()
         #: Bindings that hold a container, each with its name and the paths that have been taken from it.
         self._dicts: list[tuple[str, Binding, set[KeyPath]]] = []
+        #: The names of what the code prints or compares, the objects that this reads whole, by id, and the
+        #: bindings of those that it may yet turn out to.
+        self._used_whole: set[str] = set()
+        self._whole: dict[int, Any] = {}
+        self._summarized: list[tuple[str | None, Binding]] = []
         self._roots: set[int] = set()
         self._seen: dict[int, Any] = {}
         self._queue: deque[tuple[str, list[Any]]] = deque()
@@ -104,19 +131,20 @@ class StateSnapshot:
         while self._queue:
             self._visit(*self._queue.popleft())
             if not self._queue:
+                self._look_into_summarized()
                 self._look_into_dicts()
         self._watch_process()
         named = (vars(module).get(name) for module in self._libraries for name in self._names)
         self.has_blind_spots |= any(type(value) is BuiltinFunctionType for value in named)
-        for walked in (self._waiting, self._seen, self._paths, self._dicts):
+        for walked in (self._waiting, self._seen, self._paths, self._dicts, self._summarized):
             walked.clear()
         self._choose_glanced()
 
     def glance(self) -> bool:
         """Return whether one of the nearest and smallest things has changed. This takes microseconds."""
         return (
-            differs(list(map(call, self._getters)), self._values)
-            or differs(*self._small)
+            is_unequal(list(map(call, self._getters)), self._values)
+            or is_unequal(*self._small)
             or list(map(len, self._sized)) != self._sizes
         )
 
@@ -125,8 +153,8 @@ class StateSnapshot:
         pairs = [(binding.get, binding.value) for binding in self._bindings[:_GLANCED_BINDINGS]]
         pairs += [(read, old) for label, read, old in self._contents if label in tiny][:_GLANCED_ARRAYS]
         self._getters, self._values = [get for get, _ in pairs], [value for _, value in pairs]
-        groups = (zip(now, old, strict=True) for _, now, old in self._containers if len(now) <= _FEW)
-        plain = [pair for group in groups for pair in group if type(pair[0]) in _CONTAINERS]
+        groups = (zip(each.now, each.old, strict=True) for each in self._containers if len(each.now) <= _FEW)
+        plain = [pair for group in groups for pair in group if type(pair[0]) in CONTAINERS]
         small = [pair for pair in plain if len(pair[1]) <= _FEW][:_GLANCED_CONTAINERS]
         self._small = [now for now, _ in small], [old for _, old in small]
         self._sized = [now for now, old in plain if len(old) > _FEW][:_GLANCED_CONTAINERS]
@@ -145,8 +173,9 @@ class StateSnapshot:
 
     def _changes(self, strict: bool) -> Iterator[str]:
         yield from (binding.label for binding in self._bindings if differs(binding.get(), binding.value))
-        for label, now, old in self._containers:
-            if _edited(now, old):
+        for group in self._containers:
+            if group.are_edited():
+                label, now, old = group.label, group.now, group.old
                 fields = {key for name, key in self._overwritten if label.endswith(f".{name}")}
                 if strict or not fields or differs(_without(fields, now), _without(fields, old)):
                     yield label + _key(now, old)
@@ -154,6 +183,10 @@ class StateSnapshot:
         for label, owner, space, names in self._namespaces:
             if len(space) != len(names):
                 yield from (f"{label}.{name}" for name in space.keys() - names if self._is_read(owner, name))
+
+    def of_value(self, label: str, value: Any) -> "StateSnapshot":
+        """Return a snapshot of one more value that the same code reads."""
+        return StateSnapshot([(label, value)], self._stops.values(), self._ignored, self._names)
 
     def may_read(self, name: str) -> bool:
         return not self._names.isdisjoint((name, ANY_NAME))
@@ -171,11 +204,13 @@ class StateSnapshot:
             if (id(binding.owner), binding.label.rpartition(".")[2]) not in self._ignored
             and not differs(binding.get(), binding.value)
         ]
-        for label, now, old in self._containers:
-            if (now and id(now[0]) in scratch) or _edited(now, old):
-                for index in reversed(range(len(now))):
-                    if id(now[index]) in scratch or _edited([now[index]], [old[index]]):
-                        self._keep_settings(label, now.pop(index), old.pop(index))
+        for group in self._containers:
+            if (group.now and id(group.now[0]) in scratch) or group.are_edited():
+                pairs = enumerate(zip(group.now, group.old, strict=True))
+                gone = {index for index, (now, old) in pairs if id(now) in scratch or is_edited(now, old)}
+                for index in gone:
+                    self._keep_settings(group.label, group.now[index], group.old[index])
+                group.drop(gone)
         if arrays:
             readings = [(label, read, read(), old) for label, read, old in self._contents]
             self._contents = [
@@ -197,13 +232,18 @@ class StateSnapshot:
                     self._bindings.append(Binding(label, container, get, value))
 
     def _is_read(self, owner: Any, name: str) -> bool:
-        named = name in self._names or (ANY_NAME in self._names and _is_plain_data(owner, name))
+        is_whole = ANY_NAME in self._names or id(owner) in self._whole
+        named = name in self._names or (is_whole and _is_plain_data(owner, name)) or _is_special(owner, name)
         return named and (id(owner), name) not in self._ignored
 
     def _visit(self, label: str, values: list[Any]) -> None:
         """Take one step of the walk, for any number of values at once."""
         classes = set(map(type, values))
         for cls in classes:
+            if cls is str and len(values) <= _MOST_TEMPLATES:
+                self._name(fields_in(value for value in values if type(value) is str))
+            if issubclass(cls, (*_IMMUTABLE, *CONTAINERS, tuple)) and not is_library(cls.__module__):
+                self._follow(label, [cls])
             if issubclass(cls, _IMMUTABLE + _UNWATCHED):
                 continue
             group: list[Any] = values if len(classes) == 1 else [v for v in values if type(v) is cls]
@@ -215,9 +255,9 @@ class StateSnapshot:
             self._seen.update(fresh)
             if not group:
                 continue
-            if base := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
-                copies = [base(dict.items(value) if base is dict else value) for value in group]
-                self._containers.append((label, group, copies))
+            if base := next((base for base in CONTAINERS if issubclass(cls, base)), None):
+                self._containers.append(containers := Containers(label, group))
+                copies = containers.old
                 if issubclass(cls, defaultdict):
                     self._unhashed.add(label)
                 self._follow(label, chain.from_iterable(map(dict.values, copies) if base is dict else copies))
@@ -261,11 +301,20 @@ class StateSnapshot:
             self._follow(label, [child.value for child in wrapped])
             if slots(cls):  # As a WeakMethod has, for its function.
                 self._follow(label, attributes(value).values())
+        elif cls in (attrgetter, methodcaller):
+            make, arguments = value.__reduce__()
+            arguments = (*getattr(make, "args", ()), *arguments, *getattr(make, "keywords", {}).values())
+            self._name(part for text in arguments if type(text) is str for part in text.split("."))
+            self._follow(label, arguments)
+        elif issubclass(cls, partialmethod):
+            self._follow(label, [value.func, value.args, value.keywords])
+        elif issubclass(cls, singledispatchmethod):
+            self._follow(label, value.dispatcher.registry.values())
         elif hasattr(cls, "_cachedata_identity"):
             self._contents.append((label, value._cachedata_identity, identity := value._cachedata_identity()))
             self._follow(label, [identity])
         elif issubclass(cls, type):
-            self._follow(label, value.__bases__)
+            self._follow(label, [*value.__bases__, *([] if is_library(cls.__module__) else [cls])])
             self._offer(value.__name__, value)
         elif not issubclass(cls, ModuleType):
             self._instance(label, value)
@@ -278,6 +327,9 @@ class StateSnapshot:
         cls = type(value)
         self._follow(label, [cls])
         self.has_blind_spots |= _hides_state(cls)
+        if hasattr(cls, "__get__"):  # A descriptor runs the functions that it holds.
+            held = [*attributes(value).values(), value.fget if issubclass(cls, property) else None]
+            self._follow(label, [function for function in held if type(function) is FunctionType])
         if read := state_reader_of(value):
             self._read_contents(label, [value], read)
             self._unhashed.add(label)
@@ -289,22 +341,37 @@ class StateSnapshot:
             self._wait(name, Binding(f"{label}.{name}", value, get, get()))
 
     def _function(self, function: FunctionType) -> None:
-        users = not is_library(function.__globals__.get("__name__"))
+        users, code = not is_library(function.__globals__.get("__name__")), function.__code__
+        if code.co_name in _SUMMARIES and code.co_qualname.startswith("__create_fn__"):  # A dataclass's.
+            return
         for name, child in variables(function).items():
             if child.kind == "cell" or (users and name in operands(function.__code__, "LOAD_GLOBAL")):
                 self._watch(name, Binding(name, function, child.getter(), child.value))
         for name, paths in key_paths(function.__code__).items():
             self._paths[name] |= paths
-        new_names = readable_names(function.__code__) - self._names
+        new_names = readable_names(code) - self._names
         if users:
             self._follow(function.__name__, [child.value for child in children(function, "default")])
             self._environment |= key_paths(function.__code__).get("environ", set())
             self._overwritten |= overwritten_fields(function.__code__)
             self._follow(function.__name__, _imported_by(function))
-        else:
+            self._used_whole |= used_whole(code)
+            self._name(indirect_names(code))
+        if not users or code.co_name in _SUMMARIES:
             new_names -= {ANY_NAME}
+        self._add_names(new_names)
+
+    def _name(self, names: Iterable[str]) -> None:
+        """Note attributes that are read in a way that does not show what is taken from them."""
+        found = frozenset(names)
+        for name in found:
+            self._paths[name].add(())
+        self._add_names(found - self._names)
+
+    def _add_names(self, new_names: frozenset[str], again: Iterable[str] = ()) -> None:
+        """Watch the bindings that have waited for these names, and look at those for `again` anew."""
         self._names |= new_names
-        for name in list(self._waiting) if ANY_NAME in new_names else new_names:
+        for name in list(self._waiting) if ANY_NAME in new_names else (*new_names, *again):
             for binding in self._waiting.pop(name, ()):
                 self._wait(name, binding)
 
@@ -325,10 +392,23 @@ class StateSnapshot:
     def _watch(self, name: str | None, binding: Binding) -> None:
         """Watch a binding and what it holds. Of a dict, that is what code takes from one of this `name`."""
         (self.stopped if id(binding.value) in self._stops else self._bindings).append(binding)
-        if name is not None and (_is_plain_dict(binding.value) or type(binding.value) in _CONTAINERS):
+        if name == "__match_args__":
+            self._name(binding.value)
+        if _has_summary(type(binding.value)):
+            self._summarized.append((name, binding))
+        if name is not None and (_is_plain_dict(binding.value) or type(binding.value) in CONTAINERS):
             self._dicts.append((name, binding, set()))
         elif name != "environ" or binding.value is not os.environ:
             self._follow(binding.label, [binding.value])
+
+    def _look_into_summarized(self) -> None:
+        """Watch every attribute of the settings that the code prints or compares, and of those in them."""
+        for name, (_, owner, _, value) in self._summarized:
+            if id(value) not in self._whole and (name in self._used_whole or id(owner) in self._whole):
+                self._whole[id(value)] = value
+                for attribute in attributes(value):
+                    self._paths[attribute].add(())
+                self._add_names(frozenset(), attributes(value))
 
     def _look_into_dicts(self) -> None:
         """Take the paths that are new since the last time. What they lead to may bring more code."""
@@ -339,7 +419,7 @@ class StateSnapshot:
             taken |= paths
 
     def _take(self, label: str, value: Any, path: KeyPath) -> None:
-        if path and path[0] in _ADDING and type(value) in _CONTAINERS:
+        if path and path[0] in _ADDING and type(value) in CONTAINERS:
             return
         if not path or not _is_plain_dict(value) or not _is_entry(value, path[0]):
             self._follow(label, [value])
@@ -364,6 +444,23 @@ class StateSnapshot:
             else:
                 self._contents.append((label := "the environment", os.environ.copy, os.environ.copy()))
             self._unhashed.add(label)
+
+
+def _is_special(owner: Any, name: str) -> bool:
+    """Return whether it is a method of a user's class that an operator or a builtin may run."""
+    if not issubclass(type(owner), type) or not str(name).startswith("__") or not name.endswith("__"):
+        return False
+    member = vars(owner).get(name)
+    is_method = callable(member) or isinstance(member, partialmethod | singledispatchmethod | classmethod)
+    return is_method and name not in _MAKERS and not is_library(owner.__module__)
+
+
+def _has_summary(cls: type) -> bool:
+    """Return whether printing or comparing its objects reads all of their attributes."""
+    if issubclass(cls, Namespace | SimpleNamespace) or is_dataclass(cls):
+        return True
+    methods = (vars(base).get(name) for base in cls.__mro__[:-1] for name in _SUMMARIES)
+    return any(type(each) is FunctionType and ANY_NAME in readable_names(each.__code__) for each in methods)
 
 
 def _is_plain_dict(value: Any) -> bool:
@@ -413,42 +510,10 @@ def _is_undone(now: Any, old: Any) -> bool:
     return differs(now, old) and not differs(contents_in(now), contents_in(old))
 
 
-def _edited(now: list[Any], old: list[Any]) -> bool:
-    """Return whether containers differ from their copies by more than what looking into them adds."""
-    if not differs(now, old):
-        return False
-    return not all(
-        not differs(one, copy) or has_only_defaults(one, copy) for one, copy in zip(now, old, strict=True)
-    )
-
-
 def _without(fields: set[Any], rows: list[Any]) -> list[Any]:
     """Return the entries of several rows, less those fields. A single container is the list of the rows."""
     entries = (row.items() if isinstance(row, dict) else enumerate(row) for row in rows)
     return [[entry for entry in row if entry[0] not in fields or len(rows) == 1] for row in entries]
-
-
-def has_only_defaults(now: Any, old: Any) -> bool:
-    """Return whether it is a defaultdict that differs from `old` only by entries with the default value."""
-    if not isinstance(now, defaultdict) or not is_constant(now.default_factory):
-        return False
-    default = now.default_factory()  # type: ignore[misc]
-    return old.keys() <= now.keys() and not any(differs(v, old.get(k, default)) for k, v in now.items())
-
-
-def is_constant(factory: Any) -> bool:
-    """Return whether calling it is sure to change nothing. A factory may count, as a vocabulary's does."""
-    if type(factory) is FunctionType:
-        return not factory.__code__.co_names and not factory.__code__.co_freevars
-    return type(factory) is type and factory.__module__ == "builtins"
-
-
-def differs(now: Any, old: Any) -> bool:
-    try:
-        return now is not old and (not issubclass(type(now), type(old)) or [now] != [old])
-    except Exception:  # Two arrays, for one.
-        log_ignored("comparing a value with what it was")
-        return True
 
 
 def _or_absent(read: Callable[[], Any]) -> Any:

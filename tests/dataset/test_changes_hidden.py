@@ -1,0 +1,234 @@
+"""Changes that neither an attribute's name in the code nor `==` gives away."""
+
+import copy
+import dataclasses
+import functools
+import operator
+import sqlite3
+from argparse import Namespace
+from collections import OrderedDict, defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from cachedata.dataset.spot_check import SpotCheck
+from tests.support.common import Custom, cache, loader
+
+
+@pytest.fixture(autouse=True)
+def without_recomputing(monkeypatch):
+    """Recomputing would find many of these changes by luck."""
+    monkeypatch.setattr(SpotCheck, "run", lambda *args, **kwargs: False)
+
+
+def epoch(cached):
+    return repr([sample for batch in loader(cached, 50, collate_fn=list) for sample in batch])
+
+
+def plain(dataset):
+    return repr([dataset[index] for index in range(len(dataset))])
+
+
+class Through:
+    def __get__(self, instance, owner):
+        return instance.level
+
+
+class Knob:
+    __match_args__ = ("level",)
+    described = Through()
+
+    def __init__(self):
+        self.level, self.unread = 1, 0
+
+    def plus(self, number):
+        return self.level + number
+
+    bound = functools.partialmethod(plus, 1)
+
+    @functools.singledispatchmethod
+    def dispatched(self, value):
+        return 0
+
+    @dispatched.register
+    def _(self, value: int):
+        return self.level
+
+
+class Printed(Knob):
+    def __str__(self):
+        return str(self.level)
+
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+class Added(Knob):
+    def __radd__(self, other):
+        return other + self.level
+
+
+def by_keyword(knob):
+    match knob:
+        case Knob(level=found):
+            return found
+
+
+def by_position(knob):
+    match knob:
+        case Knob(found):
+            return found
+
+
+GETTER, CALLER, TEMPLATES = operator.attrgetter("level.real"), operator.methodcaller("plus", 2), ["{0.level}"]
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (Printed, lambda knob: f"{knob}"),
+        (Added, lambda knob: 1 + knob),
+        (Knob, lambda knob: GETTER(knob)),
+        (Knob, lambda knob: CALLER(knob)),
+        (Knob, lambda knob: operator.attrgetter("level.real")(knob)),
+        (Knob, lambda knob: TEMPLATES[0].format(knob)),
+        (Knob, lambda knob: "{k.level:3}".format_map({"k": knob})),
+        (Knob, lambda knob: knob.bound()),
+        (Knob, lambda knob: knob.dispatched(1)),
+        (Knob, lambda knob: knob.described),
+        (Knob, by_keyword),
+        (Knob, by_position),
+    ],
+)
+def test_an_attribute_that_is_read_out_of_sight(make, read):
+    knob = make()
+    cached = cache(dataset := Custom(lambda self, i: read(knob), range(2)))
+    pipeline, knob.unread = cached._for_epoch(), 1
+    assert cached._for_epoch() is pipeline
+    knob.level = 5
+    assert epoch(cached) == plain(dataset)
+
+
+@dataclasses.dataclass
+class Settings:
+    size: int = 1
+    rate: int = 1
+
+
+@pytest.mark.parametrize("make", [Settings, Namespace, SimpleNamespace])
+def test_settings_are_watched_whole_only_if_they_are_printed(make):
+    settings = make(size=1, rate=make(size=1, rate=1))
+    printing = Custom(lambda self, i: f"{settings}", range(2))
+    cached, other = cache(printing), cache(Custom(lambda self, i: f"{settings.size}", range(2)))
+    pipeline, settings.rate.rate = other._for_epoch(), 2
+    assert epoch(cached) == plain(printing)
+    assert other._for_epoch() is pipeline
+
+
+class Lazy(Custom):
+    labels = None
+
+    def __init__(self, getitem):
+        super().__init__(getitem, range(100))
+        self.names = []
+
+    def array(self):
+        if self.labels is None:
+            self.labels = np.arange(100)
+        return self.labels
+
+    def extended(self):
+        if not self.names:
+            self.names.extend(range(100))
+        return self.names
+
+    @functools.cached_property
+    def table(self):
+        return {n: n for n in range(100)}
+
+
+@pytest.mark.parametrize("checked_between", [False, True])
+@pytest.mark.parametrize("get", [Lazy.array, Lazy.extended, lambda self: self.table])
+def test_an_edit_to_what_is_loaded_on_first_use(get, checked_between):
+    cached = cache(dataset := Lazy(lambda self, i: int(get(self)[i])))
+    pipeline, values = cached._for_epoch(), get(dataset)
+    if checked_between:
+        assert cached._for_epoch() is pipeline
+    values[37] = -1
+    assert epoch(cached) == plain(dataset)
+
+
+def test_what_would_be_loaded_on_first_use_is_assigned_in_a_copy():
+    cached = copy.deepcopy(cache(Lazy(lambda self, i: int(self.array()[i]))))
+    cached._wrapped.labels = np.arange(100) % 99
+    assert epoch(cached) == repr([*range(99), 0])
+
+
+def test_what_reading_keeps_changing_costs_no_rebuild():
+    def getitem(self, index):
+        if self.labels is None:
+            self.labels, self.buffer, self.handles = {}, np.zeros(2), [sqlite3.connect(":memory:")]
+        self.last, self.buffer[0] = [index], index
+        self.names.append(index)
+        return self.labels.setdefault(index // 10, index // 10)
+
+    cached = cache(dataset := Lazy(getitem))
+    pipeline = cached._for_epoch()
+    for index in (3, 55, 80):
+        dataset[index]
+        assert cached._for_epoch() is pipeline
+    dataset.handles[0].close()
+
+
+@dataclasses.dataclass
+class Row:
+    key: int
+    label: int = dataclasses.field(compare=False, default=0)
+
+
+@pytest.mark.parametrize(
+    ("held", "edit"),
+    [
+        ("{'a': 0, 'b': 0}", "x[0] = {'b': 0, 'a': 0}"),
+        ("{'a': 0, 'b': 0}", "x[0]['a'] = x[0].pop('a')"),
+        ("OrderedDict(a=0, b=0)", "x[0].move_to_end('a')"),
+        ("defaultdict(int, a=0, b=0)", "x[0]['a'] = x[0].pop('a')"),
+        ("list(range(300))", "x[0][299] = 299.0"),
+        ("[{'a': 1} for _ in range(300)]", "x[0][7]['a'] = True"),
+        ("[[1], [], [1]]", "x[0][1].append(x[0][0].pop())"),
+        ("[(0.0,)]", "x[0][0] = (-0.0,)"),
+        ("{1}", "x[0].clear(); x[0].add(1.0)"),
+        ("[Row(n) for n in range(300)]", "x[0][7] = Row(7, 1)"),
+    ],
+)
+def test_a_change_to_something_equal(held, edit):
+    names = {"Row": Row, "OrderedDict": OrderedDict, "defaultdict": defaultdict}
+    cached = cache(dataset := Custom(lambda self, i: repr(self.items[0]), [eval(held, names)]))
+    exec(edit, {"x": dataset.items, **names})
+    assert epoch(cached) == plain(dataset)
+
+
+def test_a_true_copy_costs_no_rebuild():
+    dataset = Custom(
+        lambda self, i: self.items[i]["row"].label, [{"row": Row(n), "x": n / 2} for n in range(300)]
+    )
+    cached = cache(dataset)
+    pipeline, dataset.items = cached._for_epoch(), copy.deepcopy(dataset.items)
+    assert cached._for_epoch() is pipeline
+    dataset.items[7]["row"].label = 1
+    assert epoch(cached) == plain(dataset)
+
+
+@pytest.mark.parametrize("through_cursor", [False, True])
+def test_an_uncommitted_update_and_its_rollback(through_cursor):
+    connection = sqlite3.connect(":memory:")
+    connection.executescript("create table t(y); insert into t values (1)")
+    source = connection.cursor() if through_cursor else connection
+    cached = cache(Custom(lambda self, i: source.execute("select y from t").fetchone()[0], range(1)))
+    connection.execute("update t set y = 2")
+    assert epoch(cached) == "[2]"
+    connection.rollback()
+    assert epoch(cached) == "[1]"
+    connection.close()
+    assert epoch(cached) == "[1]"
