@@ -10,8 +10,10 @@ from pathlib import Path
 
 from ..errors import CacheError, CacheWarning, Damaged
 from ..runtime.hashing import hash_of
+from ..runtime.log import ignoring_errors
 from ..runtime.progress import say
 from ..storage.backends.lmdb_backend import require_lmdb
+from ..storage.disk import DiskStore
 from ..storage.files import UNFINISHED
 from ..storage.local import LocalRoot
 from ..storage.locations import resolve_root
@@ -53,6 +55,9 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
     # Network clients draw the pauses between retries.
     with tracker.watching(), planner.watching(tracker), planner.monitor.fork_globals():
         built = search.find() or _build_once(planner, options, fingerprint, tracker, search)
+    if isinstance(built.store, DiskStore):
+        with ignoring_errors("noting what reads have left in memos"):  # The cache only fits less often.
+            fingerprint.remember_memos(built.store.manifest.recipe["parts"])
     if missing := getattr(built.store.schemas, "substitutes", None):
         message = f"Some samples hold a {missing[0]}, which is not imported, so they get a substitute for it."
         warnings.warn(f"{message} Import it before wrapping the dataset.", CacheWarning, stacklevel=5)

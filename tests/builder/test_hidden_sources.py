@@ -184,9 +184,9 @@ def test_the_check_goes_round_and_is_compact(monkeypatch):
 def test_data_that_has_moved(wrap, blind, tmp_path, move, kind):
     def dataset(folder):
         if kind == "list":
-            return Custom(
-                lambda self, i: Path(self.items[i]).read_text(), [f"{folder}/{n}.txt" for n in range(9)]
-            )
+            listed = Custom(lambda self, i: Path(self.paths[i]).read_text(), range(9))
+            listed.paths = [f"{folder}/{n}.txt" for n in range(9)]
+            return listed
         return ImageFolder(folder) if kind == "folder" else Files(folder, 9)
 
     write_image_folder(write_files(tmp_path / "old", 9).folder, 6)

@@ -48,6 +48,7 @@ class ObjectHasher:
         """`large` remembers the hashes of large arrays, between hashers. Paths are hashed after `move`."""
         self.parts: dict[str, str] = {}
         self.roots: list[str] = []
+        self.values: dict[str, Any] = {}
         #: The strings that look like the names of environment variables.
         self.capitals: set[str] = set()
         self.nodes: dict[str, Node] = {}
@@ -70,8 +71,12 @@ class ObjectHasher:
         self.roots.append(label)
         self._add(label, value)
 
+    def whole(self, value: Any) -> str:
+        """Return one hash for all that an object leads to."""
+        return self._hash(value, None)
+
     def _add(self, label: str, value: Any) -> None:
-        self.parts[label] = ""  # Parents come first.
+        self.parts[label], self.values[label] = "", value  # Parents come first.
         self.parts[label] = self._hash(value, label)
 
     def _hash(self, value: Any, label: str | None) -> str:

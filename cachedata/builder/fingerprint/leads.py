@@ -46,13 +46,13 @@ _SUFFIX = re.compile(r"\.[A-Za-z]\w{0,11}$")
 class Leads:
     """The strings, arrays and objects of C libraries that some objects lead to."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], passed_over: Iterable[Any] = ()) -> None:
         self._strings: set[str] = set()
         self._addresses: list[int] = []
         self._has_handles = False
         self.has_file_objects = False
         self._opened: set[str] = set()
-        seen: dict[int, Any] = {}
+        seen = {id(value): value for value in passed_over}
         queue = deque(roots)
         while queue and len(seen) < _MOST_OBJECTS:
             value = queue.popleft()
@@ -93,7 +93,7 @@ class Leads:
             self._opened.add(str(value.name))
         if str(cls.__module__).startswith("pandas") and cls.__name__ in ("DataFrame", "Series"):
             return value.iloc[:: _stride(len(value))].to_numpy().ravel().tolist()
-        self._has_handles = self._has_handles or _may_hold_files(cls)
+        self._has_handles = self._has_handles or may_hold_files(cls)
         if (issubclass(cls, type) or cls is FunctionType) and is_library(value.__module__):
             return ()
         found = neighbours(value, forward=False)
@@ -201,7 +201,7 @@ def is_data(path: str) -> bool:
     )
 
 
-def _may_hold_files(cls: type) -> bool:
+def may_hold_files(cls: type) -> bool:
     """Return whether a class, or a base of it, is written in C by a library that we know nothing of."""
     if issubclass(cls, type) or "function" in cls.__name__:  # As Cython has its own.
         return False

@@ -45,11 +45,11 @@ class Reads:
 
     def __init__(self, hasher: ObjectHasher, root: str | None) -> None:
         self._hasher = hasher
-        self._functions = set(hasher.unlabelled_functions)
+        self.functions = set(hasher.unlabelled_functions)
         while True:  # More that is read leads to more code, which may read more.
-            known = len(self._functions)
-            self._names = {name for function in self._functions for name in readable_names(function.__code__)}
-            self._uses = _merged(uses_in(function.__code__) for function in self._functions)
+            known = len(self.functions)
+            self._names = {name for function in self.functions for name in readable_names(function.__code__)}
+            self._uses = _merged(uses_in(function.__code__) for function in self.functions)
             self._visited: set[tuple[str, str, _Use]] = set()
             self._queue: list[tuple[str, str, _Use]] = [
                 (label, "", "indexed" if label == root else "any") for label in hasher.roots
@@ -58,22 +58,28 @@ class Reads:
                 if (visit := self._queue.pop()) not in self._visited:
                     self._visited.add(visit)
                     self._visit(*visit)
-            if len(self._functions) == known:
+            if len(self.functions) == known:
                 break
-        self._labels = {label for label, _, _ in self._visited}
+        self.labels = {label for label, _, _ in self._visited}
+        #: Whether the code may read anything, whatever `labels` has.
+        self.is_reflective = not self._names.isdisjoint(_REFLECTION)
+
+    def names_of(self, label: str) -> set[str]:
+        """Return the names by which the code takes a part. "" means that it may get it without one."""
+        return {name if use == "named" else "" for each, name, use in self._visited if each == label}
 
     def parts(self, spelled_out: bool = False) -> dict[str, str]:
         """Return the parts that are read. Of a holder that is read in part, only those names count.
 
         With `spelled_out`, that goes for every holder, so that it matches one that had more.
         """
-        if not self._names.isdisjoint(_REFLECTION):
+        if self.is_reflective:
             return self._hasher.parts | self._environment()
         parts = {}
         for label, part in self._hasher.parts.items():
-            if label in self._labels:
+            if label in self.labels:
                 node = self._hasher.nodes.get(label)
-                read = [name for name, child in node.children if child in self._labels] if node else []
+                read = [name for name, child in node.children if child in self.labels] if node else []
                 if node and (spelled_out or len(read) < len(node.children)):
                     parts[label + READ_NAMES] = hash_of([node.head, sorted(read)])
                 else:
@@ -82,7 +88,7 @@ class Reads:
 
     def _environment(self) -> dict[str, str]:
         """Return a part for each environment variable that the code may read."""
-        codes = [f.__code__ for f in self._functions if not _ENVIRONMENT.isdisjoint(code_names(f.__code__))]
+        codes = [f.__code__ for f in self.functions if not _ENVIRONMENT.isdisjoint(code_names(f.__code__))]
         names = {text for code in codes for text in strings_in(code) if text.isidentifier()}
         names |= self._hasher.capitals if codes else set()
         return {f"the environment variable {name}": hash_of(os.environ.get(name)) for name in sorted(names)}
@@ -98,7 +104,7 @@ class Reads:
         if cls is FunctionType and not is_library(value.__globals__.get("__name__")):
             # Those that a dataclass gets read its own fields, and run only if it is handed on.
             if not value.__code__.co_qualname.startswith("__create_fn__") or value.__name__ == "__init__":
-                self._functions.add(value)
+                self.functions.add(value)
             for child, below in node.children:
                 variable = child.startswith(" > ") and child[3:].rpartition(".")[2]
                 self._queue.append((below, variable or "", "named" if variable else "any"))
@@ -140,7 +146,7 @@ class Reads:
             if name in self._names or name in _ENTRIES
             for function in _functions_in(member)
         ]
-        self._functions.update(methods)
+        self.functions.update(methods)
         for code in (method.__code__ for method in methods):
             if not code.co_argcount or ANY_NAME in _taken(uses_in(code), code.co_varnames[0]):
                 return None

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torchvision.datasets import DatasetFolder
 
 from ...errors import CacheError
@@ -18,10 +20,15 @@ from ...tracing.transformed_dataset import TransformedDataset, without_added_tra
 from ...transforms.registry import is_trusted
 from ...transforms.steps import steps_of
 from .hasher import ObjectHasher
+from .path_uses import only_joins_and_opens, only_opens
 from .reads import READ_NAMES, Reads
 
 _FOLDER_PATH = "the folder's path"
 _FOLDER_OWN = ("root", "samples", "imgs", "extensions", "transform", "target_transform", "transforms")
+#: What ends the label of the part that has a memo as it was before the first read.
+_AT_FIRST = "'s first state"
+#: By a memo's label: a cache's parts, and what reads for that cache have left in the memo in this process.
+_left_by_reads: dict[str, set[tuple[str, str]]] = {}
 
 
 class _Group(NamedTuple):
@@ -51,14 +58,18 @@ class Fingerprint:
         self._groups = self._walk()
         #: For each hasher, the parts that a sample may depend on.
         self._read: dict[ObjectHasher, dict[str, str]] = {}
+        self._reads: dict[ObjectHasher, Reads] = {}
+        #: The contents of what earlier wrappings took for memos.
+        self._contents = self._contents_of(self._groups, _left_by_reads)
         #: All that a cache may have recorded. Those of earlier releases have what is not read, too.
         self._parts: dict[str, str] = {}
         for site, position, hasher in self._groups:
             is_whole = site is not None and position is None  # The dataset may use any of it.
             reads = Reads(hasher, "dataset" if site is None else None if is_whole else hasher.roots[0])
-            self._read[hasher] = reads.parts()
+            self._reads[hasher], self._read[hasher] = reads, reads.parts()
             self._parts |= hasher.parts | reads.parts(spelled_out=True)
         self._scratch: set[str] = set()
+        self._memos: set[str] = set()
 
     @property
     def is_folder(self) -> bool:
@@ -78,16 +89,45 @@ class Fingerprint:
 
     def differences(self, parts: dict[str, str]) -> list[str]:
         """Return the labels of a cache's parts that have another hash now."""
-        return [label for label, part in parts.items() if self._parts.get(label) != part]
+        labels = [
+            name for name, part in parts.items() if self._parts.get(name.removesuffix(_AT_FIRST)) != part
+        ]
+        return [label for label in labels if not self._is_left_by_reads(label, parts)]
+
+    def _is_left_by_reads(self, label: str, parts: dict[str, str]) -> bool:
+        memo = label.removesuffix(_AT_FIRST)
+        is_known = memo != label and memo in self._contents
+        return is_known and (hash_of(parts), self._contents[memo]) in _left_by_reads[memo]
+
+    def remember_memos(self, parts: dict[str, str]) -> None:
+        """Note what reading has put in the memos of a cache's parts, so that the cache still fits them."""
+        if memos := {label.removesuffix(_AT_FIRST) for label in parts if label.endswith(_AT_FIRST)}:
+            for label, content in self._contents_of(self._walk(), memos).items():
+                _left_by_reads.setdefault(label, set()).add((hash_of(parts), content))
+
+    def _contents_of(self, groups: list[_Group], labels: Iterable[str]) -> dict[str, str]:
+        return {
+            label: ObjectHasher({}).whole(hasher.values[label])
+            for *_, hasher in groups
+            for label in hasher.values.keys() & labels
+        }
 
     def fits_after(self, move: Move, parts: dict[str, str]) -> bool:
-        """Return whether a cache's parts differ only in that the dataset's files have moved."""
+        """Return whether a cache's parts differ only in that the dataset's files have moved.
+
+        The code must do nothing with their paths but join and open them.
+        """
+        if self.is_folder and not only_opens(without_added_transform(self._sites.dataset).loader):
+            return False
         labels = set(self.differences(parts)) - {_FOLDER_PATH}
         if not labels:
             return True
         groups = self._walk(Move(move.new, move.old))
         before = _joined(group.hasher.parts for group in groups)
-        return all(before.get(label) == parts[label] for label in labels)
+        return all(before.get(label) == parts[label] for label in labels) and all(
+            only_joins_and_opens(hasher, reads, labels & hasher.parts.keys(), move)
+            for hasher, reads in self._reads.items()
+        )
 
     def current(self, labels: list[str]) -> dict[str, str]:
         return {label: self._parts[label] for label in labels if label in self._parts}
@@ -96,7 +136,8 @@ class Fingerprint:
         """Leave out what reads have changed so far: that is a counter, a memo or a handle, not a setting.
 
         What held data stays in as it was: one edit in position, or one look into a defaultdict, must not hide
-        all other changes to it. So does what has only gained another name.
+        all other changes to it. So does what has only gained another name. A memo must start as it did here,
+        since what is put there beforehand is data.
         """
         for before, after in zip(self._groups, self._walk(), strict=False):
             old, new = before.hasher, after.hasher
@@ -105,12 +146,15 @@ class Fingerprint:
                 is_data = label in old.filled and not is_log
                 if new.parts.get(label, part) != part and not is_data and label not in new.aliases:
                     self._scratch.add(label)
+                    if not is_log and not _is_counter(old.values[label]):
+                        self._memos.add(label)
 
     def parts(self, plan: Plan, wary: bool) -> dict[str, str]:
         parts = _joined(self._read[hasher] for hasher in self._selected(plan, wary))
+        memos = {label + _AT_FIRST: parts[label] for label in sorted(self._memos) if label in parts}
         return {
             name: part for name, part in parts.items() if name.removesuffix(READ_NAMES) not in self._scratch
-        }
+        } | memos
 
     def files(self, plan: Plan, wary: bool) -> list[str]:
         """Return the files that are held open or mapped."""
@@ -207,6 +251,13 @@ class Fingerprint:
             "the list of labels": [label for _, label in folder.samples],
             "dataset": rest,
         }
+
+
+def _is_counter(value: Any) -> bool:
+    """Return whether it is a plain value or a few of them, or an array, as opposed to an empty place."""
+    if type(value) in (list, tuple):
+        return bool(value) and all(map(_is_counter, value))
+    return isinstance(value, int | float | str | bytes | np.generic | np.ndarray | torch.Tensor)
 
 
 def _joined(all_parts: Iterable[dict[str, str]]) -> dict[str, str]:

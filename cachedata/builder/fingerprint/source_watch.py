@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ from torchvision.datasets import DatasetFolder
 from torchvision.datasets.folder import default_loader, pil_loader
 
 from ...introspect.objects import users_functions
+from ...runtime.log import ignoring_errors
 from ...runtime.platform import file_use
 from ...storage.sources import ABSENT, FOLDER, Stamp, flush, stamp_of
 from ...tracing.plan import Plan, Unsplittable
@@ -20,6 +22,7 @@ from ...transforms.registry import is_trusted
 from ...transforms.steps import steps_of
 from .file_tracker import FileTracker, is_database_lock, overhearing
 from .leads import Leads, is_data, paths_in
+from .readers import Readers
 
 _PAUSE = 0.02
 _MOST_PROBED = 64
@@ -33,7 +36,7 @@ class SourceWatch(FileTracker):
     """The tracker of the process that drives a build. It hears from the system what any process reads.
 
     The system reports on the folders that the dataset's strings lead to, and on the files that are open.
-    It does not say who the reader is, so a file that another program reads there meanwhile counts too.
+    It does not say who the reader is, so a file counts unless the dataset's code cannot have read it.
     """
 
     def __init__(self, sites: Sites, absolute: bool) -> None:
@@ -60,6 +63,13 @@ class SourceWatch(FileTracker):
         #: The files that were written before they were read, and those that were written after that too.
         self._fresh: set[str] = set()
         self._logs: set[str] = set()
+        #: The files that were open when the watch began.
+        self._open: set[str] = set()
+        #: The files that the probes' files name.
+        self._indexed: list[str] = []
+        #: The files that were heard of during each of the first reads, and since the latest one began.
+        self._in_reads: list[set[str]] = []
+        self._lately: set[str] | None = None
         self._events = self._unexplained = self._explained = 0
 
     @property
@@ -84,6 +94,7 @@ class SourceWatch(FileTracker):
                 for file in file_use.open_files():
                     if file.readable and (is_data(file.path) or leads.has_file_objects):
                         inotify.add(file.path, file.fd)
+                        self._open.add(file.path)
             with overhearing(self):
                 yield
         finally:
@@ -98,7 +109,7 @@ class SourceWatch(FileTracker):
 
     def _follow(self, leads: Leads) -> None:
         """Watch the folders that `leads` has. "" stands for the working one, for its suffixes only."""
-        found = leads.folders(_FEWEST_ENTRIES + _ENTRIES_EACH * len(self._sites.dataset))
+        found = self._folders_of(leads)
         known = set(self._folders)
         for folder in (
             *(map(os.path.abspath, found) if self._absolute else found),
@@ -113,6 +124,9 @@ class SourceWatch(FileTracker):
             thread = threading.Thread(target=self._drain_until_done, name="cachedata-sources", daemon=True)
             thread.start()
             self._thread = thread.ident
+
+    def _folders_of(self, leads: Leads) -> Iterator[str]:
+        return leads.folders(_FEWEST_ENTRIES + _ENTRIES_EACH * len(self._sites.dataset))
 
     def _drain_until_done(self) -> None:
         while not self._done.wait(_PAUSE):
@@ -131,6 +145,8 @@ class SourceWatch(FileTracker):
                         self._logs.add(path)
                 elif kind & file_use.READ:
                     self._events += 1
+                    if self._lately is not None:
+                        self._lately.add(path)
                     if path not in self._heard:
                         self._heard[path] = stamp_of(path)
 
@@ -138,6 +154,7 @@ class SourceWatch(FileTracker):
         self._before = None
         if self._inotify:
             self._drain()
+            self._lately = set() if len(self._in_reads) < _MOST_PROBED else None
             counts = file_use.size_of_asking(), *file_use.bytes_transferred()
             self._before = self._events + self.opens, *counts
         self._steps_ran = False
@@ -154,6 +171,11 @@ class SourceWatch(FileTracker):
                 self._unexplained += 1
             else:
                 self._explained += 1
+        if self._lately is not None:
+            self._drain()
+            with self._lock:
+                self._in_reads.append(self._lately)
+                self._lately = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "owner" and value is not None:  # It may be a live step, whose files do not matter.
@@ -173,6 +195,7 @@ class SourceWatch(FileTracker):
         flush(self.mapped)
         if named := paths_in(islice(self.paths, _MOST_PROBED)):
             self._follow(Leads(named))
+            self._indexed += named
         known = set(self._stamps)
         held = self._sources({path: self._settled_stamp(path) for path in (*opened, *self.mapped)})
         self.add(held | self.take())
@@ -205,7 +228,49 @@ class SourceWatch(FileTracker):
         for folder in unwatched:  # Any of its files may have been read.
             with suppress(OSError), os.scandir(folder or ".") as entries:
                 heard = {entry.path: stamp_of(entry.path) for entry in entries} | heard
-        return self._sources(heard)
+        return self._without_foreign(self._sources(heard))
+
+    def _without_foreign(self, found: dict[str, Stamp]) -> dict[str, Stamp]:
+        """Leave out the files that only another program can have read, such as a log that it shows."""
+        if not found or self._readers is None:
+            return found
+        held = self._open | {file.path for file in file_use.open_files() if file.readable}
+        known = set(map(os.path.abspath, self.paths)) - set(map(os.path.abspath, self.hidden))
+        unseen = [set(map(os.path.abspath, paths)) - known for paths in self._in_reads]
+        if self._readers.are_python and not _is_usual(map(bool, unseen)):
+            return {path: stamp for path, stamp in found.items() if os.path.realpath(path) in held}
+        if not self._in_reads or not (unread := self._unread_folders):
+            return found
+        return {
+            path: stamp
+            for path, stamp in found.items()
+            if os.path.realpath(os.path.dirname(path)) not in unread or os.path.realpath(path) in held
+        }
+
+    @cached_property
+    def _readers(self) -> Readers | None:
+        with ignoring_errors("finding out what a dataset's code reads"):
+            return Readers(self._sites)
+        return None
+
+    @cached_property
+    def _unread_folders(self) -> set[str]:
+        """The folders that only unread settings lead to, and where the probes have found nothing."""
+        assert self._readers
+        leads = self._readers.leads()
+        read = {
+            *self._folders_of(leads),
+            *self._folders_of(Leads(self._indexed)),
+            *["."] * bool(leads.suffixes),
+        }
+        used = set(map(os.path.realpath, (*read - {"."}, *leads.named(), *islice(self.paths, _MOST_PROBED))))
+        heard = [set(map(os.path.realpath, paths)) for paths in self._in_reads]
+        unread: set[str] = set()
+        for tree in filter(os.path.isdir, self.named):
+            inside = os.path.join(os.path.realpath(tree), "")
+            is_used = _has_any(used, inside) or _is_usual(_has_any(paths, inside) for paths in heard)
+            (read if is_used else unread).update(self._folders_of(Leads([tree])))
+        return set(map(os.path.realpath, unread)) - set(map(os.path.realpath, read))
 
     def take_last(self) -> dict[str, Stamp]:
         """Like `take`, at the end of a build: a file that is only mapped is heard of when it is closed."""
@@ -231,6 +296,16 @@ class SourceWatch(FileTracker):
             elif os.path.dirname(path) != "." or "." in self._folders or path.endswith(self._suffixes):
                 found[path] = stamp
         return {p: stamp for p, stamp in found.items() if is_data(p) and os.path.abspath(p) not in others}
+
+
+def _has_any(paths: Iterable[str], folder: str) -> bool:
+    return any(os.path.join(path, "").startswith(folder) for path in paths)
+
+
+def _is_usual(in_each_read: Iterable[bool]) -> bool:
+    """Return whether something happened in so many reads that it is no coincidence."""
+    happened = list(in_each_read)
+    return sum(happened) > max(len(happened) // 3, 1)
 
 
 def _is_plain_folder(sites: Sites) -> bool:
