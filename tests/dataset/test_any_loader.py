@@ -293,13 +293,13 @@ def ample_time(monkeypatch):
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_change_that_only_recomputing_shows(on_disk, ample_time, tmp_path):
     base = sqlite3.connect(":memory:")
-    base.execute("create table settings as select 1 as scale")
-    dataset = Custom(lambda self, i: (i + 1) * base.execute("select * from settings").fetchone()[0], range(4))
+    base.execute("pragma user_version = 1")  # No count of edits shows this.
+    dataset = Custom(lambda self, i: (i + 1) * base.execute("pragma user_version").fetchone()[0], range(4))
     batches = data.DataLoader(cache(dataset, path=tmp_path if on_disk else None), 4)
     assert values(batches) == [1, 2, 3, 4]
-    base.execute("update settings set scale = 2")
+    base.execute("pragma user_version = 2")
     assert values(batches) == [2, 4, 6, 8]
-    base.execute("update settings set scale = 3")
+    base.execute("pragma user_version = 3")
     with pytest.warns(CacheWarning, match="nothing shows why"):
         assert values(batches) == [3, 6, 9, 12]
     base.close()
