@@ -98,13 +98,15 @@ def _unfused(op: dis.Instruction) -> list[dis.Instruction]:
 @lru_cache(maxsize=4096)
 def code_names(code: CodeType) -> frozenset[str]:
     """Return the globals and attributes that the code names. Like all below, this includes nested code."""
-    return frozenset(name for part in _nested(code) for name in part.co_names)
+    return frozenset(name for part in nested_code(code) for name in part.co_names)
 
 
 @lru_cache(maxsize=4096)
 def operands(code: CodeType, opname: str) -> frozenset[str]:
     """Return the names that the code gives to LOAD_ATTR, STORE_ATTR, LOAD_GLOBAL or STORE_GLOBAL."""
-    return frozenset(op.value for part in _nested(code) for op in _operations(part) if op.name == opname)
+    return frozenset(
+        op.value for part in nested_code(code) for op in read_operations(part) if op.name == opname
+    )
 
 
 def sets_globals(code: CodeType) -> bool:
@@ -127,14 +129,14 @@ def tests_for_none(code: CodeType) -> bool:
 @lru_cache(maxsize=4096)
 def readable_names(code: CodeType) -> frozenset[str]:
     """Return the attributes that the code may read, with ANY_NAME among them if it computes a name."""
-    strings = {constant for part in _nested(code) for constant in part.co_consts if type(constant) is str}
+    strings = {constant for part in nested_code(code) for constant in part.co_consts if type(constant) is str}
     names = code_names(code) | (strings - {ANY_NAME})
-    return names | {ANY_NAME} if any(map(_computes_name, _nested(code))) else names
+    return names | {ANY_NAME} if any(map(_computes_name, nested_code(code))) else names
 
 
 def strings_in(code: CodeType) -> Iterator[str]:
     """Yield the strings that the code loads, alone or in a tuple or a set."""
-    for op in (op for part in _nested(code) for op in _operations(part) if op.name == "LOAD_CONST"):
+    for op in (op for part in nested_code(code) for op in read_operations(part) if op.name == "LOAD_CONST"):
         items = op.value if type(op.value) in (tuple, frozenset) else [op.value]
         yield from (item for item in items if type(item) is str)
 
@@ -143,8 +145,8 @@ def strings_in(code: CodeType) -> Iterator[str]:
 def uses_in(code: CodeType) -> Uses:
     """Return what the code does with each variable, attribute and constant key that it loads."""
     uses: Uses = {}
-    for part in _nested(code):
-        ops = _operations(part)
+    for part in nested_code(code):
+        ops = read_operations(part)
         for index, op in enumerate(ops):
             if op.name in _LOADS:
                 uses.setdefault(op.value, set()).update(_use(ops, index))
@@ -157,7 +159,7 @@ def uses_in(code: CodeType) -> Uses:
     return uses
 
 
-def _use(ops: list["_Operation"], index: int) -> list[str]:
+def _use(ops: list["Operation"], index: int) -> list[str]:
     """Return what is done with the value that `ops[index]` leaves, as `Uses` spells it."""
     first, second, third = (*ops[index + 1 : index + 4], ops[-1], ops[-1], ops[-1])[:3]
     if first.name == "LOAD_ATTR" and first.value == "get":
@@ -196,7 +198,7 @@ def _use(ops: list["_Operation"], index: int) -> list[str]:
     return [ANY_NAME]
 
 
-def _is_indexed(ops: list["_Operation"], index: int) -> bool:
+def _is_indexed(ops: list["Operation"], index: int) -> bool:
     """Return whether the value that `ops[index]` leaves is subscripted with a simple expression."""
     above = 0
     for op in islice(ops, index + 1, None):
@@ -209,11 +211,11 @@ def _is_indexed(ops: list["_Operation"], index: int) -> bool:
     return False
 
 
-def _is_string(op: "_Operation") -> bool:
+def _is_string(op: "Operation") -> bool:
     return op.name == "LOAD_CONST" and type(op.value) is str
 
 
-def _is_subscript(op: "_Operation") -> bool:
+def _is_subscript(op: "Operation") -> bool:
     return op.name == "BINARY_SUBSCR"
 
 
@@ -222,7 +224,7 @@ def _computes_name(code: CodeType) -> bool:
         return True
     if "getattr" not in code.co_names or code.co_name == "__getattr__":
         return False
-    ops = _operations(code)
+    ops = read_operations(code)
     for index in (index for index, op in enumerate(ops) if op.value == "getattr"):
         # Only `getattr(a.b, "name")` and `getattr(a.b, "name", constant)` are known not to.
         rest = dropwhile(lambda op: op.name == "LOAD_ATTR", ops[index + 2 :])
@@ -234,7 +236,7 @@ def _computes_name(code: CodeType) -> bool:
 
 def passes_a_value(frame: FrameType) -> bool:
     """Return whether the frame is in a call that has arguments, of which the last is not known to be None."""
-    ops = _operations(frame.f_code)
+    ops = read_operations(frame.f_code)
     *before, call = ops[: bisect_right(ops, frame.f_lasti, key=lambda op: op.offset)]
     if "CALL" not in call.name or not call.value:
         return False
@@ -249,35 +251,35 @@ def passes_a_value(frame: FrameType) -> bool:
     return value is not None
 
 
-class _Operation(NamedTuple):
+class Operation(NamedTuple):
     name: str
     value: Any
     offset: int
 
 
 @lru_cache(maxsize=4096)
-def _operations(code: CodeType) -> list[_Operation]:
+def read_operations(code: CodeType) -> list[Operation]:
     """Return the code's own instructions, spelled alike in every version of Python."""
-    found: list[_Operation] = []
+    found: list[Operation] = []
     for op in dis.get_instructions(code):
         if op.opname == "CALL_KW":
             found.pop()  # The keywords' names.
         if parts := re.findall("(?:LOAD|STORE)_FAST", op.opname):  # Since 3.13, it may handle two variables.
             values = op.argval if len(parts) > 1 else [op.argval]
-            found += [_Operation(name, value, op.offset) for name, value in zip(parts, values, strict=True)]
+            found += [Operation(name, value, op.offset) for name, value in zip(parts, values, strict=True)]
         elif op.opname == "BINARY_OP" and op.argrepr == "[]":  # Since 3.14.
-            found.append(_Operation("BINARY_SUBSCR", None, op.offset))
+            found.append(Operation("BINARY_SUBSCR", None, op.offset))
         elif op.opname not in _SKIPPED:
-            found.append(_Operation(_ALIASES.get(op.opname, op.opname), op.argval, op.offset))
+            found.append(Operation(_ALIASES.get(op.opname, op.opname), op.argval, op.offset))
     return found
 
 
-def _pairs(code: CodeType) -> Iterator[tuple[_Operation, _Operation]]:
-    return (pair for part in _nested(code) for pair in pairwise(_operations(part)))
+def _pairs(code: CodeType) -> Iterator[tuple[Operation, Operation]]:
+    return (pair for part in nested_code(code) for pair in pairwise(read_operations(part)))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)

@@ -10,7 +10,7 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .bytecode import ANY_NAME, _nested, _Operation, _operations, strings_in, uses_in
+from .bytecode import ANY_NAME, Operation, nested_code, read_operations, strings_in, uses_in
 
 _NAMED = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 #: Since Python 3.14, a subscript is this BINARY_OP.
@@ -34,7 +34,7 @@ KeyPath = tuple[Key, ...]
 def key_paths(code: CodeType) -> dict[str, set[KeyPath]]:
     """Return, for each attribute, global and enclosing variable, the paths that the code takes from it."""
     found: dict[str, set[KeyPath]] = defaultdict(set)
-    for ops in map(_operations, _nested(code)):
+    for ops in map(read_operations, nested_code(code)):
         for index, op in enumerate(ops):
             if op.name in _NAMED and op.value == "getenv":
                 keys = _lookup(ops, index + 1)
@@ -49,7 +49,7 @@ def key_paths(code: CodeType) -> dict[str, set[KeyPath]]:
 def overwritten_fields(code: CodeType) -> set[tuple[str, Any]]:
     """Return the attribute and the key of each assignment such as `self.rows[index]["image"] = image`."""
     shape = ["LOAD_ATTR", "LOAD_FAST", "BINARY_SUBSCR", "LOAD_CONST", "STORE_SUBSCR"]
-    ops = _operations(code)
+    ops = read_operations(code)
     runs = (ops[max(end - 4, 0) : end + 1] for end, op in enumerate(ops) if op.name == "STORE_SUBSCR")
     return {(run[0].value, run[3].value) for run in runs if [op.name for op in run] == shape}
 
@@ -64,7 +64,7 @@ def fields_in(texts: Iterable[str]) -> set[str]:
 def indirect_names(code: CodeType) -> frozenset[str]:
     """Return the attributes that the code reads through templates, class patterns and `attrgetter`."""
     names = fields_in(strings_in(code))
-    for ops in map(_operations, _nested(code)):
+    for ops in map(read_operations, nested_code(code)):
         for index, op in enumerate(ops):
             if op.name == "MATCH_CLASS":
                 names.update(ops[index - 1].value, ["__match_args__"] if op.value else [])
@@ -78,7 +78,7 @@ def indirect_names(code: CodeType) -> frozenset[str]:
 def used_whole(code: CodeType) -> frozenset[str]:
     """Return the variables and attributes that the code turns into text, hashes or compares."""
     names = set()
-    for ops in map(_operations, _nested(code)):
+    for ops in map(read_operations, nested_code(code)):
         for index, op in enumerate(ops[:-1]):
             if op.name in (*_NAMED, "LOAD_FAST") and _is_used_whole(ops, index):
                 names.add(op.value)
@@ -86,7 +86,7 @@ def used_whole(code: CodeType) -> frozenset[str]:
     return frozenset(names | {name for name, uses in uses_in(code).items() if uses & aliases})
 
 
-def _is_used_whole(ops: list[_Operation], index: int) -> bool:
+def _is_used_whole(ops: list[Operation], index: int) -> bool:
     after = ops[index + 1]
     if after.name.startswith(("FORMAT_", "CONVERT_VALUE", "COMPARE_OP")):
         return True
@@ -100,7 +100,7 @@ def _is_used_whole(ops: list[_Operation], index: int) -> bool:
     return next(op for op in ops[index + 2 :] if op.name != "LOAD_ATTR").name == "COMPARE_OP"
 
 
-def _with_aliases(ops: list[_Operation], index: int) -> list[KeyPath]:
+def _with_aliases(ops: list[Operation], index: int) -> list[KeyPath]:
     """Return the path from here or, if its end is put in a local variable, that with each of those paths."""
     path, index = _path(ops, index)
     if ops[index].name != "STORE_FAST":
@@ -109,7 +109,7 @@ def _with_aliases(ops: list[_Operation], index: int) -> list[KeyPath]:
     return [path + _path(ops, use + 1)[0] for use in uses] or [path]
 
 
-def _path(ops: list[_Operation], index: int) -> tuple[KeyPath, int]:
+def _path(ops: list[Operation], index: int) -> tuple[KeyPath, int]:
     """Return the keys that the instructions from `index` take, and the index after them."""
     keys: list[Key] = []
     while index + 1 < len(ops):
@@ -128,7 +128,7 @@ def _path(ops: list[_Operation], index: int) -> tuple[KeyPath, int]:
     return tuple(keys), index
 
 
-def _lookup(ops: list[_Operation], index: int) -> tuple[Key, int] | None:
+def _lookup(ops: list[Operation], index: int) -> tuple[Key, int] | None:
     """Return the key of a call with a constant and perhaps a constant default, and the index after it."""
     shape = [op.value if op.name == "CALL" else op.name for op in ops[index : index + 3]]
     for count in (1, 2):

@@ -9,6 +9,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -120,8 +121,8 @@ def flush(paths: Iterable[str]) -> None:
 
 def unlocked(paths: Iterable[str]) -> Iterator[str]:
     """Yield the files that can be opened without costing a database its locks."""
-    locked = locked_inodes()
-    return (path for path in paths if not _is_among(path, locked))
+    locked = cache(locked_inodes)  # The system takes milliseconds to answer, and mostly there are no paths.
+    return (path for path in paths if not _is_among(path, locked()))
 
 
 def _is_among(path: str, inodes: Collection[int]) -> bool:

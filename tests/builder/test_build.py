@@ -139,6 +139,7 @@ def test_workers_map_the_very_same_memory(context):
     assert ("s", inode) in next(iter(batches))
 
 
+@pytest.mark.slow
 def test_kernels_are_cached_on_disk_and_storage_libraries_stay_unimported():
     script = """
         import sys

@@ -329,6 +329,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_it_is_the_same_in_a_script_a_module_and_a_notebook(wrap, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     result = run_python(tmp_path / "script.py", tmp_path / "root", PYTHONHASHSEED="7")

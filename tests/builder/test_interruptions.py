@@ -98,6 +98,7 @@ def test_ctrl_c(dataset, root, kind, capsys):
 
 @both_backends
 @pytest.mark.parametrize(("workers", "how"), [(0, signal.SIGKILL), (2, signal.SIGKILL), (2, signal.SIGINT)])
+@pytest.mark.slow
 def test_a_signal(dataset, root, tmp_path, kind, workers, how, capsys):
     def build():
         def action(index):
@@ -123,6 +124,7 @@ def test_a_signal(dataset, root, tmp_path, kind, workers, how, capsys):
 
 
 @both_backends
+@pytest.mark.slow
 def test_a_kill_at_any_step_of_writing(tmp_path, kind):
     """Steps are calls to fsync, which stand between all that has to happen in order."""
     items = [np.full(3, n) for n in range(16)]
@@ -260,6 +262,7 @@ def test_a_cut_that_moved_is_kept_on_resuming(root, tmp_path, capsys):
 
 @both_backends
 @pytest.mark.parametrize("first_dies", [False, True])
+@pytest.mark.slow
 def test_racing_processes_build_once(dataset, root, tmp_path, kind, first_dies):
     def racer(number):
         def action(index):

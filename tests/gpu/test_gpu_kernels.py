@@ -71,6 +71,7 @@ def fused(request):
 
 @pytest.mark.parametrize("dtype", MASK_DTYPES)
 @pytest.mark.parametrize("interpolation", [InterpolationMode.NEAREST, InterpolationMode.NEAREST_EXACT])
+@pytest.mark.slow
 def test_masks_of_every_dtype(fused, dtype, interpolation):
     steps = [v2.Resize((30, 17), interpolation), v2.Pad(2, 1), v2.RandomRotation((33, 33), fill=1)]
     wide = torch.float32 if dtype in (torch.bool, torch.float32) else torch.int64

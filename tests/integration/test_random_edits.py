@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -15,6 +16,8 @@ from torchvision import transforms as v1
 
 from cachedata import CachedDataset, CacheWarning
 from tests.support.common import assert_same, loader
+
+pytestmark = pytest.mark.slow
 
 VARIABLE = "CACHEDATA_TEST_LEVEL"
 COUNT = 70

@@ -42,6 +42,7 @@ dataset.transform = transforms.Compose([lambda x: 2 * x, shift, lambda x: -x])
 
 
 @pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.slow
 def test_a_notebooks_definitions_under_spawn(ours, monkeypatch, tmp_path):
     notebook = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", notebook)

@@ -238,6 +238,7 @@ def test_a_dropped_cache_leaves_no_descriptor_or_mapping(tmp_path, kind):
 @needs("lmdb")
 @needs("numcodecs")
 @pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_start_methods(tmp_path, context):
     dataset = Listed(pictures(4), v1.PILToTensor())
     parts = [lasting(dataset, tmp_path, kind) for kind in ("lmdb", "zarr", "zstd")]

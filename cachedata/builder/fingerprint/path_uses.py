@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset
 from torchvision.datasets import DatasetFolder
 
-from ...introspect.bytecode import _nested, _operations
+from ...introspect.bytecode import nested_code, read_operations
 from ...introspect.libraries import is_library
 from ...storage.sources import Move
 from .hasher import ObjectHasher
@@ -130,7 +130,7 @@ class _Flow:
         known = None
         while self._shapes and known != (known := (dict(self._shapes), len(self._functions))):
             for function in list(self._functions):
-                for code in _nested(function.__code__):
+                for code in nested_code(function.__code__):
                     self._run(code, vars(builtins) | function.__globals__)
 
     def call(self, function: Any, arguments: list[_Value], is_method: bool = False) -> Shape:
@@ -183,7 +183,7 @@ class _Flow:
         def pop(count: int) -> list[_Value]:
             return [stack.pop() if stack else _Value() for _ in range(count)][::-1]
 
-        operations = _operations(code)
+        operations = read_operations(code)
         offsets = [operation.offset for operation in operations]
         targets = {bisect_left(offsets, target) for name, target, _ in operations if "JUMP" in name}
         for position, (name, value, _) in enumerate(operations):
