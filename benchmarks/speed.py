@@ -6,7 +6,7 @@ import tempfile
 import workloads
 
 from cachedata.cli.bench.compare import compare
-from cachedata.cli.bench.report import as_text
+from cachedata.cli.bench.report import as_lines
 
 
 def main():
@@ -19,7 +19,7 @@ def main():
         for name in options.workloads:
             dataset = workloads.dataset(name, folder)
             result = compare(dataset, name, workloads.BATCH_SIZES[name], "cpu", rounds=options.rounds)
-            print(json.dumps(result) if options.json else as_text(result) + "\n", flush=True)
+            print(json.dumps(result) if options.json else "\n".join([*as_lines(result), ""]), flush=True)
 
 
 if __name__ == "__main__":
