@@ -1,5 +1,6 @@
 """Watches the whole pipeline run on one sample, step by step."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -71,6 +72,14 @@ class Trace:
     edited_in_place: bool = False
 
 
+class _ThreadState(threading.local):
+    """The slow detectors, while they are on. Only the thread that switched them on can switch them off."""
+
+    def __init__(self) -> None:
+        self.detectors = ExitStack()
+        self.closely = False
+
+
 class Tracer(Chain):
     def __init__(self, sites: Sites, monitor: RNGMonitor) -> None:
         super().__init__()
@@ -81,9 +90,7 @@ class Tracer(Chain):
         self._entropy = EntropyTrace()
         self._torch = TorchDraws()
         self._touched: set[int] = set()
-        #: The slow detectors, while they are on.
-        self._detectors = ExitStack()
-        self._closely = False
+        self._thread = _ThreadState()
 
     def trace(self, index: int, seed: int, entropy: bool = False) -> Trace:
         """Trace one read. Leave `entropy` off in a first run, where lazy imports ask for some."""
@@ -131,7 +138,7 @@ class Tracer(Chain):
     @contextmanager
     def _watching(self, closely: bool) -> Iterator[None]:
         """Switch the slow detectors on for the user's code. On ours they would double a probe's cost."""
-        before = self._closely
+        before = self._thread.closely
         self._switch(closely)
         try:
             yield
@@ -139,12 +146,12 @@ class Tracer(Chain):
             self._switch(before)
 
     def _switch(self, closely: bool) -> None:
-        self._detectors.close()
-        self._closely = closely
+        self._thread.detectors.close()
+        self._thread.closely = closely
         if closely:
-            self._detectors.enter_context(self._torch)
+            self._thread.detectors.enter_context(self._torch)
             if self._finds_entropy:
-                self._detectors.enter_context(self._entropy)
+                self._thread.detectors.enter_context(self._entropy)
 
     def _loads_without_proxies(self, index: int) -> bool:
         with ignoring_errors("reading a failed sample without proxies"):

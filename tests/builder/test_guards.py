@@ -105,14 +105,15 @@ def test_workers_have_their_own_position_in_a_writable_descriptor(tmp_path):
     def getitem(self, index):
         os.lseek(fd, index, os.SEEK_SET)
         time.sleep(0.001)
-        return os.read(fd, 1)[0], get_worker_info() is not None and index == UNPROBED
+        if get_worker_info() is not None:
+            (tmp_path / "worker").touch()
+        return os.read(fd, 1)[0]
 
     (tmp_path / "data").write_bytes(bytes(range(60)))
     fd = os.open(tmp_path / "data", os.O_RDWR)
     try:
-        assert list(cache(Custom(getitem, range(60)), num_workers=2)) == [
-            (n, n == UNPROBED) for n in range(60)
-        ]
+        assert list(cache(Custom(getitem, range(60)), num_workers=2)) == list(range(60))
+        assert (tmp_path / "worker").exists()
     finally:
         os.close(fd)
 
@@ -182,12 +183,14 @@ def test_workers_that_hang_are_given_up(monkeypatch):
 def test_a_connection_that_is_made_on_first_use_keeps_the_workers(tmp_path):
     def getitem(self, index):
         self.base = self.base or sqlite3.connect(tmp_path / "base")
-        value = self.base.execute("select ? + 1", [index]).fetchone()[0]
-        return value, index == UNPROBED and get_worker_info() is not None
+        if get_worker_info() is not None:
+            (tmp_path / "worker").touch()
+        return self.base.execute("select ? + 1", [index]).fetchone()[0]
 
     dataset = Custom(getitem, range(60))
     dataset.base = None
-    assert list(cache(dataset, num_workers=2)) == [(n + 1, n == UNPROBED) for n in range(60)]
+    assert list(cache(dataset, num_workers=2)) == list(range(1, 61))
+    assert (tmp_path / "worker").exists()
 
 
 def test_an_lmdb_that_is_opened_on_first_use(tmp_path):

@@ -1,6 +1,7 @@
 """Loaders on several threads, against each of them alone."""
 
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,6 +65,7 @@ def test_a_dataset_may_run_its_transform_on_a_thread(monkeypatch):
     for step in (torch.neg, noisy):
         assert len(list(loader(cache(Custom(read, torch.ones(4, 1), step)), 2, seed=0))) == 2
     assert not turns._ignored
+    assert (torch._C._len_torch_dispatch_stack(), sys.getprofile()) == (0, None), "a detector was left on"
 
 
 def test_a_step_that_waits_for_another_threads_loader_does_not_hang(monkeypatch):
