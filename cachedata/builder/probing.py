@@ -1,7 +1,8 @@
 """Chooses the samples to probe, and compares samples with what a store holds for them."""
 
 import random
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import numpy as np
@@ -89,15 +90,21 @@ def stored_record(store: Store, position: int) -> Record:
     return next(Extents(rows.schema).records(rows))
 
 
-def on_one_thread(planner: Planner, plan: Plan, index: int) -> Record | None:
-    """Return the record as a worker makes it, or None. A large sum's last bit depends on the threads."""
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Limit torch to one thread, as it is in a build's workers."""
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
-        with ignoring_errors("reading a sample on one thread"):
-            return recompute(planner, plan, index)
+        yield
     finally:
         torch.set_num_threads(threads)
+
+
+def on_one_thread(planner: Planner, plan: Plan, index: int) -> Record | None:
+    """Return the record as a worker makes it, or None. A large sum's last bit depends on the threads."""
+    with one_thread(), ignoring_errors("reading a sample on one thread"):
+        return recompute(planner, plan, index)
     return None
 
 

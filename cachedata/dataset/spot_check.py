@@ -9,11 +9,9 @@ from functools import cached_property
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
-import torch
-
 from ..builder.on_demand import release_idle
 from ..builder.options import BuildResult
-from ..builder.probing import stored_record
+from ..builder.probing import one_thread, stored_record
 from ..introspect.objects import users_functions
 from ..introspect.randomness import RNGMonitor, forgetting_new_generators
 from ..records.layout import Record
@@ -158,12 +156,8 @@ class _Reader:
 
     def on_one_thread(self, index: int) -> Record | None:
         """Return the record as a build's worker makes it. A large sum's last bit depends on the threads."""
-        threads = torch.get_num_threads()
-        try:
-            torch.set_num_threads(1)
+        with one_thread():
             return self.record(index, 0)
-        finally:
-            torch.set_num_threads(threads)
 
     def close(self) -> None:
         self._sites.release()

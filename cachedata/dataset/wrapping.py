@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 import warnings
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +24,7 @@ from ..builder.options import BuildResult, Options
 from ..builder.probing import probe_these, spread
 from ..errors import CacheError, CacheWarning
 from ..introspect.code_checks import catches, running
-from ..introspect.objects import LEAVES, MOST_OBJECTS, neighbours
+from ..introspect.objects import reachable
 from ..records.layout import Store
 from ..runtime import machine
 from ..runtime.log import ignoring_errors
@@ -364,17 +364,10 @@ def update_caches_in(root: Any, but: Any = None) -> None:
     """Bring the caches that `root` leads to up to date, for readers that cannot do so, such as workers."""
     if _thread.is_busy or len(schedules) <= (but is not None):
         return
-    seen, queue = {id(but): but}, deque([root])
-    while queue and len(seen) < MOST_OBJECTS:
-        obj = queue.popleft()
-        if issubclass(type(obj), LEAVES) or id(obj) in seen:
-            continue
-        seen[id(obj)] = obj
+    for obj in reachable(root, [but], forward=False, stop_at=(Wrapping,)):
         if issubclass(type(obj), Wrapping):
             with ignoring_errors("updating a cache inside a dataset"):  # Reading from it will say why.
                 obj._update(settings=False)
-        else:
-            queue.extend(neighbours(obj, forward=False))
 
 
 def _on_disk(planner: Planner, options: Options, root: Path | Url) -> BuildResult:

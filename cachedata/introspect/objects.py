@@ -165,10 +165,13 @@ def _function_parts(function: FunctionType) -> Iterator[Child]:
     )
 
 
-def reachable(root: Any, ignoring: Iterable[Any] = (), forward: bool = True) -> Iterator[Any]:
+def reachable(
+    root: Any, ignoring: Iterable[Any] = (), forward: bool = True, stop_at: tuple[type, ...] = ()
+) -> Iterator[Any]:
     """Yield the objects that `root` leads to, the nearest first, and at most MOST_OBJECTS.
 
     With `forward`, a proxy shows the attributes of its target. That runs its code, and counts as a use of it.
+    Objects of the classes in `stop_at` are yielded, and not looked into.
     """
     seen = {id(obj): obj for obj in ignoring}
     queue = deque([root])
@@ -177,7 +180,8 @@ def reachable(root: Any, ignoring: Iterable[Any] = (), forward: bool = True) -> 
         if not issubclass(type(obj), LEAVES) and id(obj) not in seen:
             seen[id(obj)] = obj
             yield obj
-            queue.extend(neighbours(obj, forward))
+            if not issubclass(type(obj), stop_at):
+                queue.extend(neighbours(obj, forward))
 
 
 def neighbours(obj: Any, forward: bool = True) -> list[Any]:
