@@ -1,4 +1,4 @@
-"""The primitives that change images where they lie: colour, warp, blur, sharpen and patch.
+"""The primitives that change images where they lie: colours, tables, warps, stencils and patches.
 
 Each follows a window, which has given the images planar memory of their own. So it keeps their size and
 dtype, and a sample that it was not chosen for costs nothing. Values are in the dtype's own scale.
@@ -120,6 +120,28 @@ class Blur(InPlaceOp):
 
     #: Vertical and horizontal. Both are shorter than the image.
     radii: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class BoxBlur(InPlaceOp):
+    """PIL's blur of bytes: passes along the rows and then as many down the columns, each one rounded.
+
+    `numbers` is the box's vertical radius, its horizontal one and the number of passes. A radius's fraction
+    is the share that the two pixels beside the box get. The border repeats the edge.
+    """
+
+    def boxes(self) -> np.ndarray:
+        """Return int64 [batch, axis, (whole radius, weight inside, weight beside, passes)], of 2**24."""
+        numbers = np.where(self.chosen[:, None], self.numbers, 0)
+        radii = numbers[:, :2].astype(np.float32)
+        whole, weights = radii.astype(np.int64), (2**24 / (radii * 2 + 1)).astype(np.int64)
+        passes = numbers[:, [2, 2]].astype(np.int64)
+        return np.stack((whole, weights, (2**24 - (2 * whole + 1) * weights) // 2, passes), axis=2)
+
+
+@dataclass(frozen=True)
+class Lookup(InPlaceOp):
+    """A table for each sample of bytes. `numbers` is [batch, channel, level], and may be uint8 too."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 _ALIGN = 16
-_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int64", "float32", "float64", "bool")}
+_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("int64", "float32", "float64", "bool", "uint8")}
 
 #: Fills in the flat output from the flat source, on one device. Its parameters must be there.
 Kernel = Callable[[torch.Tensor, torch.Tensor], None]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -92,9 +92,21 @@ class Filter(IntEnum):
     NEAREST_PIL = 1
     NEAREST_FLOOR = 2
     NEAREST_EXACT = 3
-    # Both antialiased.
+    # PIL's, which are antialiased.
     BILINEAR = 4
     BICUBIC = 5
+    LANCZOS = 6
+    BOX = 7
+    HAMMING = 8
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether it commutes with a flip. The others break ties to one side."""
+        return self >= Filter.BILINEAR and self != Filter.BOX
+
+
+#: By Filter: how far it reaches from its centre, in pixels of the coarser image.
+SUPPORTS = 0.0, 0.0, 0.0, 0.0, 1.0, 2.0, 3.0, 0.5, 1.0
 
 
 class Border(IntEnum):
@@ -106,6 +118,23 @@ class Border(IntEnum):
 
 
 Scaling = Literal["v1", "v2", "pil", "none"]
+
+
+class Pointwise(Protocol):
+    """An operation in a window's finish: each value of its result follows from one value and its channel.
+
+    On a uint8 source it is run once, on every level, for a table. On others it runs as torch ops, on any
+    device. It leaves its argument alone. Tables are kept by equality, so equal operations must compute the
+    same: named tuples of two classes are equal if their fields are.
+    """
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of its result."""
+
+    def __call__(self, batch: torch.Tensor, /) -> torch.Tensor: ...
+
+    def __hash__(self) -> int: ...
 
 
 class Convert(NamedTuple):
@@ -139,7 +168,11 @@ class Normalize(NamedTuple):
 
 
 #: Pointwise operations on NCHW tensors, in order.
-Finish = tuple[Convert | Normalize, ...]
+Finish = tuple[Pointwise | Normalize, ...]
+
+
+def dtype_after(operation: Pointwise | Normalize, dtype: torch.dtype) -> torch.dtype:
+    return dtype if isinstance(operation, Normalize) else operation.dtype
 
 
 def finished(batch: torch.Tensor, finish: Finish) -> torch.Tensor:
@@ -155,7 +188,7 @@ class Fill(NamedTuple):
     dtype: torch.dtype
     finish: Finish
 
-    def then(self, operation: Convert | Normalize) -> "Fill":
+    def then(self, operation: Pointwise | Normalize) -> "Fill":
         return self._replace(finish=(*self.finish, operation))
 
 
@@ -195,18 +228,19 @@ class Window(NamedTuple):
     def part(self, samples: slice | np.ndarray) -> "Window":
         return Window(self.geometry[:, :, samples], *self[1:])
 
-    def then(self, operation: Convert | Normalize) -> "Window":
+    def then(self, operation: Pointwise | Normalize) -> "Window":
         """Return this window with one more operation in its finish."""
         return self._replace(
-            dtype=operation.dtype if isinstance(operation, Convert) else self.dtype,
+            dtype=dtype_after(operation, self.dtype),
             fill=self.fill and self.fill.then(operation),
             finish=(*self.finish, operation),
         )
 
     def before_narrowing(self, source: torch.dtype) -> "Window | None":
         """Return this window without its last operation, if that takes float32 to a narrower dtype."""
-        conversions = [operation for operation in self.finish if isinstance(operation, Convert)]
-        narrows = source == torch.float32 and self.dtype.itemsize <= 2 and conversions == [*self.finish[-1:]]
+        kinds = [*map(type, self.finish)]
+        converts_last = kinds == [Normalize] * (len(kinds) - 1) + [Convert]
+        narrows = source == torch.float32 and self.dtype.itemsize <= 2 and converts_last
         if not narrows or (self.fill and not self.fill.finish):
             return None
         fill = self.fill and self.fill._replace(finish=self.fill.finish[:-1])
@@ -222,6 +256,21 @@ def pil_neighbours(window: Window) -> np.ndarray:
     ratios = np.repeat(extent / scaled, scaled.max(), axis=2)
     ratios[:, :, 0] /= 2
     return ratios.cumsum(axis=2).astype(np.int64)
+
+
+def pil_spans(window: Window) -> np.ndarray:
+    """Return the first pixel that `Filter.BOX` averages and the one past its last, as [2, batch, pixel, 2].
+
+    Whether a pixel right on the box's edge counts is decided by PIL's rounding errors, in float64.
+    """
+    extent, scaled = window.geometry[1:3, :, :, None]
+    ratio = extent / scaled
+    centres, stretch = (np.minimum(np.arange(scaled.max()), scaled - 1) + 0.5) * ratio, np.maximum(ratio, 1)
+    low = (centres - stretch / 2 + 0.5).astype(np.int64).clip(0)
+    high = np.minimum((centres + stretch / 2 + 0.5).astype(np.int64), extent)
+    low += (low - centres + 0.5) * (1 / stretch) <= -0.5
+    high -= (high - 1 - centres + 0.5) * (1 / stretch) > 0.5
+    return np.stack((low, high), axis=3)
 
 
 class Planes(NamedTuple):

@@ -14,7 +14,7 @@ from .cpu import kernel_set
 from .cpu.kernel_set import RangeKernel
 from .inplace_ops import InPlaceOp
 from .param_buffer import Kernel, ParamBuffer
-from .primitives import Convert, Images, Normalize, Pass
+from .primitives import Images, Normalize, Pass, Pointwise
 from .reference.inplace_ops import prepare_inplace
 from .reference.kernel_set import prepare_window
 from .stages import Stage, stages
@@ -116,7 +116,7 @@ def run_torch_ops(stage: Stage, *span: int) -> None:
 
 @torch.inference_mode()
 def _run_and_narrow(
-    kernel: RangeKernel, floats: Images, narrow: Convert | Normalize, out: Images, first: int, last: int
+    kernel: RangeKernel, floats: Images, narrow: Pointwise | Normalize, out: Images, first: int, last: int
 ) -> None:
     kernel(first, last)
     span = slice(int(out.offsets[first]), out.part(slice(first, last)).end)

@@ -17,8 +17,10 @@ from ..kernels.primitives import (
     Normalize,
     Pass,
     Planes,
+    Pointwise,
     Scaling,
     Window,
+    dtype_after,
 )
 from .specs import InputSpec
 
@@ -121,8 +123,7 @@ class Lowering:
 
     def resample(self, size: np.ndarray, filter: Filter) -> None:
         self.require((self.size > 0) & (size > 0), "an image of {size} cannot be resized to or from nothing")
-        # Flips commute with the symmetric filters only: nearest breaks ties to one side.
-        flipped = filter < Filter.BILINEAR and (self._window.step < 0).any()
+        flipped = not filter.is_symmetric and (self._window.step < 0).any()
         if self._window.filter or self._window.border or self._window.finish or flipped:
             self.flush()
         window = self._tighten()
@@ -132,12 +133,12 @@ class Lowering:
 
     def convert(self, dtype: torch.dtype, scaling: Scaling) -> None:
         if dtype != self.spec.dtype:
-            self.spec = self.spec._replace(dtype=dtype)
-            self._window.dtype = dtype
             self.apply(Convert(dtype, scaling))
 
-    def apply(self, operation: Convert | Normalize) -> None:
+    def apply(self, operation: Pointwise | Normalize) -> None:
         window = self._window
+        window.dtype = dtype_after(operation, window.dtype)
+        self.spec = self.spec._replace(dtype=window.dtype)
         window.finish += (operation,)
         window.fill = window.fill and window.fill.then(operation)
 

@@ -33,9 +33,9 @@ def is_customized(step: Any) -> bool:
 
 
 def _rule_of_class(cls: type) -> Rule | None:
-    if cls not in RULES and adapters_for(cls):  # Importing an adapter registers its rules.
-        return RULES.get(cls) or RULES_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
-    return RULES.get(cls)
+    if cls not in RULES:
+        adapters_for(cls)  # Importing an adapter registers its rules.
+    return RULES.get(cls) or RULES_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
 
 
 def _required_rule(step: Any) -> Rule:

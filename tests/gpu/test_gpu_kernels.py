@@ -156,7 +156,7 @@ def programs():
     datasets = [
         *(masked(dtype, v2.RandomResizedCrop(9), v2.RandomRotation(9)) for dtype in MASK_DTYPES[2:]),
         Listed(images("pil"), v2.Compose([v2.RandomResizedCrop(9, interpolation=3), *tail])),
-        Listed(images("pil"), v2.RandomResizedCrop(9, interpolation=0)),
+        *(Listed(images("pil"), v2.RandomResizedCrop(9, interpolation=n)) for n in (0, 1, 4, 5)),
         Listed(images("float", 5), v2.RandomResizedCrop(9, interpolation=3)),
         *(
             Listed(

@@ -277,7 +277,7 @@ def hooked():
     [
         (BiggerCrop(6), pictures(4), "subclass"),
         (hooked(), pictures(4), "hooks"),
-        (v1.Resize(7, InterpolationMode.LANCZOS), pictures(4), "lanczos"),
+        (v1.Resize(7, InterpolationMode.LANCZOS), pictures(4, channels=2), "alpha"),
         (v1.Resize(7, antialias=False), pictures(4, kind="chw"), "antialias"),
         (v1.Resize(7), pictures(4, channels=4), "alpha"),
         (v1.Resize(7), [picture.convert("P") for picture in pictures(4)], "input"),

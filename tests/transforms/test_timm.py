@@ -80,7 +80,7 @@ def test_an_operations_pixels(launch, sets, name):
 @pytest.mark.parametrize("number", [0.01, 0.37, 0.62, 0.99])
 def test_the_other_steps_pixels(launch, sets, number):
     items = make_items("pil", 3, [*RAGGED, (90, 9), (375, 500)])
-    for mode, levels in (("nearest", 0), ("bilinear", 1), ("bicubic", 2), ("random", 2)):
+    for mode, levels in (("nearest", 0), ("bilinear", 1), ("bicubic", 2), ("lanczos", 2), ("random", 2)):
         compare(
             launch,
             sets,

@@ -16,6 +16,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from ...introspect.marks import stochastic
 from ..bench.workloads import clouds, train_transform, with_tail
+from .pil_steps import Filtered, LookedUp
 
 _NEAREST, _BILINEAR, _BICUBIC = map(InterpolationMode, ("nearest", "bilinear", "bicubic"))
 _COUNT, _HEIGHT, _WIDTH = 6, 61, 75
@@ -101,12 +102,18 @@ def primitives() -> list[Primitive]:
         Primitive("nearest resize", "PIL", [v2.Resize((37, 90), _NEAREST)]),
         Primitive("bilinear resize", "PIL", [v2.Resize((37, 90))], 1),
         Primitive("bicubic resize", "PIL", [v2.Resize((37, 90), _BICUBIC)], 2),
+        *(
+            Primitive(f"{name} resize", "PIL", [v2.Resize((37, 90), InterpolationMode(name))], levels)
+            for name, levels in (("lanczos", 2), ("box", 1), ("hamming", 1))
+        ),
         Primitive("bilinear resize", "float32", [v2.Resize((37, 90))]),
         *(
             Primitive(name, input, [step], levels)
             for input in ("PIL", "float32")
             for name, step, levels in colours
         ),
+        Primitive("box blur", "PIL", [Filtered()]),
+        Primitive("table", "PIL", [LookedUp()]),
         Primitive("solarize", "PIL", [v2.RandomSolarize(120, 1)]),
         Primitive("hue", "PIL", [v2.ColorJitter(hue=(0.2, 0.2))], 1),
         Primitive("hue", "uint8", [v2.ColorJitter(hue=(0.2, 0.2))], 1),

@@ -8,9 +8,9 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 
 from .. import finishes
-from ..inplace_ops import Blur, Colour, InPlaceOp, Interpolation, Patch, Sharpen, Warp
+from ..inplace_ops import Blur, BoxBlur, Colour, InPlaceOp, Interpolation, Lookup, Patch, Sharpen, Warp
 from ..primitives import Border, Fill, Filter, Finish, Images, Window
-from . import bicubic, colour, gather, patch, resample, simd, stencil, warp
+from . import bicubic, box_blur, colour, gather, lookup, patch, resample, simd, stencil, warp
 
 #: Does its work for the samples in `range(first, last)`.
 RangeKernel = Callable[[int, int], None]
@@ -62,7 +62,12 @@ def prepare_window(source: Images, window: Window, out: Images) -> RangeKernel |
 def prepare_inplace(images: Images, op: InPlaceOp) -> RangeKernel:
     data = (images.data.view(torch.uint8) if images.data.dtype == torch.bool else images.data).numpy()
     sizes = np.ascontiguousarray(images.sizes)
-    shared = data, images.offsets, sizes, images.channels, op.chosen, np.ascontiguousarray(op.numbers)
+    where = data, images.offsets, sizes, images.channels, op.chosen
+    if isinstance(op, BoxBlur):
+        return partial(box_blur.box_blur, *where, np.ascontiguousarray(op.boxes()))
+    if isinstance(op, Lookup):
+        return partial(lookup.lookup, *where, np.array(op.numbers, np.uint8, order="C"))
+    shared = *where, np.ascontiguousarray(op.numbers)
     if isinstance(op, Colour | Sharpen):
         loop = colour.colour if isinstance(op, Colour) else stencil.sharpen
         return partial(loop, *shared, int(op.backend), op.colours)

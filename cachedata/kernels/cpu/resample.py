@@ -6,7 +6,7 @@ import numpy as np
 from numba import float32
 from numba import uint64 as u
 
-from ..primitives import Filter
+from ..primitives import SUPPORTS, Filter
 from . import simd
 from .finish import Channels, finish
 from .jit import Array, allocating, entry_point, exact, fma, inlined
@@ -19,7 +19,7 @@ def resample(
     geometry: Array, filter: int, border: int, fill: Array, formula: Any, table: Any,
     out: Array, out_offsets: Array, planar: bool, streams: bool, first: int, last: int,
 ) -> None:  # fmt: skip
-    """Run a bilinear or bicubic window a row at a time: down the columns, then along the row."""
+    """Run a window a row at a time: down the columns, then along the row."""
     n = len(interleaved)
     tall = np.zeros(geometry[1, 1, first:last].max() * n + MAX_INTERLEAVED, np.float32)
     line = np.empty((geometry[5, 1, first:last].max() + GROUP) * n + WIDTH, source.dtype)
@@ -50,7 +50,7 @@ def _taps(geometry: Array, axis: int, b: int, filter: int) -> tuple[Array, Array
     origin, step, size = geometry[3, axis, b], geometry[4, axis, b], geometry[5, axis, b]
     ratio = extent / scaled
     stretch = max(ratio, 1.0)
-    reach = 0.5 if extent == scaled else stretch * (2 if filter == Filter.BICUBIC else 1)
+    reach = 0.5 if extent == scaled else stretch * SUPPORTS[filter]
     most, shrink = min(int(np.ceil(2 * reach)), extent), 1 / stretch
     starts, counts = np.empty(size, np.int64), np.empty(size, np.int64)
     weights = np.empty((size, most), np.float32)
@@ -64,6 +64,10 @@ def _taps(geometry: Array, axis: int, b: int, filter: int) -> tuple[Array, Array
             x = abs(low + k + 0.5 - centre) * shrink
             if filter == Filter.BILINEAR:
                 weight = max(1 - x, 0.0)
+            elif filter == Filter.BOX:  # In PIL's order of operations, whose rounding decides ties.
+                weight = 1.0 if -0.5 < (low + k - centre + 0.5) * shrink <= 0.5 else 0.0
+            elif filter != Filter.BICUBIC:
+                weight = _windowed_sinc(np.pi * max(x, 1e-9), filter)
             elif x < 1:
                 weight = (1.5 * x - 2.5) * x * x + 1
             else:
@@ -74,6 +78,14 @@ def _taps(geometry: Array, axis: int, b: int, filter: int) -> tuple[Array, Array
         for k in range(most):
             weights[i, u(k)] *= float32(1 / total)
     return starts, counts, weights
+
+
+@exact
+def _windowed_sinc(angle: float, filter: int) -> float:
+    if filter == Filter.HAMMING:
+        return np.sin(angle) / angle * (0.54 + 0.46 * np.cos(angle))
+    third = np.sin(angle / 3)  # The sine of the whole angle follows from it.
+    return 3 * third * third * (3 - 4 * third * third) / (angle * angle)
 
 
 @allocating

@@ -1,4 +1,4 @@
-// `Colour`. Its settings are the back end, the number of colours and the number of slots.
+// `Colour` and `Lookup`. The settings of `Colour` are the back end, the number of colours and the number of slots.
 //
 // A thread has the same pixels in every operation, so only measuring needs barriers.
 
@@ -213,5 +213,12 @@ __device__ void colour(Image<T> image, const InPlaceOp &inplace_op, const double
         if (colours == 3) operate<T, 3>(image.pixels, image.area, op, amount, backend);
         else for (int c = 0; c < colours; c++) operate<T, 1>(image.pixels + c * image.area, image.area, op, amount, backend);
         if (op == HUE && image.channels > colours) EACH_INDEX(i, image.area) image.pixels[colours * image.area + i] = 255;
+    }
+}
+
+__device__ void lookup(Image<unsigned char> image, const unsigned char *tables) {
+    _Pragma("unroll 1") for (int c = 0; c < image.channels; c++) {
+        unsigned char *plane = image.pixels + c * image.area;
+        EACH_INDEX(i, image.area) plane[i] = tables[256 * c + plane[i]];
     }
 }

@@ -6,8 +6,8 @@
 
 typedef long long Long;
 
-enum { PIL, V1, V2 };                         // inplace_ops.Backend
-enum { COLOUR, WARP, BLUR, SHARPEN, PATCH };  // The order of `_TYPES` in inplace_ops.py.
+enum { PIL, V1, V2 };  // inplace_ops.Backend
+enum { COLOUR, WARP, BLUR, SHARPEN, PATCH, BOX_BLUR, LOOKUP };  // The order of `_TYPES` in inplace_ops.py.
 enum { UINT8, FLOAT32, INT16, INT32, INT64 };
 enum { MOST_THREADS = 512 };
 
@@ -86,6 +86,10 @@ __device__ void apply_ops(const Arguments &a) {
             if (op.type == BLUR) blur(image, op, (const float *)numbers);
             if (op.type == SHARPEN) sharpen(image, op, numbers[0]);
             if (op.type == PATCH) patch(image, op, numbers, constants);
+        }
+        if constexpr (IS_BYTE<T>) {
+            if (op.type == BOX_BLUR) box_blur(image, (const Long *)numbers);
+            if (op.type == LOOKUP) lookup(image, (const unsigned char *)numbers);
         }
         __syncthreads();
     }

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..inplace_ops import Blur, Colour, InPlaceOp, Patch, Sharpen, Warp
+from ..inplace_ops import Blur, BoxBlur, Colour, InPlaceOp, Lookup, Patch, Sharpen, Warp
 from ..param_buffer import Kernel, ParamBuffer
 from ..primitives import Images
 from .launch import MOST_ELEMENTS, Launcher, Program
 
 _THREADS = 512
-_TYPES = Colour, Warp, Blur, Sharpen, Patch
+_TYPES = Colour, Warp, Blur, Sharpen, Patch, BoxBlur, Lookup
 #: The values of ELEMENT.
 _ELEMENTS = {torch.uint8: 0, torch.bool: 0, torch.float32: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4}
 _SETTINGS = 5
@@ -47,8 +47,7 @@ def settings(op: InPlaceOp) -> tuple[int, ...]:
         return op.backend, op.interpolation, op.grid, op.fused, op.fill is not None
     if isinstance(op, Blur):
         return op.radii
-    assert isinstance(op, Patch)
-    return op.adds, op.clips
+    return (op.adds, op.clips) if isinstance(op, Patch) else ()
 
 
 def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
@@ -59,6 +58,10 @@ def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
     elif isinstance(op, Blur):
         numbers = numbers.astype(np.float32)
         own.append(numbers.shape[2])
+    elif isinstance(op, BoxBlur):
+        numbers = op.boxes()
+    elif isinstance(op, Lookup):
+        numbers = numbers.astype(np.uint8)
     elif isinstance(op, Warp):
         constants = params.add(np.array(op.fill or (0,) * channels, np.float64))
     elif isinstance(op, Patch):
@@ -71,4 +74,4 @@ def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
 def _scratch_itemsize(op: InPlaceOp, dtype: torch.dtype) -> int:
     if isinstance(op, Blur):
         return torch.float32.itemsize
-    return dtype.itemsize if isinstance(op, Warp | Sharpen) else 0
+    return dtype.itemsize if isinstance(op, Warp | Sharpen | BoxBlur) else 0

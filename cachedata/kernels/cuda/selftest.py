@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .. import finishes
-from ..inplace_ops import Blur, Colour, Grid, InPlaceOp, Op, Patch, Sharpen, Warp
+from ..inplace_ops import Blur, BoxBlur, Colour, Grid, InPlaceOp, Lookup, Op, Patch, Sharpen, Warp
 from ..primitives import Border, Filter, Images, Window
 from ..runner import run_torch_ops
 from ..stages import Stage, stages
@@ -59,10 +59,10 @@ def _level(stage: Stage) -> float:
     if source.data.dtype != torch.uint8:
         return 0
     if not isinstance(work, Window):
-        return 1
+        return 0 if isinstance(work, BoxBlur | Lookup) else 1
     if work.filter < Filter.BILINEAR:
         return 0
-    return float(finishes.table(work.finish, source.channels).double().diff().abs().max())
+    return float(finishes.table(work.finish, source.channels).double().diff().abs().nan_to_num().max())
 
 
 def _sample_stages(real: Sequence[Stage]) -> list[Stage]:
@@ -122,6 +122,10 @@ def _sample_op(
         distances = np.arange(radii.max() + 1)
         weights = generator.uniform(0.1, 1, (count, 2, len(distances))) * (distances <= radii)
         numbers = weights / (2 * weights.sum(axis=2, keepdims=True) - weights[:, :, :1])
+    elif isinstance(real, BoxBlur):
+        numbers = np.array(((0.3, 1.6, 3), (1, 1, 1), (40.5, 0, 1), (2.2, 5.7, 2)))
+    elif isinstance(real, Lookup):
+        numbers = generator.integers(0, 256, (count, *real.numbers.shape[1:]))
     elif isinstance(real, Sharpen):
         numbers = np.linspace(0.1, 1.9, count)
     else:

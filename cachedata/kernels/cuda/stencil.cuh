@@ -1,4 +1,4 @@
-// `Blur` and `Sharpen`.
+// `Blur`, `BoxBlur` and `Sharpen`.
 
 // How many of the weights beside the centre count. The rest move a byte by 0.1, and a float by 1e-6, at the most.
 template <typename T>
@@ -30,6 +30,30 @@ __device__ void blur(Image<T> image, const InPlaceOp &op, const float *down) {
     EACH_INDEX(i, image.channels * image.area) {
         const float value = convolve(tall + i, i % image.width, image.width, 1, across, columns);
         image.pixels[i] = stored<T>(IS_BYTE<T> ? value + 0.5f : value);
+    }
+}
+
+// `boxes` is a row of `BoxBlur.boxes`. Both axes have as many passes, so the last one writes the image.
+__device__ void box_blur(Image<unsigned char> image, const Long *boxes) {
+    unsigned char *source = image.pixels, *out = (unsigned char *)image.scratch;
+    const int passes = boxes[3];
+    _Pragma("unroll 1") for (int pass = 0; pass < 2 * passes; pass++) {
+        const bool across = pass < passes;
+        const Long *box = boxes + (across ? 4 : 0), radius = box[0];
+        const int last = (across ? image.width : image.height) - 1, apart = across ? 1 : image.width;
+        const unsigned weight = box[1], side_weight = box[2];
+        EACH_INDEX(i, image.channels * image.area) {
+            const int at = i / apart % (last + 1);
+            const int low = radius < at ? at - radius : 0, high = radius < last - at ? at + radius : last;
+            const unsigned char *line = source + (i - at * apart);
+            unsigned inside = (radius - (at - low)) * line[0] + (radius - (high - at)) * line[last * apart];
+            _Pragma("unroll 1") for (int k = low; k <= high; k++) inside += line[k * apart];
+            const unsigned beside = line[max(low - 1, 0) * apart] + line[min(high + 1, last) * apart];
+            out[i] = (inside * weight + beside * side_weight + (1u << 23)) >> 24;
+        }
+        __syncthreads();
+        unsigned char *written = out;
+        out = source, source = written;
     }
 }
 

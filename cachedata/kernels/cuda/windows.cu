@@ -5,9 +5,9 @@
 
 typedef long long Long;
 
-enum { NO_FILTER, NEAREST_PIL, NEAREST_FLOOR, NEAREST_EXACT, BILINEAR, BICUBIC };  // primitives.Filter
-enum { NO_BORDER, CONSTANT, EDGE, REFLECT, SYMMETRIC };                            // primitives.Border
-enum { TABLE, FORMULA, CAST };                                                     // windows.Finishing
+enum { NO_FILTER, NEAREST_PIL, NEAREST_FLOOR, NEAREST_EXACT, BILINEAR, BICUBIC, LANCZOS, BOX, HAMMING };  // primitives.Filter
+enum { NO_BORDER, CONSTANT, EDGE, REFLECT, SYMMETRIC };  // primitives.Border
+enum { TABLE, FORMULA, CAST };                           // windows.Finishing
 enum { CHANNELS_AT_ONCE = 4 };
 
 struct Arguments {  // In the order in which windows.py passes them.
@@ -15,7 +15,7 @@ struct Arguments {  // In the order in which windows.py passes them.
     const void *source;
     void *out;
     // Byte offsets into `params`. `finish` is [channels, 256] outputs or [channels, 4] terms.
-    // `nearest` is [2, count, longest] source pixels.
+    // `nearest` is [2, count, longest] source pixels: one for each scaled pixel, or for BOX the two ends of its span.
     Long geometry, offsets, sizes, out_offsets, finish, fill, nearest;
     Long longest, count, blocks_per_image;
 };
@@ -71,8 +71,12 @@ __device__ int locate(Axis axis, int output) {
 }
 
 __device__ Taps taps_of(Axis axis, int output) {
+    if (FILTER == BOX) {
+        const Long *span = axis.nearest + 2 * (axis.origin + axis.step * output);
+        return {(int)span[0], (int)span[1], 0, 0, 0};
+    }
     int pixel = 2 * axis.scaled, unit = 2 * max(axis.extent, axis.scaled);
-    int reach = axis.extent == axis.scaled ? axis.scaled : FILTER == BICUBIC ? 2 * unit : unit;
+    int reach = axis.extent == axis.scaled ? axis.scaled : FILTER == LANCZOS ? 3 * unit : FILTER == BICUBIC ? 2 * unit : unit;
     int centre = (2 * (axis.origin + axis.step * output) + 1) * axis.extent + axis.scaled;
     int low = (unsigned)max(centre - reach, 0) / pixel;
     int high = min((int)((unsigned)(centre + reach) / pixel), axis.extent);
@@ -81,7 +85,11 @@ __device__ Taps taps_of(Axis axis, int output) {
 
 __device__ float weight_at(int distance, float per_unit) {
     float x = fabsf(distance * per_unit);
-    if (FILTER != BICUBIC) return 1 - x;
+    if (FILTER == BILINEAR || FILTER == BOX) return 1 - x;
+    if (FILTER != BICUBIC) {  // Constant factors are left out, since the weights are divided by their sum.
+        x = fmaxf(x, 1e-9f);
+        return sinpif(x) / x * (FILTER == HAMMING ? 0.54f + 0.46f * cospif(x) : sinpif(x / 3) / x);
+    }
     return x < 1 ? (1.5f * x - 2.5f) * x * x + 1 : ((2.5f - 0.5f * x) * x - 4) * x + 2;
 }
 

@@ -6,7 +6,7 @@ import torch
 
 from .. import finishes
 from ..param_buffer import Kernel, ParamBuffer
-from ..primitives import Convert, Filter, Images, Window, pil_neighbours
+from ..primitives import Convert, Filter, Images, Window, pil_neighbours, pil_spans
 from ..stages import Stage
 from .launch import MOST_ELEMENTS, Launcher, Program
 
@@ -57,19 +57,21 @@ def prepare(stage: Stage, params: ParamBuffer, launch: Launcher) -> Kernel:
     assert isinstance(window, Window)
     _, finish = _finish(window, source) or (None, None)
     fill = finishes.colour(window.fill) if window.fill else None
-    nearest = pil_neighbours(window) if window.filter == Filter.NEAREST_PIL else None
+    locate = {Filter.NEAREST_PIL: pil_neighbours, Filter.BOX: pil_spans}.get(window.filter)
+    nearest = locate(window) if locate else None
     arrays = window.geometry, source.offsets, source.sizes, out.offsets, finish, fill, nearest
     numbers = [0 if array is None else params.add(array) for array in arrays]
     # Blocks follow the mean size, and loop over a larger image: one outlier must not multiply them.
     count = len(source)
     blocks = max(1, -(-out.end // (count * out.channels * _THREADS * _ROWS)))
-    numbers += 0 if nearest is None else nearest.shape[2], count, blocks
+    numbers += 0 if nearest is None else nearest[0, 0].size, count, blocks
     return lambda data, target: launch(count * blocks, (params.data, data, target), numbers)
 
 
 def _finish(window: Window, source: Images) -> tuple[Finishing, torch.Tensor | None] | None:
     dtype = source.data.dtype
-    if dtype in (torch.uint8, torch.bool):
+    # The table is that of bytes, which are like bools only in how they convert.
+    if dtype == torch.uint8 or (dtype == torch.bool and set(map(type, window.finish)) <= {Convert}):
         return Finishing.TABLE, finishes.table(window.finish, source.channels)
     if dtype == torch.float32:
         # The kernel rounds to 16 bits by itself.

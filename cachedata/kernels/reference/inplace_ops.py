@@ -8,7 +8,18 @@ import numpy as np
 import torch
 from torch.nn.functional import avg_pool2d
 
-from ..inplace_ops import NOISE_ROUNDS, Backend, Blur, Colour, InPlaceOp, Patch, Sharpen, Warp
+from ..inplace_ops import (
+    NOISE_ROUNDS,
+    Backend,
+    Blur,
+    BoxBlur,
+    Colour,
+    InPlaceOp,
+    Lookup,
+    Patch,
+    Sharpen,
+    Warp,
+)
 from ..param_buffer import Kernel, ParamBuffer
 from ..primitives import Images, Window
 from . import kernel_set
@@ -118,6 +129,44 @@ def _prepare_blur(op: Blur, sizes: np.ndarray, dtype: torch.dtype, params: Param
     return run
 
 
+def _prepare_box_blur(
+    op: BoxBlur, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer
+) -> _BatchFunction:
+    """Take each box's sum from the cumulative sums, so that the work does not grow with the radius."""
+    boxes, axes = op.boxes(), []
+    for axis in (1, 0):
+        (radius, weight, side_weight, passes), last = boxes[:, axis].T[..., None], sizes[axis, :, None] - 1
+        at = np.minimum(np.arange(last.max() + 1), last)
+        pixels = (at + np.array((-radius, radius, -radius - 1, radius + 1))).clip(0, last)
+        # The weights of those four pixels. The box's ends stand for what lies past the image too.
+        repeats = (radius - at).clip(0) + 1, (at + radius - last).clip(0)
+        terms = np.broadcast_arrays(*(weight * n for n in repeats), side_weight, side_weight, weight, passes)
+        shape = (-1, len(at), 1, *((1, at.shape[1]) if axis else (at.shape[1], 1)))
+        axes.append((2 + axis, params.add(pixels.reshape(shape)), params.add(np.reshape(terms, shape))))
+
+    def run(batch: Tensor) -> Tensor:
+        values = batch.long()
+        for dim, indices, numbers in axes:
+            picks, (*weights, weight, passes) = (
+                [p.expand_as(values) for p in params[indices]],
+                params[numbers],
+            )
+            for turn in range(boxes[:, 0, 3].max()):
+                sums = values.cumsum(dim)
+                total = (sums.gather(dim, picks[1]) - sums.gather(dim, picks[0])) * weight + 2**23
+                for pick, own in zip(picks, weights, strict=True):
+                    total.addcmul_(values.gather(dim, pick), own)
+                values = torch.where(passes > turn, total >> 24, values)
+        return values.to(dtype)
+
+    return run
+
+
+def _prepare_lookup(op: Lookup, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer) -> _BatchFunction:
+    tables = params.add(op.numbers.astype(np.uint8))
+    return lambda batch: params[tables].gather(2, batch.long().flatten(2)).view(batch.shape)
+
+
 def _prepare_sharpen(
     op: Sharpen, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer
 ) -> _BatchFunction:
@@ -176,6 +225,8 @@ _PREPARE: dict[type, Callable[[Any, np.ndarray, torch.dtype, ParamBuffer], _Batc
     Colour: prepare_colour,
     Warp: prepare_warp,
     Blur: _prepare_blur,
+    BoxBlur: _prepare_box_blur,
+    Lookup: _prepare_lookup,
     Sharpen: _prepare_sharpen,
     Patch: _prepare_patch,
 }

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from ..param_buffer import ParamBuffer
-from ..primitives import Filter, Images, Window
+from ..primitives import SUPPORTS, Filter, Images, Window, pil_spans
 
 
 def resampler(
@@ -25,7 +25,7 @@ def resampler(
     read_rows = _row_reader(starts, widest * pixel_stride, params)
     first_rows = params.add(firsts.reshape(count, planes, 1, 1))
     first_columns = params.add(widest * np.arange(count).reshape(count, 1, 1, 1))
-    taps, (down, across) = _taps(window, exact, params)
+    taps, (down, across) = (_box_taps if window.filter == Filter.BOX else _taps)(window, exact, params)
 
     def resample(data: torch.Tensor) -> tuple[torch.Tensor, None]:
         pixels, weights = taps()
@@ -43,7 +43,7 @@ def resampler(
         batch = blend(tall.reshape(count * widest, -1), first_columns, 1, width, across)
         batch = batch.view(count, width, -1, height).permute(0, 2, 3, 1)
         if dtype == torch.uint8:
-            batch = (batch.clamp_(0, 255) if window.filter == Filter.BICUBIC else batch).add_(0.5)
+            batch = (batch.clamp_(0, 255) if SUPPORTS[window.filter] > 1 else batch).add_(0.5)
         return batch.to(dtype, memory_format=torch.contiguous_format), None
 
     return resample
@@ -85,7 +85,7 @@ def _taps(
     """
     _, extent, scaled, origin, step, size = window.geometry
     unit = 2 * np.maximum(extent, scaled)
-    reach = np.where(extent == scaled, scaled, unit * (2 if window.filter == Filter.BICUBIC else 1))
+    reach = np.where(extent == scaled, scaled, unit * int(SUPPORTS[window.filter]))
     most = np.minimum(-(-reach // scaled), extent).max(axis=1).tolist()
     first_centre, pixel = (2 * origin + 1) * extent + scaled, 2 * scaled
     # For the first output: what gives its first tap, what gives its last, and its distance from pixel 0.
@@ -108,9 +108,34 @@ def _taps(
         if window.filter == Filter.BILINEAR:
             weights = params[units] - distances
         else:
-            x = distances / params[units]
-            weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+            weights = _curve(distances / params[units], window.filter)
         weights *= wanted <= high
         return wanted.minimum(high), weights / weights.sum(dim=3, keepdim=True)
+
+    return make, most
+
+
+def _curve(x: torch.Tensor, filter: Filter) -> torch.Tensor:
+    if filter == Filter.BICUBIC:
+        return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    angle = x.clamp(min=1e-9) * np.pi
+    taper = 0.54 + 0.46 * angle.cos() if filter == Filter.HAMMING else (angle / 3).sin() / angle
+    return angle.sin() / angle * taper
+
+
+def _box_taps(
+    window: Window, dtype: torch.dtype, params: ParamBuffer
+) -> tuple[Callable[[], tuple[torch.Tensor, torch.Tensor]], list[int]]:
+    """Do as `_taps` does, for `Filter.BOX`."""
+    origin, step, size = window.geometry[3:, :, :, None]
+    outputs = origin + step * np.minimum(np.arange(size.max()), size - 1)
+    spans = np.take_along_axis(pil_spans(window), outputs[..., None], axis=2)
+    most = np.diff(spans).max(axis=(1, 2, 3)).tolist()
+    ends, taps = params.add(np.array((spans[..., :1], spans[..., 1:] - 1))), params.add(np.arange(max(most)))
+
+    def make() -> tuple[torch.Tensor, torch.Tensor]:
+        low, high = params[ends]
+        wanted = low + params[taps]
+        return wanted.minimum(high), (wanted <= high).to(dtype) / (high - low + 1)
 
     return make, most

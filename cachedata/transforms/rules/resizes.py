@@ -120,16 +120,26 @@ def draw_boxes(
 def resampler(step: Any, spec: InputSpec) -> Callable[[Lowering, np.ndarray], None]:
     require_image(spec)
     filter = _filter(step, spec)
-    # These round and clamp between their two passes, which shows where bicubic overshoots.
-    if filter != Filter.BICUBIC or spec.dtype != torch.uint8 or (spec.is_tensor and not is_v2(step)):
-        return lambda batch, size: batch.resample(size, filter)
+    if spec.type == "pil":
+        return lambda batch, size: pil_resize(batch, size, filter)
+    if filter == Filter.BICUBIC and spec.dtype == torch.uint8 and is_v2(step):
+        return lambda batch, size: _in_two_passes(batch, size, filter, np.array([False]))
+    return lambda batch, size: batch.resample(size, filter)
 
-    def in_two_passes(batch: Lowering, size: np.ndarray) -> None:
-        down = _pil_goes_down_first(batch.size, size) & (spec.type == "pil")
-        batch.resample(np.where((down, ~down), size, batch.size), filter)
+
+def pil_resize(batch: Lowering, size: np.ndarray, filter: Filter) -> None:
+    """Resize bytes as PIL does, with no regard for alpha."""
+    # Rounding and clamping between PIL's passes shows where a filter overshoots. A box's means are often
+    # halves, which both passes round up.
+    if filter in (Filter.BICUBIC, Filter.LANCZOS, Filter.BOX):
+        _in_two_passes(batch, size, filter, _pil_goes_down_first(batch.size, size))
+    else:
         batch.resample(size, filter)
 
-    return in_two_passes
+
+def _in_two_passes(batch: Lowering, size: np.ndarray, filter: Filter, down_first: np.ndarray) -> None:
+    batch.resample(np.where((down_first, ~down_first), size, batch.size), filter)
+    batch.resample(size, filter)
 
 
 def _pil_goes_down_first(before: np.ndarray, after: np.ndarray) -> np.ndarray:
@@ -151,10 +161,10 @@ def _filter(step: Any, spec: InputSpec) -> Filter:
         if spec.dtype == torch.float64:
             raise NoRule("torch breaks ties differently for float64")
         return Filter.NEAREST_FLOOR if name == "nearest" else Filter.NEAREST_EXACT
-    if name not in ("bilinear", "bicubic"):
+    if name not in ("bilinear", "bicubic", *(("lanczos", "box", "hamming") if spec.type == "pil" else ())):
         raise NoRule(f"{name} interpolation has no batched rule")
     if spec.is_tensor and not step.antialias:
         raise NoRule("it does not antialias")
     if spec.type == "pil" and spec.channels in (2, 4):
         raise NoRule("PIL weights the colours by alpha")
-    return Filter.BILINEAR if name == "bilinear" else Filter.BICUBIC
+    return Filter[name.upper()]

@@ -12,7 +12,7 @@ from ...kernels.inplace_ops import Backend
 from ..rule import NoRule, is_v2
 from ..specs import CLASSES, InputSpec
 
-_PIL_CONSTANTS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_PIL_CONSTANTS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 
 
 def require_image(spec: InputSpec) -> None:

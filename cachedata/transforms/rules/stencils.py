@@ -7,13 +7,16 @@ import numpy as np
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from ...kernels.inplace_ops import Blur, Sharpen
+from ...kernels.inplace_ops import Blur, BoxBlur, Sharpen
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
 from ..rule import Action, NoRule, register, sometimes
 from ..specs import InputSpec
 from .colours import colours_of
 from .settings import backend, number_range
+
+#: PIL's Gaussian blur is so many box blurs.
+_PASSES = 3
 
 
 @register(v1.GaussianBlur, v2.GaussianBlur)
@@ -34,6 +37,25 @@ def _blur(step: Any, spec: InputSpec) -> Action:
         batch.forget_info()
 
     return blur
+
+
+def pil_blur(batch: Lowering, radii: np.ndarray, gaussian: bool) -> None:
+    """Blur bytes as `ImageFilter.GaussianBlur` or `ImageFilter.BoxBlur` does with these radii."""
+    chosen = batch.among()
+    radii = np.where(chosen, radii, np.zeros((2, 1))).astype(np.float32)
+    radii = _box_radii(radii) if gaussian else radii
+    batch.require((radii >= 0) & (radii < 2**30), "the radius of its blur is negative, or far too large")
+    passes = np.full(len(chosen), _PASSES if gaussian else 1)
+    batch.add_inplace(BoxBlur(chosen & radii.any(axis=0), np.vstack((radii, passes), dtype=np.float64).T))
+
+
+def _box_radii(sigmas: np.ndarray) -> np.ndarray:
+    """Return the radii of the boxes whose passes have this deviation (Gwosdek et al., 2011), in float32."""
+    variance = sigmas * sigmas / _PASSES
+    whole = (np.sqrt(12 * variance.astype(np.float64) + 1).astype(np.float32) - 1) // 2
+    return whole + (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (
+        6 * (variance - (whole + 1) ** 2)
+    )
 
 
 def sharpener(step: Any, spec: InputSpec) -> Callable[[Lowering, float | np.ndarray], None]:
