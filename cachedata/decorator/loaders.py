@@ -7,6 +7,7 @@ from torch.utils import data
 
 from ..errors import CacheError
 from ..loader.dataloader import DataLoader
+from ..runtime.processes import _Job
 
 TorchLoader = data.DataLoader[Any]
 _ORDER = ("dataset", "shuffle", "batch_size", "sampler", "batch_sampler", "drop_last")
@@ -16,16 +17,27 @@ _SETTINGS = [name for name in inspect.signature(data.DataLoader).parameters if n
 def replacement(original: TorchLoader, dataset: Any, before: DataLoader | None, **options: Any) -> DataLoader:
     """Return our loader. It counts on from `before`, that of the last call, so seed= repeats no epoch."""
     settings = {name: getattr(original, name) for name in _SETTINGS} | _order(original, dataset)
-    if before is None:
-        return DataLoader(dataset, **settings, **options)
-    if before.dataset is dataset and all(_same(getattr(before, key), settings[key]) for key in settings):
+    is_same = before is not None and all(_same(getattr(before, key), settings[key]) for key in settings)
+    if before is not None and before.dataset is dataset and is_same:
         return before
-    loader = DataLoader(dataset, **settings, **options, stats=before.stats)
+    if not settings["num_workers"]:  # That is torch's default, and ours may be to start some.
+        del settings["num_workers"]
+    loader = DataLoader(dataset, **settings, **options, stats=before.stats if before is not None else None)
+    if loader.sampler is original.sampler:
+        # The caller may change its batch size or its sampler, which the loader's own attributes do not show.
+        vars(loader)["batch_sampler"] = original.batch_sampler
+    if before is None:
+        return loader
     loader._loader_state = before._loader_state
     if before.dataset is not dataset:
         loader._loader_state.set_dataset(dataset)
         loader.stats.build_seconds += getattr(dataset, "_build_seconds", 0)
     return loader
+
+
+def is_internal(loader: TorchLoader) -> bool:
+    """Return whether it is a loader that only runs our own worker processes."""
+    return type(loader.dataset) is _Job
 
 
 def _same(one: Any, other: Any) -> bool:
