@@ -13,6 +13,7 @@ from ..runtime.sizes import parse_bytes
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 DEFAULT_ROOT = "default: $CACHEDATA_DIR, or else your cache folder"
+_SHOWN = 5
 
 
 def add_command(
@@ -66,6 +67,11 @@ def users_code() -> Iterator[None]:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def listed(names: list[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
 
 
 def show(arguments: argparse.Namespace, result: Any, *lines: str) -> None:

@@ -5,13 +5,15 @@ import sys
 
 import pytest
 
+from cachedata import CachedDataset
 from cachedata.cli import main
 from cachedata.cli.bench import compare
+from cachedata.cli.bench.advice import advice
 from cachedata.cli.commands import bench
-from tests.support.common import run_python
+from tests.support.common import cache, run_python
 
 SOURCE = """
-from tests.support.common import Listed, augmentation, pictures
+from tests.support.common import Custom, Listed, augmentation, pictures
 print("chatter")
 ready = Listed(pictures(30), augmentation())
 number = 3
@@ -24,6 +26,15 @@ def wrapped():
     return cachedata.CachedDataset(ready)
 empty = []
 ragged = [[1], [1, 2]]
+def bare(count):
+    return Listed(pictures(count))
+def steps():
+    import time, torch, torchvision
+    def dawdle(image):
+        time.sleep(0.002)
+        return image + torch.rand(1)
+    return torchvision.transforms.Compose([augmentation(), dawdle])
+holed = Custom(lambda self, index: 1 // (index != 3), range(10))
 """
 
 
@@ -54,8 +65,26 @@ def test_json(capsys, source):
 def test_a_folder(capsys, folder):
     assert main(["bench", str(folder)]) == 0
     out = capsys.readouterr().out
+    assert "reading the cache and batched steps" in out and "to change" in out
     for words in ("24 samples", "samples/s", "ratio", "build time", "cache size", "peak memory", "paid off"):
         assert words in out
+
+
+def test_it_names_the_step_that_takes_the_time(capsys):
+    assert main(["bench", "mine.py:bare", "--arg", "count=16", "--transform", "mine:steps", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["samples"], result["route"]) == (16, "split")
+    assert sum(result["stages"].values()) == pytest.approx(1) and result["stages"]["steps"] > 0
+    cached = cache(sys.modules["mine"].bare(4), sys.modules["mine"].steps())
+    assert "dawdle" in advice({"steps": 0.9, "kernels": 0.1}, cached.explain())[0]
+
+
+def test_it_takes_the_options_of_build(capsys, tmp_path):
+    options = "mine.py:holed", "--path", "here", "--compression", "zstd", "--on-error", "skip", "--json"
+    assert main(["bench", *options]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["backend"], result["compression"], result["built"]) == ("zarr", "zstd", True)
+    assert len(CachedDataset.open("here")) == 9
 
 
 def test_without_a_source_it_says_what_it_made(capsys):

@@ -16,6 +16,8 @@ from ...errors import CacheError
 from ...loader.dataloader import DataLoader
 from ...loader.device import pick_device
 from ...runtime import machine
+from ...runtime.log import ignoring_errors
+from .advice import advice, shares
 from .measure import peak_memory, samples_per_second
 
 #: The shortest and longest timed run, in seconds. A run that tries one worker count takes half of that.
@@ -29,23 +31,26 @@ def compare(
     name: str,
     batch_size: int,
     device: str = "auto",
-    backend: str = "memory",
-    path: str | None = None,
     rounds: int = 3,
-    **limits: Any,
+    cache: Callable[[Any], CachedDataset] = CachedDataset,
+    skip: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
-    """Return the figures, as `cachedata bench --json` prints them. A cache on disk is built under `path`."""
-    if isinstance(dataset, CachedDataset):
-        dataset = dataset._pipeline.source
+    """Return the figures, as `cachedata bench --json` prints them. Both loaders get `settings`.
+
+    With `skip`, `cache` leaves out the samples that fail, and PyTorch's DataLoader reads others for them.
+    """
     if len(dataset) == 0:
         raise CacheError(f"{name} has no samples, so there is nothing to measure.")
     target = pick_device(device)
 
     def loader(cls: type[data.DataLoader], source: Any, workers: int, **more: Any) -> data.DataLoader:
+        more |= settings
         return cls(source, batch_size, True, num_workers=workers, persistent_workers=workers > 0, **more)
 
     def torch_loader(workers: int) -> data.DataLoader:
-        return loader(data.DataLoader, dataset, workers, pin_memory=target.type == "cuda")
+        source = _Readable(dataset) if skip else dataset
+        return loader(data.DataLoader, source, workers, pin_memory=target.type == "cuda")
 
     # First, so that neither the cache nor the kernels count toward the memory of PyTorch's DataLoader.
     _say("Finding the best worker count for PyTorch's DataLoader...")
@@ -57,20 +62,22 @@ def compare(
     torch_memory = peak_memory(torch_loader(torch_workers), target, _MOST / 2)
 
     start = time.perf_counter()
-    cached = CachedDataset(dataset, backend=backend, path=path, **limits)
+    cached = cache(dataset)
     build_seconds = time.perf_counter() - start
 
     def our_loader(workers: int) -> data.DataLoader:
         return loader(DataLoader, cached, workers, device=target)
 
     _say("Timing both loaders...")
-    our_workers = _best_workers(our_loader, target) if cached._pipeline.runs_python else 0
-    ours = our_loader(our_workers)
+    has_collate = settings.get("collate_fn", data.default_collate) is not data.default_collate
+    our_workers = _best_workers(our_loader, target) if cached._pipeline.runs_python or has_collate else 0
+    ours: Any = our_loader(our_workers)
     next(iter(ours))  # Compiles the kernels, on the first run ever.
     our_memory = peak_memory(ours, target, _MOST / 2)
     theirs = torch_loader(torch_workers)
     samples_per_second(theirs, target, 0, _LEAST)
 
+    warm_from = len(ours.stats.epochs)
     torch_rates: list[float] = []
     our_rates: list[float] = []
     for _ in range(rounds):
@@ -78,23 +85,45 @@ def compare(
             time.sleep(_PAUSE)
             rates.append(samples_per_second(timed, target, _LEAST, _MOST))
     torch_epoch, our_epoch = (len(dataset) / statistics.median(rates) for rates in (torch_rates, our_rates))
+    explanation, stages = cached.explain(), shares(ours.stats.epochs[warm_from:])
     return {
         "source": name,
         "samples": len(dataset),
         "batch_size": batch_size,
         "device": str(target),
-        "backend": backend,
-        **limits,
+        **{
+            key: getattr(explanation, key)
+            for key in ("route", "backend", "compression", "max_bytes", "short_side")
+        },
         "cores": machine.cores(),
         "versions": {"cachedata": __version__, "torch": str(torch.__version__)},
         "stock": _figures(torch_rates, torch_workers, torch_memory),
         "cachedata": _figures(our_rates, our_workers, our_memory),
         "ratio": torch_epoch / our_epoch,
+        "built": not cached._found,
         "build_seconds": build_seconds,
         "build_in_stock_epochs": build_seconds / torch_epoch,
-        "cache_bytes": cached.explain().nbytes,
+        "cache_bytes": explanation.nbytes,
         "break_even_epoch": break_even(build_seconds, torch_epoch, our_epoch),
+        "stages": stages,
+        "advice": advice(stages, explanation),
     }
+
+
+class _Readable(data.Dataset[Any]):
+    """A dataset that answers for a sample that fails with the next one."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        for step in range(len(self) - 1):
+            with ignoring_errors("reading a sample that the cache skips"):
+                return self._dataset[(index + step) % len(self)]
+        return self._dataset[(index - 1) % len(self)]
 
 
 def break_even(build: float, torch_epoch: float, our_epoch: float) -> int | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...runtime.sizes import format_bytes
+from .advice import NAMES
 
 
 def as_lines(result: dict[str, Any]) -> list[str]:
@@ -19,11 +20,16 @@ def as_lines(result: dict[str, Any]) -> list[str]:
             f"{figures['num_workers']:>9}{format_bytes(figures['peak_memory_bytes']):>13}"
         )
     epoch, build_epochs = result["break_even_epoch"], result["build_in_stock_epochs"]
+    build = f"{result['build_seconds']:.1f} s ({build_epochs:.2f} epochs of PyTorch's DataLoader)"
+    stages = (f"{share:.0%} {NAMES[stage]}" for stage, share in result["stages"].items() if share >= 0.01)
     lines += [
         "",
         f"ratio       {result['ratio']:.1f}x (medians of {len(result['stock']['runs'])} warm runs each)",
-        f"build time  {result['build_seconds']:.1f} s ({build_epochs:.2f} epochs of PyTorch's DataLoader)",
-        f"cache size  {format_bytes(result['cache_bytes'])} ({result['backend']})",
+        f"build time  {build}{'' if result['built'] else ', to find a cache that was built before'}",
+        f"cache size  {format_bytes(result['cache_bytes'])} ({result['backend'] or 'nothing is cached'})",
         f"paid off    {f'in epoch {epoch}' if epoch else 'never: caching does not help this dataset'}",
+        f"route       {result['route']}",
+        f"time left   {', '.join(stages)}",
+        *(f"to change   {change}" for change in result["advice"]),
     ]
     return lines

@@ -1,5 +1,5 @@
 """A file for each command."""
 
-from . import bench, build, check, explain, ls, preview, prune, verify
+from . import bench, build, check, explain, ls, preview, prune, run, verify
 
-COMMANDS = build, explain, preview, ls, verify, prune, bench, check
+COMMANDS = run, build, explain, preview, ls, verify, prune, bench, check

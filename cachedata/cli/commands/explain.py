@@ -23,7 +23,7 @@ def register(commands: Commands) -> None:
         "Nothing is built. For a cache, shows which steps it holds.",
     )
     parser.add_argument("source", metavar="SOURCE", help=f"{source.HELP}; or a cache's folder")
-    parser.add_argument("--transform", metavar="module:name", help=source.TRANSFORM_HELP)
+    source.add_options(parser)
     add_limits(parser)
 
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
             pipeline = open_pipeline(locate(arguments.source, whole=False), transform)
             explanation = explain_opened(pipeline.plan, pipeline.store)
         else:
-            dataset, transform, _ = source.load_with_transform(arguments.source, arguments.transform)
+            dataset, transform, _ = source.load_with_transform(arguments)
             explanation = _forecast(dataset, transform, arguments.max_bytes, arguments.short_side)
     show(arguments, explanation.as_dict(), *str(explanation).splitlines())
     return 0

@@ -19,7 +19,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("source", metavar="SOURCE", help=source.HELP)
     parser.add_argument("-o", "--output", metavar="FILE", default="preview.png", help="default: preview.png")
-    parser.add_argument("--transform", metavar="module:name", help=source.TRANSFORM_HELP)
+    source.add_options(parser)
     parser.add_argument("--samples", metavar="N", type=at_least(1), default=8, help="rows (default: 8)")
     parser.add_argument("--draws", metavar="N", type=at_least(1), default=5, help="for each (default: 5)")
     parser.add_argument("--seed", metavar="N", type=at_least(0), default=0, help="of the draws (default: 0)")
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     path = Path(arguments.output)
     grid.check_target(path)
     with users_code():
-        dataset, transform, _ = source.load_with_transform(arguments.source, arguments.transform)
+        dataset, transform, _ = source.load_with_transform(arguments)
         dataset = dataset if transform is None else TransformedDataset(dataset, transform)
         rows, declined = preview_rows(dataset, arguments.samples, arguments.draws, arguments.seed)
     if not any(any(row.draws) for row in rows):

@@ -1,0 +1,1 @@
+"""What `cachedata run` puts into the interpreter of a script."""
