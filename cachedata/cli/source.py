@@ -31,6 +31,7 @@ _TRANSFORM_HELP = (
     "It runs after the dataset's own"
 )
 _TABLES, _SHARDS = (".csv", ".tsv"), (".tar", ".tar.gz", ".tgz")
+_NEEDS_ARGUMENTS = "To give a script its own command line, use `cachedata run --build-only` or `--bench`."
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -63,10 +64,7 @@ def load_source(source: str, given: dict[str, str]) -> tuple[Any, list[str]]:
         with _reporting_errors(f"Calling {name}()"), _own_command_line(source):
             dataset = dataset(**keywords)
     elif given:
-        raise CacheError(
-            f"{source} is no function, so it takes no --arg.",
-            "To give a script its own command line, use `cachedata run --build-only` or `--bench`.",
-        )
+        raise CacheError(f"{source} is no function, so it takes no --arg.", _NEEDS_ARGUMENTS)
     if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__"):
         raise CacheError(
             f"{source} gives a {type(dataset).__name__}, not a dataset with __getitem__ and __len__."
@@ -234,4 +232,5 @@ def _reporting_errors(action: str) -> Iterator[None]:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         ours = frame.filename == __file__ or frame.filename.startswith("<")
         where = "" if ours else f" ({frame.filename}, line {frame.lineno})"
-        raise CacheError(f"{action} failed{where}: {type(error).__name__}: {error}") from error
+        fix = [_NEEDS_ARGUMENTS] if isinstance(error, SystemExit) else []
+        raise CacheError(f"{action} failed{where}: {type(error).__name__}: {error}", *fix) from error
