@@ -14,8 +14,9 @@ ROOT = Path(cachedata.__file__).parent
 LAYERS = {
     "runtime": [],
     "introspect": ["runtime"],
-    "records": ["runtime"],
     "kernels": ["runtime"],
+    "jpeg": ["kernels"],
+    "records": ["jpeg"],
     "transforms": ["kernels", "introspect"],
     "storage": ["records"],
     "tracing": ["transforms", "records"],

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from ..errors import CacheError
+from .boxes import DECODING_COST, EncodedImages, cut_out
 from .buffers import BufferPool
 from .cpu import kernel_set
 from .cpu.kernel_set import RangeKernel
 from .inplace_ops import InPlaceOp
 from .param_buffer import Kernel, ParamBuffer
-from .primitives import Images, Normalize, Pass, Pointwise
+from .primitives import Images, Normalize, Pass, Pointwise, Window
 from .reference.inplace_ops import prepare_inplace
 from .reference.kernel_set import prepare_window
 from .stages import Stage, stages
@@ -52,14 +53,22 @@ class Runner:
 
     def launch(self, images: Images, passes: Sequence[Pass]) -> tuple[Images, list[Job]]:
         """Start the passes, and return their output. It is ready when all the jobs have been waited for."""
+        decode = None
+        if isinstance(images, EncodedImages):
+            window = passes[0]
+            assert isinstance(window, Window)
+            images, window, decode = cut_out(images, window, partial(self._buffers.take, dtype=torch.uint8))
+            passes = window, *passes[1:]
         held, out = stages(images, passes, self._buffers.take)
         loops = [self._fused_kernel(stage) if self._fused else None for stage in held]
         kernels = [loop or partial(run_torch_ops, stage) for loop, stage in zip(loops, held, strict=True)]
         count, parts = len(images), sum(stage.out.data.numel() for stage in held) // _SMALLEST_PART
         together = max(1, _TOGETHER * count // max(1, out.data.numel())) if len(held) > 1 else count
+        if decode:
+            parts += DECODING_COST * images.data.numel() // _SMALLEST_PART
         if not all(loops):  # Torch has threads of its own.
             parts, together = 1, count
-        return out, self.share(partial(_run, kernels, held, together), count, parts)
+        return out, self.share(partial(_run, decode, kernels, held, together), count, parts)
 
     def _fused_kernel(self, stage: Stage) -> RangeKernel | None:
         source, window, out, _ = stage
@@ -98,7 +107,16 @@ def torch_kernel(stage: Stage, params: ParamBuffer, most: int | None = None) -> 
     return prepare_window(source, work, out, params, most and most * each)
 
 
-def _run(kernels: list[RangeKernel], held: list[Stage], together: int, first: int, last: int) -> None:
+def _run(
+    decode: RangeKernel | None,
+    kernels: list[RangeKernel],
+    held: list[Stage],
+    together: int,
+    first: int,
+    last: int,
+) -> None:
+    if decode:
+        decode(first, last)
     # `held` keeps the buffers out of the pool until the last write, even if the batch was abandoned.
     for start in range(first, last, together):
         end = min(start + together, last)

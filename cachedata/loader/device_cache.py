@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import CacheWarning
+from ..kernels.boxes import EncodedImages
 from ..kernels.cuda.kernel_set import on_stream
 from ..kernels.primitives import Images
 from ..records.layout import Store
@@ -47,6 +48,10 @@ class DeviceCache:
 
     def holds(self, source: Images) -> bool:
         """Return whether `source` lies in the store and that is on the GPU. The first call uploads it."""
+        if isinstance(source, EncodedImages) and self._buffer is not None:
+            self._buffer = None
+            if self._resident:
+                _warn("A cache with encoded images cannot be kept on the GPU")
         if self._buffer is None or source.data.data_ptr() != self._buffer.ctypes.data:
             return False
         self._copy = self._copy or self._upload(self._buffer)

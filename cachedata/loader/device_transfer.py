@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torchvision.tv_tensors import TVTensor
 
-from ..kernels.boxes import cut_out
+from ..kernels.boxes import DECODING_COST, EncodedImages, cut_out
 from ..kernels.cuda.kernel_set import on_stream
 from ..kernels.param_buffer import ParamBuffer, as_bytes
 from ..kernels.primitives import PendingImages, Window
@@ -95,8 +95,9 @@ class DeviceTransfer:
         if resident := device_cache.holds(source):
             self.reads_resident = True
         else:
+            cost = DECODING_COST if isinstance(source, EncodedImages) else 1
             source, first, copy = cut_out(source, first, partial(streams.pinned, device=device))
-            self._gather(copy, len(source), source.data.nbytes)
+            self._gather(copy, len(source), cost * source.data.nbytes)
         pixels, (planned, last) = source.data, stages(source, (first, *rest), _no_memory)
         kernels = streams.kernel_set(device).prepare(planned, self._params, self._batch_size)
 
