@@ -61,9 +61,17 @@ class Batch:
     """One batch in the making. All but its kernels run on the calling thread; `launch` runs no user code."""
 
     def __init__(
-        self, pipeline: Pipeline, task: Task, runner: Runner, made: ComputedRecords | None = None
+        self,
+        pipeline: Pipeline,
+        task: Task,
+        runner: Runner,
+        made: ComputedRecords | None = None,
+        store: Store | None = None,
     ) -> None:
-        """`made` has the records that a partial cache lacks. Without it, they are computed here."""
+        """`made` has the records that a partial cache lacks. Without it, they are computed here.
+
+        `store` is the batch's own, if one was started ahead.
+        """
         self._pipeline, self._task, self._runner = pipeline, task, runner
         indices, count = pipeline.normalize_indices(task.indices), len(task.indices)
         self._keys = sample_keys(
@@ -78,7 +86,9 @@ class Batch:
         self._refused: dict[int, StepFailed | None] = {}
         #: The sizes of the batches that this one stands for.
         self._sizes = [count]
-        self._store = store = pipeline.store_for(indices, made)
+        self._store = store = (
+            store or pipeline.unpacking(indices, runner) or pipeline.store_for(indices, made)
+        )
         if store is None or indices is None:
             self._pending += range(count)
             return

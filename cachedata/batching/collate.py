@@ -136,7 +136,8 @@ def _stored_shape(schema: Schema, rows: RecordBatch) -> list[int] | None:
     dtype, ndim, *hwc = schema.meta
     shapes = rows.words[schema.word + 1 : schema.word + 1 + ndim]
     numeric = schema.tag == "tensor" or (dtype.kind in "biufc" and dtype.isnative)
-    if any(hwc) or not numeric or not shapes[:, 0].all() or (shapes != shapes[:, :1]).any():
+    is_raw = rows.words[schema.word].min() >= 0
+    if any(hwc) or not (numeric and is_raw) or not shapes[:, 0].all() or (shapes != shapes[:, :1]).any():
         return None
     return shapes[:, 0].tolist()
 

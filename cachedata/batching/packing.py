@@ -8,8 +8,10 @@ import torch
 from PIL import Image, ImageOps
 from torchvision import tv_tensors
 
+from ..jpeg.codec import Payloads
 from ..kernels.primitives import Border, Images
 from ..kernels.runner import Runner
+from ..records.encoded import length_in, offset_in
 from ..records.layout import RecordBatch, Schema
 from ..transforms.specs import PIL_MODES, InputSpec, array_spec, pil_spec, tensor_spec
 
@@ -38,6 +40,9 @@ def view_stored(rows: RecordBatch, schema: Schema) -> tuple[InputSpec, Images] |
     if spec is None:
         return None
     data = torch.from_numpy(rows.data).view(spec.dtype)
+    if words[0].min() < 0:
+        offsets, lengths = rows.starts + offset_in(words[0]), length_in(words[0])
+        return spec, Payloads(data, offsets, sizes, spec.channels, planar, lengths, rows.damaged)
     return spec, Images(data, (rows.starts + words[0]) // spec.dtype.itemsize, sizes, spec.channels, planar)
 
 

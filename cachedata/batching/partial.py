@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from ..errors import CacheWarning
+from ..errors import CacheWarning, Damaged
 from ..kernels.buffers import BufferPool
 from ..records.extents import Extents
-from ..records.layout import Record, RecordBatch, Schema, Store
+from ..records.layout import Record, RecordBatch, Schema, Store, row_at
 from ..storage.disk import DiskStore
 
 #: The schema id of a sample that has no record, and runs as written.
@@ -138,4 +138,6 @@ class BatchStore:
 
     def rows(self, indices: np.ndarray) -> RecordBatch:
         rows = np.searchsorted(self._indices, indices)
-        return RecordBatch.at(self.schemas[self._ids[rows[0]]], self._data, self._starts[rows])
+        batch = RecordBatch.at(self.schemas[self._ids[rows[0]]], self._data, starts := self._starts[rows])
+        batch.damaged = lambda at: Damaged(f"sample {indices[row_at(starts, at)]} cannot be decoded")
+        return batch

@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import CacheError, Damaged
 from ..introspect.code_checks import READING, asks_for_none, catches, running
 from ..introspect.naming import name_samples, sample_error
+from ..kernels.runner import Runner
 from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Store
 from ..runtime import rng
@@ -19,6 +20,7 @@ from ..transforms.batch_rng import combine
 from ..transforms.steps import Arguments, Chain, Step
 from .batch_plan import BatchPlan, plan_batch
 from .partial import NO_RECORD, ComputedRecords, PartialStore
+from .unpacking import UnpackingStore, is_packed
 
 _MOST_REDRAWS = 100
 
@@ -74,6 +76,12 @@ class Pipeline:
         if normalized is None:
             return None
         return self.partial.gather(normalized, made) if self.partial else self.store
+
+    def unpacking(self, normalized: np.ndarray | None, runner: Runner) -> Store | None:
+        """Start to decompress these samples on the runner's threads, if the cache is compressed with zstd."""
+        if normalized is None or self.store is None or not is_packed(self.store):
+            return None
+        return UnpackingStore(self.store, normalized, runner)
 
     @property
     def ends_in_kernels(self) -> bool:

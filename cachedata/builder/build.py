@@ -25,6 +25,7 @@ from ..tracing.plan import Plan, Unsplittable
 from ..tracing.planner import MOVE_RANDOMNESS, Planner
 from ..tracing.shortfalls import MAKE_STORABLE, cannot_store
 from ..tracing.trust import runs_only_trusted_code
+from .budget import DoesNotFit
 from .options import BuildResult, Options
 from .probing import on_one_thread, probe, probe_uncut_sites, recompute, spread, stored_record, to_recheck
 from .record_reader import (
@@ -49,9 +50,14 @@ _LET_IT_RAISE = 'Repair that and wrap the dataset again, or let the error throug
 
 
 @contextmanager
-def planning(dataset: Any, short_side: int | None = None, in_memory: bool = False) -> Iterator[Planner]:
+def planning(
+    dataset: Any, short_side: int | None = None, in_memory: bool = False, quality: int | None = None
+) -> Iterator[Planner]:
     """Yield a planner for the dataset. Raises Unsplittable if no cut is safe."""
-    with forgetting_new_generators([dataset]), closing(Planner(dataset, short_side, in_memory)) as planner:
+    with (
+        forgetting_new_generators([dataset]),
+        closing(Planner(dataset, short_side, in_memory, quality)) as planner,
+    ):
         try:
             yield planner
         except ResultUsed:
@@ -71,23 +77,29 @@ def _users_level() -> int:
 def build(
     planner: Planner,
     options: Options,
-    fill_store: Callable[[Plan, int], BuildResult],
+    fill_store: Callable[[Plan, int, int | None], BuildResult],
     discard: Callable[[], None] = lambda: None,
 ) -> BuildResult:
-    """Plan, and call `fill_store(plan, workers)`. `discard` forgets records that proved wrong.
+    """Plan, and call `fill_store(plan, workers, budget)`. `discard` forgets records that proved wrong.
 
-    Each new attempt has more probes, fewer cached steps or no workers. Raises Unsplittable or CacheError.
+    Each new attempt has more probes, fewer cached steps, no workers or a smaller budget. Raises Unsplittable
+    or CacheError.
     """
     probe(planner, options.skip)
-    attempts, may_fork, has_failed = 1, True, False
+    attempts, may_fork, has_failed, limit = 1, True, False, options.max_bytes
     while True:
         plan, workers = planner.plan(), 0
         try:
-            if options.max_bytes is not None:
+            if limit is not None:
                 plan = _check_widely(planner, plan, options.skip)
             if may_fork:
                 workers = WorkerPolicy.of(planner).workers(len(planner.sites.dataset), options.num_workers)
-            return _audit(planner, _rechecked(planner, fill_store(plan, workers), workers, options.skip))
+            built = _audit(
+                planner, _rechecked(planner, fill_store(plan, workers, limit), workers, options.skip)
+            )
+            return built if limit == options.max_bytes else built._replace(fitted=limit)
+        except DoesNotFit as full:
+            limit = full.limit
         except Unstorable as error:  # A store on disk holds fewer types than a record does.
             raise Unsplittable(cannot_store(error, "a sample"), MAKE_STORABLE) from None
         except NeedsThisProcess:

@@ -5,7 +5,7 @@ import os
 import time
 import zlib
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import __version__
+from ..records.encoded import image_nodes
 from ..runtime.hashing import hash_of
 from ..runtime.log import ignoring_errors
 from ..runtime.progress import progress_bar, say
@@ -30,19 +31,21 @@ from ..storage.sources import SourceFiles, first_change, stored_entries
 from ..storage.stored_schemas import StoredSchemas
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
-from .budget import Budget, DiskBudget, estimate, stored_size
+from .budget import Budget, DiskBudget
 from .build import first_difference
 from .destinations import FolderDestination, ShardDestination
+from .estimate import estimate
 from .executors.dispatch import Dispatch, workers_of
 from .fingerprint.file_tracker import entries_of, live_steps
 from .fingerprint.recipe import Fingerprint
 from .fingerprint.source_watch import SourceWatch
+from .jpeg_watch import JpegWatch
 from .options import BuildResult, Options
 from .probing import on_one_thread, recompute, spread
 from .record_reader import RecordReader
 from .reuse import offered_classes
 from .sealing import seal
-from .shards import Job, ShardJob, note_name, read_note, shard_note, shards_of, span_of, write_note
+from .shards import Job, ShardJob, encodes, note_name, read_note, shard_note, shards_of, span_of, write_note
 
 #: A shard is what an interruption can cost. It is the smallest that any of these asks for.
 _FEWEST_SHARDS = 8
@@ -70,6 +73,10 @@ class DiskBuild:
         #: The hash of the source files, once all shards are there.
         self._sources = ""
         self._holds_folder = True
+        #: The most that the folder may take: `max_bytes`, or less if the disk lacks the room.
+        self._limit = options.max_bytes
+        #: See `mix.stays_raw`. None if no image is encoded.
+        self._raw_from: float | None = None
 
     @property
     def hints(self) -> dict[str, Any] | None:
@@ -90,7 +97,7 @@ class DiskBuild:
         remove_own_files(self._folder, keeping=(files.LOCK, files.OWNER))
         self._job, self._done = {}, set()
 
-    def fill(self, plan: Plan, workers: int) -> BuildResult:
+    def fill_shards(self, plan: Plan, workers: int) -> BuildResult:
         """Write the missing shards and seal them. Raises PlanViolation if the plan does not hold."""
         workers, recipe = self._writers(workers), hash_of(self._recipe(plan))
         if self._job.get("recipe") != recipe or not self._resume(plan):
@@ -118,7 +125,12 @@ class DiskBuild:
 
     @property
     def _common_fields(self) -> list[Field]:
-        return common_fields(list(self._planner.records.values())) if self._backend == "zarr" else []
+        records = list(self._planner.records.values())
+        fields = common_fields(records) if self._backend == "zarr" else []
+        if self._raw_from is None:
+            return fields
+        images = {node.word for record in records for node in image_nodes(record.schema)}
+        return [field for field in fields if field.word not in images]
 
     def _complete(self, built: BuildResult, replaces: list[str]) -> tuple[Manifest, str]:
         """Fill in the rest of the manifest, and return it with the cache's name."""
@@ -127,6 +139,8 @@ class DiskBuild:
         repeatable = not built.plan.freezes_randomness or first_difference(planner, built) is None
         recipe = self._recipe(built.plan)
         manifest.recipe = {**recipe, "repeatable": repeatable}
+        if built.fitted is not None:
+            manifest.recipe["fitted"] = True
         if self._tracker.is_watching:
             manifest.recipe["watched"] = True
         manifest.hints = planner.hints(planner.essential_probes())
@@ -152,7 +166,7 @@ class DiskBuild:
         return FolderDestination(self._folder, self._job["id"])
 
     def _budget(self) -> Budget:
-        return DiskBudget(self._folder.parent)
+        return DiskBudget(self._folder.parent, self.has_shards)
 
     def _has_files(self, listing: files.Listing) -> bool:
         return all(files.has_size(self._folder / name, size) for name, (size, _) in listing.items())
@@ -183,18 +197,24 @@ class DiskBuild:
         return all(self._still_gives(plan, *firsts[position]) for position in spread(len(firsts), 8))
 
     def _still_gives(self, plan: Plan, index: int, checksum: int) -> bool:
+        watch = JpegWatch() if encodes(self._job) else None
         for make in (recompute, on_one_thread):
             with ignoring_errors("rechecking a finished shard"):
-                if (record := make(self._planner, plan, index)) and zlib.crc32(record.data) == checksum:
+                with watch or nullcontext():
+                    record = make(self._planner, plan, index)
+                forms = [record, watch.encoded(record)] if record and watch else [record]
+                if any(form and zlib.crc32(form.data) == checksum for form in forms):
                     return True
         return False
 
     def _check_space(self, plan: Plan) -> float:
-        """Raise CacheError unless the remaining samples fit. Return the bytes for each sample."""
+        """Raise as `Budget.require` does unless the remaining samples fit. Return the bytes for each."""
         budget, left = self._budget(), self._count - self._finished()
         for record in self._planner.records.values():
             SchemaTable().add(record.schema)  # Refuses now what it would refuse later.
-        size = estimate(self._planner, plan, budget, ENTRY_BYTES, stored_size(self._options.compression))
+        size = estimate(self._planner, plan, budget.limit, ENTRY_BYTES, self._options.compression).mean
+        if self._limit is not None:
+            size = min(size, max(self._limit, 1) / max(self._count, 1))
         budget.require(size * left, left)
         return size
 
@@ -208,7 +228,7 @@ class DiskBuild:
 
     def _start(self, plan: Plan, recipe: str, shard_size: int, fields: list[Field]) -> None:
         planner, piece = self._planner, None
-        if self._options.compression:
+        if self._options.compression == "zstd":
             moved = sum(field.nbytes for field in fields if field.moved)
             rest = float(np.mean([len(record.data) - moved for record in planner.records.values()] or [1]))
             piece = min(max(1 << math.ceil(math.log2(max(rest, 1))), 1 << 12), LARGEST_PIECE)
@@ -225,6 +245,8 @@ class DiskBuild:
             "shard_size": shard_size,
             "fields": fields,
             "piece": piece,
+            "raw_from": self._raw_from,
+            "fitted": None if self._limit == self._options.max_bytes else self._limit,
             "sources": self._tracker.entries(ignoring=live_steps(plan)),
         }
         self._restrict(self._job["sources"])
@@ -242,7 +264,14 @@ class DiskBuild:
         todo = [number for number in shards_of(self._job) if number not in self._done]
         self._restrict(self._job["sources"])
         if options.executor is None or not todo:
-            reader = RecordReader(planner.sites, planner.monitor, plan, min(workers, len(todo)), options.skip)
+            reader = RecordReader(
+                planner.sites,
+                planner.monitor,
+                plan,
+                min(workers, len(todo)),
+                options.skip,
+                encodes=encodes(self._job),
+            )
             write = self._shard_writer(reader)
             if self._tracker.is_watching:  # Then only this process knows all the sources.
                 written = self._amending(reader.run(lambda number: (number, write(number)), todo))
@@ -290,7 +319,8 @@ class DiskBuild:
         for path, size, written, changed, _ in stored_entries(self._folder, manifest):
             sources.add(path, (size, written, changed))
         sources.add_mapped(self._tracker.mapped)
-        return BuildResult(plan, self._unpublished(manifest), manifest.skipped, sources=sources)
+        store, encoded = self._unpublished(manifest), manifest.encoded or 0
+        return BuildResult(plan, store, manifest.skipped, sources=sources, encoded=encoded)
 
     def _unpublished(self, manifest: Manifest) -> DiskStore:
         return self._store(self._folder, manifest)

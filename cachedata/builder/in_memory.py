@@ -49,10 +49,12 @@ class _Offer(NamedTuple):
     recipe: str
     sources: SourceFiles | None
     end: int | None
+    encoded: int
+    fitted: int | None
 
 
 def build_in_memory(planner: Planner, options: Options) -> BuildResult:
-    """Return a memory cache. Raises CacheError if a sample fails or the cache will not fit."""
+    """Return a memory cache. Raises CacheError if a sample fails."""
     fingerprint = None
     if IS_AVAILABLE and machine.may_have_neighbours():
         with ignoring_errors("fingerprinting the dataset"):  # Then nothing shows that ranks have the same.
@@ -86,7 +88,8 @@ def _store_name(planner: Planner, options: Options, fingerprint: Fingerprint) ->
     plan = planner.plan()
     with ignoring_errors("finding the dataset's scratch attributes"):  # The recipe only matches less often.
         fingerprint.leave_out_scratch()
-    wanted = hash_of([run_id(), options.skip, options.max_bytes, _recipe(planner, fingerprint, plan)])
+    asked = options.skip, options.max_bytes, options.compression
+    wanted = hash_of([run_id(), *asked, _recipe(planner, fingerprint, plan)])
     if any(name.startswith(wanted) for name in _stores):
         gc.collect()  # Ranks must agree on which stores live, whenever their collectors last ran.
     return next(name for name in (f"{wanted}-{n}" for n in count(1)) if name not in _stores)
@@ -94,7 +97,9 @@ def _store_name(planner: Planner, options: Options, fingerprint: Fingerprint) ->
 
 def _recipe(planner: Planner, fingerprint: Fingerprint, plan: Plan) -> str:
     cuts = [(site, cut.at, cut.joint, bool(cut.live)) for site, cut in sorted(plan.items())]
-    return hash_of([fingerprint.parts(plan, planner.wary), cuts, planner.sites.short_side])
+    return hash_of(
+        [fingerprint.parts(plan, planner.wary), cuts, planner.sites.short_side, planner.sites.quality]
+    )
 
 
 def _build_for_all(
@@ -114,7 +119,9 @@ def _build_for_all(
         store = built.store
         assert isinstance(store, MemoryStore)
         recipe, hints = _recipe(planner, fingerprint, built.plan), planner.hints(planner.probes)
-        offer = _Offer(store.details, built.skipped, hints, recipe, built.sources, built.end)
+        offer = _Offer(
+            store.details, built.skipped, hints, recipe, built.sources, built.end, built.encoded, built.fitted
+        )
         try:
             message = pickle.dumps(offer)
         except Exception:  # The samples have a local class.
@@ -144,7 +151,9 @@ def _taken_over(
         store = MemoryStore(os.dup(data), *offer.details)
     planner.adopt(offer.hints)
     probe_these(planner, offer.hints["probes"], options.skip)
-    built = BuildResult(planner.plan(), store, offer.skipped, end=offer.end, sources=offer.sources)
+    built = BuildResult(
+        planner.plan(), store, offer.skipped, False, offer.end, offer.sources, offer.encoded, offer.fitted
+    )
     if _recipe(planner, fingerprint, built.plan) != offer.recipe:
         return None
     if offer.sources and offer.sources.first_changed(math.inf):

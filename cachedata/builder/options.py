@@ -35,6 +35,10 @@ class BuildResult(NamedTuple):
     end: int | None = None
     #: The files that it was made from.
     sources: SourceFiles | None = None
+    #: How many samples have an encoded image.
+    encoded: int = 0
+    #: The budget that the build set itself, for want of memory or disk space.
+    fitted: int | None = None
 
     def covers(self, index: int) -> bool:
         return self.end is None or index < self.end
@@ -53,6 +57,7 @@ class Options:
     executor: Executor | None = None
     max_bytes: int | None = None
     short_side: int | None = None
+    quality: int | None = None
 
     def limited(self, max_bytes: Any, short_side: Any) -> "Options":
         whole = isinstance(short_side, Integral) and not isinstance(short_side, bool)
@@ -62,7 +67,14 @@ class Options:
 
     @classmethod
     def checked(
-        cls, backend: Any, path: Any, compression: Any, on_error: Any, num_workers: Any, progress: bool
+        cls,
+        backend: Any,
+        path: Any,
+        compression: Any,
+        on_error: Any,
+        num_workers: Any,
+        progress: bool,
+        quality: Any = None,
     ) -> "Options":
         if backend not in (None, "memory", *BACKENDS):
             *others, last = map(repr, ["memory", *BACKENDS])
@@ -70,18 +82,28 @@ class Options:
         if backend == "memory" and path is not None:
             raise CacheError("The memory backend has no path. Leave one of the two out.")
         if compression not in (None, *COMPRESSIONS):
-            raise CacheError(f"There is no compression {compression!r}. Pass 'zstd', or leave it out.")
-        if compression and backend not in (None, "zarr"):
-            raise CacheError(f"The {backend} backend has no compression. Pass backend='zarr'.")
+            raise CacheError(
+                f"There is no compression {compression!r}. Pass 'jpeg' or 'zstd', or leave it out."
+            )
+        if compression == "zstd" and backend not in (None, "zarr"):
+            raise CacheError(f"The {backend} backend has no compression 'zstd'. Pass backend='zarr'.")
+        if quality is not None:
+            if not isinstance(quality, Integral) or isinstance(quality, bool) or not 1 <= int(quality) <= 100:
+                raise CacheError(f"quality is {quality!r}. Pass a whole number from 1 to 100, such as 90.")
+            if compression == "zstd":
+                raise CacheError(
+                    "quality= is that of JPEG. Pass compression='jpeg', or leave one of them out."
+                )
+            compression, quality = "jpeg", int(quality)
         if on_error not in ("raise", "skip"):
             raise CacheError(f"on_error is {on_error!r}. Pass 'raise' or 'skip'.")
         if num_workers is not None and (not isinstance(num_workers, int) or num_workers < 0):
             raise CacheError(
                 f"num_workers is {num_workers!r}. Pass 0 or more, or leave it out to use all cores."
             )
-        backend = "zarr" if compression else backend
+        backend = "zarr" if compression == "zstd" else backend
         root = resolve_location(path) if backend in BACKENDS or path is not None else None
-        return cls(root, backend, compression, on_error == "skip", num_workers, progress)
+        return cls(root, backend, compression, on_error == "skip", num_workers, progress, quality=quality)
 
     def with_executor(self, executor: Any) -> "Options":
         """Check a URL and an executor against the other options, and adapt those to them."""

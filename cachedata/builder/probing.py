@@ -8,10 +8,11 @@ from itertools import chain
 import numpy as np
 import torch
 
-from ..errors import CacheError
+from ..errors import CacheError, Damaged
 from ..introspect.objects import users_functions
 from ..records.extents import Extents
 from ..records.layout import Record, Store
+from ..records.transcode import with_raw_images
 from ..runtime.log import ignoring_errors
 from ..tracing.capture import Capture, Uncut
 from ..tracing.plan import Plan
@@ -86,8 +87,12 @@ def probe_uncut_sites(planner: Planner, plan: Plan, skip: bool) -> None:
 
 
 def stored_record(store: Store, position: int) -> Record:
+    """Return a sample's record as the dataset made it, with no image encoded."""
     rows = store.rows(np.array([position]))
-    return next(Extents(rows.schema).records(rows))
+    try:
+        return with_raw_images(next(Extents(rows.schema).records(rows)))
+    except Damaged:
+        raise rows.damaged(rows.starts[0]) from None
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from ..tracing.planner import Planner
 from ..tracing.shortfalls import cannot_store
 from ..tracing.sites import FileWatcher, Sites
 from ..tracing.trust import runs_only_trusted_code
+from .jpeg_watch import JpegWatch
 from .options import Skipped
 from .probing import to_recheck
 
@@ -84,8 +85,13 @@ class RecordReader:
         workers: int,
         skip: bool,
         rechecked: Collection[int] | None = None,
+        encodes: bool = False,
     ) -> None:
-        """`rechecked` are read twice; by default, a share of all. If it is empty, nothing will be stored."""
+        """`rechecked` are read twice; by default, a share of all. If it is empty, nothing will be stored.
+
+        With `encodes`, the images that came straight from JPEG files are encoded.
+        """
+        self._jpegs = JpegWatch() if encodes else None
         self.dataset, self._sites, self._monitor = sites.dataset, sites, monitor
         self._workers, self._skip = workers, skip
         self._capture = Capture(sites, plan, monitor, careful=not workers)
@@ -160,7 +166,7 @@ class RecordReader:
                 record = self._record_checked(index, self._torch) if self._torch else self._record(index)
                 if index in self._rechecked and isinstance(record, Record):
                     firsts[index] = _summary(record)
-                yield record
+                yield self._jpegs.encoded(record) if self._jpegs and isinstance(record, Record) else record
             if self._monitor.snapshot() != before:
                 raise PlanViolation(self._first_to_draw(span), DREW)
             # In this process, where a generator has moved on. Any other may start from the same state.
@@ -210,7 +216,8 @@ class RecordReader:
         self._beats[self._worker] += 1
         try:
             # A cache that others will reuse must not depend on settings that its fingerprint lacks.
-            return capture.record(index, self._files, strict=self._files is not None)
+            with self._jpegs or nullcontext():
+                return capture.record(index, self._files, strict=self._files is not None)
         except CutFails as failure:
             raise PlanViolation(index, str(failure)) from None
         except Unstorable as error:

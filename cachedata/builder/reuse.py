@@ -165,12 +165,13 @@ class Search:
         options, names = self._options, []
         if options.backend is not None and options.backend != manifest.backend:
             names.append("backend")
-        elif options.backend is not None and options.compression != manifest.compression:
+        elif (options.backend or options.compression) and options.compression != manifest.compression:
             names.append("compression")
         limit, rest = options.max_bytes, manifest.partial
-        # A partial cache that fits a smaller budget holds all that that one could.
+        # A cache that fits a smaller budget holds all that that one could. A fitted one had no more room.
+        budget = None if manifest.recipe.get("fitted") else manifest.budget
         if (limit is not None and manifest.nbytes > limit) or (
-            rest and (limit is None or limit > rest["max_bytes"])
+            budget is not None and (limit is None or limit > budget)
         ):
             names.append("max_bytes")
         unread = rest is not None and rest["skipped"] is None
@@ -189,7 +190,9 @@ class Search:
         if not changes:
             old, new = manifest.recipe["cuts"], self._fingerprint.cuts(self.plan)
             names = (name for name in {**old, **new} if old.get(name) != new.get(name))
-            changes = [name if name == "short_side" else f"the cached steps of {name}" for name in names]
+            changes = [
+                name if name in ("short_side", "quality") else f"the cached steps of {name}" for name in names
+            ]
         return changes + self._other_options(manifest)
 
     def _make_plan(self, manifests: list[Manifest]) -> None:
@@ -217,7 +220,8 @@ class Search:
             self._recheck(store)
         skipped = list(map(Skipped._make, manifest.all_skipped))
         end = manifest.count if manifest.partial else None
-        return BuildResult(self.plan, store, skipped, found=True, end=end, sources=sources)
+        fitted = manifest.budget if manifest.recipe.get("fitted") else None
+        return BuildResult(self.plan, store, skipped, True, end, sources, manifest.encoded or 0, fitted)
 
     def _checked_sources(self, folder: Path, manifest: Manifest) -> SourceFiles:
         """Return the cache's source files as they are now. Raises Stale if one has changed."""
@@ -307,7 +311,7 @@ class Search:
             raise Stale(f"{name_sample(self._planner.sites.dataset, index)} was skipped, and now loads")
         stored = stored_record(store, position)
         if stored != record:
-            if zlib.crc32(stored.data) != store.checksums[position]:
+            if not store.manifest.encoded and zlib.crc32(stored.data) != store.checksums[position]:
                 self._mark_stale(store, index)
                 raise Damaged(f"sample {position} does not match its checksum")
             if stored != on_one_thread(self._planner, self.plan, index):
@@ -334,7 +338,7 @@ def offered_classes(planner: Planner, fingerprint: Fingerprint) -> list[type]:
 def _preference(manifest: Manifest) -> tuple[int, int, bool, bool, int]:
     """Return a sort key: the most samples and steps cached, then the fastest to read, then the newest."""
     steps = sum(len(transform["cached"]) for transform in manifest.transforms)
-    compressed = manifest.compression is not None
+    compressed = manifest.compression is not None or bool(manifest.encoded)
     return -manifest.count, -steps, compressed, manifest.backend != "lmdb", -manifest.created
 
 

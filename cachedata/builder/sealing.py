@@ -31,6 +31,7 @@ def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tu
     index[:, SCHEMA] = -1
     listing = files.write_file(folder, files.MARKER, MARKER_TEXT)
     skipped: list[Skipped] = []
+    encoded = 0
     with files.new_file(folder, files.SOURCES) as file:
         hashes = [_write_sources(file, job["sources"])]
         for number in shards_of(job):
@@ -40,6 +41,7 @@ def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tu
             entries[:, SCHEMA] = np.array(schemas.merge(note["forms"]), np.int64)[entries[:, SCHEMA]]
             index[np.delete(span, [entry[0] - span.start for entry in note["skipped"]])] = entries
             skipped += map(Skipped._make, note["skipped"])
+            encoded += note.get("encoded", 0)
             listing |= note["files"]
             hashes.append(_write_sources(file, note["sources"]))
     layout, written = writer.seal(index)
@@ -63,6 +65,7 @@ def seal(folder: Path, job: Job, writer: Writer, dataset: Any, plan: Plan) -> tu
         forms=schemas.as_json(),
         layout=json.loads(json.dumps({**layout, "checksum": zlib.crc32(index.reshape(-1).data)})),
         files={**listing, files.SOURCES: (file.size, file.checksum), **written},
+        encoded=encoded if encoded or job["compression"] == "jpeg" else None,
     )
     if count == len(dataset):  # A partial cache is never opened on its own.
         names = [name for name in NAMES if name != "classes" or manifest.classes is None]

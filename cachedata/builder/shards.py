@@ -9,6 +9,7 @@ from typing import Any
 
 from ..introspect.naming import files_of
 from ..records.layout import Record
+from ..records.transcode import raw_size, with_raw_images
 from ..storage.backends.protocol import ShardWriter, Writer
 from ..storage.backends.zarr_fields import Field
 from ..storage.backends.zarr_writer import field_file, records_file
@@ -19,11 +20,16 @@ from ..tracing.planner import Planner
 from .fill import fill_span
 from .fingerprint.file_tracker import FileTracker, entries_of
 from .fingerprint.source_watch import SourceWatch
+from .mix import stays_raw
 from .options import Skipped
 from .record_reader import RecordReader
 
 #: The content of a build's `job.json`: all that is settled before its first shard. See `DiskBuild._start`.
 Job = dict[str, Any]
+
+
+def encodes(job: Job) -> bool:
+    return job.get("raw_from") is not None
 
 
 def shards_of(job: Job) -> range:
@@ -90,15 +96,23 @@ class ShardJob:
     def _write(self, number: int, permissions: Permissions | None) -> dict[str, Any]:
         span = span_of(self._job, number)
         with closing(self._writer.shard(number)) as shard:
-            sink = _ShardSink(shard, FileTracker(self._absolute), self._listed, permissions)
+            sink = _ShardSink(
+                shard, FileTracker(self._absolute), self._listed, permissions, self._job.get("raw_from")
+            )
             # The id tells this attempt's notes from those of an earlier one.
             return {"job": self._job["id"], **fill_span(self._reader, span, sink)}
 
 
 class _ShardSink:
     def __init__(
-        self, shard: ShardWriter, tracker: FileTracker, listed: bool, permissions: Permissions | None
+        self,
+        shard: ShardWriter,
+        tracker: FileTracker,
+        listed: bool,
+        permissions: Permissions | None,
+        raw_from: float | None,
     ) -> None:
+        self._raw_from, self._encoded = raw_from, 0
         self._permissions, self._checked = permissions, 0
         self.tracker, self.notes_listed_files = tracker, listed
         self._shard, self._schemas = shard, SchemaTable()
@@ -110,6 +124,11 @@ class _ShardSink:
         if self._permissions and len(paths) > self._checked:  # Before anything of those files is written.
             self._permissions.restrict_to(self.tracker.latest(len(paths) - self._checked))
             self._checked = len(paths)
+        if record is not None and self._raw_from is not None:
+            if stays_raw(len(record.data), raw_size(record), self._raw_from):
+                record = with_raw_images(record)
+            else:
+                self._encoded += 1
         if record is not None:
             self._schema_ids.append(self._schemas.add(record.schema))
             self._checksums.append(zlib.crc32(record.data))
@@ -121,6 +140,7 @@ class _ShardSink:
             "index": [written.starts, written.lengths, self._schema_ids, self._checksums],
             "forms": self._schemas.as_json(),
             "skipped": skipped,
+            "encoded": self._encoded,
             "files": written.files,
             "sources": self.tracker.entries(),
             "written": sorted(self.tracker.written),

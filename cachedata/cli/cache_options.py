@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 from ..errors import CacheError, CacheWarning
 from ..storage.backends import BACKENDS
 from ..storage.locations import resolve_location
-from ..storage.manifest import COMPRESSIONS
 from ..storage.urls import Url
 from .cluster import executor_at
-from .shared import DEFAULT_ROOT, add_limits, at_least
+from .shared import DEFAULT_ROOT, add_compression, add_limits, at_least
 
 if TYPE_CHECKING:
     from ..dataset.cached_dataset import CachedDataset
@@ -27,7 +26,7 @@ def add_cache_options(parser: argparse.ArgumentParser, in_memory: bool) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="build a zarr cache on this Dask cluster")
     help = "processes for the build (default: all cores; 0: this one)"
     parser.add_argument("--num-workers", type=at_least(0), metavar="N", help=help)
-    parser.add_argument("--compression", choices=COMPRESSIONS, help="lossless, smaller and slower; zarr only")
+    add_compression(parser)
     add_limits(parser)
     parser.add_argument(
         "--on-error",
@@ -65,7 +64,7 @@ def build_on_disk(
             raise CacheError(f"Nothing was built. {warning}") from None
     seconds, explanation = cached._build_seconds, cached.explain()
     if explanation.path is None:
-        raise CacheError("Nothing was built: not even one sample fits in --max-bytes.")
+        raise CacheError("Nothing was built: not even one sample fits in --max-bytes, or on the disk.")
     if isinstance(root, Url):
         explanation = replace(explanation, path=root / explanation.path.name)  # type: ignore[arg-type]
     verdict = "Up to date: nothing was built." if cached._found else f"Built in {seconds:.1f} s."

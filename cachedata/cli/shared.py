@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from ..errors import CacheError, printable
 from ..runtime.sizes import parse_bytes
+from ..storage.manifest import COMPRESSIONS
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -36,6 +37,13 @@ def path_of(arguments: argparse.Namespace) -> str | None:
     return arguments.path if arguments.location is None else arguments.location
 
 
+def add_compression(parser: argparse.ArgumentParser) -> None:
+    help = "lossless, smaller and slower: jpeg keeps JPEG files encoded, and zstd is for zarr only"
+    parser.add_argument("--compression", choices=COMPRESSIONS, help=help)
+    help = "re-encode the stored photographs as JPEG, at this quality; it is lossy"
+    parser.add_argument("--quality", type=at_least(1), metavar="1..100", help=help)
+
+
 def add_limits(parser: argparse.ArgumentParser) -> None:
     def size(text: str) -> int | None:
         try:
@@ -43,7 +51,9 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
         except CacheError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    help = "cache what fits in this, such as 20GB; the rest is computed in each epoch"
+    help = (
+        "the most to store, such as 20GB; JPEGs are then kept encoded, and the rest is computed in each epoch"
+    )
     parser.add_argument("--max-bytes", type=size, metavar="SIZE", help=help)
     help = "store larger images downscaled to this; it changes what a crop sees"
     parser.add_argument("--short-side", type=at_least(1), metavar="PIXELS", help=help)

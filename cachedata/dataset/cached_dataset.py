@@ -57,9 +57,12 @@ class CachedDataset(Wrapping, Dataset[Any]):
         path: A root that holds many caches, each in a subfolder. The default for lmdb and zarr is
             $CACHEDATA_DIR, or else your cache folder. A cache at a URL, such as s3://bucket/caches, is
             fetched into that default root once.
-        compression: "zstd" makes a smaller zarr cache, without loss, that is slower to read.
-        max_bytes: The most that the cache may take: a number, or text such as "20GB" or "1.5 GiB". The
-            samples that do not fit are computed in each epoch, with the same results.
+        compression: "jpeg" keeps images that came from JPEG files encoded, and "zstd" compresses a zarr
+            cache. Both are without loss, and slower to read.
+        quality: Re-encodes the stored photographs as JPEG, at this quality. It changes the samples.
+        max_bytes: The most that the cache may take: a number, or text such as "20GB" or "1.5 GiB". Left out,
+            it is what can be spared. To fit, JPEGs are kept encoded, and then the last samples are
+            computed in each epoch, with the same results.
         short_side: Stores images downscaled to this, with their masks and boxes. It changes the samples.
         on_error: "skip" leaves out samples that cannot be read. `explain().skipped` lists them.
         num_workers: Processes for the build, and for the samples beyond `max_bytes` under a loader that has
@@ -68,8 +71,8 @@ class CachedDataset(Wrapping, Dataset[Any]):
         progress: Whether to show a progress bar on stderr.
 
     Raises:
-        CacheError: A sample fails to load or cannot be stored, the cache will not fit, or labels
-            might not line up under `short_side`.
+        CacheError: A sample fails to load or cannot be stored, or labels might not line up under
+            `short_side`.
     """
 
     def __init__(
@@ -81,6 +84,7 @@ class CachedDataset(Wrapping, Dataset[Any]):
         backend: str | None = None,
         path: str | os.PathLike[str] | None = None,
         compression: str | None = None,
+        quality: int | None = None,
         max_bytes: float | str | None = None,
         short_side: int | None = None,
         on_error: str = "raise",
@@ -89,12 +93,16 @@ class CachedDataset(Wrapping, Dataset[Any]):
         progress: bool = True,
     ) -> None:
         _check_dataset(dataset)
-        options = Options.checked(backend, path, compression, on_error, num_workers, progress)
+        options = Options.checked(backend, path, compression, on_error, num_workers, progress, quality)
         options = options.limited(max_bytes, short_side)
         if only is not None and short_side is not None:
             raise CacheError(
                 "short_side= cannot be used with only=, since the rest of __getitem__ may count on the "
                 "image's size. Resize in the loading method instead."
+            )
+        if only is not None and quality is not None:
+            raise CacheError(
+                'quality= cannot be used with only=, whose results must be exact. Pass compression="jpeg".'
             )
         if only is not None and options.skip:
             raise CacheError('only= cannot skip samples. Leave on_error="skip" out, or wrap a Subset.')
@@ -120,6 +128,8 @@ class CachedDataset(Wrapping, Dataset[Any]):
         opened._wrap(locate(path), transform)
         if side := opened.explain().short_side:
             say(f"this cache was built with short_side={side}, so its images are downscaled")
+        if quality := opened.explain().quality:
+            say(f"this cache was built with quality={quality}, so its photographs are re-encoded")
         missing = [line for line in opened.explain()._lines if line.runs == "not stored"]
         if transform is None and (steps := [line.step for line in missing if line.reason != FOR_LABELS]):
             say(f"these steps are not stored in the cache, and belong in transform=: {', '.join(steps)}")
@@ -256,6 +266,8 @@ class CachedDataset(Wrapping, Dataset[Any]):
         """Return what stands for this object in the fingerprint of a dataset that holds it."""
         path, short_side = self._explanation.path, self._explanation.short_side
         identity = self._wrapped, self._added, self._kept, path and path.name
+        if quality := self._explanation.quality:
+            return *identity, short_side, quality
         return (*identity, short_side) if short_side else identity
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:

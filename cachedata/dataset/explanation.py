@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..batching.partial import PartialStore
-from ..builder.options import Skipped
+from ..builder.mix import Forecast
+from ..builder.options import BuildResult, Options, Skipped
 from ..errors import printable
 from ..records.layout import Store
 from ..runtime.sizes import format_bytes
@@ -52,6 +53,10 @@ class Explanation:
     short_side: int | None = None
     #: The samples that are beyond `max_bytes`, and are computed in each epoch. With `only`, calls.
     computed: int = 0
+    #: The samples whose images are stored as JPEG, and are decoded in each epoch.
+    encoded: int = 0
+    #: What the stored photographs were re-encoded at.
+    quality: int | None = None
 
     @property
     def cached(self) -> list[str]:
@@ -76,6 +81,8 @@ class Explanation:
             "max_bytes": self.max_bytes,
             "computed": self.computed,
             "short_side": self.short_side,
+            "encoded": self.encoded,
+            "quality": self.quality,
             "backend": self.backend,
             "compression": self.compression,
             "path": self.path and str(self.path),
@@ -119,6 +126,8 @@ class Explanation:
             summary += f" ({printable(self.compression)})"
         if self.path:
             summary += f" at {printable(self.path)}"
+        if self.encoded and not self.quality:
+            summary += f"\n{about}{self.encoded:,} of them are kept as JPEG, with the same pixels"
         if self.computed:
             rest = "calls are made" if self._only else "samples are computed"
             summary += (
@@ -129,6 +138,11 @@ class Explanation:
             summary += (
                 f"\nshort_side={self.short_side}: larger images are stored downscaled. That changes what a "
                 "crop sees, so samples differ from the dataset's"
+            )
+        if self.quality:
+            summary += (
+                f"\nquality={self.quality}: photographs are stored re-encoded as JPEG, which is lossy, so "
+                "samples differ from the dataset's"
             )
         return f"{summary}\n{printable(*list_skipped(self.skipped))}" if self.skipped else summary
 
@@ -153,6 +167,19 @@ def explain_cache(plan: Plan, count: int, store: Store, skipped: list[Skipped]) 
     return replace(explanation, backend=manifest.backend, path=store.folder, compression=manifest.compression)
 
 
+def with_options(
+    explanation: Explanation, options: Options, built: BuildResult, side: int | None
+) -> Explanation:
+    return replace(
+        explanation,
+        compression=explanation.compression if explanation.path else options.compression,
+        max_bytes=options.max_bytes if built.fitted is None else built.fitted,
+        short_side=side,
+        encoded=built.encoded,
+        quality=options.quality,
+    )
+
+
 def explain_opened(plan: Plan, store: Store | None) -> Explanation:
     """Explain a cache without its source. `plan` has the transform that was passed to `open`, if any."""
     assert isinstance(store, DiskStore)
@@ -166,7 +193,9 @@ def explain_opened(plan: Plan, store: Store | None) -> Explanation:
     return replace(
         explanation,
         _lines=(*lines, *explanation._lines),
-        max_bytes=manifest.partial["max_bytes"] if manifest.partial else None,
+        max_bytes=manifest.budget,
+        encoded=manifest.encoded or 0,
+        quality=manifest.quality,
         short_side=manifest.short_side,
         computed=explanation._count - manifest.length,
     )
@@ -179,11 +208,12 @@ def explain_only(method: str, results: Explanation, count: int) -> Explanation:
     return replace(results, _lines=(first, *results._lines, last), _count=count, _only=True)
 
 
-def explain_unbuilt(plan: Plan, count: int, nbytes: int, limit: int | None, side: int | None) -> Explanation:
-    """Explain a cache that is yet to be built. `nbytes` is what all samples would take."""
-    size = nbytes if limit is None else min(nbytes, limit)
-    computed = count - count * size // nbytes if nbytes else 0
-    return Explanation(_lines(plan), count, size, max_bytes=limit, short_side=side, computed=computed)
+def explain_unbuilt(
+    plan: Plan, count: int, sizes: Forecast, options: Options, side: int | None
+) -> Explanation:
+    """Explain a cache that is yet to be built."""
+    asked = {name: getattr(options, name) for name in ("compression", "max_bytes", "quality")}
+    return Explanation(_lines(plan), count, short_side=side, **asked, **sizes._asdict())
 
 
 def _lines(plan: Plan) -> tuple[Line, ...]:

@@ -18,6 +18,7 @@ from ..batching.pipeline import Pipeline
 from ..builder.build import planning
 from ..builder.in_memory import build_in_memory
 from ..builder.limited import NothingFits
+from ..builder.mix import describe_mix
 from ..builder.on_demand import partial_store, release_idle
 from ..builder.on_disk import find_or_build
 from ..builder.options import BuildResult, Options
@@ -40,7 +41,14 @@ from ..tracing.planner import Planner
 from ..tracing.transformed_dataset import TransformedDataset, without_added_transform
 from .change_tracker import Change, ChangeTracker
 from .check_schedule import CheckSchedule, schedules
-from .explanation import explain_cache, explain_declined, explain_only, explain_opened, list_skipped
+from .explanation import (
+    explain_cache,
+    explain_declined,
+    explain_only,
+    explain_opened,
+    list_skipped,
+    with_options,
+)
 from .method_calls import MethodCachedDataset, calls_of
 from .opened import Stored, open_pipeline
 from .repeats import RepeatingStore, repeats_in
@@ -140,7 +148,7 @@ class Wrapping:
         if repeats := repeats_in(dataset) if may_share else None:
             stored = repeats.distinct
             stored = stored if dataset is source else TransformedDataset(stored, source.transform)
-        with planning(stored, options.short_side, in_memory=options.root is None) as planner:
+        with planning(stored, options.short_side, options.root is None, options.quality) as planner:
             if reads_batches(stored):
                 check_batches(planner.sites, planner.monitor, spread(len(stored), _BATCH_PROBES))
             built = None
@@ -148,6 +156,12 @@ class Wrapping:
                 built = self._change_tracker.reused(planner, options, replaced)
             built = built or self._build_anew(planner, options)
             self._change_tracker = ChangeTracker(planner, built, dataset if repeats else None)
+        if repeats and built.end is not None:  # It has set itself a budget.
+            options, self._change_tracker = replace(options, max_bytes=built.fitted), None
+            del built
+            return self._build(source, options, False, None)
+        if line := describe_mix(planner, built, options):
+            say(line)
         store: Store = built.store if built.end is None else partial_store(planner, built, options)
         if repeats:
             store = RepeatingStore(store, repeats.places)
@@ -158,8 +172,7 @@ class Wrapping:
             source = Subset(source, kept)  # type: ignore[arg-type]
         self._pipeline = Pipeline(source, built.plan, store)
         explanation = explain_cache(built.plan, len(source), store, built.skipped)
-        short_side = planner.sites.short_side
-        self._explanation = replace(explanation, max_bytes=options.max_bytes, short_side=short_side)
+        self._explanation = with_options(explanation, options, built, planner.sites.short_side)
         self._kept, self._found = kept, built.found
 
     def _build_anew(self, planner: Planner, options: Options) -> BuildResult:

@@ -12,8 +12,6 @@ from ..kernels.cpu.kernel_set import RangeKernel
 from ..kernels.primitives import Images, Window
 from . import layout, markers, reading, writing
 
-UNDECODABLE = "an encoded image cannot be decoded"
-
 
 def encode(file: bytes, pixels: np.ndarray) -> bytes | None:
     """Return a payload that is shown to decode to `pixels`, or None if the file does not give those.
@@ -61,20 +59,20 @@ def decode(payload: bytes | np.ndarray) -> np.ndarray:
     # A copy, since numba would compile the loop again for a read-only array.
     data = np.frombuffer(payload, np.uint8).copy()
     if len(data) < layout.HEADER_BYTES:
-        raise Damaged(UNDECODABLE)
+        raise undecodable()
     height, width, colours, *_ = layout.HEADER.unpack_from(data.data)
     channels = 1 if colours == layout.GREY else 3
     if not 0 < (count := height * width * channels) <= layout.MOST_GAIN * len(data):
-        raise Damaged(UNDECODABLE)
+        raise undecodable()
     out = np.empty(count + reading.SPARE, np.uint8)
     places = np.array([0, len(data), height, width, 0, 0, height, width, 0], np.int64).reshape(-1, 1)
     if reading.read_boxes(data, places, channels, False, out, 0, 1) >= 0:
-        raise Damaged(UNDECODABLE)
+        raise undecodable()
     return out[:count].reshape(height, width, channels)
 
 
-def _undecodable(start: int) -> Exception:
-    return Damaged(UNDECODABLE)
+def undecodable(offset: int = 0) -> Exception:
+    return Damaged("an encoded image cannot be decoded")
 
 
 @dataclass
@@ -87,7 +85,7 @@ class Payloads(EncodedImages):
     #: The bytes of each payload, or 0 for an image that lies there as pixels.
     lengths: np.ndarray
     #: Makes the error for the payload that starts at this offset.
-    damaged: Callable[[int], Exception] = _undecodable
+    damaged: Callable[[int], Exception] = undecodable
 
     def part(self, samples: slice | np.ndarray) -> "Payloads":
         sizes, lengths = self.sizes[:, samples], self.lengths[samples]

@@ -122,7 +122,7 @@ def _chroma(
     right: int,
     line: int,
 ) -> int:
-    """Return where a row's chroma is from `left` on: in its plane, or upsampled at `line` as libjpeg would."""
+    """Return where a row's chroma starts: in its plane, or at `line`, upsampled as libjpeg would."""
     height, width, across, down = shape
     near = far = corner + row // down * stride
     if across == 1 and down != 2:

@@ -3,17 +3,26 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..batching.batch import Batch, JoinLimits, Task
 from ..batching.pipeline import Pipeline
+from ..batching.unpacking import is_packed
 from ..kernels.runner import Runner
+from ..records.layout import Store
 from .lookahead import Lookahead
 
 #: The most samples to draw for at once.
 _CHUNK = 4096
 #: The same when the kernels are left to a GPU, which runs dry if the host stops for long.
 _DEFERRED_CHUNK = 16_384
+
+
+class _Unpacking(NamedTuple):
+    """A batch whose records are being decompressed."""
+
+    task: Task
+    store: Store
 
 
 class Prefetcher:
@@ -37,7 +46,7 @@ class Prefetcher:
         self._runner, self._depth, self._max_early, self._join = runner, depth, max_early, join
         self._taken, self._chunk = 0, 1
         self._planned: deque[Task | Batch] = deque()
-        self._ahead: deque[Batch | Exception] = deque()
+        self._ahead: deque[Batch | _Unpacking | Exception] = deque()
 
     @property
     def exhausted(self) -> bool:
@@ -48,17 +57,34 @@ class Prefetcher:
             try:
                 if not self._planned and not self._plan():
                     break
-                work = self._planned.popleft()
-                batch = Batch(self._pipeline, work, self._runner) if isinstance(work, Task) else work
-                self._ahead.append(batch.launch())
+                self._ahead.append(self._started(self._planned.popleft()))
             except Exception as error:  # It waits its turn, as with PyTorch's DataLoader.
                 self._ahead.append(error)
         if not self._ahead:
             raise StopIteration
+        for position in range(max(1, len(self._ahead) - 1)):  # The latest is left to the threads for now.
+            if isinstance(work := self._ahead[position], _Unpacking):
+                try:
+                    self._ahead[position] = Batch(
+                        self._pipeline, work.task, self._runner, store=work.store
+                    ).launch()
+                except Exception as error:
+                    self._ahead[position] = error
         due = self._ahead.popleft()
         if isinstance(due, Exception):
             raise due
+        assert isinstance(due, Batch)
         return due.collated(self._collate)
+
+    def _started(self, work: Task | Batch) -> Batch | _Unpacking:
+        pipeline, runner = self._pipeline, self._runner
+        if isinstance(work, Batch):
+            return work.launch()
+        if is_packed(pipeline.store) and (
+            store := pipeline.unpacking(pipeline.normalize_indices(work.indices), runner)
+        ):
+            return _Unpacking(work, store)
+        return Batch(pipeline, work, runner).launch()
 
     def _plan(self) -> bool:
         self._take(self._chunk)

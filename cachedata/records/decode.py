@@ -3,13 +3,16 @@
 import math
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import Damaged
+from ..jpeg import codec
 from . import pil
+from .encoded import flattened, length_in, offset_in, shape_of
 from .layout import Record, RecordBatch, ResultRef, Schema
 from .objects import Parts
 
@@ -25,10 +28,13 @@ class Decoder:
     def __init__(self, data: np.ndarray, words: list[int], resolve: Resolver | None = None) -> None:
         self._data, self._words, self._resolve = data, words, resolve
         self._objects: list[Any] = []
+        self._damaged: Callable[[], Exception] = codec.undecodable
 
     @classmethod
     def of_row(cls, rows: RecordBatch, row: int, resolve: Resolver | None = None) -> "Decoder":
-        return cls(rows.data[rows.starts[row] :], rows.words[:, row].tolist(), resolve)
+        decoder = cls(rows.data[(start := rows.starts[row]) :], rows.words[:, row].tolist(), resolve)
+        decoder._damaged = lambda: rows.damaged(start)
+        return decoder
 
     @classmethod
     def of_record(cls, record: Record, resolve: Resolver | None = None) -> "Decoder":
@@ -64,13 +70,24 @@ class Decoder:
 
     def pil_info(self, schema: Schema) -> dict[Any, Any]:
         """Return the `info` of a stored PIL image, without copying its pixels."""
-        return pil.unpack_info(self._pil(schema)[1])
+        return pil.unpack_info(self._extras(schema))
+
+    def decoded(self, schema: Schema) -> np.ndarray:
+        """Return the bytes that an encoded image would have in a raw record."""
+        word = self._words[schema.word]
+        with suppress(Damaged):
+            pixels = codec.decode(self._data[offset_in(word) :][: length_in(word)])
+            if pixels.shape == shape_of(schema, self._words):
+                return flattened(schema, pixels)
+        raise self._damaged()
 
     def _mutable(self, schema: Schema) -> Any:
         tag, meta, children, word = schema
         if tag == "pil":
             height, width = self._words[word + 1 : word + 3]
-            return pil.unpack(meta, (width, height), *self._pil(schema))
+            return pil.unpack(
+                meta, (width, height), self._payload(schema, self._words[word + 3]), self._extras(schema)
+            )
         if tag == "tensor":
             return self._tensor(schema)
         if tag == "array":
@@ -90,21 +107,23 @@ class Decoder:
             object.__setattr__(value, key, self.read(child))
         return value.build() if cls is Parts else value
 
-    def _pil(self, schema: Schema) -> tuple[np.ndarray, bytes]:
-        pixels, _, extras = self._words[schema.word + 3 : schema.word + 6]
-        return self._bytes(schema.word, pixels), self._bytes(schema.word + 4, extras).tobytes()
+    def _extras(self, schema: Schema) -> bytes:
+        return self._bytes(schema.word + 4, self._words[schema.word + 5]).tobytes()
 
     def _tensor(self, schema: Schema) -> torch.Tensor:
         dtype, ndim, hwc = schema.meta
         shape = self._words[schema.word + 1 : schema.word + 1 + ndim]
         flat = torch.empty(math.prod(shape), dtype=dtype, device="cpu")
-        flat.view(torch.uint8).numpy()[:] = self._bytes(schema.word, flat.nbytes)
+        flat.view(torch.uint8).numpy()[:] = self._payload(schema, flat.nbytes)
         return flat.view(*shape[1:], shape[0]).permute(2, 0, 1) if hwc else flat.view(shape)
 
     def _array(self, schema: Schema) -> np.ndarray:
         dtype, ndim = schema.meta
         shape = self._words[schema.word + 1 : schema.word + 1 + ndim]
-        return np.ndarray(shape, dtype, self._bytes(schema.word, math.prod(shape) * dtype.itemsize)).copy()
+        return np.ndarray(shape, dtype, self._payload(schema, math.prod(shape) * dtype.itemsize)).copy()
+
+    def _payload(self, schema: Schema, count: int) -> np.ndarray:
+        return self.decoded(schema) if self._words[schema.word] < 0 else self._bytes(schema.word, count)
 
     def _bytes(self, word: int, count: int) -> np.ndarray:
         return self._data[self._words[word] : self._words[word] + count]

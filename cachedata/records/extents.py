@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..jpeg.layout import MOST_GAIN
 from ..runtime.sizes import LARGEST
 from . import pil
+from .encoded import encoded_word, image_nodes, length_in, offset_in
 from .layout import ALIGN, Record, RecordBatch, Schema
 
 
@@ -53,6 +55,7 @@ class Extents:
         factors = [payload.factors + (-1,) * (most - len(payload.factors)) for payload in payloads]
         self._factors = np.array(factors, np.intp).reshape(len(payloads), most)
         self._unused = self._factors < 0
+        self._are_images = np.isin(self.words, [node.word for node in image_nodes(schema)])[:, None]
         self._pil_images = [(n.word, pil.bits_per_pixel(n.meta)) for n in schema.walk() if n.tag == "pil"]
 
     def checked(
@@ -71,15 +74,15 @@ class Extents:
         rows = RecordBatch.at(self.schema, data, starts)
         sizes = self._sizes(rows.words)
         padded = _padded(sizes)
-        _require(rows.words[self.words] == header + padded.cumsum(0) - padded)
+        _require(rows.words[self.words] == self._offset_words(rows.words, padded))
         for word, (_, nbytes) in external.items():
             if word not in self._positions:
                 raise BadRow(0)
-            _require(sizes[self._positions[word]] == nbytes)
+            _require((sizes[self._positions[word]] == nbytes) & (rows.words[word] >= 0))
             padded[self._positions[word]] = 0
         _require(lengths == header + padded.sum(0))
         if external:
-            rows.words[self.words] = header + padded.cumsum(0) - padded
+            rows.words[self.words] = self._offset_words(rows.words, padded)
             for word, (addresses, _) in external.items():
                 rows.words[word] = addresses - starts
         return rows
@@ -87,14 +90,21 @@ class Extents:
     def records(self, rows: RecordBatch) -> Iterator[Record]:
         """Yield each row's record as it was written, wherever its payloads lie now."""
         sizes, words = self._sizes(rows.words), rows.words.copy()
-        padded = _padded(sizes)
-        words[self.words] = ALIGN * self.schema.meta + padded.cumsum(0) - padded
-        addresses = rows.words[self.words] + rows.starts
+        words[self.words] = self._offset_words(words, _padded(sizes))
+        addresses = offset_in(rows.words[self.words]) + rows.starts
         for header, starts, counts in zip(words.T, addresses.T.tolist(), sizes.T.tolist(), strict=True):
             parts = [header.tobytes()]
             for start, count in zip(starts, counts, strict=True):
                 parts += (rows.data[start : start + count].data, bytes(-count % ALIGN))
             yield Record(self.schema, b"".join(parts))
+
+    def _offset_words(self, words: np.ndarray, padded: np.ndarray) -> np.ndarray:
+        """Return the offset words of payloads that take so much room, and are encoded where these are."""
+        offsets, given = ALIGN * self.schema.meta + padded.cumsum(0) - padded, words[self.words]
+        if not (encoded := given < 0).any():
+            return offsets
+        _require(~encoded | (offsets >> 32 == 0))
+        return np.where(encoded, encoded_word(offsets, length_in(given)), offsets)
 
     def _sizes(self, words: np.ndarray) -> np.ndarray:
         # Floats cannot wrap around, and are exact up to the limit.
@@ -106,7 +116,14 @@ class Extents:
         for word, bits in self._pil_images:
             height, width, length = sides = words[word + 1 : word + 4].astype(np.float64)
             _require((sides[:2] >= 0) & (sides[:2] < 2**31) & (height * np.ceil(width * bits / 8) == length))
-        return (factors.prod(1) * self._units).astype(np.int64)
+        sizes, given = (factors.prod(1) * self._units).astype(np.int64), words[self.words]
+        if not (encoded := given < 0).any():
+            return sizes
+        lengths = length_in(given)
+        _require(
+            ~encoded | (self._are_images & (lengths > 0) & (lengths < sizes) & (sizes <= MOST_GAIN * lengths))
+        )
+        return np.where(encoded, lengths, sizes)
 
 
 def _padded(sizes: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..jpeg.codec import undecodable
+
 ALIGN = 8
 
 
@@ -36,6 +38,8 @@ class Schema(NamedTuple):
 
     "typed" is a tv_tensor: the plain tensor, then its attributes. A mutable object that occurs twice is
     stored once, and "again" after that. The root is a "record", whose meta is the header's length.
+
+    An image's pixels may be encoded, which its offset word says (`encoded.py`).
 
     In memory, any other object is an "object" of the class `Parts`, and a "const" may be a class or a
     function.
@@ -97,6 +101,8 @@ class RecordBatch:
     starts: np.ndarray
     #: int64 [word, row]
     words: np.ndarray
+    #: Makes the error for an encoded image that cannot be decoded, from its place in `data`.
+    damaged: Callable[[int], Exception] = undecodable
 
     @classmethod
     def at(cls, schema: Schema, data: np.ndarray, starts: np.ndarray) -> "RecordBatch":
@@ -107,7 +113,12 @@ class RecordBatch:
         return len(self.starts)
 
     def part(self, rows: slice) -> "RecordBatch":
-        return RecordBatch(self.schema, self.data, self.starts[rows], self.words[:, rows])
+        return RecordBatch(self.schema, self.data, self.starts[rows], self.words[:, rows], self.damaged)
+
+
+def row_at(starts: np.ndarray, place: int) -> int:
+    """Return the row whose record has this place of the buffer in it."""
+    return int(np.where(starts <= place, starts, -1).argmax())
 
 
 class Store(Protocol):

@@ -2,8 +2,9 @@
 
 import mmap
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from ..errors import CacheError, Damaged
 from ..records.extents import BadRow, Extents
-from ..records.layout import ALIGN, RecordBatch
+from ..records.layout import ALIGN, RecordBatch, row_at
 from ..runtime.platform import limits
 from ..runtime.sizes import LARGEST
 from .backends import BACKENDS, load_class
@@ -69,10 +70,19 @@ class DiskStore:
 
     def rows(self, indices: np.ndarray) -> RecordBatch:
         """Return the records. Raises Damaged, and then has the next wrapping rebuild the cache."""
+        if (fetched := self.fetch(indices)).fill:
+            fetched.fill(0, len(indices))
+        return self.checked(indices, fetched)
+
+    def fetch(self, indices: np.ndarray) -> Fetched:
+        """Do the first half of `rows`, for samples of any schemas. What comes of it has to be `checked`."""
         if self._read_ahead.is_wanted():
             self._read_ahead.expect(indices, self.request)
-        lengths = self._lengths[indices]
-        data, starts, apart = fetched = self._fetch(indices, lengths)
+        fetched = self._reader.fetch(self.origins[indices], self._starts[indices], self._lengths[indices])
+        return fetched._replace(fill=partial(self._fill, fetched.fill, indices)) if fetched.fill else fetched
+
+    def checked(self, indices: np.ndarray, fetched: Fetched) -> RecordBatch:
+        (data, starts, apart, _), lengths = fetched, self._lengths[indices]
         schema_id = int(self._schema_ids[indices[0]])
         try:
             rows = self.extents(schema_id).checked(data, starts, lengths, apart)
@@ -86,11 +96,12 @@ class DiskStore:
                 raise self._damaged(f"sample {indices[new[wrong.argmax()]]} does not match its checksum")
             self._verified[indices[new]] = True
         rows.schema = self.schemas[schema_id]
+        rows.damaged = lambda at: self._damaged(f"sample {indices[row_at(starts, at)]} cannot be decoded")
         return rows
 
-    def _fetch(self, indices: np.ndarray, lengths: np.ndarray) -> Fetched:
+    def _fill(self, fill: Callable[[int, int], None], indices: np.ndarray, first: int, last: int) -> None:
         try:
-            return self._reader.fetch(self.origins[indices], self._starts[indices], lengths)
+            fill(first, last)
         except CorruptPiece as corrupt:
             raise self._damaged(f"sample {indices[corrupt.row]} cannot be decompressed ({corrupt})") from None
 

@@ -18,11 +18,11 @@ from .urls import Url
 
 #: What a cache has unless it uses something that came later. It is in every cache's name.
 FORMAT = 1
-#: Format 2 adds the keys of `_LATER_SHAPES`.
-NEWEST_FORMAT = 2
+#: Format 2 adds the keys of `_FORMAT_2`, and format 3 those of `_FORMAT_3`.
+NEWEST_FORMAT = 3
 MOST_BYTES = 64 << 20
 MOST_NESTING = 64
-COMPRESSIONS = ("zstd",)
+COMPRESSIONS = ("jpeg", "zstd")
 
 
 @dataclass
@@ -49,6 +49,8 @@ class Manifest:
     files: dict[str, Any]
     short_side: int | None = None
     partial: dict[str, Any] | None = None
+    encoded: int | None = None
+    quality: int | None = None
     #: Optional in every format, and checked only when it is used.
     labels: dict[str, Any] = field(default_factory=dict)
 
@@ -68,6 +70,11 @@ class Manifest:
         return self.count - len(self.skipped)
 
     @property
+    def budget(self) -> int | None:
+        """The budget under which samples were left out or encoded. A larger one gives a faster cache."""
+        return self.partial["max_bytes"] if self.partial else self.recipe.get("max_bytes")
+
+    @property
     def shards(self) -> int:
         return -(-self.count // self.shard_size)
 
@@ -79,9 +86,14 @@ class Manifest:
         content = {"format": NEWEST_FORMAT, **vars(self)}
         if not self.labels:
             del content["labels"]
-        if all(content[name] is None for name in _LATER_SHAPES):
-            content = {name: value for name, value in content.items() if name not in _LATER_SHAPES}
-            content["format"] = FORMAT
+        content = {
+            name: value for name, value in content.items() if value is not None or name not in _FORMAT_3
+        }
+        if content.keys().isdisjoint(_FORMAT_3):
+            content["format"] = 2
+            if all(content[name] is None for name in _FORMAT_2):
+                content = {name: value for name, value in content.items() if name not in _FORMAT_2}
+                content["format"] = FORMAT
         data = _text({**content, "checksum": checksum(content)})
         if len(data) > MOST_BYTES:
             raise CacheError(
@@ -113,11 +125,13 @@ class Manifest:
                 f"The cache {folder} has format {version}, and this release of cachedata reads up to format "
                 f"{NEWEST_FORMAT}. Upgrade cachedata, or build the cache again with this release."
             )
-        if version not in (FORMAT, NEWEST_FORMAT):
+        if version not in range(FORMAT, NEWEST_FORMAT + 1):
             raise Damaged(f"{MANIFEST} is not a manifest of cachedata", folder)
         if content.pop("checksum", None) != checksum(content):
             raise Damaged(f"{MANIFEST} does not match its checksum", folder)
-        shapes = _SHAPES if version == FORMAT else _SHAPES | _LATER_SHAPES
+        shapes = _SHAPES if version == FORMAT else _SHAPES | _FORMAT_2
+        if version == 3:
+            shapes = shapes | {name: shape for name, shape in _FORMAT_3.items() if name in content}
         for name, shape in shapes.items():
             if name not in content or not conforms(content[name], shape):
                 raise Damaged(f"{name!r} in {MANIFEST} is malformed or over its limit", folder)
@@ -143,6 +157,8 @@ class Manifest:
     def _inconsistency(self) -> str | None:
         if self.backend not in BACKENDS or self.compression not in (None, *COMPRESSIONS):
             return "names an unknown backend or compression"
+        if not conforms(self.budget, {int, None}) or (self.encoded or 0) > self.count:
+            return "has a malformed budget or count of encoded samples"
         if not all(map(STORED_NAME.fullmatch, self.files)):
             return "lists a file that no cache has"
         if not self.shard_size or self.length < 0 or 32 * self.count > self.nbytes:
@@ -185,10 +201,12 @@ _PARTIAL = {
     "max_bytes": int,
     "skipped": lambda value: value is None or conforms(value, _SKIPPED),
 }
-_LATER_SHAPES: dict[str, Any] = {
+_FORMAT_2: dict[str, Any] = {
     "short_side": {int, None},
     "partial": lambda value: value is None or conforms(value, _PARTIAL),
 }
+#: Each is a field of Manifest, and is written only if it is not None. A cache with any of them has format 3.
+_FORMAT_3: dict[str, Any] = {"encoded": int, "quality": int}
 
 
 def conforms(value: Any, shape: Any) -> bool:

@@ -26,6 +26,11 @@ _SHARE = 1 / 8
 _open: "weakref.WeakValueDictionary[int, MemoryStore]" = weakref.WeakValueDictionary()
 
 
+def held_bytes() -> int:
+    """Return the size of this process's stores, but for the smallest where there are very many."""
+    return sum(store.nbytes for ref in _open.valuerefs() if (store := ref()) is not None)
+
+
 class MemoryWriter:
     """The growing file of a memory store. Processes forked from its creator may all append."""
 

@@ -12,6 +12,7 @@ from ..records.layout import Pick, Record, ResultRef, Schema, make_schema
 from ..transforms.registry import is_trusted
 from ..transforms.steps import Arguments, Chain, Step
 from .downscale import downscaled
+from .lossy import degraded
 from .placeholder import Placeholders, ResultUsed
 from .plan import Plan
 from .sites import FileWatcher, Sites
@@ -66,8 +67,10 @@ class Capture(Chain):
         return self.scaled(self.exact(index, files, strict), index)
 
     def scaled(self, record: Record, index: int) -> Record:
-        side = self._sites.short_side
-        return record if side is None else downscaled(record, self._plan, side, index)
+        """Apply `short_side` and `quality`."""
+        side, quality = self._sites.short_side, self._sites.quality
+        record = record if side is None else downscaled(record, self._plan, side, index)
+        return record if quality is None else degraded(record, self._plan, quality)
 
     def exact(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
         """Return the record at full size, which replays to the dataset's own sample.

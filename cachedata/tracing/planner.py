@@ -49,8 +49,11 @@ class _LookAgain(Exception):
 class Planner:
     """The maker of plans. It leaves the dataset, its memory and every known generator as they were."""
 
-    def __init__(self, dataset: Any, short_side: int | None = None, in_memory: bool = False) -> None:
+    def __init__(
+        self, dataset: Any, short_side: int | None = None, in_memory: bool = False, quality: int | None = None
+    ) -> None:
         self.sites = Sites(dataset)
+        self.sites.quality = quality
         self.sites.in_memory = in_memory and short_side is None  # Nothing can scale what an object holds.
         self._short_side = short_side
         self.monitor = RNGMonitor([dataset, *self.sites.transforms])

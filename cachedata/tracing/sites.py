@@ -11,8 +11,8 @@ from .finding import inside_of
 
 #: Callables are traced into until there are this many sites.
 _MOST_SITES = 256
-#: The sites that are not traced into, and then `wide`, `touched` and `short_side`.
-Choice = tuple[set[int], bool, set[int], int | None, bool]
+#: The sites that are not traced into, and then `wide`, `touched`, `short_side`, `in_memory` and `quality`.
+Choice = tuple[set[int], bool, set[int], int | None, bool, int | None]
 
 
 class Handler(Protocol):
@@ -58,6 +58,8 @@ class Sites:
         self.touched: set[int] = set()
         #: What `short_side` comes to under the latest plan. Records are scaled to it.
         self.short_side: int | None = None
+        #: The JPEG quality that the records' photographs are given.
+        self.quality: int | None = None
         #: Whether the records stay in memory as they are made, and so may hold more types.
         self.in_memory = False
         #: For each site that can be traced into: what is called in its place, and the sites in that.
@@ -88,12 +90,13 @@ class Sites:
             self.touched,
             self.short_side,
             self.in_memory,
+            self.quality,
         )
 
     @classmethod
     def like(cls, dataset: Any, choice: Choice) -> "Sites":
         sites = cls(dataset)
-        closed, wide, sites.touched, sites.short_side, sites.in_memory = choice
+        closed, wide, sites.touched, sites.short_side, sites.in_memory, sites.quality = choice
         sites.choose(closed, wide)
         return sites
 

@@ -23,7 +23,7 @@ from ..fingerprint.recipe import Fingerprint
 from ..options import Options
 from ..probing import on_one_thread
 from ..record_reader import RecordReader
-from ..shards import Job, files_of_shard
+from ..shards import Job, encodes, files_of_shard
 from .isolation import Crashed, dismiss, isolated, unpacked
 from .shard_task import SAME_EVERYWHERE, DestinationJob, Settings, ShardTask, load, local_jobs, write_shard
 
@@ -71,7 +71,7 @@ class Dispatch:
         self._shared: Any = None
         if not isinstance(options.executor, ThreadPoolExecutor):
             self._pickled_task = pickle.dumps(self._task(planner, fingerprint, plan))
-        reader = RecordReader(planner.sites, planner.monitor, plan, 1, options.skip)
+        reader = RecordReader(planner.sites, planner.monitor, plan, 1, options.skip, encodes=encodes(job))
         self._local_job = DestinationJob(planner, reader, job, fingerprint.is_folder, destination)
         planner.sites.release()
 

@@ -24,7 +24,7 @@ from ..fingerprint.recipe import Fingerprint
 from ..options import Options
 from ..probing import probe_these
 from ..record_reader import RecordReader
-from ..shards import Job, ShardJob
+from ..shards import Job, ShardJob, encodes
 from .isolation import isolated
 
 SAME_EVERYWHERE = "Give every worker the same files, code and library versions as this process."
@@ -112,7 +112,7 @@ class ShardTask(NamedTuple):
         self.settings.apply()
         if change := first_change(self.job["sources"]):
             raise _differs(f"there, {change}")
-        planner = Planner(load(self.dataset), self.options.short_side)
+        planner = Planner(load(self.dataset), self.options.short_side, quality=self.options.quality)
         fingerprint = Fingerprint(planner.sites)
         if labels := fingerprint.differences(self.parts):
             raise _differs(f"it differs in {'; '.join(labels[:3])}")
@@ -128,7 +128,9 @@ class ShardTask(NamedTuple):
             if zlib.crc32(planner.records[index].data) not in checksums:
                 raise _differs(f"it gets other values for sample {index}")
         planner.sites.release()
-        reader = RecordReader(planner.sites, planner.monitor, plan, 1, self.options.skip)
+        reader = RecordReader(
+            planner.sites, planner.monitor, plan, 1, self.options.skip, encodes=encodes(self.job)
+        )
         return DestinationJob(planner, reader, self.job, fingerprint.is_folder, self.destination)
 
 

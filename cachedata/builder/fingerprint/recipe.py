@@ -162,8 +162,8 @@ class Fingerprint:
 
     def cuts(self, plan: Plan) -> dict[str, str]:
         """Return where each transform is cut. Caches with equal parts and cuts have equal records."""
-        side = self._sites.short_side
-        return self._cuts(plan) | ({"short_side": str(side)} if side else {})
+        lossy = {"short_side": self._sites.short_side, "quality": self._sites.quality}
+        return self._cuts(plan) | {name: str(value) for name, value in lossy.items() if value}
 
     def _cuts(self, plan: Plan) -> dict[str, str]:
         sites, chains = self._sites, self._chains or {}

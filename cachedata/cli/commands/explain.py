@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ...storage.locations import root_at
 from ...storage.urls import is_url
 from .. import source
-from ..shared import Commands, add_command, add_limits, show, users_code
+from ..shared import Commands, add_command, add_compression, add_limits, show, users_code
 
 if TYPE_CHECKING:
     from ...dataset.explanation import Explanation
@@ -24,6 +24,7 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("source", metavar="SOURCE", help=f"{source.HELP}; or a cache's folder")
     source.add_options(parser)
+    add_compression(parser)
     add_limits(parser)
 
 
@@ -38,26 +39,28 @@ def run(arguments: argparse.Namespace) -> int:
             explanation = explain_opened(pipeline.plan, pipeline.store)
         else:
             dataset, transform, _ = source.load_with_transform(arguments)
-            explanation = _forecast(dataset, transform, arguments.max_bytes, arguments.short_side)
+            explanation = _forecast(dataset, transform, arguments)
     show(arguments, explanation.as_dict(), *str(explanation).splitlines())
     return 0
 
 
-def _forecast(dataset: Any, transform: Any, max_bytes: int | None, short_side: int | None) -> "Explanation":
-    from ...builder.budget import estimate
+def _forecast(dataset: Any, transform: Any, arguments: argparse.Namespace) -> "Explanation":
     from ...builder.build import planning
+    from ...builder.mix import forecast
+    from ...builder.options import Options
     from ...builder.probing import probe
     from ...dataset.explanation import explain_declined, explain_unbuilt
-    from ...storage.backends.protocol import ENTRY_BYTES
     from ...tracing.plan import Unsplittable
     from ...tracing.transformed_dataset import TransformedDataset
 
     dataset = dataset if transform is None else TransformedDataset(dataset, transform)
+    options = Options.checked(None, None, arguments.compression, "raise", None, False, arguments.quality)
+    options = options.limited(arguments.max_bytes, arguments.short_side)
     try:
-        with planning(dataset, short_side) as planner:
+        with planning(dataset, options.short_side, quality=options.quality) as planner:
             probe(planner, skip=True)  # A broken file is for the build to report.
             plan = planner.plan()
-            nbytes = estimate(planner, plan, None, ENTRY_BYTES) * len(dataset)
+            sizes = forecast(planner, plan, options)
     except Unsplittable as reason:
         return explain_declined(dataset, f"{reason}. {reason.fix}")
-    return explain_unbuilt(plan, len(dataset), int(nbytes), max_bytes, planner.sites.short_side)
+    return explain_unbuilt(plan, len(dataset), sizes, options, planner.sites.short_side)

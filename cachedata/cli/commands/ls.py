@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _row(entry: dict[str, Any]) -> tuple[str, ...]:
     samples = "" if entry["samples"] is None else f"{entry['samples']:,}"
-    scaled = [f"short_side={entry['short_side']}"] if entry["short_side"] else []
+    scaled = [f"{name}={entry[name]}" for name in ("short_side", "quality") if entry[name]]
     return (
         entry["name"],
         entry["state"],
@@ -66,6 +66,8 @@ def _describe(cache: Cache[Any], nbytes: int) -> dict[str, Any]:
         "samples": manifest and manifest.length,
         "part_of": manifest.total - len(manifest.all_skipped) if manifest and manifest.partial else None,
         "short_side": manifest and manifest.short_side,
+        "quality": manifest and manifest.quality,
+        "encoded": manifest and (manifest.encoded or 0),
         "skipped": manifest and len(manifest.all_skipped),
         "created": manifest and datetime.fromtimestamp(manifest.created).astimezone().isoformat(),
         "dataset": manifest and manifest.dataset,

@@ -4,7 +4,7 @@ The *index* is int64 [sample of the source, 4]: a record's start, its length, it
 What a start means is up to the back end. A skipped sample has the schema -1.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -53,6 +53,12 @@ class Fetched(NamedTuple):
     data: np.ndarray
     starts: np.ndarray
     apart: Mapping[int, ExternalPayload]
+    #: If set, `data` has a range of rows only once this has been called for them. Any thread may.
+    fill: Callable[[int, int], None] | None = None
+
+    def part(self, rows: np.ndarray) -> "Fetched":
+        apart = {word: each._replace(addresses=each.addresses[rows]) for word, each in self.apart.items()}
+        return Fetched(self.data, self.starts[rows], apart)
 
 
 class CorruptPiece(Exception):
@@ -77,7 +83,7 @@ class Reader(Protocol):
         """Return the furthest that the records of these samples of the source may reach."""
 
     def fetch(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> Fetched:
-        """Return where the records are. Raises CorruptPiece, or Damaged if a file is no longer whole."""
+        """Return where the records are. Raises Damaged if a file is no longer whole; `fill`, CorruptPiece."""
 
     def request(self, origins: np.ndarray, starts: np.ndarray, lengths: np.ndarray, grain: int) -> None:
         """Start to read what `fetch` would lead to, in whole blocks of `grain` bytes, without waiting."""

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...errors import Damaged
+from ...kernels.buffers import BufferPool
 from ...records.extents import ExternalPayload
 from ...records.layout import ALIGN
 from ...runtime.sizes import LARGEST
@@ -29,11 +31,12 @@ class ZarrReader:
         self._folder, self._shard_size, self._shards = folder, manifest.shard_size, shards
         self._require(conforms(layout, _LAYOUT) and len(layout["records"]) == shards)
         self._fields = [field for field in map(Field.from_json, layout["fields"]) if field.moved]
+        self._require(len({field.word for field in self._fields}) == len(self._fields))
         self._require(all(0 < field.nbytes * self._shard_size <= LARGEST for field in self._fields))
         self._require(shards * len(self._fields) <= len(manifest.files))
         self._totals = np.array(layout["records"], np.int64)
         self._piece = layout["piece"]
-        self._require(self._piece is None if manifest.compression is None else bool(self._piece))
+        self._require(self._piece is None if manifest.compression != "zstd" else bool(self._piece))
         # A shard without any bytes has no file, and the index stands in to keep the numbering.
         names = [records_file(n) if total else INDEX_FILE for n, total in enumerate(layout["records"])]
         names += [field_file(field, shard) for field in self._fields for shard in range(shards)]
@@ -45,6 +48,7 @@ class ZarrReader:
         self.index = self._file(len(names)) if shards else self._files.data[:0]
         self.buffer = None if self._piece else self._files.data
         self._codec: Any = zstd() if self._piece else None
+        self._buffers = BufferPool()
 
     def ends(self, origins: np.ndarray) -> np.ndarray:
         return self._totals[origins // self._shard_size]
@@ -91,30 +95,35 @@ class ZarrReader:
     def _unpacked(
         self, shards: np.ndarray, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray
     ) -> Fetched:
-        """Decompress into a new buffer: the pieces that each record touches, and then the fields."""
+        """Lay out a buffer of its own: the pieces that each record touches, and then the fields."""
         piece = self._piece
         first, end = starts // piece, -(-(starts + lengths) // piece)
         spans = (end - first) * piece
         steps = [size + -size % ALIGN for size in self._row_bytes]
         offsets, at = spans.cumsum() - spans, int(spans.sum())
         self._require(piece % ALIGN == 0)
-        data = np.empty(at + sum(steps) * len(rows) + ALIGN, np.uint8)
-        for position, (shard, offset, low, high) in enumerate(
-            np.stack([shards, offsets, first, end], 1).tolist()
-        ):
-            count = -(-int(self._totals[shard]) // piece)
-            pieces = data[offset : offset + (high - low) * piece].reshape(-1, piece)
-            for number, out in enumerate(pieces, low):
-                self._unpack(shard, number, count, out, position)
+        data = self._buffers.take(at + sum(steps) * len(rows) + ALIGN, torch.uint8).numpy()
         apart = {}
-        fields = zip(self._fields, self._row_bytes, steps, strict=True)
-        for array, (field, size, step) in enumerate(fields, 1):
+        for field, size, step in zip(self._fields, self._row_bytes, steps, strict=True):
             apart[field.word] = ExternalPayload(at + step * np.arange(len(rows)), size)
-            for position, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
-                out = data[at : at + size]
-                self._unpack(array * self._shards + shard, row, self._shard_size, out, position)
-                at += step
-        return Fetched(data, offsets + starts % piece, apart)
+            at += step * len(rows)
+        counts = -(-self._totals[shards] // piece)
+        places = np.stack(
+            [shards, rows, offsets, first, end, counts, *(p.addresses for p in apart.values())], 1
+        )
+
+        def fill(start: int, stop: int) -> None:
+            for position, place in enumerate(places[start:stop].tolist(), start):
+                shard, row, offset, low, high, count, *addresses = place
+                for number, out in enumerate(
+                    data[offset : offset + (high - low) * piece].reshape(-1, piece), low
+                ):
+                    self._unpack(shard, number, count, out, position)
+                for array, (address, size) in enumerate(zip(addresses, self._row_bytes, strict=True), 1):
+                    out = data[address : address + size]
+                    self._unpack(array * self._shards + shard, row, self._shard_size, out, position)
+
+        return Fetched(data, offsets + starts % piece, apart, fill)
 
     def _unpack(self, file: int, number: int, count: int, out: np.ndarray, position: int) -> None:
         """Decompress piece `number` of the `count` in a file, for the sample at `position`."""
