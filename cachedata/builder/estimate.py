@@ -53,15 +53,16 @@ def estimate(
     sizes = {index: (size_of(record.data), len(record.data)) for index, record in planner.records.items()}
     mean = float(np.mean([stored for stored, _ in sizes.values()] or [0]))
     if sizes and (limit is None or mean * count > limit / 4):
-        capture, watch = Capture(planner.sites, plan, planner.monitor, careful=True), JpegWatch()
+        capture = Capture(planner.sites, plan, planner.monitor, careful=True)
+        watch = JpegWatch() if compression == "jpeg" else None
 
         def measure(index: int) -> tuple[int, int]:
-            with watch if compression == "jpeg" else nullcontext():
+            with watch or nullcontext():
                 record: Record = capture.record(index, planner.files)
-            stored = watch.encoded(record) if compression == "jpeg" else record
+            stored = watch.encoded(record) if watch else record
             return size_of(stored.data), len(record.data)
 
-        sizes = {} if compression == "jpeg" else sizes
+        sizes = {} if watch else sizes
         with planner.monitor.fork_rng(0):
             mean = _refined(planner, sizes, measure) or mean
     return Estimate(mean + extra, np.array(list(sizes.values()), float).reshape(-1, 2) + extra)
@@ -78,10 +79,12 @@ def _refined(
     order = list(
         dict.fromkeys([0, count - 1, *first, *chance.sample(range(count), min(count, _MOST_SURVEYED))])
     )
-    deadline, mean, survey = time.perf_counter() + _SECONDS, 0.0, None
+    deadline, mean, survey = math.inf, 0.0, None
     for start in range(0, min(len(order), _MOST_READ), _ROUND):
         for index in order[start : start + _ROUND]:
-            if index not in sizes and (len(sizes) < _FEWEST or time.perf_counter() < deadline):
+            if len(sizes) >= _FEWEST:  # The first ones may have had to compile the codec.
+                deadline = min(deadline, time.perf_counter() + _SECONDS)
+            if index not in sizes and time.perf_counter() < deadline:
                 with ignoring_errors("estimating the cache's size"):  # The build reports these.
                     sizes[index] = measure(index)
         known = np.array([stored for stored, _ in sizes.values()], float)

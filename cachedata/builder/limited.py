@@ -38,7 +38,7 @@ _AMPLE = 4
 
 
 class NothingFits(CacheError):
-    """A cache on disk with even one sample would be over the budget."""
+    """A cache on disk with even one sample would be over the budget, which is the argument."""
 
 
 class LimitedDiskBuild(DiskBuild):
@@ -117,7 +117,7 @@ class LimitedDiskBuild(DiskBuild):
             # Zarr's last chunk is as large as the others.
             if (nbytes := totals[count - 1] + -count % rows * empty) <= room:
                 return count, rows, int(nbytes)
-        raise NothingFits
+        raise NothingFits(self._limit)
 
     def _shard_size(self, count: int, sample_bytes: float, workers: int, files_each: int) -> int:
         return self._rows or super()._shard_size(count, sample_bytes, workers, files_each)
@@ -149,7 +149,7 @@ class LimitedDiskBuild(DiskBuild):
         """
         planner, skip, total = self._planner, self._options.skip, 0
         if room <= 0:
-            raise NothingFits
+            raise NothingFits(self._limit)
         count = len(planner.sites.dataset)
         sizes = np.ones((3, count))
         sizes[0] = np.inf

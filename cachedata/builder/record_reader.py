@@ -15,6 +15,7 @@ from ..introspect.naming import file_of, name_sample, sample_error
 from ..introspect.randomness import RNGMonitor, TorchDraws, counted_by, may_hide_torch_draws
 from ..introspect.swallowed import Caught, ErrorTrace, may_swallow
 from ..introspect.values import digest
+from ..jpeg import codec
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..runtime.log import ignoring_errors
@@ -117,6 +118,8 @@ class RecordReader:
             with self._monitor.fork_rng(0):
                 yield from map(job, tasks)
             return
+        if self._jpegs:
+            codec.load_loops()
         options = {"num_workers": self._workers, "multiprocessing_context": "fork", "in_order": False}
         timeout = (_PATIENCE + _TIMES_SLOWEST * self._sites.slowest) / _LOOKS
         start = partial(self._start_worker, os.getpid())

@@ -386,8 +386,9 @@ def update_caches_in(root: Any, but: Any = None) -> None:
 def _on_disk(planner: Planner, options: Options, root: Path | Url) -> BuildResult:
     try:
         return find_or_build(planner, options, root)
-    except NothingFits:
-        return build_in_memory(planner, replace(options, max_bytes=0))
+    except NothingFits as error:
+        built, limit = build_in_memory(planner, replace(options, max_bytes=0)), error.args[0]
+        return built._replace(fitted=None if limit == options.max_bytes else limit)
 
 
 def _about_short_side(planner: Planner, built: BuildResult, side: int) -> str | None:

@@ -1,10 +1,13 @@
 """Makes payloads from JPEG files, and decodes them: whole, or just what a batch's windows read."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ..errors import Damaged
 from ..kernels.boxes import EncodedImages, box_copier, boxes_of
@@ -41,6 +44,13 @@ def encode(file: bytes, pixels: np.ndarray) -> bytes | None:
         if np.array_equal(decode(payload), pixels):
             return payload
     return None
+
+
+@cache
+def load_loops() -> None:
+    """Compile or load the loops now, so that processes which are forked later need not each do so."""
+    Image.new("L", (1, 1)).save(file := io.BytesIO(), "JPEG")
+    encode(file.getvalue(), np.zeros((1, 1), np.uint8))
 
 
 def _plane(plane: markers.Plane, size: tuple[int, int]) -> bytes:

@@ -12,6 +12,7 @@ from torch.utils.data import ChainDataset
 from torchvision import transforms as v1
 
 from cachedata import CachedDataset, CacheError
+from cachedata.builder import probing
 from cachedata.runtime import machine
 from cachedata.runtime.platform import limits
 from tests.support.common import (
@@ -58,24 +59,27 @@ def test_progress_shows_rate_and_time_left(capsys):
     assert re.search(r"50/50 \[\d\d:\d\d<\d\d:\d\d, *[\d.]+ samples/s\]", printed.err)
 
 
-def test_a_cache_that_cannot_fit_is_refused_at_once():
+def test_a_cache_that_cannot_fit_reads_only_what_does(monkeypatch):
     class Huge(Listed):
         def __len__(self):
-            return 10**9
+            return 10**7
 
         def __getitem__(self, index):
             return super().__getitem__(0)
 
+    monkeypatch.setattr(limits, "free_memory", lambda: 2_000_000)
+    monkeypatch.setattr(probing, "_RECHECKED", 4)
     dataset = Huge(pictures(1, (200, 200)), augmentation())
-    with pytest.raises(CacheError, match=r"(?s)about 120\.1 TB.*Resize.*Subset"):
-        cache(dataset)
-    assert 0 < len(dataset.reads) <= 32
+    assert 0 < 10**7 - cache(dataset).explain().computed < 10
+    assert len(dataset.reads) < 1000
 
 
-def test_a_cache_that_outgrows_its_estimate_is_refused(monkeypatch):
+def test_a_cache_that_outgrows_its_estimate_is_cut_short(monkeypatch):
     monkeypatch.setattr(limits, "free_memory", lambda: 500_000)
-    with pytest.raises(CacheError, match=r"only 500\.0 kB of memory"):
-        cache([np.zeros(10**6 if index == 37 else 1, np.uint8) for index in range(80)])
+    dataset = [np.zeros(10**6 if index == 37 else 1, np.uint8) for index in range(80)]
+    cached = cache(dataset)
+    assert cached.explain().computed == 80 - 37
+    assert_same_samples(cached, dataset)
 
 
 CGROUPS = {

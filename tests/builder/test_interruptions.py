@@ -194,9 +194,8 @@ def test_a_disk_that_fills_as_the_manifest_is_written(dataset, root, capsys, mon
 @both_backends
 def test_free_space_is_checked_first(dataset, root, kind, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10_000))
-    with pytest.raises(CacheError, match=r"(?s)about 9\d\.\d kB.*only 10\.0 kB of disk space.*prune"):
-        lasting(dataset, root, kind)
-    assert len(set(dataset.take_reads())) <= 8
+    cached = lasting(dataset, root, kind)
+    assert (cached.explain().computed, cached.explain().path) == (len(dataset), None)
     assert os.listdir(root) == []
 
 

@@ -26,7 +26,6 @@ from cachedata import CacheError, CacheWarning, accelerated, deterministic
 from cachedata.builder import build
 from cachedata.builder.probing import spread
 from cachedata.runtime import machine
-from cachedata.runtime.platform import limits
 from cachedata.storage.disk import DiskStore
 from tests.support import gpus
 from tests.support.common import (
@@ -383,13 +382,3 @@ def test_ranks_share_a_partial_cache(monkeypatch):
     process.join()
     assert same == described(cached) != smaller
     assert same[1] == smaller[1] == [(float(n), n) for n in range(100)]
-
-
-def test_the_refusal_offers_a_budget_that_works(monkeypatch):
-    monkeypatch.setattr(limits, "free_memory", lambda: 100_000)
-    dataset = Listed([Image.new("RGB", (60, 60))] * 30)
-    for budget in (None, "1GB"):
-        with pytest.raises(CacheError, match=r'pass max_bytes="81\.0 kB"'):
-            cache(dataset, max_bytes=budget)
-
-    assert cache(dataset, max_bytes="81.0 kB").explain().computed == 23

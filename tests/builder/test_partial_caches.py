@@ -155,10 +155,9 @@ def test_the_commands_take_a_budget(tmp_path, folder, capsys):
     assert '"20GB" or "1.5 GiB"' in capsys.readouterr().err
 
 
-def test_a_budget_beyond_the_disk_is_refused_before_measuring(tmp_path, monkeypatch):
+def test_a_budget_beyond_the_disk_is_lowered_before_measuring(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=300_000))
     dataset = Listed([bytes(1000)] * 2000)
-    with pytest.raises(CacheError, match=r"max_bytes allows 1\.0 MB, and only 300\.0 kB of disk"):
-        lasting(dataset, tmp_path, max_bytes="1MB")
-    assert len(set(dataset.reads)) < 100
-    assert lasting(dataset, tmp_path, max_bytes="100kB").explain().computed
+    explanation = lasting(dataset, tmp_path, max_bytes="1MB").explain()
+    assert 200_000 < explanation.nbytes <= explanation.max_bytes == 240_000
+    assert len(set(dataset.reads)) < 800

@@ -1,9 +1,13 @@
 """JPEG files for the tests, and the pixels that PIL makes of them."""
 
 import io
+import itertools
 
 import numpy as np
 from PIL import Image
+from torchvision import transforms as v1
+
+from tests.support.common import loader, tail
 
 
 def photo(height, width, seed=0, noise=12):
@@ -43,3 +47,25 @@ KINDS = {
 def file_of_kind(kind, height, width, seed=0):
     mode, options = KINDS[kind]
     return jpeg_of(photo(height, width, seed).convert(mode), **options)
+
+
+def write_photos(root, count=24):
+    """An ImageFolder with every kind of file, and two that cannot be kept encoded: a CMYK one and a PNG."""
+    for index, kind in zip(range(count), itertools.cycle(KINDS), strict=False):
+        (folder := root / f"class{index % 2}").mkdir(parents=True, exist_ok=True)
+        size = 91 + 7 * index % 40, 150 - 11 * index % 50
+        if index == 4:
+            photo(*size).save(folder / f"{index:03}.png")
+        else:
+            file = jpeg_of(photo(*size).convert("CMYK")) if index == 7 else file_of_kind(kind, *size, index)
+            (folder / f"{index:03}.jpg").write_bytes(file)
+    return root
+
+
+def training(*steps):
+    steps = steps or (v1.RandomResizedCrop(24), v1.RandomHorizontalFlip())
+    return v1.Compose([*steps, *tail(v1, "pil", 3)])
+
+
+def epoch(cached, batch_size=5, **options):
+    return list(loader(cached, batch_size, shuffle=True, seed=3, **options))

@@ -18,7 +18,6 @@ from cachedata import CachedDataset, CacheError, CacheWarning
 from cachedata.builder.probing import spread
 from cachedata.cli import main
 from cachedata.runtime.platform import limits
-from cachedata.runtime.sizes import format_bytes
 from tests.golden.fixtures.make import Ramps
 from tests.support.common import (
     Custom,
@@ -349,16 +348,13 @@ def test_the_commands_take_it(tmp_path, folder, capsys):
     assert "short_side=20" in capsys.readouterr().out
 
 
-def test_the_refusal_gives_the_size_that_it_would_bring(monkeypatch):
+def test_it_is_suggested_where_it_would_help_and_can_be_used(monkeypatch, capsys):
     monkeypatch.setattr(limits, "free_memory", lambda: 2_000_000)
     dataset = Listed([Image.new("RGB", (420 + 90 * n, 280 + 60 * n)) for n in range(5)], train())
-    with pytest.raises(CacheError) as refusal:
-        cache(dataset)
-    size = format_bytes(cache(dataset, short_side=256).explain().nbytes)
-    assert f"short_side=256, which stores the images downscaled, in about {size};" in str(refusal.value)
-    with pytest.raises(CacheError) as refusal:
-        cache([(image, [5, 5, 9, 9]) for image in dataset.items])
-    assert "short_side" not in str(refusal.value)
+    assert cache(dataset).explain().computed
+    assert "short_side=256, which changes the samples" in capsys.readouterr().err
+    assert cache([(image, [5, 5, 9, 9]) for image in dataset.items]).explain().computed
+    assert "short_side" not in capsys.readouterr().err
 
 
 def test_uses_that_make_no_sense():
