@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .decorator.accelerated import accelerated
     from .introspect.marks import deterministic, stochastic
     from .loader.dataloader import DataLoader
+    from .transforms.batched import batched
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "CachedDataset",
     "DataLoader",
     "accelerated",
+    "batched",
     "deterministic",
     "stochastic",
 ]
@@ -27,6 +29,7 @@ _MODULES = {
     "CachedDataset": ".dataset.cached_dataset",
     "DataLoader": ".loader.dataloader",
     "accelerated": ".decorator.accelerated",
+    "batched": ".transforms.batched",
     "deterministic": ".introspect.marks",
     "stochastic": ".introspect.marks",
 }

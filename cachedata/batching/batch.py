@@ -15,6 +15,7 @@ from ..kernels.runner import Runner
 from ..records.layout import RecordBatch, Schema, Store
 from ..runtime import rng, turns
 from ..transforms.batch_rng import BatchRNG, combine, sample_keys
+from .batched_steps import run_batched_step
 from .collate import collate, joinable_bytes, separate
 from .field_batch import FieldState, StepFailed
 from .joint_batch import JointFieldBatch
@@ -157,7 +158,11 @@ class Batch:
         if self._pending:
             return None
         self._for_each_group(partial(self._run_python, leave_last=True))
-        if self._pending or any(field.members for group in self._groups for field in group.fields.values()):
+        fields = [field for group in self._groups for field in group.fields.values()]
+        for field in fields:
+            if self._pipeline.has_batched_steps and field.members:
+                field.values()
+        if self._pending or any(field.members for field in fields):
             return None
         return [[field.state for field in group.fields.values()] for group in self._groups]
 
@@ -259,8 +264,13 @@ class Batch:
         while fields := self._needing_python(group, leave_last):
             # Sample by sample across the fields, as in the dataset: their steps may share state.
             with turns.EXCLUSIVE, rng.fork_rng():
+                steps = [field.batched_step(field.state.done) for field in fields]
+                fields, whole = [f for f, step in zip(fields, steps, strict=True) if not step], fields
                 for _ in zip(*(field.python_steps() for field in fields), strict=True):
                     pass
+                for field, step in zip(whole, steps, strict=True):
+                    if step and not leave_last:
+                        run_batched_step(field, step, self._runner.device)
             empty = {row for field in fields for row, value in enumerate(field.values()) if value is None}
             if empty and self._pipeline.may_retry:
                 return sorted(empty)

@@ -13,6 +13,7 @@ from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Schema
 from ..runtime import rng
 from ..transforms.batch_rng import BatchRNG
+from ..transforms.batched import Batched, as_batched
 from ..transforms.lowering import BadSample, Lowering
 from ..transforms.registry import bind
 from ..transforms.rule import Action, NoRule
@@ -56,6 +57,8 @@ class FieldState:
     infos: list[dict[Any, Any]] | Literal["stored"] | None = "stored"
     #: For each sample, the Border that the kernels gave it, which decides what PIL would keep of `infos`.
     borders: np.ndarray | tuple[()] = ()
+    #: The result of a last step that is marked `batched`, on its device, until `values` takes it apart.
+    batch: torch.Tensor | None = None
 
 
 class LoweredSteps(NamedTuple):
@@ -122,6 +125,7 @@ class FieldBatch:
             return pending
         images, spec = self.output(), self.state.spec
         batch = images.stacked(images.data) if images and images.shape and spec and spec.is_tensor else None
+        batch = self.state.batch if batch is None else batch
         # One result may land in two fields, as an autoencoder's input and target. They must not share memory.
         taken, self._taken = self._taken, True
         return batch.clone() if taken and batch is not None else batch
@@ -140,8 +144,12 @@ class FieldBatch:
         return last and all(common_size(lowered.pending.last_window.size) or (0,))
 
     def only_kernels_left(self, runner: Runner) -> bool:
-        lowered = self.lower(runner)
-        return self.finished or (lowered is not None and lowered.done == len(self.plan.steps))
+        """Return whether the kernels can finish the field, or take it to a step that is marked `batched`."""
+        position = (self.lower(runner) or self.state).done
+        return position == len(self.plan.steps) or self.batched_step(position) is not None
+
+    def batched_step(self, position: int) -> Batched | None:
+        return as_batched(self.plan.steps[position].function)
 
     def _lower(self, runner: Runner) -> LoweredSteps | None:
         state, steps = self.state, self.plan.steps
@@ -190,6 +198,8 @@ class FieldBatch:
     def values(self) -> list[Any]:
         """Return the field as separate samples, as far as it has come."""
         state, source = self.state, self.plan.source
+        if state.batch is not None:
+            state.values, state.batch = list(state.batch.cpu()), None
         if state.values is None:
             decoders = (Decoder.of_row(self.rows, row) for row in range(len(self.rows)))
             if (images := self.output()) is None or state.spec is None:
@@ -220,7 +230,9 @@ class FieldBatch:
                 except Exception as error:
                     raise StepFailed(row, steps[position].name) from error
                 if end is None and (
-                    position + 1 == len(steps) or self.action(position + 1, spec_of(values[row]))
+                    position + 1 == len(steps)
+                    or self.batched_step(position + 1)
+                    or self.action(position + 1, spec_of(values[row]))
                 ):
                     self.state.done = end = position + 1
                     break

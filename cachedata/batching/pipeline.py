@@ -17,6 +17,7 @@ from ..runtime.log import ignoring_errors
 from ..tracing.batches import reads_batches
 from ..tracing.plan import Plan, replay
 from ..transforms.batch_rng import combine
+from ..transforms.batched import as_batched
 from ..transforms.steps import Arguments, Chain, Step
 from .batch_plan import BatchPlan, plan_batch
 from .partial import NO_RECORD, ComputedRecords, PartialStore
@@ -64,6 +65,11 @@ class Pipeline:
     def runs_python(self) -> bool:
         """Whether an epoch runs any of the user's code, other than for the samples beyond a budget."""
         return self.store is None or any(any(cut.fallback_reasons[cut.at :]) for cut in self.plan.values())
+
+    @cached_property
+    def has_batched_steps(self) -> bool:
+        """Whether a live step is marked `batched`. It runs in the loader's process, which has the device."""
+        return any(as_batched(step.function) for step in self.plan.live)
 
     def make(self, indices: Any) -> ComputedRecords | None:
         """Compute the records that a partial cache lacks for a batch."""

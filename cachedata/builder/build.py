@@ -19,6 +19,7 @@ from ..records.layout import Record, Schema
 from ..runtime import machine
 from ..runtime.log import ignoring_errors, logger
 from ..runtime.processes import can_fork
+from ..tracing.batched_steps import build_device, cached_batched_steps
 from ..tracing.capture import KEEPS_RESULTS, Capture
 from ..tracing.placeholder import ResultUsed
 from ..tracing.plan import Plan, Unsplittable
@@ -202,12 +203,15 @@ class WorkerPolicy(NamedTuple):
 
     seconds_per_record: float
     #: False if the samples have a local class, which workers could not send back, or the dataset has a handle
-    #: that they would share.
+    #: that they would share, or a batched step needs the GPU.
     portable: bool
 
     @classmethod
     def of(cls, planner: Planner) -> "WorkerPolicy":
         with ignoring_errors("finding out whether workers can read the dataset"):
+            if cached_batched_steps(planner.plan()) and build_device().type != "cpu":
+                logger.debug("Building without workers, which could not use the GPU")
+                return cls(planner.seconds_per_record, False)
             if (handle := first_handle(planner.sites.parts)) is not None:
                 logger.debug("Building without workers, which would share a %s", type(handle).__name__)
                 return cls(planner.seconds_per_record, False)

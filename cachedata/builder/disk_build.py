@@ -14,6 +14,7 @@ import numpy as np
 
 from .. import __version__
 from ..records.encoded import image_nodes
+from ..records.layout import Record
 from ..runtime.hashing import hash_of
 from ..runtime.log import ignoring_errors
 from ..runtime.progress import progress_bar, say
@@ -29,6 +30,7 @@ from ..storage.permissions import Permissions
 from ..storage.schema_table import SchemaTable
 from ..storage.sources import SourceFiles, first_change, stored_entries
 from ..storage.stored_schemas import StoredSchemas
+from ..tracing.batched_steps import BATCH_SIZE, cached_batched_steps
 from ..tracing.plan import Plan
 from ..tracing.planner import Planner
 from .budget import Budget, DiskBudget
@@ -41,7 +43,7 @@ from .fingerprint.recipe import Fingerprint
 from .fingerprint.source_watch import SourceWatch
 from .jpeg_watch import JpegWatch
 from .options import BuildResult, Options
-from .probing import on_one_thread, recompute, spread
+from .probing import on_one_thread, one_thread, recompute, spread
 from .record_reader import RecordReader
 from .reuse import offered_classes
 from .sealing import seal
@@ -204,6 +206,17 @@ class DiskBuild:
                     record = make(self._planner, plan, index)
                 forms = [record, watch.encoded(record)] if record and watch else [record]
                 if any(form and zlib.crc32(form.data) == checksum for form in forms):
+                    return True
+        return bool(cached_batched_steps(plan)) and self._batch_still_gives(plan, index, checksum)
+
+    def _batch_still_gives(self, plan: Plan, index: int, checksum: int) -> bool:
+        """Read a shard's first sample in the batch that it was in, since its last bits depend on that."""
+        planner, span = self._planner, span_of(self._job, index // self._job["shard_size"])[:BATCH_SIZE]
+        reader = RecordReader(planner.sites, planner.monitor, plan, 0, self._options.skip, rechecked=())
+        for threads in (nullcontext(), one_thread()):
+            with ignoring_errors("rechecking a finished shard"), threads, planner.monitor.fork_rng(0):
+                record = list(reader.records(span, planner.files))[index - span.start]
+                if isinstance(record, Record) and zlib.crc32(record.data) == checksum:
                     return True
         return False
 

@@ -6,7 +6,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,13 @@ from ..introspect.randomness import RNGMonitor, TorchDraws, counted_by, may_hide
 from ..introspect.swallowed import Caught, ErrorTrace, may_swallow
 from ..introspect.values import digest
 from ..jpeg import codec
+from ..records.approximate import ApproximateRecord
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..runtime.log import ignoring_errors
 from ..runtime.platform.forks import end_with_parent, stop_sharing
 from ..runtime.processes import Failure, TimedOut, Workers, WorkersLost
+from ..tracing.batched_steps import BATCH_SIZE, BatchedCalls, Waiting, cached_batched_steps
 from ..tracing.capture import Capture, CutFails
 from ..tracing.downscale import Unscalable
 from ..tracing.plan import Plan
@@ -41,6 +43,7 @@ _LOOKS = 4
 _PAUSES = 0.0, 0.02, 0.2
 #: An error that has stayed for this many samples is how the code works, as with a look-up that may miss.
 _ROUTINE = 64
+_Read = Callable[[int], Record | Skipped]
 DREW = "it drew random numbers during the build"
 
 
@@ -72,6 +75,7 @@ def spans_for(planner: Planner, workers: int) -> Iterator[range]:
     """Divide the samples into spans that keep the workers busy to the end."""
     count = len(planner.sites.dataset)
     size = max(1, min(int(_SPAN_SECONDS / planner.seconds_per_record), count // (8 * max(workers, 1))))
+    size = max(size, BATCH_SIZE) if cached_batched_steps(planner.plan()) else size
     return (range(start, min(start + size, count)) for start in range(0, count, size))
 
 
@@ -94,8 +98,9 @@ class RecordReader:
         """
         self._jpegs = JpegWatch() if encodes else None
         self.dataset, self._sites, self._monitor = sites.dataset, sites, monitor
-        self._workers, self._skip = workers, skip
-        self._capture = Capture(sites, plan, monitor, careful=not workers)
+        self._workers, self._skip, self._plan = workers, skip, plan
+        is_careful = not workers or bool(cached_batched_steps(plan))  # Those make it read each sample twice.
+        self._capture = Capture(sites, plan, monitor, careful=is_careful)
         self._careful = Capture(sites, plan, monitor, careful=True) if workers else self._capture
         is_guarded = (rechecked is None or bool(rechecked)) and not runs_only_trusted_code(sites, plan)
         self._rechecked: set[int] = set()
@@ -164,19 +169,44 @@ class RecordReader:
         firsts = {}
         with counted_by(self._monitor):
             before = self._monitor.snapshot()
-            for index in span:
-                self.check()
-                record = self._record_checked(index, self._torch) if self._torch else self._record(index)
+            read = partial(self._record_checked, draws=self._torch) if self._torch else self._record
+            for index, record in self._each(span, read):
                 if index in self._rechecked and isinstance(record, Record):
                     firsts[index] = _summary(record)
                 yield self._jpegs.encoded(record) if self._jpegs and isinstance(record, Record) else record
             if self._monitor.snapshot() != before:
                 raise PlanViolation(self._first_to_draw(span), DREW)
             # In this process, where a generator has moved on. Any other may start from the same state.
-            for index, first in firsts.items():
-                self.check()
-                if _summary(self._record(index)) != first:
-                    raise Unrepeatable(index, f"sample {index} differs from one read to the next")
+            for index, record in self._each(list(firsts), self._record):
+                if _summary(record) != firsts[index]:
+                    raise _unrepeatable(index)
+
+    def _each(self, indices: Sequence[int], read: _Read) -> Iterator[tuple[int, Record | Skipped]]:
+        if cached_batched_steps(self._plan):
+            for start in range(0, len(indices), BATCH_SIZE):
+                yield from self._together(indices[start : start + BATCH_SIZE], read)
+            return
+        for index in indices:
+            self.check()
+            yield index, read(index)
+
+    def _together(self, indices: Sequence[int], read: _Read) -> list[tuple[int, Record | Skipped]]:
+        """Read samples until none waits for a batched step."""
+        done: dict[int, Record | Skipped] = {}
+        self._capture.batch = self._careful.batch = batch = BatchedCalls(self._plan, self._monitor)
+        try:
+            while left := [index for index in indices if index not in done]:
+                for index in left:
+                    self.check()
+                    with suppress(Waiting):
+                        done[index] = read(index)
+                with self._files or nullcontext():
+                    batch.run()
+        finally:
+            self._capture.batch = self._careful.batch = None
+        if batch.unrepeatable is not None and not self._plan.freezes_randomness:
+            raise _unrepeatable(batch.unrepeatable)
+        return [(index, done[index]) for index in indices]
 
     def _record_checked(self, index: int, draws: TorchDraws) -> Record | Skipped:
         """Read a sample. If it draws from torch, it must draw the same under another seed."""
@@ -253,5 +283,11 @@ class RecordReader:
         return None
 
 
-def _summary(record: Record | Skipped) -> tuple[Any, int] | None:
+def _unrepeatable(index: int) -> Unrepeatable:
+    return Unrepeatable(index, f"sample {index} differs from one read to the next")
+
+
+def _summary(record: Record | Skipped) -> tuple[Any, Any] | None:
+    if isinstance(record, ApproximateRecord):
+        return record
     return (record.schema, zlib.crc32(record.data)) if isinstance(record, Record) else None

@@ -213,7 +213,7 @@ class ChangeTracker:
             if not old.covers(index):
                 continue
             stored = stored_record(old.store, index - int(np.searchsorted(skipped, index)))
-            if stored.data != record.data:
+            if stored._replace(schema=record.schema) != record:
                 again = on_one_thread(planner, plan, index)
                 if again is None or stored.data != again.data:
                     return None

@@ -32,7 +32,7 @@ def stochastic(step: AnyStep) -> AnyStep:
 class Marked:
     """A step with a mark. It behaves as the step that it wraps, which is left unchanged."""
 
-    def __init__(self, step: Callable[..., Any], mark: Mark) -> None:
+    def __init__(self, step: Callable[..., Any], mark: Mark | None) -> None:
         self.__wrapped__ = step
         self._mark = mark
         if hasattr(step, "__qualname__"):
@@ -62,7 +62,7 @@ class Marked:
 
 def mark_of(step: Any) -> Mark | None:
     cls = type(step)
-    if cls is Marked:
+    if issubclass(cls, Marked):
         return step._mark
     if cls is MethodType:
         return mark_of(step.__func__)

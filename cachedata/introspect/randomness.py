@@ -163,7 +163,7 @@ def holds_stochastic(root: Any, ignoring: Sequence[Any] = ()) -> bool:
     """Return whether `root` can reach something marked `stochastic`, which it presumably calls."""
     known = set(map(id, ignoring))
     marked = (obj for obj in reachable(root, ignoring) if mark_of(obj) == "stochastic")
-    return any(type(obj) is not Marked or id(obj.__wrapped__) not in known for obj in marked)
+    return any(not issubclass(type(obj), Marked) or id(obj.__wrapped__) not in known for obj in marked)
 
 
 def reads_worker_seed(codes: Iterable[CodeType]) -> bool:

@@ -40,6 +40,9 @@ class Runner:
     With `defers`, collation leaves PendingImages where it can, instead of running a field's last kernels.
     """
 
+    #: Where the steps run that are marked `batched`.
+    device = torch.device("cpu")
+
     def __init__(self, buffers: BufferPool, cores: int = 0, defers: bool = False) -> None:
         self.defers = defers
         self._fused = wants_fused()

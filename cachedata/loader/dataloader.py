@@ -216,6 +216,7 @@ class DataLoader(data.DataLoader[Any]):
         stacks, gpu = collate is data.default_collate, self._gpu_for(pipeline, device, clock)
         defers = stacks and bool(gpu or format.changes_anything)
         runner = TimedRunner(clock, self._buffers, machine.cores(), defers)
+        runner.device = device
         depth = self.prefetch_factor or self._loader_state.batches_ahead or _BATCHES_AHEAD
         producer: Producer
         python_workers = bool(self.num_workers) and (

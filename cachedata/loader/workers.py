@@ -81,7 +81,7 @@ class WorkerJob:
         batch = Batch(self.pipeline, task, Runner(self.buffers), made)
         # The last kernels usually widen uint8 to float, so stopping before them sends a quarter of the bytes.
         unfinished = self.collate is default_collate and self.pipeline.ends_in_kernels
-        if unfinished and (progress := batch.hand_over()) is not None:
+        if (unfinished or self.pipeline.has_batched_steps) and (progress := batch.hand_over()) is not None:
             return False, (SharedRecords(made), progress), 0
         collated = batch.launch().collated(timed_collate(self.collate, clock))
         clock.stop()

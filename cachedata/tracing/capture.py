@@ -1,16 +1,19 @@
 """Makes a sample's record: runs the dataset with proxies that stop at the cut."""
 
 import pickle
+from functools import partial
 from typing import Any, NoReturn
 
 from torch.utils.data import get_worker_info
 
 from ..introspect.randomness import RNGMonitor
 from ..introspect.values import Undo, pieces
+from ..records.approximate import ApproximateRecord
 from ..records.encode import ChangedSince, Encoder, Unstorable
 from ..records.layout import Pick, Record, ResultRef, Schema, make_schema
 from ..transforms.registry import is_trusted
 from ..transforms.steps import Arguments, Chain, Step
+from .batched_steps import BatchedCalls, Waiting, cached_batched_steps
 from .downscale import downscaled
 from .lossy import degraded
 from .placeholder import Placeholders, ResultUsed
@@ -54,6 +57,9 @@ class Capture(Chain):
         self._sites = sites
         self._poisoning = False
         self._frozen = {id(cut.steps[position]) for cut in plan.values() for position in cut.frozen}
+        self._batched = set(map(id, cached_batched_steps(plan)))
+        #: While set, cached batched steps run through it, and a read may raise Waiting.
+        self.batch: BatchedCalls | None = None
         #: The sites whose live steps may look at an image's other frames. Torchvision's never do.
         self._may_seek = {n for n, cut in plan.items() if not all(is_trusted(s.function) for s in cut.live)}
         self._placeholders = Placeholders()
@@ -70,7 +76,8 @@ class Capture(Chain):
         """Apply `short_side` and `quality`."""
         side, quality = self._sites.short_side, self._sites.quality
         record = record if side is None else downscaled(record, self._plan, side, index)
-        return record if quality is None else degraded(record, self._plan, quality)
+        record = record if quality is None else degraded(record, self._plan, quality)
+        return ApproximateRecord(*record) if self._batched else record
 
     def exact(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
         """Return the record at full size, which replays to the dataset's own sample.
@@ -79,7 +86,8 @@ class Capture(Chain):
         """
         self._index, self._strict = index, strict
         self._calls: list[Schema] = []
-        self._problem: Exception | None = None
+        self._problem: BaseException | None = None
+        self._batched_calls = 0
         self._inside: int | None = None
         self._placeholders.clear()
         self._encoder = Encoder(self._placeholders.refs, self._sites.in_memory)
@@ -127,6 +135,16 @@ class Capture(Chain):
         return CutFails(f"it goes on to use the result of `{self._plan[site].name}`{where}", site)
 
     def call(self, step: Step, arguments: Arguments) -> Any:
+        if self.batch is None or id(step) not in self._batched:
+            return self._call_alone(step, arguments)
+        number, self._batched_calls = self._batched_calls, self._batched_calls + 1
+        alone = partial(self._call_alone, step, arguments)
+        try:
+            return self.batch.result(self._index, number, step, arguments, alone)
+        except Waiting as waiting:
+            self._stop(waiting)
+
+    def _call_alone(self, step: Step, arguments: Arguments) -> Any:
         if id(step) not in self._frozen:
             return super().call(step, arguments)
         with self._monitor.fork_rng(self._index):
@@ -218,7 +236,7 @@ class Capture(Chain):
         while len(self._held) > _MOST_HELD:
             del self._held[next(iter(self._held))]
 
-    def _stop(self, problem: Exception) -> NoReturn:
+    def _stop(self, problem: BaseException) -> NoReturn:
         self._problem = self._problem or problem
         raise ResultUsed
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..introspect.code_checks import running
 from ..introspect.randomness import holds_stochastic, reads_worker_seed
 from ..runtime.log import logger
+from ..transforms.batched import as_batched
 from ..transforms.registry import bind, is_trusted, rule_for
 from ..transforms.rule import NoRule
 from ..transforms.steps import Step
@@ -98,6 +99,8 @@ def _sign_of_randomness(step: Step, index: int, seen: Evidence, wary: bool) -> s
             return "draws random numbers"
         if before and not after:
             return "gives different results for one input"
+    if any(index in call.mixing for call in seen.calls):
+        return "depends on the other samples of its batch"
     if index in seen.counting:
         return "depends on a count of its calls, or on an epoch number"
     if is_trusted(step.function):
@@ -110,6 +113,8 @@ def _sign_of_randomness(step: Step, index: int, seen: Evidence, wary: bool) -> s
 
 
 def _fallback_reason(step: Step, index: int, calls: list[Call]) -> str | None:
+    if as_batched(step.function):
+        return None
     try:
         for call in calls:
             bind(step.function, call.values[index].spec)

@@ -17,6 +17,7 @@ from ..introspect.bytecode import sets_globals
 from ..introspect.libraries import is_users
 from ..introspect.marks import Marked, mark_of
 from ..introspect.objects import MOST_ITEMS, attributes, own_dict, variables
+from ..transforms.batched import as_batched
 from ..transforms.registry import equivalent, is_library_transform
 from ..transforms.steps import is_container, steps_of
 
@@ -67,7 +68,7 @@ def inside_of(transform: Any) -> Any:
 
     A Compose with such a callable among its steps is regrouped, so that the callable stands alone.
     """
-    if mark_of(transform):
+    if mark_of(transform) or as_batched(transform):
         return None
     if not is_container(transform):
         return equivalent(transform) or (transform if _calls_transforms(transform) else None)
@@ -86,7 +87,7 @@ def inside_of(transform: Any) -> Any:
 
 
 def _is_known(value: Any) -> bool:
-    return is_callable(value) and (mark_of(value) is not None or is_library_transform(value))
+    return is_callable(value) and bool(mark_of(value) or as_batched(value) or is_library_transform(value))
 
 
 def _calls_transforms(value: Any) -> bool:

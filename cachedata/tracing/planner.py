@@ -16,6 +16,7 @@ from ..introspect.randomness import RNGMonitor, holds_stochastic, reads_worker_s
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..runtime.log import ignoring_errors
+from ..transforms.batched import as_batched
 from ..transforms.registry import is_trusted
 from ..transforms.steps import steps_of
 from .batchability import batchable_schema
@@ -321,7 +322,7 @@ class Planner:
         follows = {site: {s for call in evidence[site].calls for s in call.follows} for site in order}
         needed = set(self._needed)
         # To put ToTensor off is not worth it if that keeps real work further on from being cached.
-        if self.sites.traced_into:
+        if self.sites.traced_into or any(as_batched(s.function) for each in steps.values() for s in each):
             for site in reversed(order):
                 if site in needed or would_cache_work(steps[site], evidence[site], self.wary):
                     needed |= follows[site]

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -12,9 +12,11 @@ from ..introspect.randomness import EntropyTrace, RNGMonitor, TorchDraws
 from ..introspect.values import Undo, digest, is_unread, pieces
 from ..records.encode import ChangedSince, Encoder, Unstorable
 from ..runtime.log import ignoring_errors
+from ..transforms.batched import BadBatchedStep, Batched, as_batched, refusing_training_mode
 from ..transforms.registry import is_trusted
 from ..transforms.specs import InputSpec, JointSpec, spec_of
 from ..transforms.steps import Arguments, Chain, Step, steps_of
+from .batched_steps import mixes_samples
 from .plan import Unsplittable
 from .shortfalls import MAKE_STORABLE, cannot_store
 from .sites import FileWatcher, Sites
@@ -56,6 +58,10 @@ class Call:
     #: What `TorchDraws` noted.
     torch_draws: list[list[int]] = field(default_factory=list)
     result: Any = None
+    #: The positions of the batched steps whose result for one sample depends on the others.
+    mixing: set[int] = field(default_factory=set)
+    #: Whether it has come to a step that draws or is marked stochastic, or takes the result of one.
+    is_random: bool = False
 
 
 @dataclass
@@ -91,6 +97,8 @@ class Tracer(Chain):
         self._torch = TorchDraws()
         self._touched: set[int] = set()
         self._thread = _ThreadState()
+        #: By id: the batched steps that have been tried, and whether each mixes samples.
+        self._mixing: dict[int, bool] = {}
 
     def trace(self, index: int, seed: int, entropy: bool = False) -> Trace:
         """Trace one read. Leave `entropy` off in a first run, where lazy imports ask for some."""
@@ -108,6 +116,8 @@ class Tracer(Chain):
                 trace.digest = self._digest(index, trace.sample)
             except _Opaque as error:
                 raise Unsplittable(str(error), MAKE_STORABLE) from None
+            except BadBatchedStep:
+                raise
             except _Nested:
                 raise Unsplittable("one of its transforms calls another", _ONLY_CALL, self._inside) from None
             except Exception as error:
@@ -163,18 +173,26 @@ class Tracer(Chain):
         if self.files:
             self.files.owner = self._call.site, len(self._call.drew)  # A live step's files are not sources.
         self._in_step = True
+        self._call.is_random |= step.mark == "stochastic"
+        whole = None if self._call.is_random else as_batched(step.function)
         try:
-            with self._watching(closely=not is_trusted(step.function)):
+            with (
+                refusing_training_mode(whole) if whole else nullcontext(),
+                self._watching(closely=not is_trusted(step.function)),
+            ):
                 result = super().call(step, arguments)
         finally:
             self._in_step = False
             if self.files:
                 self.files.owner = None
         drew, used_entropy = self._since()
+        if whole and not (drew or used_entropy) and self._mixes(step, whole, arguments):
+            self._call.mixing.add(len(self._call.drew))
         self._call.drew.append(drew)
         self._call.used_entropy.append(used_entropy)
         self._call.torch_draws.append(self._torch.take())
         self._live |= drew and step.mark != "deterministic"
+        self._call.is_random |= self._live or used_entropy
         if self._live:  # It will not be stored.
             spec = _joint_spec(step.hands_on(result)) if step.passes else spec_of(result)
             self._call.values.append(Seen(None, spec, None))
@@ -182,6 +200,12 @@ class Tracer(Chain):
             see, value = (_see_joint, step.hands_on(result)) if step.passes else (_see, result)
             self._call.values.append(see(value, self._sites.in_memory))
         return result
+
+    def _mixes(self, step: Step, whole: Batched, arguments: Arguments) -> bool:
+        if id(step.function) not in self._mixing:
+            with self._monitor.fork_rng(0):
+                self._mixing[id(step.function)] = mixes_samples(whole, arguments)
+        return self._mixing[id(step.function)]
 
     def touched(self, site: int, harmless: bool) -> None:
         """Note the site. The real steps are running, so the dataset may do as it likes with them."""
@@ -212,6 +236,7 @@ class Tracer(Chain):
         seen = _see_joint(arguments, in_memory) if arguments.joint else _see(arguments.args[0], in_memory)
         self._live = False
         self._call = call = Call(site, arguments.joint, follows, [seen])
+        call.is_random = any(other.is_random for other in trace.calls if other.site in follows)
         call.result = self.run(steps_of(self._sites.transforms[site], arguments.joint), arguments)
         trace.calls.append(call)
         return call.result

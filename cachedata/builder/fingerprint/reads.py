@@ -21,6 +21,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from ...introspect.bytecode import ANY_NAME, INDEXED, Uses, code_names, readable_names, strings_in, uses_in
 from ...introspect.libraries import is_library
+from ...introspect.marks import Marked
 from ...introspect.objects import attributes, children
 from ...runtime.hashing import hash_of
 from .describe import Behaviour
@@ -195,10 +196,9 @@ def _functions_in(member: Any) -> Iterator[FunctionType]:
         for cell in children(member, "cell"):  # A decorator has the method there.
             if type(cell.value) is FunctionType and cell.value is not member:
                 yield cell.value
-    elif type(member) in (property, cached_property) or type(member).__name__ in (
-        "Marked",
-        "_lru_cache_wrapper",
-    ):
+    elif issubclass(type(member), Marked):
+        yield from _functions_in(member.__wrapped__)
+    elif type(member) in (property, cached_property) or type(member).__name__ == "_lru_cache_wrapper":
         for child in children(member, "wrapped"):
             yield from _functions_in(child.value)
 
