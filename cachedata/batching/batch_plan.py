@@ -10,6 +10,7 @@ from ..tracing.batchability import batchable_schema, results_in
 from ..tracing.plan import Plan
 from ..transforms.batch_rng import combine
 from .field_batch import FieldPlan
+from .patches import pipeline_steps
 
 
 class BatchPlan(NamedTuple):
@@ -24,7 +25,7 @@ def leaf_key(schema: Schema) -> int:
 
 
 def plan_batch(schema: Schema, plan: Plan) -> BatchPlan:
-    if (record := batchable_schema(schema, plan)) is None:
+    if pipeline_steps(schema, plan) or (record := batchable_schema(schema, plan)) is None:
         return BatchPlan({}, None)
     *calls, sample = record.children
     fields: dict[int, FieldPlan] = {}

@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import CacheError, Damaged
 from ..introspect.code_checks import READING, asks_for_none, catches, running
 from ..introspect.naming import name_samples, sample_error
+from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Store
@@ -21,6 +22,7 @@ from ..transforms.batched import as_batched
 from ..transforms.steps import Arguments, Chain, Step
 from .batch_plan import BatchPlan, plan_batch
 from .partial import NO_RECORD, ComputedRecords, PartialStore
+from .patches import pipeline_steps, replay_pipeline
 from .unpacking import UnpackingStore, is_packed
 
 _MOST_REDRAWS = 100
@@ -38,6 +40,7 @@ class Pipeline:
         #: Whether batches come from the source's own `__getitems__`.
         self.reads_batches = store is None and reads_batches(source)
         self._batch_plans: dict[int, BatchPlan] = {}
+        self._volumes = BufferPool()
 
     @cached_property
     def unbatched(self) -> "Pipeline":
@@ -138,7 +141,10 @@ class Pipeline:
         try:
             if rows is None:
                 return self.source[index], False
-            sample = replay(rows.schema, partial(Decoder.of_row, rows, 0), self.plan, chain)
+            if pipeline_steps(rows.schema, self.plan):
+                sample = replay_pipeline(rows, self.plan, chain, self._volumes, seeded=store is not None)
+            else:
+                sample = replay(rows.schema, partial(Decoder.of_row, rows, 0), self.plan, chain)
         except Exception as error:
             if normalized is None or isinstance(error, Damaged):
                 raise

@@ -233,6 +233,9 @@ class ChangeTracker:
         gone = [replaced, *(binding.value for binding in own if binding.get() is not binding.value)]
         return all(uses[id(transform)] <= 1 for transform in gone)
 
+    def set_random_state(self, seed: int) -> None:
+        """Do nothing. MONAI's loader looks for this method, and would search every module from here."""
+
     def __getstate__(self) -> Any:
         """Leave the snapshot out, since the copy of a dataset is watched anew."""
         rewired = Change("the transform") if self.is_rewired(settings=False) else None

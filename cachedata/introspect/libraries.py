@@ -24,6 +24,8 @@ _UNSEARCHED = {
     *sys.stdlib_module_names,
     "albumentations",
     "albucore",
+    "monai",
+    "torchio",
     "pydantic",
     "pandas",
     "pyarrow",

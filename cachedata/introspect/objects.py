@@ -190,7 +190,9 @@ def neighbours(obj: Any, forward: bool = True) -> list[Any]:
     if issubclass(cls, ModuleType):
         return []
     if issubclass(cls, type):
-        return [child.value for base in obj.__mro__ if is_users(base.__module__) for child in children(base)]
+        own = [child.value for base in obj.__mro__ if is_users(base.__module__) for child in children(base)]
+        # A MONAI transform that was never seeded draws from a generator of its base class.
+        return own + [vars(base)["R"] for base in obj.__mro__ if "R" in vars(base)]
     found: list[Any] = [cls]
     for kind, _, value, _, _ in children(obj, namespace=_forwarded_dict if forward else own_dict):
         if kind != "global" or is_users(obj.__module__):

@@ -113,7 +113,7 @@ def _restore(value: Any, old: Any) -> bool:
 
 def _refill(container: Any, old: Any) -> bool:
     items = (container.values(), old.values()) if isinstance(old, dict) else (container, old)
-    if len(container) == len(old) and all(map(operator.is_, *items)):
+    if len(items[0]) == len(old) and all(map(operator.is_, *items)):
         return False
     container.clear()
     (container.update if isinstance(old, dict) else container.extend)(old)

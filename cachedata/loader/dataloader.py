@@ -29,6 +29,7 @@ from .formats import Format, check_format, transform_results
 from .gpu import Gpu
 from .host import HostPendingBatch
 from .iterator import DataLoaderIter, Producer
+from .library_collate import library_collate
 from .lookahead import Lookahead
 from .order import Subsets, max_early, tasks
 from .prefetch import Prefetcher
@@ -84,6 +85,8 @@ class DataLoader(data.DataLoader[Any]):
         resident: bool | None = None,
         stats: Stats | None = None,
     ) -> None:
+        if collate_fn is None and (batch_size is not None or batch_sampler is not None):
+            collate_fn = library_collate(find_cache(dataset)[0])
         # By keyword: Lightning may record this call, and repeat it with another sampler.
         super().__init__(
             dataset,

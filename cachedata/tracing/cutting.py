@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..introspect.code_checks import running
 from ..introspect.randomness import holds_stochastic, reads_worker_seed
 from ..runtime.log import logger
+from ..transforms.adapters import PipelineStep, unwrapped
 from ..transforms.batched import as_batched
 from ..transforms.registry import bind, is_trusted, rule_for
 from ..transforms.rule import NoRule
@@ -42,11 +43,15 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
         storable -= 1
     at = storable if needed else _before_widening(steps, calls, fallback_reasons, storable)
 
+    restores = all(getattr(step.function, "only_restores", False) is True for step in steps[storable:prefix])
+
     def reason(index: int) -> str:
         if index < at:
             return "marked deterministic" if steps[index].mark else "deterministic"
         if index < storable:
             return "fused into the batch, to keep the cache small"
+        if index < prefix and restores:
+            return "a cache on disk holds plain values"
         return "its result cannot be stored" if index < prefix else own[index] or FOLLOWS
 
     for index, step in enumerate(steps):
@@ -57,7 +62,7 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
             why += f"; not batched: {fallback_reasons[index]}"
         logger.debug("%s[%d] %s is %s: %s", name, index, step.name, "cached" if index < at else "live", why)
 
-    problems = (call.values[prefix].unstorable for call in calls if storable < prefix)
+    problems = (call.values[prefix].unstorable for call in calls if not restores)
     lengths = {len(call.result) if type(call.result) in (tuple, list) else None for call in calls}
     keys = {tuple(call.result) if type(call.result) is dict else None for call in calls}
     return Cut(
@@ -91,6 +96,8 @@ def _sign_of_randomness(step: Step, index: int, seen: Evidence, wary: bool) -> s
     lineage = [cls for cls in type(step.function).__mro__ if cls.__module__.startswith("torchvision.")]
     if any(cls.__name__.startswith("Random") for cls in lineage) or any(c.drew[index] for c in seen.calls):
         return "draws random numbers"
+    if isinstance(step.function, PipelineStep) and step.function.is_random:
+        return "draws random numbers"
     if any(call.used_entropy[index] for call in seen.calls):
         return "makes a generator of its own"
     for one, other in seen.pairs:
@@ -105,9 +112,9 @@ def _sign_of_randomness(step: Step, index: int, seen: Evidence, wary: bool) -> s
         return "depends on a count of its calls, or on an epoch number"
     if is_trusted(step.function):
         return None
-    if reads_worker_seed(running([step.function], ["__call__"])):
+    if reads_worker_seed(running([unwrapped(step.function)], ["__call__"])):
         return "reads the worker's seed"
-    if holds_stochastic(step.function):
+    if holds_stochastic(unwrapped(step.function)):
         return "holds a step marked stochastic"
     return "the build saw randomness that may be this step's" if wary else None
 

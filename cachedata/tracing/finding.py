@@ -17,8 +17,9 @@ from ..introspect.bytecode import sets_globals
 from ..introspect.libraries import is_users
 from ..introspect.marks import Marked, mark_of
 from ..introspect.objects import MOST_ITEMS, attributes, own_dict, variables
+from ..transforms.adapters import PipelineStep
 from ..transforms.batched import as_batched
-from ..transforms.registry import equivalent, is_library_transform
+from ..transforms.registry import equivalent, is_library_transform, pipeline_steps
 from ..transforms.steps import is_container, steps_of
 
 CONTAINERS = (list, tuple, dict, OrderedDict, defaultdict)
@@ -68,11 +69,13 @@ def inside_of(transform: Any) -> Any:
 
     A Compose with such a callable among its steps is regrouped, so that the callable stands alone.
     """
-    if mark_of(transform) or as_batched(transform):
+    if mark_of(transform) or as_batched(transform) or pipeline_steps(transform):
         return None
     if not is_container(transform):
         return equivalent(transform) or (transform if _calls_transforms(transform) else None)
     compose = v2.Compose if isinstance(transform, v2.Compose) else v1.Compose
+    if any(isinstance(step.function, PipelineStep) for step in steps_of(transform)):
+        return None  # Those make sense only next to each other.
     parts: list[Any] = []
     run: list[Any] = []
     is_live = False

@@ -16,6 +16,7 @@ from ..introspect.randomness import RNGMonitor, holds_stochastic, reads_worker_s
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..runtime.log import ignoring_errors
+from ..transforms.adapters import unwrapped
 from ..transforms.batched import as_batched
 from ..transforms.registry import is_trusted
 from ..transforms.steps import steps_of
@@ -82,14 +83,14 @@ class Planner:
 
     def _find_step_counters(self) -> None:
         self._step_counters = {
-            (site, position): Counters([step.function], lengths=True)
+            (site, position): Counters([unwrapped(step.function)], lengths=True)
             for site in set(self.sites.in_use) - self.sites.traced_into
             for position, step in enumerate(steps_of(self.sites.transforms[site]))
             if not is_trusted(step.function)
         }
 
     def _transforms_and_steps(self) -> list[Any]:
-        return [*self._in_use(), *(step.function for each in self._in_use() for step in steps_of(each))]
+        return [*self._in_use(), *(unwrapped(s.function) for each in self._in_use() for s in steps_of(each))]
 
     def _in_use(self) -> list[Any]:
         return [self.sites.transforms[site] for site in self.sites.in_use]

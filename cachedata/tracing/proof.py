@@ -9,7 +9,7 @@ from ..introspect.randomness import RNGMonitor
 from ..introspect.values import digest
 from ..records.layout import Record
 from ..runtime.log import ignoring_errors
-from ..transforms.adapters import WrappedStep
+from ..transforms.adapters import PipelineStep, WrappedStep
 from ..transforms.steps import Arguments, Chain, Step
 from .plan import Plan, Unsplittable, replay_record
 from .sites import Sites
@@ -30,6 +30,7 @@ class Proof:
         """Raise Unsplittable unless each record replays to the sample of both of its traces."""
         calls = [call for _, traced in traces.values() for call in traced.calls]
         marked = any(step.mark == "stochastic" for step in self.plan.live)
+        marked |= any(isinstance(s.function, PipelineStep) and s.function.is_random for s in self.plan.live)
         repeatable = not (marked or wary or any(any(call.used_entropy) for call in calls))
         repeatable &= not self.monitor.contended
         for index, pair in traces.items():

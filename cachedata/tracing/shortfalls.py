@@ -46,8 +46,8 @@ def shortfall(plan: Plan, records: Iterable[Record]) -> str | None:
 
 
 def _is_foreign_pipeline(step: Any) -> bool:
-    """Return whether it is the Compose of a library without an adapter, and starts with a constant step."""
-    if not is_library(type(step).__module__) or adapters_for(type(step)):
+    """Return whether it is the Compose of another library, and starts with a constant step."""
+    if not is_library(type(step).__module__) or any(not a.pipeline_steps for a in adapters_for(type(step))):
         return False
     held: Any = getattr(step, "transforms", None)
     return type(held) in (list, tuple) and bool(held) and not type(held[0]).__name__.startswith("Rand")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .adapters import WrappedStep, adapters_for
+from .adapters import PipelineStep, WrappedStep, adapters_for
 from .rule import RULES, RULES_BY_NAME, Action, NoRule, Rule, is_v2, never, nothing, register
 from .rules.containers import CONTAINERS, children
 from .rules.settings import require_image
@@ -74,6 +74,12 @@ def is_library_transform(value: Any) -> bool:
 def keyword_steps(transform: Any) -> Sequence[WrappedStep] | None:
     """Split a transform of a library whose steps pass keywords to each other."""
     return next(filter(None, (a.keyword_steps(transform) for a in adapters_for(type(transform)))), None)
+
+
+def pipeline_steps(transform: Any) -> Sequence[PipelineStep] | None:
+    """Split a library's own Compose, for calls with one argument."""
+    splitters = filter(None, (adapter.pipeline_steps for adapter in adapters_for(type(transform))))
+    return next(filter(None, (split(transform) for split in splitters)), None)
 
 
 def equivalent(transform: Any) -> Any:

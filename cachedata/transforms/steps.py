@@ -9,7 +9,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from ..introspect.marks import Mark, Marked, mark_of
-from .registry import is_customized, keyword_steps
+from .registry import is_customized, keyword_steps, pipeline_steps
 
 
 class Step(NamedTuple):
@@ -60,6 +60,8 @@ def _flattened(transform: Any, mark: Mark | None, joint: bool) -> Iterator[Step]
             yield from _flattened(part, mark, joint)
     elif (keyworded := keyword_steps(transform)) is not None:
         yield from (Step(function, mark, "**") for function in keyworded)
+    elif not joint and (own := pipeline_steps(transform)) is not None:
+        yield from (Step(function, function.mark or mark) for function in own)
     else:
         yield Step(transform, mark, "*" if joint else "")
 

@@ -191,7 +191,7 @@ class Fingerprint:
             elif site in self._sites.traced_into:
                 if position == -1 or (position is None and site in self._sites.touched):
                     yield hasher
-            elif cut is None or site in self._sites.touched:
+            elif cut is None or site in self._sites.touched or self._is_kept_whole(site, cut):
                 if position is None:  # The dataset may use any of it.
                     yield hasher
             elif position is None or not 0 <= position < len(cut.steps):
@@ -199,6 +199,10 @@ class Fingerprint:
             # After a build that could not tell which step was random, every suspect counts.
             elif position < cut.at or (wary and not is_trusted(cut.steps[position].function)):
                 yield hasher
+
+    def _is_kept_whole(self, site: int, cut: Cut) -> bool:
+        """Return whether it is a library's Compose that is called with keywords, and so is one step."""
+        return cut.joint and len(cut.steps) != len(steps_of(self._sites.transforms[site]))
 
     def _walk(self, move: Move | None = None) -> list[_Group]:
         group = partial(self._group, move)

@@ -14,6 +14,7 @@ from importlib import import_module
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ...introspect.marks import Mark
 from ..rule import NoRule
 
 _LIBRARIES = frozenset(module.name for module in pkgutil.iter_modules(__path__))
@@ -26,6 +27,10 @@ class Adapter(NamedTuple):
     keyword_steps: Callable[[Any], Sequence["WrappedStep"] | None] = lambda transform: None
     #: Returns a callable made of torchvision's classes that does what a transform does, or None.
     equivalent: Callable[[Any], Any] = lambda transform: None
+    #: Splits a transform that is called with one argument into steps that take one. Or returns None.
+    pipeline_steps: Callable[[Any], Sequence["PipelineStep"] | None] | None = None
+    #: Returns the `collate_fn` of the library's loader, for a dataset or a step whose samples need it.
+    collate: Callable[[Any], Callable[[Any], Any] | None] = lambda value: None
 
 
 class WrappedStep:
@@ -37,6 +42,24 @@ class WrappedStep:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+
+class PipelineStep(WrappedStep):
+    """One step of a library's own Compose. Its input and its result may be in a form of the adapter's."""
+
+    #: Whether its class says that it draws. Its results may then hold more than a seed settles.
+    is_random = False
+    #: Whether it only reads its input, and returns views of it or copies, in dicts and lists.
+    only_crops = False
+    #: Whether it only turns plain values back into the library's objects.
+    only_restores = False
+
+    def __init__(self, transform: Any, mark: Mark | None = None, name: str | None = None) -> None:
+        super().__init__(transform)
+        self.mark, self.__name__ = mark, name or getattr(transform, "__name__", self.__name__)
+
+    def seed(self, seed: int) -> None:
+        """Seed the step's own generators, if it has any."""
 
 
 def unwrapped(step: Any) -> Any:
