@@ -1,6 +1,7 @@
 """The datasets of the workloads."""
 
 import argparse
+import os
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from torchvision.transforms import v2
 from cachedata.cli.bench.workloads import clouds, train_transform, with_tail, write_jpegs
 
 _FROM_JPEGS = "eval", "train", "jitter", "heavy", "timm", "simclr", "segmentation"
+_FROM_JPEGS += "albumentations", "albumentations-mask"
 BATCH_SIZES = {"small": 256, **dict.fromkeys(_FROM_JPEGS, 64)}
 
 
@@ -54,6 +56,39 @@ class Segmentation(Dataset):
     def __getitem__(self, index):
         image, mask = Image.open(self.files[index]).convert("RGB"), Image.open(_mask_file(self.files[index]))
         return self.transforms(image, tv_tensors.Mask(np.array(mask)))
+
+
+class ByKeywords(Dataset):
+    """JPEGs that OpenCV reads, with or without their masks, for an albumentations pipeline."""
+
+    def __init__(self, folder, transform, masks):
+        self.samples, self.transform, self.masks = ImageFolder(folder).samples, transform, masks
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        import cv2
+
+        file, label = self.samples[index]
+        image = cv2.cvtColor(cv2.imread(file), cv2.COLOR_BGR2RGB)
+        if not self.masks:
+            return self.transform(image=image)["image"], label
+        result = self.transform(
+            image=image, mask=cv2.imread(str(_mask_file(Path(file))), cv2.IMREAD_GRAYSCALE)
+        )
+        return result["image"], result["mask"]
+
+
+def albumentations_transform():
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+    import albumentations as A
+    import cv2
+
+    cv2.setNumThreads(0)  # As its manual advises for a loader with workers.
+    steps = [A.RandomResizedCrop((224, 224)), A.HorizontalFlip(), A.ShiftScaleRotate()]
+    steps += [A.RandomBrightnessContrast(), A.HueSaturationValue(), A.CoarseDropout()]
+    return A.Compose([*steps, A.Normalize(), A.ToTensorV2()])
 
 
 def _mask_file(image_file):
@@ -98,6 +133,8 @@ def dataset(name, folder):
 
         recipe = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic", "re_prob": 0.25}
         return ImageFolder(folder, create_transform(224, is_training=True, **recipe))
+    if name.startswith("albumentations"):
+        return ByKeywords(folder, albumentations_transform(), masks=name.endswith("mask"))
     if name == "segmentation":
         return Segmentation(folder, segmentation_transforms())
     if name == "small":
@@ -124,7 +161,7 @@ def parser(description, names=tuple(BATCH_SIZES)):
 def write_folder(folder, options):
     if set(options.workloads) != {"small"}:
         write_jpegs(Path(folder), options.images, _cutter(options.photos) if options.photos else clouds)
-    if "segmentation" in options.workloads:
+    if {"segmentation", "albumentations-mask"} & set(options.workloads):
         _write_masks(folder)
 
 

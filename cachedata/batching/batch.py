@@ -19,6 +19,7 @@ from .batched_steps import run_batched_step
 from .collate import collate, joinable_bytes, separate
 from .field_batch import FieldState, StepFailed
 from .joint_batch import JointFieldBatch
+from .keyword_batch import field_batch
 from .partial import NO_RECORD, BatchStore, ComputedRecords
 from .pipeline import Pipeline
 
@@ -99,7 +100,7 @@ class Batch:
                 self._pending += members.tolist()
             else:
                 rows, keys = store.rows(indices[members]), self._keys[members]
-                fields = {n: JointFieldBatch(plan, rows, keys) for n, plan in plans.items()}
+                fields = {n: field_batch(plan, rows, keys) for n, plan in plans.items()}
                 self._groups.append(_Group(members, rows, fields, sample))
 
     @classmethod
@@ -256,7 +257,7 @@ class Batch:
         store, indices = self._store, self._pipeline.normalize_indices(self._task.indices)
         assert store is not None and indices is not None
         rows, keys = store.rows(indices[members]), self._keys[members]
-        fields = {n: JointFieldBatch(field.plan, rows, keys) for n, field in group.fields.items()}
+        fields = {n: field_batch(field.plan, rows, keys) for n, field in group.fields.items()}
         return _Group(members, rows, fields, group.sample)
 
     def _run_python(self, group: _Group, leave_last: bool) -> list[int]:

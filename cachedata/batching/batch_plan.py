@@ -31,7 +31,8 @@ def plan_batch(schema: Schema, plan: Plan) -> BatchPlan:
     fields: dict[int, FieldPlan] = {}
     for number, call in enumerate(calls):
         cut, source = plan[call.meta], call.children[0]
-        first = FieldPlan(source.children[0] if cut.joint else source, (), (), cut.joint)
+        given = source.children[bool(source.children[1].children)] if cut.joint else source
+        first = FieldPlan(given, (), (), cut.joint)
         field = fields[source.meta.call] if source.tag == "hole" else first
         if source.tag == "hole" and results_in(record).count(source.meta.call) > 1:
             field = field._replace(forks=(*field.forks, len(field.steps)))

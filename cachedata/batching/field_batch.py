@@ -17,7 +17,7 @@ from ..transforms.batched import Batched, as_batched
 from ..transforms.lowering import BadSample, Lowering
 from ..transforms.registry import bind
 from ..transforms.rule import Action, NoRule
-from ..transforms.specs import InputSpec, JointSpec, common_spec, spec_of
+from ..transforms.specs import InputSpec, Spec, common_spec, spec_of
 from ..transforms.steps import Step
 from .kernel_launch import KernelLaunch
 from .packing import info_after, pack, unpack, view_stored
@@ -29,7 +29,7 @@ class FieldPlan(NamedTuple):
     source: Schema
     steps: tuple[Step, ...]
     streams: tuple[int, ...]
-    #: Whether the value is a tuple of arguments for each step.
+    #: Whether the value is a tuple of arguments for each step, or a dict of keywords.
     spreads: bool = False
     #: The positions at which it parts from other fields that had the same steps and streams until then.
     forks: tuple[int, ...] = ()
@@ -245,7 +245,7 @@ class FieldBatch:
         result = step.function(*value)
         return result if position + 1 == len(self.plan.steps) else tuple(result)
 
-    def action(self, position: int, spec: InputSpec | JointSpec | None) -> Action | None:
+    def action(self, position: int, spec: Spec | None) -> Action | None:
         """Return what the step at `position` does to a batch, or None if there is none or no rule fits."""
         try:
             return bind(self.plan.steps[position].function, spec) if position < len(self.plan.steps) else None

@@ -6,10 +6,12 @@ same parameters without knowing of each other.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
+import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
 from ..records.decode import Decoder
 from ..records.layout import Pick, ResultRef, Schema
@@ -21,15 +23,22 @@ from ..transforms.specs import InputSpec, JointSpec, joint_spec_in
 from .field_batch import FieldBatch, FieldState, LoweredSteps
 from .targets import MaskBatch, PackedMasks, PointsBatch
 
+
+class Field(Protocol):
+    def stacked(self) -> torch.Tensor | PendingImages | None: ...
+
+    def values(self) -> list[Any]: ...
+
+
 #: What a schema's result refs and stored images stand for: a batch's fields, or one field's members.
-Fields = Mapping[int, FieldBatch | MaskBatch | PointsBatch]
+Fields = Mapping[int, Field]
 
 _CONTAINERS = "sequence", "mapping"
 #: The tags of what is neither a container nor a plain value.
 _OBJECTS = "pil", "tensor", "typed", "array", "object"
 
 
-class _Members(NamedTuple):
+class _Parts(NamedTuple):
     """A joint field, taken apart into its members."""
 
     joint: JointSpec
@@ -42,10 +51,18 @@ class _Members(NamedTuple):
     schema: Schema | None = None
 
 
+class Members(NamedTuple):
+    """The members that kernels hold. `rebuild` and `schema` are as above."""
+
+    fields: Fields
+    rebuild: Callable[[int, list[Any]], Any]
+    schema: Schema | None
+
+
 @dataclass
 class JointFieldBatch(FieldBatch):
     #: Set while kernels hold the members.
-    members: tuple[_Members, Fields] | None = None
+    members: Members | None = None
 
     def launch(self, runner: Runner) -> None:
         if self.finished or self.state.computed or self.lower(runner):
@@ -55,15 +72,15 @@ class JointFieldBatch(FieldBatch):
 
     def values(self) -> list[Any]:
         if self.members:
-            (parts, members), self.members = self.members, None
+            (members, rebuild, _), self.members = self.members, None
             rows = zip(*(member.values() for member in members.values()), strict=True)
-            self.state.values = [parts.rebuild(row, list(values)) for row, values in enumerate(rows)]
+            self.state.values = [rebuild(row, list(values)) for row, values in enumerate(rows)]
             self.state.computed = False
         return super().values()
 
     def part_at(self, path: tuple[Pick, ...]) -> tuple[Schema, Fields] | None:
         """Return the schema of a part of the finished values, and the members that its result refs name."""
-        if not self.members or (schema := self.members[0].schema) is None:
+        if not self.members or (schema := self.members.schema) is None:
             return None
         for key, length in path:
             keys: Any = schema.meta[1] if schema.tag == "mapping" else range(len(schema.children))
@@ -71,9 +88,9 @@ class JointFieldBatch(FieldBatch):
             if schema.tag not in _CONTAINERS or key not in keys or not unpacks:
                 return None
             schema = schema.children[keys.index(key)]
-        return schema, self.members[1]
+        return schema, self.members.fields
 
-    def _split(self) -> _Members | None:
+    def _split(self) -> _Parts | None:
         if self.state.values is None:
             if self.plan.source.tag not in _CONTAINERS:
                 return None
@@ -104,9 +121,9 @@ class JointFieldBatch(FieldBatch):
             for s, t in zip(specs, targets, strict=True)
         ]
         field = FieldBatch(self.plan, self.rows, self.keys, FieldState(self.state.done, list(image)))
-        return _Members(found[0][0], field, sources, rebuild)
+        return _Parts(found[0][0], field, sources, rebuild)
 
-    def _split_stored(self) -> _Members | None:
+    def _split_stored(self) -> _Parts | None:
         rows, objects = self.rows, list(_objects(self.plan.source))
         decoders = [Decoder.of_row(rows, row) for row in range(len(rows))]
         leaves = [decoders[0].read(node) for node in objects]
@@ -124,15 +141,15 @@ class JointFieldBatch(FieldBatch):
             if target is None:
                 return None
             targets.append(target)
-        schema = _with_refs(self.plan.source, nodes)
+        schema = with_refs(self.plan.source, nodes)
 
         def rebuild(row: int, members: list[Any]) -> Any:
             return Decoder.of_row(rows, row, lambda ref: members[ref.call]).read(schema)
 
         image = FieldBatch(self.plan._replace(source=nodes[0]), rows, self.keys)
-        return _Members(found[0], image, targets, rebuild, schema)
+        return _Parts(found[0], image, targets, rebuild, schema)
 
-    def _launch_members(self, parts: _Members, runner: Runner) -> None:
+    def _launch_members(self, parts: _Parts, runner: Runner) -> None:
         image, (joint, _, targets, *_) = parts.image, parts
         if (source := image.source(runner)) is None:
             return
@@ -150,13 +167,13 @@ class JointFieldBatch(FieldBatch):
             return
         image.start(LoweredSteps.of(images, batches[0], position), runner)
         last = position == len(self.plan.steps) and parts.schema is not None
-        members = [
+        members: list[Field] = [
             MaskBatch(target, batch, runner, last)
             if isinstance(target, PackedMasks)
             else PointsBatch(cast(Points, batch))
             for batch, target in zip(batches[1:], targets, strict=True)
         ]
-        self.members = parts, dict(enumerate((image, *members)))
+        self.members = Members(dict(enumerate((image, *members))), parts.rebuild, parts.schema)
         self.state = replace(self.state, done=position, values=None, computed=True)
 
     def _actions(self, position: int, spec: JointSpec) -> list[Action]:
@@ -182,7 +199,7 @@ def _objects(schema: Schema) -> Iterator[Schema]:
             yield from _objects(child)
 
 
-def _with_refs(schema: Schema, members: list[Schema]) -> Schema:
+def with_refs(schema: Schema, members: list[Schema]) -> Schema:
     if schema in members:
         return Schema("hole", ResultRef(members.index(schema)))
-    return schema._replace(children=tuple(_with_refs(child, members) for child in schema.children))
+    return schema._replace(children=tuple(with_refs(child, members) for child in schema.children))

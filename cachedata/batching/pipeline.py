@@ -17,6 +17,7 @@ from ..runtime import rng
 from ..runtime.log import ignoring_errors
 from ..tracing.batches import reads_batches
 from ..tracing.plan import Plan, replay
+from ..transforms.adapters import WrappedStep
 from ..transforms.batch_rng import combine
 from ..transforms.batched import as_batched
 from ..transforms.steps import Arguments, Chain, Step
@@ -67,6 +68,10 @@ class Pipeline:
     @property
     def runs_python(self) -> bool:
         """Whether an epoch runs any of the user's code, other than for the samples beyond a budget."""
+        if any(
+            isinstance(step.function, WrappedStep) and step.function.runs_python for step in self.plan.live
+        ):
+            return True
         return self.store is None or any(any(cut.fallback_reasons[cut.at :]) for cut in self.plan.values())
 
     @cached_property

@@ -17,6 +17,8 @@ class Backend(IntEnum):
     PIL = 0
     V1 = 1
     V2 = 2
+    #: For BRIGHTNESS, SATURATION, GREY and CONTRAST of bytes, as albumentations does them.
+    OPENCV = 3
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,12 @@ class Colour(InPlaceOp):
 
 #: The shares of red, green and blue in grey, by Backend.
 GREY_WEIGHTS = np.array(
-    [(19595 / 65536, 38470 / 65536, 7471 / 65536), *[(0.2989, 0.587, 0.114)] * 2], np.float32
+    [
+        np.divide((19595, 38470, 7471), 2**16),
+        *[(0.2989, 0.587, 0.114)] * 2,
+        np.divide((9798, 19235, 3735), 2**15),
+    ],
+    np.float32,
 )
 #: Torchvision takes a float to a byte by multiplying with this, and truncating.
 TO_BYTES = 255.999
@@ -157,6 +164,7 @@ class Patch(InPlaceOp):
     """A box of `mean + sigma * noise`. `numbers` is its top, left, height and width, and two 32-bit keys.
 
     An image's `i`th pair of elements gets the normal deviates that `NOISE_ROUNDS` make of `i` and the keys.
+    Two more numbers, if there are any, are the sample's own term for the means and factor for sigma.
     """
 
     #: One for each channel.

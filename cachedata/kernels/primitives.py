@@ -98,14 +98,24 @@ class Filter(IntEnum):
     LANCZOS = 6
     BOX = 7
     HAMMING = 8
+    # OpenCV's. Only the last is antialiased.
+    OPENCV_NEAREST = 9
+    OPENCV_LINEAR = 10
+    OPENCV_CUBIC = 11
+    OPENCV_AREA = 12
+
+    @property
+    def blends(self) -> bool:
+        """Whether an output pixel may come from several source pixels."""
+        return self >= Filter.BILINEAR and self != Filter.OPENCV_NEAREST
 
     @property
     def is_symmetric(self) -> bool:
         """Whether it commutes with a flip. The others break ties to one side."""
-        return self >= Filter.BILINEAR and self != Filter.BOX
+        return self.blends and self not in (Filter.BOX, Filter.OPENCV_AREA)
 
 
-#: By Filter: how far it reaches from its centre, in pixels of the coarser image.
+#: By Filter, up to PIL's: how far it reaches from its centre, in pixels of the coarser image.
 SUPPORTS = 0.0, 0.0, 0.0, 0.0, 1.0, 2.0, 3.0, 0.5, 1.0
 
 
@@ -245,32 +255,6 @@ class Window(NamedTuple):
             return None
         fill = self.fill and self.fill._replace(finish=self.fill.finish[:-1])
         return self._replace(dtype=source, fill=fill, finish=self.finish[:-1])
-
-
-def pil_neighbours(window: Window) -> np.ndarray:
-    """Return the pixel of the box that `Filter.NEAREST_PIL` takes for each scaled one, as [2, batch, pixel].
-
-    PIL adds the ratio up, and its rounding errors decide ties. A device would add in another order.
-    """
-    extent, scaled = window.geometry[1:3, :, :, None]
-    ratios = np.repeat(extent / scaled, scaled.max(), axis=2)
-    ratios[:, :, 0] /= 2
-    return ratios.cumsum(axis=2).astype(np.int64)
-
-
-def pil_spans(window: Window) -> np.ndarray:
-    """Return the first pixel that `Filter.BOX` averages and the one past its last, as [2, batch, pixel, 2].
-
-    Whether a pixel right on the box's edge counts is decided by PIL's rounding errors, in float64.
-    """
-    extent, scaled = window.geometry[1:3, :, :, None]
-    ratio = extent / scaled
-    centres, stretch = (np.minimum(np.arange(scaled.max()), scaled - 1) + 0.5) * ratio, np.maximum(ratio, 1)
-    low = (centres - stretch / 2 + 0.5).astype(np.int64).clip(0)
-    high = np.minimum((centres + stretch / 2 + 0.5).astype(np.int64), extent)
-    low += (low - centres + 0.5) * (1 / stretch) <= -0.5
-    high -= (high - 1 - centres + 0.5) * (1 / stretch) > 0.5
-    return np.stack((low, high), axis=3)
 
 
 class Planes(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..records.layout import Schema
+from ..transforms.adapters import WrappedStep
 from ..transforms.registry import copies_pil, is_trusted, works_in_place
 from ..transforms.steps import Step
 from .plan import Plan
@@ -38,7 +39,7 @@ def batchable_schema(record: Schema, plan: Plan) -> Schema | None:
             return None
         chains.append((*before, *cut.live))
         origins.append(origin)
-        if cut.joint and (source.children[1].children or all(cut.fallback_reasons[cut.at :])):
+        if cut.joint and (all(cut.fallback_reasons[cut.at :]) or not _spreads(source, cut.live)):
             return None
         if repeated.intersection(origin.walk()) and not (
             origin in repeated and _leaves_input(chains[-1], origin.tag)
@@ -50,6 +51,13 @@ def batchable_schema(record: Schema, plan: Plan) -> Schema | None:
 def results_in(schema: Schema) -> list[int]:
     """Return the numbers of the calls whose results land in `schema`."""
     return [node.meta.call for node in schema.walk() if node.tag == "hole"]
+
+
+def _spreads(arguments: Schema, steps: Sequence[Step]) -> bool:
+    """Return whether the arguments are all positional, or all keywords for steps that are called so."""
+    args, kwargs = arguments.children
+    wrapped = all(isinstance(step.function, WrappedStep) for step in steps)
+    return not kwargs.children or (wrapped and not args.children)
 
 
 def _spelled_out(schema: Schema, objects: list[Schema]) -> Schema:

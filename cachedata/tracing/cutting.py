@@ -10,6 +10,7 @@ from ..transforms.adapters import PipelineStep, unwrapped
 from ..transforms.batched import as_batched
 from ..transforms.registry import bind, is_trusted, rule_for
 from ..transforms.rule import NoRule
+from ..transforms.specs import InputSpec, JointSpec, Spec
 from ..transforms.steps import Step
 from .plan import FOLLOWS, Cut
 from .tracer import Call
@@ -141,10 +142,14 @@ def _before_widening(
         if rule is None or not rule.free or fallback_reasons[index] or random or nbytes is None:
             break
         before, after = (calls[0].values[p].spec for p in (index, index + 1))
-        widens = before and after and before.dtype.itemsize < after.dtype.itemsize
+        widens = _itemsize(after) > _itemsize(before) > 0
         if widens and nbytes <= (_nbytes(calls, best) or 0):
             best = index
     return best
+
+
+def _itemsize(spec: Spec | None) -> int:
+    return spec.dtype.itemsize if isinstance(spec, InputSpec | JointSpec) else 0
 
 
 def _nbytes(calls: list[Call], index: int) -> int | None:

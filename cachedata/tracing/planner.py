@@ -358,7 +358,7 @@ class Planner:
     def _with_batchability(self, plan: Plan) -> Plan:
         if all(batchable_schema(record.schema, plan) for record in self.records.values()):
             return plan
-        why = "its calls share an object, or take keywords"
+        why = "its calls share an object, or one takes a part of another's result"
         reasons = {site: tuple(each or why for each in cut.fallback_reasons) for site, cut in plan.items()}
         return Plan({site: replace(cut, fallback_reasons=reasons[site]) for site, cut in plan.items()})
 

@@ -14,7 +14,7 @@ from ..records.encode import ChangedSince, Encoder, Unstorable
 from ..runtime.log import ignoring_errors
 from ..transforms.batched import BadBatchedStep, Batched, as_batched, refusing_training_mode
 from ..transforms.registry import is_trusted
-from ..transforms.specs import InputSpec, JointSpec, spec_of
+from ..transforms.specs import Spec, keyword_spec, spec_of
 from ..transforms.steps import Arguments, Chain, Step, steps_of
 from .batched_steps import mixes_samples
 from .plan import Unsplittable
@@ -38,7 +38,7 @@ class Seen:
 
     #: None if it could not be looked at.
     digest: Any
-    spec: InputSpec | JointSpec | None
+    spec: Spec | None
     #: What storing it would take; None if it cannot be stored.
     nbytes: int | None
     #: The field that cannot be stored, and what it is.
@@ -263,8 +263,10 @@ def _see_joint(arguments: Arguments, in_memory: bool) -> Seen:
     return replace(_see(tuple(arguments), in_memory), spec=_joint_spec(arguments))
 
 
-def _joint_spec(arguments: Arguments) -> InputSpec | JointSpec | None:
-    return None if arguments.kwargs else spec_of(arguments.args)
+def _joint_spec(arguments: Arguments) -> Spec | None:
+    if arguments.kwargs:
+        return None if arguments.args else keyword_spec(arguments.kwargs)
+    return spec_of(arguments.args)
 
 
 def _see(value: Any, in_memory: bool) -> Seen:

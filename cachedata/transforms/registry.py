@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from .adapters import PipelineStep, WrappedStep, adapters_for
-from .rule import RULES, RULES_BY_NAME, Action, NoRule, Rule, is_v2, never, nothing, register
+from .rule import RULES, Action, NoRule, Rule, is_v2, never, nothing, register, registered, ruled_class
 from .rules.containers import CONTAINERS, children
 from .rules.settings import require_image
-from .specs import InputSpec, JointSpec
+from .specs import InputSpec, JointSpec, KeywordSpec, Spec
 
 
 @register(*CONTAINERS, targets=True)
@@ -23,7 +23,7 @@ def _container(step: Any, spec: InputSpec) -> Action:
                 raise NoRule("it converts or normalizes, which all samples of a batch must do alike")
         except NoRule as reason:
             raise NoRule(f"it holds {type(child).__name__}: {reason}") from None
-    return CONTAINERS[type(step)](step, actions)
+    return CONTAINERS[ruled_class(step)](step, actions)
 
 
 def is_customized(step: Any) -> bool:
@@ -32,26 +32,33 @@ def is_customized(step: Any) -> bool:
     return bool(hooked) or any(map(callable, vars(step).values()))
 
 
-def _rule_of_class(cls: type) -> Rule | None:
-    if cls not in RULES:
-        adapters_for(cls)  # Importing an adapter registers its rules.
-    return RULES.get(cls) or RULES_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
+def _rule_of_class(step: Any) -> Rule | None:
+    if type(step) in RULES:
+        return RULES[type(step)]
+    adapters_for(type(step))  # Importing an adapter registers its rules.
+    return registered(ruled_class(step))
+
+
+def _is_container(step: Any) -> bool:
+    return ruled_class(step) in CONTAINERS
 
 
 def _required_rule(step: Any) -> Rule:
-    rule = _rule_of_class(type(step))
+    rule = _rule_of_class(step)
     if rule is None or is_customized(step):
         known = rule or isinstance(step, tuple(RULES))
-        raise NoRule("it is a subclass, or has hooks" if known else "it has no batched rule")
+        raise NoRule(
+            "it is a subclass with code of its own, or has hooks" if known else "it has no batched rule"
+        )
     return rule
 
 
 def rule_for(step: Any) -> Rule | None:
     """Return the step's rule, which may still refuse its settings. None if it or a step inside has none."""
-    rule = _rule_of_class(type(step))
+    rule = _rule_of_class(step)
     if rule is None or is_customized(step):
         return None
-    return None if type(step) in CONTAINERS and not all(map(rule_for, children(step))) else rule
+    return None if _is_container(step) and not all(map(rule_for, children(step))) else rule
 
 
 def is_trusted(step: Any) -> bool:
@@ -100,28 +107,32 @@ def copies_pil(step: Any) -> bool:
 
 def draws_by_size(step: Any) -> bool:
     """Whether an image and its targets get the same parameters from it only if they are of one size."""
-    rule = RULES.get(type(step))
+    rule = _rule_of_class(step)
     return rule is not None and rule.targets and rule.keeps_spec is not never
 
 
 def works_in_place(step: Any) -> bool:
     """Whether a step that has a rule writes into its input."""
-    if type(step) in CONTAINERS:
+    if _is_container(step):
         return any(map(works_in_place, children(step)))
     return getattr(step, "inplace", False)
 
 
-def bind(step: Any, spec: InputSpec | JointSpec | None) -> Action:
+def bind(step: Any, spec: Spec | None) -> Action:
     """Return what `step` does to a batch of such inputs. Raise NoRule unless a rule covers that exactly.
 
-    For a JointSpec, every member must be covered, and the action is the image's.
+    For several members, every one must be covered, and the action is the image's.
     """
+    if isinstance(step, WrappedStep) and isinstance(spec, KeywordSpec):
+        return next(iter(step.bind(spec).values()))
     rule = _required_rule(step)
+    if isinstance(spec, KeywordSpec):
+        raise NoRule("it is called with keywords")
     if isinstance(spec, JointSpec):
         return bind_members(step, spec)[0]
     if spec is None or spec.channels == 0:
         raise NoRule("the kernels do not take its input")
-    if spec.type == "image" and not is_v2(step) and type(step) not in CONTAINERS:
+    if spec.type == "image" and not is_v2(step) and not _is_container(step):
         raise NoRule("a v1 step is given a tv_tensors.Image")
     return nothing if spec.type == "plain" or (spec.is_target and not rule.targets) else rule.bind(step, spec)
 
@@ -136,6 +147,6 @@ def bind_members(step: Any, spec: JointSpec) -> list[Action]:
 
 
 def _is_all_v2(step: Any) -> bool:
-    inner = children(step) if type(step) in CONTAINERS else ()
-    takes_one_image = not is_v2(step) and _rule_of_class(type(step))
+    inner = children(step) if _is_container(step) else ()
+    takes_one_image = not is_v2(step) and _rule_of_class(step)
     return not takes_one_image and all(map(_is_all_v2, inner))

@@ -1,6 +1,7 @@
 """What a batched rule is, and how one is registered."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torchvision.transforms import v2
@@ -34,6 +35,12 @@ class Rule(NamedTuple):
     keeps_spec: Callable[[Any, InputSpec], bool]
 
 
+_METHODS = FunctionType, staticmethod, classmethod
+#: What a subclass may define anew, and still compute what its base does.
+_HARMLESS = {"__init__", "__repr__", "__str__", "extra_repr", "__module__", "__doc__", "__annotations__"}
+_HARMLESS |= {"__dict__", "__weakref__", "__firstlineno__", "__static_attributes__", "__slotnames__"}
+_HARMLESS |= {"__abstractmethods__", "_abc_impl"}
+
 RULES: dict[type, Rule] = {}
 RULES_BY_NAME: dict[str, Rule] = {}
 
@@ -45,7 +52,7 @@ def register(
     copies_pil: bool = False,
     keeps_spec: Callable[[Any, InputSpec], bool] = lambda step, spec: True,
 ) -> Callable[[Binder], Binder]:
-    """Make a function the rule of exactly these classes: a subclass may compute something else.
+    """Make a function the rule of these classes, and of those whose `plain_base` is one of them.
 
     An adapter gives their full names, since not every release of its library has every class.
     """
@@ -57,6 +64,31 @@ def register(
         return bind
 
     return add
+
+
+def plain_base(cls: type, has_rule: Callable[[type], Any]) -> type | None:
+    """Return the class that has a rule, if `cls` is that or differs only in how it is made and shown."""
+    base = next(filter(has_rule, cls.__mro__), None)
+    if base is None or base is cls:
+        return base
+    for added in set(cls.__mro__) - set(base.__mro__):
+        for name, value in vars(added).items():
+            if name in _HARMLESS or (hasattr(base, name) and getattr(cls, name) is getattr(base, name)):
+                continue
+            # A property or a special method may stand in for a setting.
+            is_property = hasattr(value, "__get__") and not isinstance(value, _METHODS)
+            if hasattr(base, name) or name.startswith("__") or is_property:
+                return None
+    return base
+
+
+def registered(cls: type | None) -> Rule | None:
+    return cls and (RULES.get(cls) or RULES_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}"))
+
+
+def ruled_class(step: Any) -> Any:
+    """Return the class whose rule is the step's, or None."""
+    return plain_base(type(step), registered)
 
 
 def nothing(batch: Lowering, rng: BatchRNG) -> None:

@@ -13,6 +13,7 @@ from .roles import torchvision_image
 PIL_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 PIL_MODES = {channels: mode for mode, channels in PIL_CHANNELS.items()}
 _ARRAY_DTYPES = {np.dtype(np.uint8): torch.uint8, np.dtype(np.float32): torch.float32}
+_KEYWORD_DTYPES = {**_ARRAY_DTYPES, np.dtype(np.int16): torch.int16, np.dtype(np.int32): torch.int32}
 TENSOR_DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MASK_DTYPES = (torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32)
 #: By `InputSpec.type`. A target that ToPureTensor has unwrapped is "plain".
@@ -53,6 +54,40 @@ class JointSpec(NamedTuple):
         return self.members[0].dtype
 
 
+class ArraySpec(NamedTuple):
+    """An HW or HWC numpy array that is not empty."""
+
+    dtype: torch.dtype
+    channels: int
+    dimensions: int
+
+
+class KeywordSpec(NamedTuple):
+    """The arguments of a call by keywords. The step's adapter knows which are images and masks."""
+
+    arrays: dict[str, ArraySpec]
+    others: dict[str, Any]
+
+
+class Keywords(dict[str, Any]):
+    """A result that the next step is given as `**result`."""
+
+
+Spec = InputSpec | JointSpec | KeywordSpec
+
+
+def keyword_spec(keywords: dict[str, Any]) -> KeywordSpec:
+    arrays = {
+        key: ArraySpec(_KEYWORD_DTYPES[value.dtype], (*value.shape, 1)[2], value.ndim)
+        for key, value in keywords.items()
+        if type(value) is np.ndarray
+        and value.dtype in _KEYWORD_DTYPES
+        and value.ndim in (2, 3)
+        and value.size
+    }
+    return KeywordSpec(arrays, {key: value for key, value in keywords.items() if key not in arrays})
+
+
 def pil_spec(mode: str) -> InputSpec | None:
     return InputSpec("pil", torch.uint8, PIL_CHANNELS[mode]) if mode in PIL_CHANNELS else None
 
@@ -77,10 +112,12 @@ def target_spec(cls: type, dtype: torch.dtype, dimensions: int) -> InputSpec | N
     return None
 
 
-def spec_of(value: Any) -> InputSpec | JointSpec | None:
+def spec_of(value: Any) -> Spec | None:
     """Describe a step's input. Return None for anything that the kernels do not take."""
     if not isinstance(value, tuple | list | dict):
         return _image_spec(value)
+    if type(value) is Keywords:
+        return keyword_spec(value)
     found = joint_spec_in(tree_leaves(value))
     return found and found[0]
 

@@ -8,7 +8,9 @@ from unittest.mock import patch
 import pytest
 import torch
 from timm.data import create_transform
+from timm.data.transforms import RandomResizedCropAndInterpolation
 from torchvision import transforms as v1
+from torchvision.transforms import v2
 
 from cachedata.transforms import adapters, registry
 from cachedata.transforms.rule import RULES, nothing, register
@@ -74,3 +76,53 @@ def test_two_views_of_timms_recipe_are_batched():
     assert "per sample" not in str(cached.explain())
     first, second = next(iter(loader(cached, 12)))
     assert not any(map(torch.equal, first, second))
+
+
+class Described:
+    note = "a mixin that adds a name of its own"
+
+    def describe(self):
+        return self.note
+
+
+def preset(base, *arguments, **body):
+    """An object of a subclass that takes no arguments."""
+    body["__init__"] = lambda self: base.__init__(self, *arguments)
+    return type("Preset", (Described, base), body)()
+
+
+@pytest.mark.parametrize(
+    ("base", "arguments"),
+    [
+        (v1.RandomVerticalFlip, ()),
+        (v2.RandomResizedCrop, (8,)),
+        (v1.TrivialAugmentWide, ()),
+        (v1.RandomApply, ([v1.RandomRotation(30)],)),
+        (RandomResizedCropAndInterpolation, (8,)),
+    ],
+)
+def test_a_subclass_that_overrides_nothing_is_batched_like_its_base(base, arguments):
+    step, batches = preset(base, *arguments), []
+    for each in (step, base(*arguments)):
+        cached = cache(Listed(pictures(), v1.Compose([each, v1.PILToTensor()])))
+        assert "per sample" not in str(cached.explain())
+        batches.append(next(iter(loader(cached, 12, seed=0))))
+    assert_same(*batches)
+    assert not registry.is_trusted(step)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"forward": lambda self, image: image},
+        {"__call__": lambda self, image: image},
+        {"make_params": lambda self, inputs: {}},
+        {"_transformed_types": ()},
+        {"size": property(lambda self: (3, 3), lambda self, value: None)},
+        {"__getattribute__": lambda self, name: object.__getattribute__(self, name)},
+    ],
+    ids=lambda body: next(iter(body)),
+)
+def test_a_subclass_that_may_compute_something_else_has_no_rule(body):
+    assert registry.rule_for(preset(v2.RandomCrop, 8))
+    assert registry.rule_for(preset(v2.RandomCrop, 8, **body)) is None

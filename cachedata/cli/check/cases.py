@@ -4,6 +4,7 @@ Ranges are of one value, so that the batched step and torchvision's get equal pa
 """
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from ...introspect.marks import stochastic
 from ..bench.workloads import clouds, train_transform, with_tail
+from .opencv_steps import Resized, Turned, Warped
 from .pil_steps import Filtered, LookedUp
 
 _NEAREST, _BILINEAR, _BICUBIC = map(InterpolationMode, ("nearest", "bilinear", "bicubic"))
@@ -49,6 +51,12 @@ class Primitive(NamedTuple):
     outliers: float = 0
     #: For a step that cannot be given equal parameters: torchvision's result, from the inputs and ours.
     expected: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+
+    @property
+    def library(self) -> str:
+        """The library that it is compared with."""
+        own = {"cachedata.cli.check.pil_steps": "Pillow", "cachedata.cli.check.opencv_steps": "OpenCV"}
+        return own.get(type(self.steps[0]).__module__, "torchvision")
 
     def items(self) -> list[tuple[Any, ...]]:
         pictures = _pictures(_COUNT, _HEIGHT, _WIDTH)
@@ -125,6 +133,19 @@ def primitives() -> list[Primitive]:
         Primitive("noise", "float32", [v2.GaussianNoise(0.1, 0.03, False)], 1, 0.005, _noise_of_equal_rank),
         Primitive("nearest resize", "mask", [v2.Resize((37, 90), _NEAREST), to_long]),
         Primitive("nearest warp", "mask", [v2.RandomRotation((25, 25)), to_long], 0, 0.005),
+        *(_opencvs() if find_spec("cv2") else ()),
+    ]
+
+
+def _opencvs() -> list[Primitive]:
+    resizes = [
+        Primitive(f"OpenCV's {name} resize", "PIL", [Resized(number)], min(number, 1))
+        for number, name in enumerate(("nearest", "linear", "cubic", "area"))
+    ]
+    return [
+        *resizes,
+        Primitive("OpenCV's warp", "PIL", [Warped()], 1),
+        Primitive("OpenCV's hue", "PIL", [Turned()], 1),
     ]
 
 

@@ -1,4 +1,4 @@
-"""The checks: each case runs on each device, through the public loader, and is compared with torchvision."""
+"""The checks: each case runs on each device, through the public loader, and is compared with its library."""
 
 import os
 import platform
@@ -105,7 +105,7 @@ def _try_primitive(
     tolerance: float = case.levels
     if case.input == "float32":
         tolerance = case.levels / 255 if case.expected else _FLOAT_TOLERANCE
-    _compare(ours, theirs, device, tolerance, case.outliers, "torchvision's")
+    _compare(ours, theirs, device, tolerance, case.outliers, f"{case.library}'s")
 
 
 def _try_loader(

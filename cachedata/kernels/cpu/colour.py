@@ -83,6 +83,11 @@ def _apply(
             for i in range(len(tile)):
                 level = table[_level(tile, i)]
                 tile[i] = level if holds_bytes(tile) else float32(level) * float32(1 / 255)
+        elif op == Op.SATURATION and backend == Backend.OPENCV:
+            share, rest = float32(amount), float32(1 - amount)
+            for i in range(len(tile)):
+                value = np.rint(share * float32(tile[i]) + rest * other[i])
+                tile[i] = stored(clamp(value, float32(0), white(tile)), tile)
         else:
             blend(tile, other, amount, backend)
 
@@ -112,7 +117,7 @@ def _grey(image: Array, start: int, colours: int, backend: int, out: Array) -> i
         return len(red)
     green, blue = image[1][start:], image[2][start:]
     wr, wg, wb = GREY_WEIGHTS[backend, 0], GREY_WEIGHTS[backend, 1], GREY_WEIGHTS[backend, 2]
-    half = float32(0.5 if backend == Backend.PIL else 0)
+    half = float32(0.5 if backend in (Backend.PIL, Backend.OPENCV) else 0)
     for i in range(len(red)):
         r, g, b = float32(red[i]) * wr, float32(green[i]), float32(blue[i])
         value = r + g * wg + b * wb if backend == Backend.V1 else fma(b, wb, fma(g, wg, r))

@@ -178,6 +178,8 @@ def _locate_nearest(
     for p in range(scaled):
         if filter == Filter.NEAREST_PIL:
             nearest = int(running)
+        elif filter == Filter.OPENCV_NEAREST:
+            nearest = int(p * (1 / (scaled / extent)))
         elif filter == Filter.NEAREST_FLOOR:
             nearest = int(float32(p) * single)
         else:

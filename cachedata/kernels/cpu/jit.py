@@ -35,7 +35,7 @@ contracted = njit(fastmath={"contract"}, _nrt=False, **_INNER)
 #: For reductions, which vectorize only if they may be reordered.
 reordered = njit(fastmath={"reassoc", "nnan", "nsz"}, _nrt=False, **_INNER)
 
-_SHARED = "../inplace_ops.py", "../primitives.py", "colour.py", "finish.py", "jit.py", "simd.py"
+_SHARED = "../inplace_ops.py", "../primitives.py", "colour.py", "finish.py", "jit.py", "simd.py", "warp.py"
 _CHECKSUM = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED))
 
 

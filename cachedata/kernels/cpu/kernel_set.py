@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from llvmlite.binding import get_host_cpu_name
 
-from .. import finishes
+from .. import finishes, taps
 from ..inplace_ops import Blur, BoxBlur, Colour, InPlaceOp, Interpolation, Lookup, Patch, Sharpen, Warp
-from ..primitives import Border, Fill, Filter, Finish, Images, Window
-from . import bicubic, box_blur, colour, gather, lookup, patch, resample, simd, stencil, warp
+from ..opencv_ops import ShiftHSV, WarpAffine
+from ..primitives import Border, Fill, Finish, Images, Window
+from . import bicubic, box_blur, colour, gather, lookup, opencv, patch, resample, simd, stencil, warp
 
 #: Does its work for the samples in `range(first, last)`.
 RangeKernel = Callable[[int, int], None]
@@ -45,8 +46,9 @@ def prepare_window(source: Images, window: Window, out: Images) -> RangeKernel |
     ):
         border = _colour(fill._replace(finish=()))
         return partial(gather.gather_padded, *reading, border, finish[0], target, out.offsets)
+    table = taps.tabulated(window) if window.filter in taps.TABULATED else np.empty((0,) * 4, np.float32)
     return partial(
-        resample.resample if window.filter >= Filter.BILINEAR else gather.gather,
+        partial(resample.resample, table) if window.filter.blends else gather.gather,
         *reading,
         int(window.filter),
         int(window.border),
@@ -76,11 +78,15 @@ def prepare_inplace(images: Images, op: InPlaceOp) -> RangeKernel:
     if isinstance(op, Patch):
         means = np.array(op.means, np.float64)
         return partial(patch.patch, *shared, means, float(op.sigma), op.adds, op.clips)
-    assert isinstance(op, Warp)
+    if isinstance(op, ShiftHSV):
+        return partial(opencv.shift_hsv, *shared)
+    assert isinstance(op, Warp | WarpAffine)
     fill = np.array(op.fill or (0,) * images.channels).astype(data.dtype)
+    words = np.empty(0, np.uint32 if data.dtype == np.uint8 else data.dtype)
+    if isinstance(op, WarpAffine):
+        return partial(opencv.warp_affine, *shared, op.bilinear, int(op.border), fill, op.fixed_point, words)
     if op.interpolation == Interpolation.BICUBIC:
         return partial(bicubic.warp, *shared, fill)
-    words = np.empty(0, np.uint32 if data.dtype == np.uint8 else data.dtype)
     bilinear, has_fill = op.interpolation == Interpolation.BILINEAR, op.fill is not None
     return partial(
         warp.warp, *shared, bilinear, int(op.grid), op.fused, int(op.backend), fill, has_fill, words

@@ -28,10 +28,11 @@ def patch(
             continue
         top, left = int(numbers[b, 0]), int(numbers[b, 1])
         height, width = int(numbers[b, 2]), int(numbers[b, 3])
-        stride = sizes[1, b]
+        stride, has_own = sizes[1, b], numbers.shape[1] > 6
+        deviation = float32(sigma * numbers[b, 7] if has_own else sigma)
         runs, length = (1, height * width) if width == stride else (height, width)
         for c in range(channels):
-            mean = float32(means[c])
+            mean = float32(means[c] + numbers[b, 6] if has_own else means[c])
             for run in range(runs):
                 at = (c * sizes[0, b] + top + run) * stride + left
                 for start in range(at, at + length, _TILE):
@@ -41,7 +42,7 @@ def patch(
                         _deviates(start // 2, len(tile) // 2 + 1, key, other_key, noise)
                     own = noise[start % 2 :]
                     for i in range(len(tile)):
-                        value = mean + own[i] * float32(sigma)
+                        value = mean + own[i] * deviation
                         value = np.trunc(value) if holds_bytes(data) else value
                         tile[i] = stored(clamp(float32(tile[i]) + value if adds else value, low, high), data)
 

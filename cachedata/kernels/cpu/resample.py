@@ -15,11 +15,14 @@ from .simd import BLOCK, GROUP, MAX_INTERLEAVED, WIDTH, Block
 
 @entry_point
 def resample(
-    source: Array, offsets: Array, sizes: Array, planes: int, interleaved: Channels,
+    tabulated: Array, source: Array, offsets: Array, sizes: Array, planes: int, interleaved: Channels,
     geometry: Array, filter: int, border: int, fill: Array, formula: Any, table: Any,
     out: Array, out_offsets: Array, planar: bool, streams: bool, first: int, last: int,
 ) -> None:  # fmt: skip
-    """Run a window a row at a time: down the columns, then along the row."""
+    """Run a window a row at a time: down the columns, then along the row.
+
+    `tabulated` is what `taps.tabulated` returns, or empty.
+    """
     n = len(interleaved)
     tall = np.zeros(geometry[1, 1, first:last].max() * n + MAX_INTERLEAVED, np.float32)
     line = np.empty((geometry[5, 1, first:last].max() + GROUP) * n + WIDTH, source.dtype)
@@ -27,8 +30,12 @@ def resample(
     for b in range(first, last):
         height, width, stride = geometry[5, 0, b], geometry[5, 1, b], sizes[1, b] * n
         extent, apart = geometry[1, 1, b], height * width if planar else 1
-        row_starts, row_counts, row_weights = _taps(geometry, 0, b, filter)
-        starts, _, weights = _taps(geometry, 1, b, filter)
+        if len(tabulated):
+            row_starts, row_counts, row_weights = _listed_taps(tabulated[0, b], height)
+            starts, _, weights = _listed_taps(tabulated[1, b], width)
+        else:
+            row_starts, row_counts, row_weights = _taps(geometry, 0, b, filter)
+            starts, _, weights = _taps(geometry, 1, b, filter)
         starts, weights = _in_groups(starts, weights, extent, n)
         for plane in range(planes):
             corner = offsets[b] + (plane * sizes[0, b] + geometry[0, 0, b]) * stride + geometry[0, 1, b] * n
@@ -64,8 +71,6 @@ def _taps(geometry: Array, axis: int, b: int, filter: int) -> tuple[Array, Array
             x = abs(low + k + 0.5 - centre) * shrink
             if filter == Filter.BILINEAR:
                 weight = max(1 - x, 0.0)
-            elif filter == Filter.BOX:  # In PIL's order of operations, whose rounding decides ties.
-                weight = 1.0 if -0.5 < (low + k - centre + 0.5) * shrink <= 0.5 else 0.0
             elif filter != Filter.BICUBIC:
                 weight = _windowed_sinc(np.pi * max(x, 1e-9), filter)
             elif x < 1:
@@ -77,6 +82,19 @@ def _taps(geometry: Array, axis: int, b: int, filter: int) -> tuple[Array, Array
             total += weight
         for k in range(most):
             weights[i, u(k)] *= float32(1 / total)
+    return starts, counts, weights
+
+
+@allocating
+def _listed_taps(table: Array, size: int) -> tuple[Array, Array, Array]:
+    starts, counts, most = np.empty(size, np.int64), np.empty(size, np.int64), 1
+    for i in range(size):
+        starts[i], counts[i] = table[i, 0], table[i, 1]
+        most = max(most, counts[i])
+    weights = np.empty((size, most), np.float32)
+    for i in range(size):
+        for k in range(most):
+            weights[i, k] = table[i, 2 + k]
     return starts, counts, weights
 
 

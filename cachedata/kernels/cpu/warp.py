@@ -39,7 +39,7 @@ def warp(
         frames = np.empty((words, (height + 3) * (width + 3)), like.dtype)
         for word in range(words):
             c, border = word * together, black if bilinear else fill
-            _frame(
+            frame_of(
                 image[c * area :], area, stride, height, width, border[c:], bilinear and hard, frames[word]
             )
         rows = max(1, _BAND // out_width) if out_width == stride else 1
@@ -60,22 +60,22 @@ def warp(
                     _locate_nearest(matrix, y + at // out_width, indices, at)
             for c in range(channels):
                 if c % together == 0:
-                    _fetch(frames[c // together], indices, count, width + 3, bilinear, taps)
+                    fetch(frames[c // together], indices, count, width + 3, bilinear, taps)
                 out, shift = image[c * area + y * stride :], uint32(8 * (c % together))
                 if bilinear:
-                    _interpolate(taps, shift, parts, count, float32(fill[c]), hard, out)
+                    interpolate(taps, shift, parts, count, float32(fill[c]), hard, out)
                 else:
                     for i in range(count):
-                        out[i] = _channel(taps[0, i], shift) if holds_bytes(data) else taps[0, i]
+                        out[i] = channel_of(taps[0, i], shift) if holds_bytes(data) else taps[0, i]
 
 
 @inlined
-def _channel(word: Any, shift: Any) -> Any:
+def channel_of(word: Any, shift: Any) -> Any:
     return int32(uint32(uint32(word) >> (shift & uint32(31))) & uint32(255))
 
 
 @exact
-def _frame(
+def frame_of(
     image: Array, area: int, stride: int, height: int, width: int, border: Array, repeats: bool, frame: Array
 ) -> None:
     """Copy the image with one pixel around it and a spare row and column, which may repeat its edge."""
@@ -192,7 +192,7 @@ def _cover(position: Any, side: Any) -> Any:
 
 
 @exact
-def _fetch(frame: Array, indices: Array, count: int, stride: int, all_four: bool, taps: Array) -> None:
+def fetch(frame: Array, indices: Array, count: int, stride: int, all_four: bool, taps: Array) -> None:
     if not all_four:
         for i in range(count):
             taps[0, i] = frame[indices[i]]
@@ -204,9 +204,7 @@ def _fetch(frame: Array, indices: Array, count: int, stride: int, all_four: bool
 
 
 @contracted
-def _interpolate(
-    taps: Array, shift: Any, parts: Array, count: int, fill: Any, hard: bool, out: Array
-) -> None:
+def interpolate(taps: Array, shift: Any, parts: Array, count: int, fill: Any, hard: bool, out: Array) -> None:
     # PIL truncates in float64. The margin keeps float32 from ending just below a whole number.
     bias = float32(0 if not holds_bytes(out) else 1e-4 if hard else 0.5)
     for i in range(count):
@@ -218,4 +216,4 @@ def _interpolate(
 
 @inlined
 def _tap(word: Any, shift: Any, out: Array) -> Any:
-    return float32(_channel(word, shift)) if holds_bytes(out) else float32(word)
+    return float32(channel_of(word, shift)) if holds_bytes(out) else float32(word)

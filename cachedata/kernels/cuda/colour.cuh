@@ -44,6 +44,7 @@ template <typename T, int N>
 __device__ float grey_of(const float *pixel, int backend) {
     if constexpr (N == 1) return pixel[0];
     else {
+        if (backend == OPENCV) return floorf((pixel[0] * 9798 + pixel[1] * 19235 + pixel[2] * 3735) * 0x1p-15f + 0.5f);
         const bool pil = backend == PIL;
         const float red = pixel[0] * (pil ? 19595 / 65536.f : 0.2989f);
         const float green = pil ? 38470 / 65536.f : 0.587f, blue = pil ? 7471 / 65536.f : 0.114f;
@@ -183,6 +184,7 @@ __device__ void operate(T *planes, int area, int op, double exact_amount, int ba
         } else if (op == SATURATION || op == GREY) {
             const float grey = grey_of<T, N>(pixel, backend);
             EACH_COLOUR(op == GREY ? grey : blend<T>(value, grey, amount, rest, backend))
+            if (backend == OPENCV) EACH_COLOUR(rintf(value))
         } else if (op == HUE) {
             if constexpr (N == 3) {
                 if (IS_BYTE<T> && backend == PIL) shift_hue(pixel, shift);

@@ -6,8 +6,8 @@
 
 typedef long long Long;
 
-enum { PIL, V1, V2 };  // inplace_ops.Backend
-enum { COLOUR, WARP, BLUR, SHARPEN, PATCH, BOX_BLUR, LOOKUP };  // The order of `_TYPES` in inplace_ops.py.
+enum { PIL, V1, V2, OPENCV };  // inplace_ops.Backend
+enum { COLOUR, WARP, BLUR, SHARPEN, PATCH, BOX_BLUR, LOOKUP, WARP_AFFINE, SHIFT_HSV };  // The order of `_TYPES` in inplace_ops.py.
 enum { UINT8, FLOAT32, INT16, INT32, INT64 };
 enum { MOST_THREADS = 512 };
 
@@ -64,6 +64,7 @@ __device__ const T *copy_to_scratch(Image<T> image) {
 #include "patch.cuh"
 #include "stencil.cuh"
 #include "warp.cuh"
+#include "opencv.cuh"
 
 template <typename T>
 __device__ void apply_ops(const Arguments &a) {
@@ -81,6 +82,7 @@ __device__ void apply_ops(const Arguments &a) {
         const double *numbers = (const double *)(a.params + op.numbers + sample * op.row_bytes);
         const double *constants = (const double *)(a.params + op.constants);
         if (op.type == WARP) warp(image, op, numbers, constants);
+        if (op.type == WARP_AFFINE) warp_affine(image, op, numbers, constants);
         if constexpr (!IS_MASK<T>) {
             if (op.type == COLOUR) colour(image, op, numbers);
             if (op.type == BLUR) blur(image, op, (const float *)numbers);
@@ -89,6 +91,7 @@ __device__ void apply_ops(const Arguments &a) {
         }
         if constexpr (IS_BYTE<T>) {
             if (op.type == BOX_BLUR) box_blur(image, (const Long *)numbers);
+            if (op.type == SHIFT_HSV) shift_hsv(image, numbers);
             if (op.type == LOOKUP) lookup(image, (const unsigned char *)numbers);
         }
         __syncthreads();

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from ..inplace_ops import Blur, BoxBlur, Colour, InPlaceOp, Lookup, Patch, Sharpen, Warp
+from ..opencv_ops import ShiftHSV, WarpAffine
 from ..param_buffer import Kernel, ParamBuffer
 from ..primitives import Images
 from .launch import MOST_ELEMENTS, Launcher, Program
 
 _THREADS = 512
-_TYPES = Colour, Warp, Blur, Sharpen, Patch, BoxBlur, Lookup
+_TYPES = Colour, Warp, Blur, Sharpen, Patch, BoxBlur, Lookup, WarpAffine, ShiftHSV
 #: The values of ELEMENT.
 _ELEMENTS = {torch.uint8: 0, torch.bool: 0, torch.float32: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4}
 _SETTINGS = 5
@@ -45,9 +46,11 @@ def settings(op: InPlaceOp) -> tuple[int, ...]:
         return op.backend, op.colours
     if isinstance(op, Warp):
         return op.backend, op.interpolation, op.grid, op.fused, op.fill is not None
+    if isinstance(op, WarpAffine):
+        return op.bilinear, op.border, op.fixed_point
     if isinstance(op, Blur):
         return op.radii
-    return (op.adds, op.clips) if isinstance(op, Patch) else ()
+    return (op.adds, op.clips, op.numbers.shape[1]) if isinstance(op, Patch) else ()
 
 
 def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
@@ -62,7 +65,7 @@ def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
         numbers = op.boxes()
     elif isinstance(op, Lookup):
         numbers = numbers.astype(np.uint8)
-    elif isinstance(op, Warp):
+    elif isinstance(op, Warp | WarpAffine):
         constants = params.add(np.array(op.fill or (0,) * channels, np.float64))
     elif isinstance(op, Patch):
         constants = params.add(np.array((op.sigma, *op.means), np.float64))
@@ -74,4 +77,4 @@ def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
 def _scratch_itemsize(op: InPlaceOp, dtype: torch.dtype) -> int:
     if isinstance(op, Blur):
         return torch.float32.itemsize
-    return dtype.itemsize if isinstance(op, Warp | Sharpen | BoxBlur) else 0
+    return dtype.itemsize if isinstance(op, Warp | WarpAffine | Sharpen | BoxBlur) else 0

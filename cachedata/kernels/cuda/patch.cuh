@@ -15,9 +15,10 @@ __device__ void patch(Image<T> image, const InPlaceOp &op, const double *numbers
     const bool adds = op.settings[0], clips = op.settings[1];
     const int top = numbers[0], left = numbers[1], height = numbers[2], width = numbers[3];
     const unsigned key = numbers[4], other_key = numbers[5];
-    const float sigma = constants[0];
+    const bool has_own = op.row_bytes > 6 * 8;
+    const float sigma = has_own ? constants[0] * numbers[7] : constants[0];
     _Pragma("unroll 1") for (int c = 0; c < image.channels; c++) {
-        const float mean = constants[1 + c];
+        const float mean = has_own ? constants[1 + c] + numbers[6] : constants[1 + c];
         EACH_INDEX(i, height * width) {
             const int at = c * image.area + (top + i / width) * image.width + left + i % width;
             float value = sigma ? mean + deviate(at, key, other_key) * sigma : mean;

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from .. import finishes
-from ..inplace_ops import Blur, BoxBlur, Colour, Grid, InPlaceOp, Lookup, Op, Patch, Sharpen, Warp
-from ..primitives import Border, Filter, Images, Window
+from ..inplace_ops import Backend, Blur, BoxBlur, Colour, Grid, InPlaceOp, Lookup, Op, Patch, Sharpen, Warp
+from ..opencv_ops import ShiftHSV, WarpAffine
+from ..primitives import Border, Images, Window
 from ..runner import run_torch_ops
 from ..stages import Stage, stages
 
@@ -59,8 +60,8 @@ def _level(stage: Stage) -> float:
     if source.data.dtype != torch.uint8:
         return 0
     if not isinstance(work, Window):
-        return 0 if isinstance(work, BoxBlur | Lookup) else 1
-    if work.filter < Filter.BILINEAR:
+        return 0 if isinstance(work, BoxBlur | Lookup | ShiftHSV) else 1
+    if not work.filter.blends:
         return 0
     return float(finishes.table(work.finish, source.channels).double().diff().abs().nan_to_num().max())
 
@@ -97,6 +98,8 @@ def _geometry(window: Window) -> np.ndarray:
 
 
 def _colour_ops(colour: Colour) -> list[Op]:
+    if colour.backend == Backend.OPENCV:
+        return [Op.BRIGHTNESS, Op.SATURATION, Op.GREY, Op.CONTRAST]
     return [op for op in Op if op not in _IMPOSSIBLE.get(colour.colours, (*_IMPOSSIBLE[1], Op.CONTRAST))]
 
 
@@ -117,6 +120,10 @@ def _sample_op(
         if real.grid:
             matrices[:2] /= sizes[::-1, None] / 2
         numbers = np.vstack((matrices.reshape(9, count), sizes - (0, 1, 0, 2), sizes)).T
+    elif isinstance(real, WarpAffine):
+        numbers = np.eye(2, 3).ravel() + generator.uniform(-0.4, 0.4, (count, 6)) * (1, 1, 30, 1, 1, 30)
+    elif isinstance(real, ShiftHSV):
+        numbers = generator.integers((0, -60, -60), (180, 60, 60), (count, 3))
     elif isinstance(real, Blur):
         radii = np.array(real.radii)[:, None]
         distances = np.arange(radii.max() + 1)
@@ -131,5 +138,6 @@ def _sample_op(
     else:
         assert isinstance(real, Patch)
         numbers = np.vstack((sizes // 5, sizes * 3 // 4, generator.integers(0, 2**32, (2, count)))).T
+        numbers = np.hstack((numbers, generator.uniform(0.5, 20, (count, real.numbers.shape[1] - 6))))
     chosen = np.arange(count) % _SIZES.shape[1] != 1
     return replace(real, chosen=chosen, numbers=numbers.astype(np.float64))

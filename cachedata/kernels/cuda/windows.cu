@@ -5,31 +5,39 @@
 
 typedef long long Long;
 
-enum { NO_FILTER, NEAREST_PIL, NEAREST_FLOOR, NEAREST_EXACT, BILINEAR, BICUBIC, LANCZOS, BOX, HAMMING };  // primitives.Filter
+enum {  // primitives.Filter
+    NO_FILTER, NEAREST_PIL, NEAREST_FLOOR, NEAREST_EXACT, BILINEAR, BICUBIC, LANCZOS, BOX, HAMMING, OPENCV_NEAREST,
+};
 enum { NO_BORDER, CONSTANT, EDGE, REFLECT, SYMMETRIC };  // primitives.Border
 enum { TABLE, FORMULA, CAST };                           // windows.Finishing
 enum { CHANNELS_AT_ONCE = 4 };
+
+#define BLENDS (FILTER >= BILINEAR && FILTER != OPENCV_NEAREST)
+#define TABULATED (FILTER == BOX || FILTER > OPENCV_NEAREST)
 
 struct Arguments {  // In the order in which windows.py passes them.
     const char *params;
     const void *source;
     void *out;
     // Byte offsets into `params`. `finish` is [channels, 256] outputs or [channels, 4] terms.
-    // `nearest` is [2, count, longest] source pixels: one for each scaled pixel, or for BOX the two ends of its span.
-    Long geometry, offsets, sizes, out_offsets, finish, fill, nearest;
-    Long longest, count, blocks_per_image;
+    // `listed` is what `neighbours` or `tabulated` in taps.py returns.
+    Long geometry, offsets, sizes, out_offsets, finish, fill, listed;
+    Long listed_line_bytes, listed_columns, count, blocks_per_image;
 };
 
 // Indices within one image are ints: windows.py leaves larger images to the torch ops.
 struct Axis {
     int start, extent, scaled, origin, step, size;
-    const Long *nearest;
+    const char *listed;
+    int listed_columns;
 };
 
 // Distances are whole numbers, in units of 1 / (2 * scaled) source pixels, as in reference/resample.py.
+// If the filter is TABULATED, they are indices into `weights`.
 struct Taps {
     int low, high, distance, pixel;
     float per_unit;
+    const float *weights;
 };
 
 #ifdef __CUDACC_RTC__
@@ -51,13 +59,13 @@ __device__ Axis axis_of(const Arguments &a, int axis, Long image) {
     const Long line = axis * a.count + image, apart = 2 * a.count, *numbers = numbers_at(a, a.geometry) + line;
     return {(int)numbers[0],         (int)numbers[apart],     (int)numbers[2 * apart],
             (int)numbers[3 * apart], (int)numbers[4 * apart], (int)numbers[5 * apart],
-            numbers_at(a, a.nearest) + line * a.longest};
+            a.params + a.listed + line * a.listed_line_bytes, (int)a.listed_columns};
 }
 
 // An output's source pixel within the box, or -1 for the fill.
 __device__ int locate(Axis axis, int output) {
     int at = axis.origin + axis.step * output;
-    if (FILTER == NEAREST_PIL) return min((int)axis.nearest[at], axis.extent - 1);
+    if (FILTER == NEAREST_PIL || FILTER == OPENCV_NEAREST) return min((int)((const Long *)axis.listed)[at], axis.extent - 1);
     if (FILTER != NO_FILTER) {
         const float centre = FILTER == NEAREST_EXACT ? 0.5f : 0;
         return min((int)((at + centre) * ((float)axis.extent / axis.scaled)), axis.extent - 1);
@@ -71,21 +79,22 @@ __device__ int locate(Axis axis, int output) {
 }
 
 __device__ Taps taps_of(Axis axis, int output) {
-    if (FILTER == BOX) {
-        const Long *span = axis.nearest + 2 * (axis.origin + axis.step * output);
-        return {(int)span[0], (int)span[1], 0, 0, 0};
+    if (TABULATED) {
+        const float *row = (const float *)axis.listed + (Long)output * axis.listed_columns;
+        return {(int)row[0], (int)(row[0] + row[1]), 0, 1, 0, row + 2};
     }
     int pixel = 2 * axis.scaled, unit = 2 * max(axis.extent, axis.scaled);
     int reach = axis.extent == axis.scaled ? axis.scaled : FILTER == LANCZOS ? 3 * unit : FILTER == BICUBIC ? 2 * unit : unit;
     int centre = (2 * (axis.origin + axis.step * output) + 1) * axis.extent + axis.scaled;
     int low = (unsigned)max(centre - reach, 0) / pixel;
     int high = min((int)((unsigned)(centre + reach) / pixel), axis.extent);
-    return {low, high, (low + 1) * pixel - centre, pixel, 1.0f / unit};
+    return {low, high, (low + 1) * pixel - centre, pixel, 1.0f / unit, nullptr};
 }
 
-__device__ float weight_at(int distance, float per_unit) {
-    float x = fabsf(distance * per_unit);
-    if (FILTER == BILINEAR || FILTER == BOX) return 1 - x;
+__device__ float weight_at(int distance, const Taps &taps) {
+    if (TABULATED) return taps.weights[distance];
+    float x = fabsf(distance * taps.per_unit);
+    if (FILTER == BILINEAR) return 1 - x;
     if (FILTER != BICUBIC) {  // Constant factors are left out, since the weights are divided by their sum.
         x = fmaxf(x, 1e-9f);
         return sinpif(x) / x * (FILTER == HAMMING ? 0.54f + 0.46f * cospif(x) : sinpif(x / 3) / x);
@@ -116,7 +125,7 @@ __device__ void finish(void *out, int at, const void *table, int channel, Value 
     }
     float value = given;
     if (FINISHING == TABLE) {
-        const int level = FILTER < BILINEAR ? (int)given : (int)(fminf(fmaxf(value, 0), 255) + 0.5f);
+        const int level = !BLENDS ? (int)given : (int)(fminf(fmaxf(value, 0), 255) + 0.5f);
         return put(out, at, table, 256 * channel + level);
     }
     const float *terms = (const float *)table + 4 * channel;
@@ -141,7 +150,7 @@ __device__ void window_of(const Arguments &a, int first) {
 
     for (unsigned i = blockIdx.x % blocks * blockDim.x + threadIdx.x; i < strips; i += blocks * blockDim.x) {
         const int top = i / columns.size * ROWS, bottom = min(top + ROWS, rows.size), x = i % columns.size;
-        if (FILTER < BILINEAR) {
+        if (!BLENDS) {
             const int column = locate(columns, x);
             for (int y = top; y < bottom; y++) {
                 const int row = locate(rows, y), to = (y * columns.size + x) * out_stride;
@@ -156,7 +165,7 @@ __device__ void window_of(const Arguments &a, int first) {
         }
         const Taps across = taps_of(columns, x);
         float across_total = 0;
-        EACH_TAP(across, column, aside) across_total += weight_at(aside, across.per_unit);
+        EACH_TAP(across, column, aside) across_total += weight_at(aside, across);
         for (int y = top; y < bottom; y++) {
             const Taps down = taps_of(rows, y);
             float sums[CHANNELS_AT_ONCE] = {0, 0, 0, 0}, down_total = 0;
@@ -165,11 +174,11 @@ __device__ void window_of(const Arguments &a, int first) {
                 float line[CHANNELS_AT_ONCE] = {0, 0, 0, 0};
                 const Source *pixel = box + (row * stride + across.low * pixel_stride);
                 EACH_TAP(across, column, aside) {
-                    const float weight = weight_at(aside, across.per_unit);
+                    const float weight = weight_at(aside, across);
                     EACH_CHANNEL line[k] += weight * pixel[c * plane];
                     pixel += pixel_stride;
                 }
-                const float weight = weight_at(below, down.per_unit);
+                const float weight = weight_at(below, down);
                 EACH_CHANNEL sums[k] += weight * line[k];
                 down_total += weight;
             }

@@ -4,9 +4,9 @@ from enum import IntEnum
 
 import torch
 
-from .. import finishes
+from .. import finishes, taps
 from ..param_buffer import Kernel, ParamBuffer
-from ..primitives import Convert, Filter, Images, Window, pil_neighbours, pil_spans
+from ..primitives import Convert, Images, Window
 from ..stages import Stage
 from .launch import MOST_ELEMENTS, Launcher, Program
 
@@ -57,14 +57,14 @@ def prepare(stage: Stage, params: ParamBuffer, launch: Launcher) -> Kernel:
     assert isinstance(window, Window)
     _, finish = _finish(window, source) or (None, None)
     fill = finishes.colour(window.fill) if window.fill else None
-    locate = {Filter.NEAREST_PIL: pil_neighbours, Filter.BOX: pil_spans}.get(window.filter)
-    nearest = locate(window) if locate else None
-    arrays = window.geometry, source.offsets, source.sizes, out.offsets, finish, fill, nearest
+    listed = taps.neighbours(window) if window.filter in taps.LISTED else None
+    listed = taps.tabulated(window) if window.filter in taps.TABULATED else listed
+    arrays = window.geometry, source.offsets, source.sizes, out.offsets, finish, fill, listed
     numbers = [0 if array is None else params.add(array) for array in arrays]
     # Blocks follow the mean size, and loop over a larger image: one outlier must not multiply them.
     count = len(source)
     blocks = max(1, -(-out.end // (count * out.channels * _THREADS * _ROWS)))
-    numbers += 0 if nearest is None else nearest[0, 0].size, count, blocks
+    numbers += *((0, 0) if listed is None else (listed[0, 0].nbytes, listed[0, 0, 0].size)), count, blocks
     return lambda data, target: launch(count * blocks, (params.data, data, target), numbers)
 
 
@@ -80,6 +80,6 @@ def _finish(window: Window, source: Images) -> tuple[Finishing, torch.Tensor | N
         return None if terms is None else (Finishing.FORMULA, terms)
     integers = dtype in _INTEGERS and window.dtype in _INTEGERS
     casts = integers and window.finish == (Convert(window.dtype, "none"),)
-    if window.filter < Filter.BILINEAR and (casts or not window.finish):
+    if not window.filter.blends and (casts or not window.finish):
         return Finishing.CAST, None
     return None

@@ -133,7 +133,9 @@ def _grey(samples: _Samples) -> Tensor:
     if samples.backend == Backend.PIL:  # Nothing is rounded, so the order of the sum is free.
         return constants.rounding.addcmul(pixels, constants.weights).sum(1, keepdim=True).floor_()
     (r, g, b), (wr, wg, wb) = pixels.split(1, dim=1), GREY_WEIGHTS[samples.backend].tolist()
-    if samples.backend == Backend.V1:
+    if samples.backend == Backend.OPENCV:
+        grey = r * wr + g * wg + b * wb + 0.5
+    elif samples.backend == Backend.V1:
         grey = r * wr + g * wg + b * wb
     else:
         grey = (r * wr).add_(g, alpha=wg).add_(b, alpha=wb)
@@ -151,6 +153,8 @@ def _blend_with_grey(samples: _Samples, contrasted: int) -> None:
         else:
             own.copy_(total / first.area)
     blend_(samples.pixels, grey, samples.amount, samples.rest, samples.backend)
+    if samples.backend == Backend.OPENCV:
+        samples.pixels[contrasted:].round_()
 
 
 def _hue(samples: _Samples) -> None:

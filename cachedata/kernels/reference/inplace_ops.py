@@ -20,10 +20,12 @@ from ..inplace_ops import (
     Sharpen,
     Warp,
 )
+from ..opencv_ops import ShiftHSV, WarpAffine
 from ..param_buffer import Kernel, ParamBuffer
 from ..primitives import Images, Window
 from . import kernel_set
 from .colour import blend_, prepare_colour
+from .opencv import prepare_shift_hsv, prepare_warp_affine
 from .warp import prepare_warp
 
 Tensor = torch.Tensor
@@ -191,8 +193,11 @@ def _prepare_sharpen(
 def _prepare_patch(op: Patch, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer) -> _BatchFunction:
     corners, extents = op.numbers.T[:2], op.numbers.T[2:4]
     inside = _boxes(corners, corners + extents, sizes, params)
-    numbers = _each(np.column_stack((op.numbers[:, 4:], *sizes)), np.int64, params)
-    means = params.add(np.array(op.means, np.float32).reshape(-1, 1, 1))
+    numbers = _each(np.column_stack((op.numbers[:, 4:6], *sizes)), np.int64, params)
+    term, factor = (op.numbers[:, 6:] if op.numbers.shape[1] > 6 else np.array([[0, 1]])).T[..., None]
+    means, sigmas = (
+        params.add(own.astype(np.float32)[..., None, None]) for own in (term + op.means, factor * op.sigma)
+    )
     counting = params.add(np.arange(max(sizes.max(), len(op.means))))
 
     def run(batch: Tensor) -> Tensor:
@@ -201,7 +206,7 @@ def _prepare_patch(op: Patch, sizes: np.ndarray, dtype: torch.dtype, params: Par
             key, other_key, rows, columns = params[numbers]
             c, y, x = (params[counting][:side] for side in batch.shape[1:])
             indices = x.addcmul(y[:, None].addcmul(c[:, None, None], rows), columns)
-            value = value + _deviates(indices, key, other_key) * op.sigma
+            value = value + _deviates(indices, key, other_key) * params[sigmas]
         value = value.long() if dtype == torch.uint8 else value
         value = batch + value if op.adds else value
         value = value.clamp(0, 255 if dtype == torch.uint8 else 1) if op.clips else value
@@ -229,4 +234,6 @@ _PREPARE: dict[type, Callable[[Any, np.ndarray, torch.dtype, ParamBuffer], _Batc
     Lookup: _prepare_lookup,
     Sharpen: _prepare_sharpen,
     Patch: _prepare_patch,
+    WarpAffine: prepare_warp_affine,
+    ShiftHSV: prepare_shift_hsv,
 }

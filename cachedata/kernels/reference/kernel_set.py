@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from .. import finishes
+from .. import finishes, taps
 from ..param_buffer import Kernel, ParamBuffer
-from ..primitives import Border, Filter, Images, Normalize, Window, pil_neighbours
+from ..primitives import Border, Filter, Images, Normalize, Window
 from .resample import resampler
 
 #: On the CPU, temporaries must be small enough for malloc to reuse them, or page faults take over.
@@ -50,7 +50,7 @@ def prepare_window(
 
 def groups(window: Window, most: int | None) -> Iterator[np.ndarray]:
     """Yield groups of samples. Each is padded to its largest, so a huge photograph gets one of its own."""
-    sides = np.maximum(window.size, window.extent if window.filter >= Filter.BILINEAR else 0).max(axis=0)
+    sides = np.maximum(window.size, window.extent if window.filter.blends else 0).max(axis=0)
     left = np.flatnonzero(window.size.all(axis=0))
     while len(left):
         fits = sides[left] <= _OUTLIER * sides[left].mean()
@@ -90,7 +90,7 @@ def gatherer(source: Images, window: Window, params: ParamBuffer) -> _Reader:
 
 def _reader(source: Images, window: Window, params: ParamBuffer) -> _Reader:
     """Return a window's reader. Whole images of one size, one after another, are read where they are."""
-    if window.filter >= Filter.BILINEAR:
+    if window.filter.blends:
         return resampler(source, window, params)
     if (
         source.shape
@@ -112,8 +112,8 @@ def _crossed(axes: torch.Tensor, height: int, width: int) -> tuple[torch.Tensor,
 def _locator(window: Window, params: ParamBuffer) -> Callable[[torch.Tensor], torch.Tensor]:
     """Return a function from indices in the scaled, padded box to indices in the box."""
     extent, scaled = window.geometry[1:3, :, :, None]
-    if window.filter == Filter.NEAREST_PIL:
-        nearest, last = params.add(pil_neighbours(window)), int(scaled.max()) - 1
+    if window.filter in taps.LISTED:
+        nearest, last = params.add(taps.neighbours(window)), int(scaled.max()) - 1
         return lambda indices: params[nearest].gather(2, indices.clamp(0, last))
     if window.filter != Filter.NONE:
         ratio = params.add(torch.from_numpy(extent.astype(np.float32) / scaled.astype(np.float32)))

@@ -1,4 +1,4 @@
-"""Antialiased resampling for the torch kernel set.
+"""Resampling for the torch kernel set.
 
 Each pass is one `embedding_bag`: a weighted sum of chosen rows. A matrix product would do the same with far
 more work, and in a precision that the caller's autocast and TF32 settings could change.
@@ -11,7 +11,8 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from ..param_buffer import ParamBuffer
-from ..primitives import SUPPORTS, Filter, Images, Window, pil_spans
+from ..primitives import SUPPORTS, Filter, Images, Window
+from ..taps import TABULATED, tabulated
 
 
 def resampler(
@@ -25,7 +26,7 @@ def resampler(
     read_rows = _row_reader(starts, widest * pixel_stride, params)
     first_rows = params.add(firsts.reshape(count, planes, 1, 1))
     first_columns = params.add(widest * np.arange(count).reshape(count, 1, 1, 1))
-    taps, (down, across) = (_box_taps if window.filter == Filter.BOX else _taps)(window, exact, params)
+    taps, (down, across) = (_tabulated_taps if window.filter in TABULATED else _taps)(window, exact, params)
 
     def resample(data: torch.Tensor) -> tuple[torch.Tensor, None]:
         pixels, weights = taps()
@@ -43,7 +44,7 @@ def resampler(
         batch = blend(tall.reshape(count * widest, -1), first_columns, 1, width, across)
         batch = batch.view(count, width, -1, height).permute(0, 2, 3, 1)
         if dtype == torch.uint8:
-            batch = (batch.clamp_(0, 255) if SUPPORTS[window.filter] > 1 else batch).add_(0.5)
+            batch = (batch if window.filter == Filter.BILINEAR else batch.clamp_(0, 255)).add_(0.5)
         return batch.to(dtype, memory_format=torch.contiguous_format), None
 
     return resample
@@ -123,19 +124,12 @@ def _curve(x: torch.Tensor, filter: Filter) -> torch.Tensor:
     return angle.sin() / angle * taper
 
 
-def _box_taps(
+def _tabulated_taps(
     window: Window, dtype: torch.dtype, params: ParamBuffer
 ) -> tuple[Callable[[], tuple[torch.Tensor, torch.Tensor]], list[int]]:
-    """Do as `_taps` does, for `Filter.BOX`."""
-    origin, step, size = window.geometry[3:, :, :, None]
-    outputs = origin + step * np.minimum(np.arange(size.max()), size - 1)
-    spans = np.take_along_axis(pil_spans(window), outputs[..., None], axis=2)
-    most = np.diff(spans).max(axis=(1, 2, 3)).tolist()
-    ends, taps = params.add(np.array((spans[..., :1], spans[..., 1:] - 1))), params.add(np.arange(max(most)))
-
-    def make() -> tuple[torch.Tensor, torch.Tensor]:
-        low, high = params[ends]
-        wanted = low + params[taps]
-        return wanted.minimum(high), (wanted <= high).to(dtype) / (high - low + 1)
-
-    return make, most
+    """Do as `_taps` does, from the host's table."""
+    table = tabulated(window)
+    first, count = table[..., :1].astype(np.int64), table[..., 1:2].astype(np.int64)
+    pixels = params.add(first + np.minimum(np.arange(table.shape[3] - 2), count - 1))
+    weights = params.add(table[..., 2:])
+    return lambda: (params[pixels], params[weights].to(dtype)), count.max(axis=(1, 2, 3)).tolist()

@@ -14,8 +14,12 @@ from importlib import import_module
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...introspect.marks import Mark
-from ..rule import NoRule
+from ..arrays import Note
+from ..rule import Action, NoRule
+from ..specs import KeywordSpec
 
 _LIBRARIES = frozenset(module.name for module in pkgutil.iter_modules(__path__))
 
@@ -41,6 +45,19 @@ class WrappedStep:
         self.__name__ = type(transform).__name__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def bind(self, spec: KeywordSpec) -> dict[str, Action]:
+        """Return what it does to a batch of each image and mask, the main image first, or raise NoRule."""
+        raise NoRule("it has no batched rule")
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether `annotate` has to be called for each sample when it is batched."""
+        return False
+
+    def annotate(self, data: dict[str, Any], row: int, notes: list[Note], size: np.ndarray) -> dict[str, Any]:
+        """Do the rest of a batched call for one sample, whose pixels are blanks. `size` is that after it."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Takes an albumentations `Compose` apart, and seeds its steps from torch's generator.
+"""Takes an albumentations `Compose` apart, binds its steps to their rules, and seeds the others.
 
 The package gives every transform generators of its own, which repeat themselves in each worker and epoch.
 """
@@ -6,13 +6,18 @@ The package gives every transform generators of its own, which repeat themselves
 import copy
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...runtime import rng
+from ..arrays import Note, blank
+from ..rule import Action, NoRule
+from ..rules.albumentations import binding
+from ..specs import KeywordSpec
 from . import Adapter, WrappedStep
 
 #: Between two steps, boxes and keypoints are in an inner format. This key keeps them from being taken for
@@ -20,6 +25,8 @@ from . import Adapter, WrappedStep
 _ANNOTATIONS = "albumentations' inner annotations"
 _IMAGES = ("image", "images", "volume", "volumes")
 _LISTS = ("images", "masks")
+#: OpenCV takes more in another way.
+_MOST_CHANNELS = 4
 #: Generators, what a call leaves behind, and what leads to other steps.
 _NOT_SETTINGS = frozenset(
     "random_generator py_random seed params processors transforms check_each_transform _key2func".split()  # noqa: SIM905
@@ -61,6 +68,41 @@ class Reseeded(WrappedStep):
         with _seeded_on_demand(transform):
             return transform(*args, **data)
 
+    def bind(self, spec: KeywordSpec) -> dict[str, Action]:
+        transform = self.transform
+        binding.tested_name(transform)
+        if getattr(transform, "strict", False) and hasattr(transform, "main_compose"):
+            raise NoRule("it is strict, and not cut")
+        return self._bound(spec, transform._additional_targets, annotated=())
+
+    def _bound(
+        self, spec: KeywordSpec, roles: dict[str, str], annotated: Collection[str]
+    ) -> dict[str, Action]:
+        """`roles` has the additional targets, and `annotated` the kinds of annotation that it may move."""
+        hidden = spec.others[_ANNOTATIONS][0] if _ANNOTATIONS in spec.others else ()
+        nodes = [*_nodes(self.transform)]
+        taken = {key for node in nodes for key in getattr(node, "_key2func", ())}
+        if not annotated and any(node.processors for node in nodes):
+            raise NoRule("it has boxes or key points, and is not cut")
+        actions = {}
+        for key in dict.fromkeys(("image", *spec.arrays, *spec.others, *hidden)):
+            role, array = roles.get(key, key), spec.arrays.get(key)
+            if (
+                role in (*binding.OTHER_TARGETS, *binding.ANNOTATIONS, "force_apply")
+                and role not in annotated
+            ):
+                raise NoRule(f"`{key}` has no batched rule")
+            if role not in ("image", "mask", *annotated) and key in taken:
+                raise NoRule(f"it takes `{key}`, which its Compose does not know")
+            if role not in ("image", "mask") or (key != "image" and spec.others.get(key, ()) is None):
+                continue
+            dtypes = (torch.uint8, torch.float32, *((torch.int16, torch.int32) if role == "mask" else ()))
+            if array is None or array.channels > _MOST_CHANNELS or array.dtype not in dtypes:
+                raise NoRule(f"the kernels do not take its `{key}`")
+            target = binding.Target(role == "mask", array.dtype, array.channels)
+            actions[key] = binding.bind(self.transform, key, role, target)
+        return actions
+
     def _cachedata_identity(self) -> Any:
         return [(type(node), _settings(node)) for node in _nodes(self.transform)]
 
@@ -73,16 +115,46 @@ class _Part(Reseeded):
         self.compose, self.first, self.last = compose, first, last
 
     def __call__(self, *args: Any, **data: Any) -> Any:
-        compose = self.compose
         if args:
-            return compose(*args, **data)  # It says what is wrong.
+            return self.compose(*args, **data)  # It says what is wrong.
+        return self._around(super().__call__, data)
+
+    def bind(self, spec: KeywordSpec) -> dict[str, Action]:
+        compose = self.compose
+        try:
+            binding.tested_name(compose)
+        except NoRule as reason:
+            raise NoRule(f"in its Compose, {reason}") from None
+        if (
+            self.first
+            and compose.strict
+            and not all(map(compose._is_valid_key, (*spec.arrays, *spec.others)))
+        ):
+            raise NoRule("its Compose refuses one of the keywords")
+        return self._bound(spec, compose.additional_targets, compose.processors)
+
+    @property
+    def runs_python(self) -> bool:
+        return bool(self.compose.processors)
+
+    def annotate(self, data: dict[str, Any], row: int, notes: list[Note], size: np.ndarray) -> dict[str, Any]:
+        def run(**data: Any) -> dict[str, Any]:
+            for note in notes:
+                if note.chosen[row]:
+                    data = note.change(row, data | {"image": blank(note.size[:, row])})
+            return data | {"image": blank(size[:, row])}
+
+        return self._around(run, data)
+
+    def _around(self, run: Callable[..., dict[str, Any]], data: dict[str, Any]) -> dict[str, Any]:
+        compose = self.compose
         if self.first:
             data.pop("force_apply", None)
             given, shapes = self._begin(data)
         else:
             given, shapes, now, keys = data.pop(_ANNOTATIONS, ({}, {}, {}, tuple(data)))
             data = {key: now[key] if key in now else data[key] for key in keys}
-        data = compose.check_data_post_transform(super().__call__(**data))
+        data = compose.check_data_post_transform(run(**data))
         if self.last:
             return self._end(data, given, shapes)
         keys = tuple(data)

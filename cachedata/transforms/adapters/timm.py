@@ -12,7 +12,7 @@ from torchvision import transforms as v1
 from ...kernels.inplace_ops import Backend, Op, Patch
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
-from ..rule import Action, NoRule, never, nothing, register, sometimes
+from ..rule import Action, NoRule, never, nothing, register, ruled_class, sometimes
 from ..rules.colours import INVERT, painter
 from ..rules.conversions import pil_to_tensor, to_tensor
 from ..rules.crops import size_column
@@ -83,11 +83,11 @@ _TESTED = {
 
 
 def _require_tested(step: Any, *others: Any) -> None:
-    require_tested((type(step).__call__, *others), _TESTED[type(step).__name__])
+    require_tested((type(step).__call__, *others), _TESTED[ruled_class(step).__name__])
 
 
 def _module(step: Any) -> Any:
-    return sys.modules[type(step).__module__]
+    return sys.modules[(ruled_class(step) or type(step)).__module__]
 
 
 @register("timm.data.transforms.RandomResizedCropAndInterpolation", copies_pil=True)
@@ -241,7 +241,7 @@ def _erasing(step: Any, spec: InputSpec) -> Action:
 @register("timm.data.transforms.MaybeToTensor", "timm.data.transforms.MaybePILToTensor", keeps_spec=never)
 def _maybe_to_tensor(step: Any, spec: InputSpec) -> Action:
     _require_tested(step)
-    convert = to_tensor if type(step).__name__ == "MaybeToTensor" else pil_to_tensor
+    convert = to_tensor if ruled_class(step).__name__ == "MaybeToTensor" else pil_to_tensor
     return nothing if spec.is_tensor else convert(step, spec)
 
 

@@ -35,7 +35,7 @@ def size_column(size: Any) -> np.ndarray:
 @register(v1.RandomHorizontalFlip, v2.RandomHorizontalFlip, free=True, targets=True)
 def _flip(step: Any, spec: InputSpec) -> Action:
     require_image(spec)
-    axis = 0 if type(step) in (v1.RandomVerticalFlip, v2.RandomVerticalFlip) else 1
+    axis = 0 if isinstance(step, v1.RandomVerticalFlip | v2.RandomVerticalFlip) else 1
     return lambda batch, rng: batch.flip(axis, rng.chance(float(step.p)))
 
 

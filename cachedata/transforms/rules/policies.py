@@ -38,7 +38,7 @@ def _space(cls: Any, bins: int, side: int) -> tuple[list[int], np.ndarray, np.nd
     """Return the class's operations as indices into `_NAMES`, and each name's signedness and magnitudes."""
     if issubclass(cls, v2.Transform):
         space = {name: (f(bins, side, side), signed) for name, (f, signed) in cls._AUGMENTATION_SPACE.items()}
-    elif cls is v1.TrivialAugmentWide:
+    elif issubclass(cls, v1.TrivialAugmentWide):
         space = cls._augmentation_space(None, bins)
     else:
         space = cls._augmentation_space(None, bins, (side, side))

@@ -1,0 +1,3 @@
+"""The rules for albumentations' transforms, which its adapter imports."""
+
+from . import colours, crops, warps  # noqa: F401
