@@ -31,7 +31,7 @@ class Task(NamedTuple):
 
     #: A list of whatever the sampler gave, or an int64 array.
     indices: Any
-    #: The epoch's key, and how many samples came before these.
+    #: The epoch's key, and how many samples came before these. A composition's member gets one for each.
     key: int
     position: int
 
@@ -50,7 +50,7 @@ class JoinLimits(NamedTuple):
     batches: int
 
 
-class _Group(NamedTuple):
+class Group(NamedTuple):
     """The batch's samples of one schema. `members` are their positions in the batch."""
 
     members: np.ndarray
@@ -79,7 +79,7 @@ class Batch:
         self._keys = sample_keys(
             task.key, task.position, np.zeros(count, int) if indices is None else indices
         )
-        self._groups: list[_Group] = []
+        self._groups: list[Group] = []
         #: Samples that run whole, as written.
         self._singles: dict[int, Any] = {}
         #: The positions of those that have yet to run.
@@ -101,7 +101,7 @@ class Batch:
             else:
                 rows, keys = store.rows(indices[members]), self._keys[members]
                 fields = {n: field_batch(plan, rows, keys) for n, plan in plans.items()}
-                self._groups.append(_Group(members, rows, fields, sample))
+                self._groups.append(Group(members, rows, fields, sample))
 
     @classmethod
     def several(
@@ -136,7 +136,7 @@ class Batch:
             first, count = task.position - tasks[0].position, sum(joined)
             part, batch = slice(first, first + count), cls.__new__(cls)
             own = {n: field.part(part) for n, field in fields.items()}
-            group = _Group(members[:count], rows.part(part), own, sample)
+            group = Group(members[:count], rows.part(part), own, sample)
             task = task._replace(indices=indices[part]) if len(joined) > 1 else task
             vars(batch).update(
                 vars(whole), _task=task, _keys=whole._keys[part], _groups=[group], _sizes=joined
@@ -145,12 +145,17 @@ class Batch:
             batches.append(batch)
         return batches
 
+    @property
+    def groups(self) -> list[Group]:
+        """The samples that are made field by field."""
+        return self._groups
+
     def launch(self) -> "Batch":
         """Start the kernels that can run now."""
         self._for_each_group(self._launch)
         return self
 
-    def _launch(self, group: _Group) -> None:
+    def _launch(self, group: Group) -> None:
         for field in group.fields.values():
             field.launch(self._runner)
 
@@ -231,7 +236,7 @@ class Batch:
                 raise
         self._report(position, failure)
 
-    def _for_each_group(self, action: Callable[[_Group], list[int] | None]) -> None:
+    def _for_each_group(self, action: Callable[[Group], list[int] | None]) -> None:
         """Call `action`, which returns the rows that gave None. A group starts over without refused rows.
 
         A draw depends on its own row's key alone, so the other rows come out as they would have.
@@ -253,14 +258,14 @@ class Batch:
             members = np.delete(group.members, refused)
             self._groups[number : number + 1] = [self._regrouped(group, members)] if len(members) else []
 
-    def _regrouped(self, group: _Group, members: np.ndarray) -> _Group:
+    def _regrouped(self, group: Group, members: np.ndarray) -> Group:
         store, indices = self._store, self._pipeline.normalize_indices(self._task.indices)
         assert store is not None and indices is not None
         rows, keys = store.rows(indices[members]), self._keys[members]
         fields = {n: field_batch(field.plan, rows, keys) for n, field in group.fields.items()}
-        return _Group(members, rows, fields, group.sample)
+        return Group(members, rows, fields, group.sample)
 
-    def _run_python(self, group: _Group, leave_last: bool) -> list[int]:
+    def _run_python(self, group: Group, leave_last: bool) -> list[int]:
         """Run the Python steps. Return early with the rows that gave None, if the source may handle that."""
         while fields := self._needing_python(group, leave_last):
             # Sample by sample across the fields, as in the dataset: their steps may share state.
@@ -277,7 +282,7 @@ class Batch:
                 return sorted(empty)
         return []
 
-    def _needing_python(self, group: _Group, leave_last: bool) -> list[JointFieldBatch]:
+    def _needing_python(self, group: Group, leave_last: bool) -> list[JointFieldBatch]:
         fields = list(group.fields.values())
         if leave_last:
             fields = [field for field in fields if not field.only_kernels_left(self._runner)]

@@ -12,7 +12,7 @@ from ..introspect.naming import name_samples, sample_error
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..records.decode import Decoder
-from ..records.layout import RecordBatch, Store
+from ..records.layout import RecordBatch, Schema, Store
 from ..runtime import rng
 from ..runtime.log import ignoring_errors
 from ..tracing.batches import reads_batches
@@ -62,8 +62,13 @@ class Pipeline:
     def batch_plan(self, schema_id: int) -> BatchPlan:
         assert self.store is not None
         if schema_id not in self._batch_plans:
-            self._batch_plans[schema_id] = plan_batch(self.store.schemas[schema_id], self.plan)
+            schema = self.read_as(self.store.schemas[schema_id])
+            self._batch_plans[schema_id] = plan_batch(schema, self.plan) if schema else BatchPlan({}, None)
         return self._batch_plans[schema_id]
+
+    def read_as(self, stored: Schema) -> Schema | None:
+        """Return the schema by which batches read such records, or None if each sample runs whole."""
+        return stored
 
     @property
     def runs_python(self) -> bool:
@@ -78,6 +83,17 @@ class Pipeline:
     def has_batched_steps(self) -> bool:
         """Whether a live step is marked `batched`. It runs in the loader's process, which has the device."""
         return any(as_batched(step.function) for step in self.plan.live)
+
+    @property
+    def computed(self) -> int:
+        """How many of its samples are beyond a budget."""
+        if (
+            not self.partial
+            or not self.length
+            or (stored := self.normalize_indices(np.arange(self.length))) is None
+        ):
+            return 0
+        return int((stored >= self.partial.count).sum())
 
     def make(self, indices: Any) -> ComputedRecords | None:
         """Compute the records that a partial cache lacks for a batch."""

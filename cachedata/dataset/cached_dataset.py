@@ -14,16 +14,20 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from ..batching.fetcher import BatchFetcher
 from ..builder.options import Options
+from ..composition.other_loaders import made_ahead
+from ..composition.reading import this_thread
 from ..errors import CacheError, CacheWarning
+from ..introspect.objects import ABSENT
 from ..runtime import pickling
 from ..runtime.log import ignoring_errors, log_ignored
 from ..runtime.progress import say
 from ..tracing.copies import shallow_copy, transform_reading
-from .check_schedule import CheckSchedule
+from .check_schedule import CheckSchedule, fetching_frame
 from .explanation import FOR_LABELS, Explanation
 from .opened import Stored, locate
+from .sharing import Sharing
 from .skipping import aligned, is_per_sample
-from .wrapping import Wrapping
+from .wrapping import is_busy
 
 if TYPE_CHECKING:
     _constructor = classmethod
@@ -38,7 +42,7 @@ else:
             return super().__get__(instance, owner)
 
 
-class CachedDataset(Wrapping, Dataset[Any]):
+class CachedDataset(Sharing, Dataset[Any]):
     """A dataset whose deterministic work is done once, and whose random steps run in every epoch.
 
     From equal global RNG states, `cached[i]` equals `dataset[i]` bit for bit. A dataset that cannot be
@@ -47,7 +51,8 @@ class CachedDataset(Wrapping, Dataset[Any]):
     dataset or its steps after that, the next epoch has the change, under any loader.
 
     Args:
-        dataset: A map-style dataset. It is not changed, and its attributes are forwarded.
+        dataset: A map-style dataset. It is not changed, and its attributes are forwarded. Another
+            CachedDataset, or a Subset of one, shares its cache.
         transform: Runs after the dataset's own, on the first element of a tuple or list sample, and on
             any other sample whole.
         only: The name of a loading method. Just its results are cached, and the rest of `__getitem__` runs
@@ -161,7 +166,12 @@ class CachedDataset(Wrapping, Dataset[Any]):
         return False
 
     def __getitem__(self, index: Any) -> Any:
-        return self._for_reading((index,)).sample(index)
+        if (reader := this_thread.reader) is not None and not is_busy():
+            return reader.sample(self, index)
+        pipeline = self._for_reading((index,))
+        fetch = None if is_busy() else fetching_frame(sys._getframe(1))
+        sample = made_ahead(self, index, fetch) if fetch else ABSENT
+        return pipeline.sample(index) if sample is ABSENT else sample
 
     @property
     def __getitems__(self) -> Callable[[Sequence[Any]], list[Any]]:
@@ -175,6 +185,8 @@ class CachedDataset(Wrapping, Dataset[Any]):
         return self._batched
 
     def _batched(self, indices: Sequence[Any]) -> list[Any]:
+        if (reader := this_thread.reader) is not None and not is_busy() and not self._pipeline.reads_batches:
+            return [reader.sample(self, index) for index in indices]
         return self._fetcher.samples(self._for_reading(indices), indices)
 
     def __getattr__(self, name: str) -> Any:

@@ -100,7 +100,7 @@ class ChangeTracker:
         self._state = StateSnapshot(roots, transforms, ignored, names)
         self._steps = _steps(called)
         # A batched step is read in this process, and so must not differ from its copy in a worker.
-        self._settings = [(step, dict(vars(step))) for step in self._steps if _is_torchvisions(step)]
+        self._settings = [(step, dict(vars(step))) for step in self._steps if is_torchvisions(step)]
         self._note_scratch()
         self._note_wiring()
         self._files_checked = time.monotonic()
@@ -261,7 +261,7 @@ def _step_lists(transform: Any) -> Iterator[Callable[[], Any]]:
                 yield from _step_lists(step)
 
 
-def _is_torchvisions(step: Any) -> bool:
+def is_torchvisions(step: Any) -> bool:
     return type(step).__module__.startswith("torchvision.") and hasattr(step, "__dict__")
 
 

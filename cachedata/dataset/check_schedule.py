@@ -103,12 +103,17 @@ class CheckSchedule:
 
 def _fetcher() -> Any:
     """Return the part of torch's loader that is asking, if any. Each epoch has a new one in each worker."""
-    frame: FrameType | None = sys._getframe(3)
+    frame = fetching_frame(sys._getframe(3))
+    return frame and frame.f_locals.get("self")
+
+
+def fetching_frame(frame: FrameType | None) -> FrameType | None:
+    """Return the frame in which torch's loader reads a batch, if that is this one or a near caller."""
     for _ in range(_DEEPEST):
         if frame is None:
             break
         if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__", "").startswith("torch."):
-            return frame.f_locals.get("self")
+            return frame
         frame = frame.f_back
     return None
 

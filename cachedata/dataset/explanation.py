@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..batching.partial import PartialStore
+from ..batching.shared_pipeline import SharedPipeline
 from ..builder.mix import Forecast
 from ..builder.options import BuildResult, Options, Skipped
 from ..errors import printable
@@ -199,6 +200,13 @@ def explain_opened(plan: Plan, store: Store | None) -> Explanation:
         short_side=manifest.short_side,
         computed=explanation._count - manifest.length,
     )
+
+
+def explain_shared(owner: Explanation, pipeline: SharedPipeline) -> Explanation:
+    """Explain a dataset on the store of another, which `owner` explains."""
+    lines = () if pipeline.cut is None else _lines(Plan({0: pipeline.cut}))
+    count, computed = pipeline.length, pipeline.computed
+    return replace(owner, _lines=owner._lines + lines, _count=count, skipped=(), computed=computed)
 
 
 def explain_only(method: str, results: Explanation, count: int) -> Explanation:

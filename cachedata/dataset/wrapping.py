@@ -72,6 +72,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def is_busy() -> bool:
+    return _thread.is_busy
+
+
 @contextmanager
 def _busy() -> Iterator[None]:
     outer, _thread.is_busy = _thread.is_busy, True
@@ -86,6 +90,7 @@ class Wrapping:
 
     _options: Options
     _schedule: CheckSchedule
+    _share: Callable[..., bool]
     #: The source's indices of the samples, if some were skipped.
     _kept: np.ndarray | None
     #: The time spent on building or finding caches, which a loader's `stats` reports.
@@ -122,7 +127,7 @@ class Wrapping:
                     self._kept, self._found = None, True
                 elif self._only is not None:
                     self._build_only(dataset, transform, self._loaded if rewired else None)
-                else:
+                elif not self._share(dataset, transform):
                     self._build(source, self._options, rewired, replaced)
                     if skipped := self._explanation.skipped:
                         say(*list_skipped(skipped))

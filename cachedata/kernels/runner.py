@@ -54,16 +54,28 @@ class Runner:
     def allocate(self, sizes: np.ndarray, channels: int, dtype: torch.dtype, planar: bool) -> Images:
         return Images.packed(sizes, channels, planar, dtype, self._buffers.take)
 
-    def launch(self, images: Images, passes: Sequence[Pass]) -> tuple[Images, list[Job]]:
-        """Start the passes, and return their output. It is ready when all the jobs have been waited for."""
-        decode = None
+    def launch(
+        self, images: Images, passes: Sequence[Pass], into: Images | None = None
+    ) -> tuple[Images, list[Job]]:
+        """Start the passes, and return their output. It is ready when all the jobs have been waited for.
+
+        `into` is where it goes: some of the images in a packed batch of one size.
+        """
+        decode, given = None, (images, passes)
         if isinstance(images, EncodedImages):
             window = passes[0]
             assert isinstance(window, Window)
             images, window, decode = cut_out(images, window, partial(self._buffers.take, dtype=torch.uint8))
             passes = window, *passes[1:]
-        held, out = stages(images, passes, self._buffers.take)
+        held, out = stages(images, passes, self._buffers.take, into)
         loops = [self._fused_kernel(stage) if self._fused else None for stage in held]
+        if into is not None and (not all(loops) or any(map(_narrows, held))):  # Torch ops fill whole spans.
+            packed, jobs = self.launch(*given)
+            for job in jobs:
+                job.wait()
+            rows = packed.data.view(len(packed), -1)
+            into.data.view(-1, rows.shape[1])[torch.from_numpy(into.offsets // rows.shape[1])] = rows
+            return into, []
         kernels = [loop or partial(run_torch_ops, stage) for loop, stage in zip(loops, held, strict=True)]
         count, parts = len(images), sum(stage.out.data.numel() for stage in held) // _SMALLEST_PART
         together = max(1, _TOGETHER * count // max(1, out.data.numel())) if len(held) > 1 else count
@@ -108,6 +120,11 @@ def torch_kernel(stage: Stage, params: ParamBuffer, most: int | None = None) -> 
     if isinstance(work, InPlaceOp):
         return prepare_inplace(source, work, params, most)
     return prepare_window(source, work, out, params, most and most * each)
+
+
+def _narrows(stage: Stage) -> bool:
+    work = stage.work
+    return not isinstance(work, InPlaceOp) and work.before_narrowing(stage.source.data.dtype) is not None
 
 
 def _run(

@@ -21,17 +21,21 @@ class Stage(NamedTuple):
 
 
 def stages(
-    images: Images, passes: Sequence[Pass], allocate: Callable[[int, torch.dtype], torch.Tensor]
+    images: Images,
+    passes: Sequence[Pass],
+    allocate: Callable[[int, torch.dtype], torch.Tensor],
+    into: Images | None = None,
 ) -> tuple[list[Stage], Images]:
-    """Return the stages, and the images that they end in. `allocate` is given a number of elements."""
-    found = []
-    for work in passes:
+    """Return the stages, and the images that they end in, which may be given. `allocate` takes a count."""
+    found, last = [], max(n for n, work in enumerate(passes) if not isinstance(work, InPlaceOp))
+    for number, work in enumerate(passes):
+        given = into if number == last else None
         if isinstance(work, Window):
-            out = Images.packed(work.size, images.channels, work.planar, work.dtype, allocate)
+            out = given or Images.packed(work.size, images.channels, work.planar, work.dtype, allocate)
             found.append(Stage(images, work, out))
         elif isinstance(work, Planes):
             channels, dtype = work.picks.shape[1], images.data.dtype
-            out = Images.packed(images.sizes, channels, True, dtype, allocate)
+            out = given or Images.packed(images.sizes, channels, True, dtype, allocate)
             planes = _planes(out, np.arange(channels))
             copy = Window.copy_of(planes.sizes, dtype)
             found.append(Stage(_planes(images, work.picks), copy, planes, channels))

@@ -11,7 +11,10 @@ import torch
 from torch.utils import data
 
 from ..batching.pipeline import Pipeline
+from ..composition.composition import Composition
+from ..composition.structure import behind_subsets, is_plain
 from ..dataset.cached_dataset import CachedDataset
+from ..dataset.check_schedule import schedules
 from ..dataset.wrapping import update_caches_in
 from ..errors import CacheError, CacheWarning
 from ..kernels.buffers import BufferPool
@@ -134,6 +137,8 @@ class DataLoader(data.DataLoader[Any]):
         self._tracker = IndexTracker()
         self._buffers = BufferPool()
         self._idle: tuple[Pipeline | None, list[Workers]] = None, []
+        #: The last epoch's, with what it has learnt of the wrappers.
+        self._composition: Composition | None = None
         #: Set by `accelerated`: the device is looked up there when an epoch starts.
         self._device_now: Callable[[], Device] | None = None
         if stats is None:
@@ -147,7 +152,7 @@ class DataLoader(data.DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position, as a few kilobytes of plain values. After a last batch, the next epoch's."""
-        cached = find_cache(self.dataset)[0] is not None
+        cached = self._find_caches()[0] is not None
         if (samplers := Samplers(self)).told_by_lightning and length_of(self) is None:
             frameworks.warn_of_reading_ahead()
         return self._loader_state.state_dict(samplers, self.seed, cached, self._sizes())
@@ -159,7 +164,7 @@ class DataLoader(data.DataLoader[Any]):
             CacheError: The state is not a loader's, or is from within an epoch of other batches.
         """
         within = check_state(state, self._sizes())
-        if within and not self.in_order and self.num_workers > 1 and find_cache(self.dataset)[0] is None:
+        if within and not self.in_order and self.num_workers > 1 and self._find_caches()[0] is None:
             message = (
                 "With in_order=False and no CachedDataset, a resumed epoch may repeat or miss a few batches."
             )
@@ -167,7 +172,7 @@ class DataLoader(data.DataLoader[Any]):
         self._loader_state.load_state_dict(state, Samplers(self))
 
     def __iter__(self) -> Any:
-        cached, subsets = find_cache(self.dataset)
+        cached, subsets = self._find_caches()
         epoch = self._loader_state.open(Samplers(self), self.seed, cached is not None)
         if cached is not None:
             start = partial(self._start_cached, epoch, cached, subsets)
@@ -179,6 +184,15 @@ class DataLoader(data.DataLoader[Any]):
             start = partial(self._start_uncached, epoch, early)
         repeatable = cached is not None or self._is_repeatable()
         return DataLoaderIter(start, self.__len__, self._loader_state, epoch, repeatable)
+
+    def _find_caches(self) -> tuple[CachedDataset | Composition | None, Subsets]:
+        """Return what batches are made from, or None if torch's iterator makes them."""
+        dataset, subsets = behind_subsets(self.dataset)
+        if is_plain(dataset, CachedDataset):
+            return dataset, subsets
+        return Composition.of(
+            dataset
+        ) if schedules and not self._loader_state.resumes_uncached else None, subsets
 
     @property
     def _index_sampler(self) -> Any:
@@ -203,9 +217,20 @@ class DataLoader(data.DataLoader[Any]):
         self.stats._add(epoch.clock, epoch_seed.epoch, resumed=bool(epoch.done or epoch.beyond))
         return epoch_seed, device
 
-    def _start_cached(self, epoch: EpochState, cached: CachedDataset, subsets: Subsets) -> Producer:
+    def _pipeline_for(self, epoch: EpochState, cached: CachedDataset | Composition) -> Pipeline:
+        if isinstance(cached, CachedDataset):
+            return cached._pipeline if epoch.begun else cached._for_epoch(self._release_pipeline)
+        if not epoch.begun:
+            cached = self._composition = cached.for_epoch(lambda: self._composition, self._release_pipeline)
+        cached.batched = epoch.samplers.batched
+        cached.stacks = cached.batched and self.collate_fn is data.default_collate
+        return cached
+
+    def _start_cached(
+        self, epoch: EpochState, cached: CachedDataset | Composition, subsets: Subsets
+    ) -> Producer:
         before = cached._build_seconds
-        pipeline = cached._pipeline if epoch.begun else cached._for_epoch(self._release_pipeline)
+        pipeline = self._pipeline_for(epoch, cached)
         self.stats.build_seconds += cached._build_seconds - before
         if pipeline.reads_batches and not epoch.samplers.batched:
             pipeline = pipeline.unbatched
@@ -230,7 +255,7 @@ class DataLoader(data.DataLoader[Any]):
                 self._idle = pipeline, []
             init = self.worker_init_fn if self.num_workers else None
             job = WorkerJob(self.dataset, pipeline, collate, init, only_records=not python_workers)
-            job.cached = cached
+            job.cached = cached if isinstance(cached, CachedDataset) else None
             idle = self._idle[1] if self.persistent_workers else None
             work = Lookahead(pipeline, work, 0)  # Tasks wait in the workers' queues, which is early enough.
             producer = WorkerProducer(job, work, runner, key, self._worker_options(workers), idle, epoch)
@@ -258,7 +283,7 @@ class DataLoader(data.DataLoader[Any]):
         return producer
 
     def _release_pipeline(self) -> None:
-        self._idle, self._gpu = (None, []), None
+        self._idle, self._gpu, self._composition = (None, []), None, None
 
     def _start_uncached(self, epoch: EpochState, early: list[Iterator[Any]]) -> Producer:
         self.stats._describe(None, self.num_workers)
@@ -321,7 +346,7 @@ class DataLoader(data.DataLoader[Any]):
         return {"multiprocessing_context": context, **{name: getattr(self, name) for name in names}}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_idle": (None, []), "_gpu": None, "_device_now": None}
+        return {**vars(self), "_idle": (None, []), "_gpu": None, "_composition": None, "_device_now": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -330,30 +355,22 @@ class DataLoader(data.DataLoader[Any]):
 
 def find_cache(dataset: Any) -> tuple[CachedDataset | None, Subsets]:
     """Return the cache behind a dataset and the Subsets before it, unless that bypasses a user's code."""
-    subsets = []
-    while _is_plain(dataset, data.Subset):
-        subsets.append(dataset.indices)
-        dataset = dataset.dataset
-    return dataset if _is_plain(dataset, CachedDataset) else None, subsets
+    dataset, subsets = behind_subsets(dataset)
+    return dataset if is_plain(dataset, CachedDataset) else None, subsets
 
 
 def _default_stage(pipeline: Pipeline) -> str:
     """Return the stage that gets all waiting which is not timed on its own."""
     if pipeline.store is not None and pipeline.runs_python:
         return "steps"
-    return "dataset" if pipeline.store is None or pipeline.partial else "kernels"
+    return "dataset" if pipeline.runs_python or pipeline.partial else "kernels"
 
 
 def _record_workers(pipeline: Pipeline, asked: int) -> int:
     """Return how many processes make the samples beyond `max_bytes`: the loader's, or else a build's."""
     if (store := pipeline.partial) is None:
         return 0
-    return asked or store.maker.workers(pipeline.length - store.count)
-
-
-def _is_plain(dataset: Any, base: type) -> bool:
-    cls, names = type(dataset), ("__getitem__", "__getitems__")
-    return issubclass(cls, base) and all(getattr(cls, name) is getattr(base, name) for name in names)
+    return asked or store.maker.workers(pipeline.computed)
 
 
 def _convert_one(convert: Callable[[Any], Any], samples: list[Any]) -> Any:

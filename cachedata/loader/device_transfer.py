@@ -11,6 +11,7 @@ from torchvision.tv_tensors import TVTensor
 
 from ..kernels.boxes import DECODING_COST, EncodedImages, cut_out
 from ..kernels.cuda.kernel_set import on_stream
+from ..kernels.interleaved import InterleavedImages
 from ..kernels.param_buffer import ParamBuffer, as_bytes
 from ..kernels.primitives import PendingImages, Window
 from ..kernels.runner import Runner
@@ -67,6 +68,8 @@ class DeviceTransfer:
         format = self._context.format
         if isinstance(leaf, PendingImages):
             return self._kernels(format.of_pending(leaf) if is_image else leaf)
+        if isinstance(leaf, InterleavedImages):
+            return self._interleaver(format.of_interleaved(leaf) if is_image else leaf)
         if isinstance(leaf, TVTensor) and _is_plain(plain := leaf.as_subclass(torch.Tensor)):
             return partial(_typed_like, leaf, self._maker(plain, is_image))
         if not _is_plain(leaf):
@@ -109,6 +112,19 @@ class DeviceTransfer:
                 kernel(data, target)
                 data = target
             return pending.stacked(last, data)
+
+        return make
+
+    def _interleaver(self, images: InterleavedImages) -> _Maker:
+        params, device = self._params, self._context.device
+        parts = [(params.add(torch.from_numpy(rows)), self._kernels(part)) for rows, part in images.parts]
+        layout = torch.contiguous_format if images.planar else torch.channels_last
+
+        def make() -> torch.Tensor:
+            batch = torch.empty(images.shape, dtype=images.dtype, device=device, memory_format=layout)
+            for rows, make_part in parts:
+                batch.index_copy_(0, params[rows], make_part())
+            return batch
 
         return make
 

@@ -9,8 +9,10 @@ import torch
 from torchvision import tv_tensors
 
 from ..batching.pipeline import Pipeline
+from ..composition.composition import Composition
 from ..errors import CacheError, CacheWarning
 from ..introspect.tree import Path, Tree
+from ..kernels.interleaved import InterleavedImages
 from ..kernels.primitives import Convert, PendingImages, Window
 from ..records.layout import Schema
 from ..transforms import roles
@@ -18,7 +20,7 @@ from .lookalikes import Field, may_be_confused
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
-_IMAGE_TYPES = PendingImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video
+_IMAGE_TYPES = PendingImages, InterleavedImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video
 _SCHEMAS_SEARCHED = 64
 
 
@@ -97,6 +99,9 @@ class Format(NamedTuple):
             last = last.then(Convert(self.dtype, "none"))
         return pending._replace(passes=[*passes, last._replace(planar=planar)])
 
+    def of_interleaved(self, images: InterleavedImages) -> InterleavedImages:
+        return InterleavedImages([(rows, self.of_pending(part)) for rows, part in images.parts], images.count)
+
     def of_tensor(self, images: torch.Tensor) -> torch.Tensor:
         layout = self.memory_format if self.memory_format and images.ndim == 4 else torch.preserve_format
         changed = images.to(self.dtype or images.dtype, memory_format=layout)
@@ -110,9 +115,12 @@ def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
 
     Where a transform was given a Mask, the path of that part of its result maps to the class instead.
     """
+    if isinstance(pipeline, Composition) and pipeline.only_selects:
+        return transform_results(pipeline.pipelines[0])
     results: dict[Path, Any] = {}
     # Detection data can have a schema for each sample, and they differ in their targets alone.
-    for schema in islice(pipeline.store.schemas if pipeline.store else (), _SCHEMAS_SEARCHED):
+    stored = islice(pipeline.store.schemas if pipeline.store else (), _SCHEMAS_SEARCHED)
+    for schema in filter(None, map(pipeline.read_as, stored)):
         *calls, sample = schema.children
         for path, node in _leaves(sample, ()):
             if node.tag != "hole":

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 from ..batching.batch import JoinedBatches, JoinLimits
-from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
 from ..records.layout import Store
 from . import streams
@@ -106,7 +105,7 @@ class GpuPendingBatch:
         if not self._sizes:
             return leaves
         part = slice(sum(self._sizes[:number]), sum(self._sizes[: number + 1]))
-        return [leaf.part(part) if isinstance(leaf, PendingImages) else leaf[part] for leaf in leaves]
+        return [leaf[part] if isinstance(leaf, torch.Tensor) else leaf.part(part) for leaf in leaves]
 
     def _move(self, index: int) -> Any:
         """Move a leaf on the caller's stream, since it may hold tensors that `record_stream` cannot reach."""

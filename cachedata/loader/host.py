@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..kernels.interleaved import InterleavedImages
 from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
 from ..kernels.threads import Job
@@ -24,6 +25,11 @@ class HostPendingBatch:
                 pending = format.of_pending(leaf) if index in images else leaf
                 out, jobs = runner.launch(pending.source, pending.passes)
                 leaves[index] = pending.stacked(out, out.data)
+                self._jobs += jobs
+            elif isinstance(leaf, InterleavedImages):
+                leaves[index], jobs = (format.of_interleaved(leaf) if index in images else leaf).launch(
+                    runner
+                )
                 self._jobs += jobs
             elif index in images:
                 leaves[index] = format.of_tensor(leaf)

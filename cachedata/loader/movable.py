@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..introspect.tree import Tree, children
+from ..kernels.interleaved import InterleavedImages
 from ..kernels.primitives import PendingImages
 
 
@@ -18,7 +19,7 @@ def movable_parts(batch: Any, unfinished: bool = False) -> Tree:
     def is_leaf(value: Any) -> bool:
         if type(value) in (list, tuple, dict):
             return False
-        if isinstance(value, (torch.Tensor, PendingImages)):
+        if isinstance(value, (torch.Tensor, PendingImages, InterleavedImages)):
             return True
         # It knows best: a PackedSequence keeps one of its tensors on the host.
         if callable(getattr(value, "to", None)) and not unfinished and not isinstance(value, Mapping):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..batching.batch import Batch, JoinLimits, Task
 from ..batching.pipeline import Pipeline
 from ..batching.unpacking import is_packed
+from ..composition.composed_batch import batch_class
 from ..kernels.runner import Runner
 from ..records.layout import Store
 from .lookahead import Lookahead
@@ -44,7 +45,7 @@ class Prefetcher:
     ) -> None:
         self._pipeline, self._tasks, self._collate = pipeline, Lookahead(pipeline, tasks, max_early), collate
         self._runner, self._depth, self._max_early, self._join = runner, depth, max_early, join
-        self._taken, self._chunk = 0, 1
+        self._batch, self._taken, self._chunk = batch_class(pipeline), 0, 1
         self._planned: deque[Task | Batch] = deque()
         self._ahead: deque[Batch | _Unpacking | Exception] = deque()
 
@@ -73,18 +74,18 @@ class Prefetcher:
         due = self._ahead.popleft()
         if isinstance(due, Exception):
             raise due
-        assert isinstance(due, Batch)
+        assert not isinstance(due, _Unpacking)
         return due.collated(self._collate)
 
     def _started(self, work: Task | Batch) -> Batch | _Unpacking:
         pipeline, runner = self._pipeline, self._runner
-        if isinstance(work, Batch):
+        if not isinstance(work, Task):
             return work.launch()
         if is_packed(pipeline.store) and (
             store := pipeline.unpacking(pipeline.normalize_indices(work.indices), runner)
         ):
             return _Unpacking(work, store)
-        return Batch(pipeline, work, runner).launch()
+        return self._batch(pipeline, work, runner).launch()
 
     def _plan(self) -> bool:
         self._take(self._chunk)
@@ -96,7 +97,9 @@ class Prefetcher:
         # Chunks grow, so that the first batch does not wait for a large one.
         if not join and tasks and sum(len(task.indices) for task in tasks) * 2 <= _CHUNK:
             self._chunk = 2 * len(tasks)
-        if len(tasks) > 1 and (batches := Batch.several(self._pipeline, tasks, self._runner, self._join)):
+        if len(tasks) > 1 and (
+            batches := self._batch.several(self._pipeline, tasks, self._runner, self._join)
+        ):
             self._planned = deque(batches)
         return bool(tasks)
 

@@ -39,6 +39,13 @@ class LoaderState:
         """The loaded state, if it was saved after its epoch's `iter()`."""
         return self._loaded if self._loaded and self._loaded["drawn"] is not None else None
 
+    @property
+    def resumes_uncached(self) -> bool:
+        """Whether the loaded state is from an epoch of torch's own iterator, which draws another order."""
+        if not (state := self.to_resume):
+            return False
+        return not state["drawn"] if state["seed"] is None else bool(state["globals"])
+
     def set_dataset(self, dataset: Any) -> None:
         self.dataset = dataset
 

@@ -13,6 +13,8 @@ from ..batching.batch import Batch, Task
 from ..batching.field_batch import FieldState
 from ..batching.partial import ComputedRecords
 from ..batching.pipeline import Pipeline
+from ..composition.composed_batch import batch_class
+from ..composition.composition import Composition
 from ..dataset.cached_dataset import CachedDataset
 from ..errors import CacheError
 from ..introspect.bytecode import code_names, sets_globals
@@ -33,6 +35,16 @@ def may_change_dataset(init: Callable[[int], None] | None) -> bool:
     codes = [] if init is None else running([init], ["__call__"])
     names = {name for code in codes for name in code_names(code)}
     return bool(stored(codes) or names & {"dataset", "environ", "setattr"}) or any(map(sets_globals, codes))
+
+
+def _drawers(pipeline: Pipeline) -> list[Any]:
+    """Return what may draw in an epoch."""
+    if isinstance(pipeline, Composition):
+        return [drawer for member in pipeline.pipelines for drawer in _drawers(member)]
+    # A sample beyond a budget may have to run as written. A frozen step must draw as it did in the build.
+    as_written = pipeline.partial and not pipeline.plan.freezes_randomness
+    steps = [step.function for step in pipeline.plan.live]
+    return [pipeline.source] if as_written or not pipeline.store else steps
 
 
 @dataclass
@@ -57,15 +69,13 @@ class WorkerJob:
         # A worker_init_fn expects to find the loader's dataset there, not our job.
         object.__setattr__(info, "dataset", self.dataset)
         # Copies of a step's own generator would repeat one stream in every worker and every epoch.
-        steps = [step.function for step in self.pipeline.plan.live]
-        # A sample beyond a budget may have to run as written. A frozen step must draw as it did in the build.
-        as_written = self.pipeline.partial and not self.pipeline.plan.freezes_randomness
-        owners = [self.pipeline.source] if as_written or not self.pipeline.store else steps
-        RNGMonitor(owners).reseed(info.seed)
+        RNGMonitor(_drawers(self.pipeline)).reseed(info.seed)
         if self.user_init is not None:
             before = None if self.cached is None else self.cached._pipeline
             self.user_init(worker)
-            if self.cached is not None and not self.only_records:
+            if isinstance(self.pipeline, Composition):
+                self.pipeline.update()
+            elif self.cached is not None and not self.only_records:
                 self.cached._update(settings=True)
                 if self.cached._pipeline is not before:
                     self.pipeline = self.cached._pipeline
@@ -78,7 +88,7 @@ class WorkerJob:
         made = self.pipeline.make(task.indices)
         if self.only_records:
             return False, (SharedRecords(made), None), 0
-        batch = Batch(self.pipeline, task, Runner(self.buffers), made)
+        batch = batch_class(self.pipeline)(self.pipeline, task, Runner(self.buffers), made)
         # The last kernels usually widen uint8 to float, so stopping before them sends a quarter of the bytes.
         unfinished = self.collate is default_collate and self.pipeline.ends_in_kernels
         if (unfinished or self.pipeline.has_batched_steps) and (progress := batch.hand_over()) is not None:

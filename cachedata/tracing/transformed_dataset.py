@@ -32,10 +32,15 @@ class TransformedDataset(Dataset[Any]):
         return list(map(self._transformed, samples))
 
     def _transformed(self, sample: Any) -> Any:
-        # Not isinstance, which a placeholder would take for a use.
-        if not issubclass(type(sample), tuple | list):
-            return self.transform(sample)
-        return getattr(sample, "_make", type(sample))([self.transform(sample[0]), *sample[1:]])
+        return on_first_element(self.transform, sample)
+
+
+def on_first_element(transform: Callable[[Any], Any], sample: Any) -> Any:
+    """Transform the first element of a tuple or list, and any other sample whole."""
+    # Not isinstance, which a placeholder would take for a use.
+    if not issubclass(type(sample), tuple | list):
+        return transform(sample)
+    return getattr(sample, "_make", type(sample))([transform(sample[0]), *sample[1:]])
 
 
 def without_added_transform(dataset: Any) -> Any:

@@ -18,10 +18,15 @@ def combine(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-def sample_keys(key: int, position: int, indices: np.ndarray) -> np.ndarray:
-    """Return a key for each sample of a batch whose first sample is at `position` in its epoch."""
-    positions = np.arange(position, position + len(indices), dtype=np.uint64)
-    return positions * _POSITION + indices.astype(np.uint64) * _INDEX + np.uint64(key)
+def sample_keys(key: int, position: int | np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Return a key for each sample of a batch. `position` in the epoch is the first one's, or each one's."""
+    positions = position if isinstance(position, np.ndarray) else np.arange(position, position + len(indices))
+    return positions.astype(np.uint64) * _POSITION + indices.astype(np.uint64) * _INDEX + np.uint64(key)
+
+
+def shifted_key(key: int, offset: int) -> int:
+    """Return the key under which each index draws as `index + offset` does under `key`."""
+    return (key + offset * int(_INDEX)) % 2**64
 
 
 class BatchRNG(NamedTuple):
