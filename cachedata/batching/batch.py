@@ -22,6 +22,7 @@ from .joint_batch import JointFieldBatch
 from .keyword_batch import field_batch
 from .partial import NO_RECORD, BatchStore, ComputedRecords
 from .pipeline import Pipeline
+from .recorded_steps import recording_steps
 
 _WHOLE_SAMPLE = combine("sample")
 
@@ -112,8 +113,10 @@ class Batch:
         Return None if they have to be made one by one, as when one of them has an error to report.
         As many as `join` allows become one batch, whose default collation is `JoinedBatches`.
         """
-        if pipeline.store is not None and pipeline.store.buffer is None:
-            return None  # Such a store copies what is looked up, and these may be thousands of images.
+        if pipeline.store is None or pipeline.store.buffer is None:
+            return (
+                None  # A store without a buffer copies what is looked up, which may be thousands of images.
+            )
         parts = [task.indices for task in tasks]
         is_array = isinstance(parts[0], np.ndarray)
         indices = np.concatenate(parts) if is_array else list(chain.from_iterable(parts))
@@ -267,19 +270,23 @@ class Batch:
 
     def _run_python(self, group: Group, leave_last: bool) -> list[int]:
         """Run the Python steps. Return early with the rows that gave None, if the source may handle that."""
-        while fields := self._needing_python(group, leave_last):
-            # Sample by sample across the fields, as in the dataset: their steps may share state.
-            with turns.EXCLUSIVE, rng.fork_rng():
-                steps = [field.batched_step(field.state.done) for field in fields]
-                fields, whole = [f for f, step in zip(fields, steps, strict=True) if not step], fields
-                for _ in zip(*(field.python_steps() for field in fields), strict=True):
-                    pass
-                for field, step in zip(whole, steps, strict=True):
-                    if step and not leave_last:
-                        run_batched_step(field, step, self._runner.device)
-            empty = {row for field in fields for row, value in enumerate(field.values()) if value is None}
-            if empty and self._pipeline.may_retry:
-                return sorted(empty)
+        if not (fields := self._needing_python(group, leave_last)):
+            return []
+        with recording_steps(self._runner) as recording:
+            while fields:
+                # Sample by sample across the fields, as in the dataset: their steps may share state.
+                with turns.EXCLUSIVE, rng.fork_rng():
+                    steps = [field.batched_step(field.state.done) for field in fields]
+                    fields, whole = [f for f, step in zip(fields, steps, strict=True) if not step], fields
+                    for _ in zip(*(field.python_steps(recording) for field in fields), strict=True):
+                        pass
+                    for field, step in zip(whole, steps, strict=True):
+                        if step and not leave_last:
+                            run_batched_step(field, step, self._runner.device)
+                empty = {row for field in fields for row, value in enumerate(field.values()) if value is None}
+                if empty and self._pipeline.may_retry:
+                    return sorted(empty)
+                fields = self._needing_python(group, leave_last)
         return []
 
     def _needing_python(self, group: Group, leave_last: bool) -> list[JointFieldBatch]:

@@ -9,6 +9,7 @@ from ..runtime import rng
 from ..transforms.batch_rng import combine
 from .batch import Batch, Task
 from .pipeline import Pipeline
+from .recorded_batch import RecordedBatch
 
 
 class BatchFetcher:
@@ -18,6 +19,8 @@ class BatchFetcher:
         self._buffers = BufferPool()
 
     def samples(self, pipeline: Pipeline, indices: Sequence[Any]) -> list[Any]:
+        if pipeline.recorder is not None:
+            return RecordedBatch(pipeline, indices, None, 0, Runner(self._buffers)).samples()
         if pipeline.reads_batches:
             return pipeline.batch(indices)
         if pipeline.store is None:

@@ -9,6 +9,7 @@ import torch
 
 from ..kernels.primitives import Images, Pass, PendingImages, Window, common_size
 from ..kernels.runner import Runner
+from ..recording.context import Recording
 from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Schema
 from ..runtime import rng
@@ -19,6 +20,7 @@ from ..transforms.registry import bind
 from ..transforms.rule import Action, NoRule
 from ..transforms.specs import InputSpec, Spec, common_spec, spec_of
 from ..transforms.steps import Step
+from . import recorded_steps
 from .kernel_launch import KernelLaunch
 from .packing import info_after, pack, unpack, view_stored
 
@@ -177,7 +179,8 @@ class FieldBatch:
         state = self.state
         if (values := state.values) and (spec := common_spec(values)):
             state.infos = [value.info for value in values] if spec.type == "pil" else None
-            state.values, state.images, state.spec = None, pack(values, spec, runner), spec
+            images = recorded_steps.computed(values, spec, runner) or pack(values, spec, runner)
+            state.values, state.images, state.spec = None, images, spec
         if state.spec and state.images:
             return state.spec, state.images
         return view_stored(self.rows, self.plan.source) if state.values is None else None
@@ -195,30 +198,38 @@ class FieldBatch:
             self.state.images, self._launch = self._launch.output(), None
         return self.state.images if self.state.computed else None
 
-    def values(self) -> list[Any]:
-        """Return the field as separate samples, as far as it has come."""
+    def values(self, recording: Recording | None = None) -> list[Any]:
+        """Return the field as separate samples, as far as it has come. A `recording` gets stand-ins."""
         state, source = self.state, self.plan.source
         if state.batch is not None:
             state.values, state.batch = list(state.batch.cpu()), None
         if state.values is None:
             decoders = (Decoder.of_row(self.rows, row) for row in range(len(self.rows)))
             if (images := self.output()) is None or state.spec is None:
-                state.values = [decoder.read(source) for decoder in decoders]
+                stored = view_stored(self.rows, source) if recording and source.tag == "pil" else None
+                if recording and stored and recorded_steps.is_worth_recording(stored[1], stored[0]):
+                    infos = [decoder.pil_info(source) for decoder in decoders]
+                    state.values = recorded_steps.stand_ins(recording, stored[1], infos)
+                else:
+                    state.values = [decoder.read(source) for decoder in decoders]
             else:
-                infos = state.infos
-                if infos == "stored":
+                if (kept := state.infos) == "stored":
                     is_pil = state.spec.type == source.tag == "pil"
-                    infos = [decoder.pil_info(source) for decoder in decoders] if is_pil else None
-                state.values = unpack(images, state.spec, list(map(info_after, infos or (), state.borders)))
+                    kept = [decoder.pil_info(source) for decoder in decoders] if is_pil else None
+                infos = list(map(info_after, kept or (), state.borders))
+                if recording and recorded_steps.is_worth_recording(images, state.spec):
+                    state.values = recorded_steps.stand_ins(recording, images, infos)
+                else:
+                    state.values = unpack(images, state.spec, infos)
             state.images, state.spec, state.computed = None, None, False
         return state.values
 
-    def python_steps(self) -> Iterator[None]:
+    def python_steps(self, recording: Recording) -> Iterator[None]:
         """Run the next steps as written, up to one that has a rule. Yield after each sample.
 
         The caller has an exclusive turn, and is inside `fork_rng`.
         """
-        values, steps, first = self.values(), self.plan.steps, self.state.done
+        values, steps, first = self.values(recording), self.plan.steps, self.state.done
         seeds = {p: BatchRNG(self.keys, self.plan.streams[p]).seeds() for p in (first, *self.plan.forks)}
         end = None
         for row in range(len(values)):
@@ -226,7 +237,7 @@ class FieldBatch:
                 if position in seeds:
                     rng.seed_globals(seeds[position][row])
                 try:
-                    values[row] = self._call(position, values[row])
+                    values[row] = recording.run(self._call, position, values[row])
                 except Exception as error:
                     raise StepFailed(row, steps[position].name) from error
                 if end is None and (

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
+from ..recording.context import Recording
 from ..records.decode import Decoder
 from ..records.layout import Pick, ResultRef, Schema
 from ..transforms.lowering import Lowering
@@ -70,13 +71,13 @@ class JointFieldBatch(FieldBatch):
         elif rule_for(self.plan.steps[self.state.done].function) and (parts := self._split()):
             self._launch_members(parts, runner)
 
-    def values(self) -> list[Any]:
+    def values(self, recording: Recording | None = None) -> list[Any]:
         if self.members:
             (members, rebuild, _), self.members = self.members, None
             rows = zip(*(member.values() for member in members.values()), strict=True)
             self.state.values = [rebuild(row, list(values)) for row, values in enumerate(rows)]
             self.state.computed = False
-        return super().values()
+        return super().values(recording)
 
     def part_at(self, path: tuple[Pick, ...]) -> tuple[Schema, Fields] | None:
         """Return the schema of a part of the finished values, and the members that its result refs name."""

@@ -1,6 +1,7 @@
 """A dataset after its split: the plan, the store, and single samples from them."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,6 +12,9 @@ from ..introspect.code_checks import READING, asks_for_none, catches, running
 from ..introspect.naming import name_samples, sample_error
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
+from ..recording import recorder
+from ..recording.context import Recording
+from ..recording.recorder import Recorder
 from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Schema, Store
 from ..runtime import rng
@@ -30,10 +34,15 @@ _MOST_REDRAWS = 100
 
 
 class Pipeline:
-    """A dataset's plan and store. With no store it could not be split, and samples come from the source."""
+    """A dataset's plan and store. With no store it is not split, and samples come from the source.
 
-    def __init__(self, source: Any, plan: Plan, store: Store | None) -> None:
-        self.source = source
+    With a `recorder`, they take the recorded route.
+    """
+
+    def __init__(
+        self, source: Any, plan: Plan, store: Store | None, recorder: Recorder | None = None
+    ) -> None:
+        self.source, self.recorder = source, recorder
         self.plan = plan
         self.store = store
         self.partial = store if isinstance(store, PartialStore) else None
@@ -46,9 +55,13 @@ class Pipeline:
     @cached_property
     def unbatched(self) -> "Pipeline":
         """This pipeline for a loader with no batch size, which never asks `__getitems__`."""
-        single = Pipeline(self.source, self.plan, self.store)
+        single = Pipeline(self.source, self.plan, self.store, self.recorder)
         single.reads_batches = False
         return single
+
+    @property
+    def unrecorded(self) -> "Pipeline":
+        return self if self.recorder is None else Pipeline(self.source, self.plan, self.store)
 
     @cached_property
     def may_retry(self) -> bool:
@@ -161,7 +174,8 @@ class Pipeline:
         start = rng.get_globals() if rows is not None and self.may_retry else None
         try:
             if rows is None:
-                return self.source[index], False
+                read = self.source.__getitem__
+                return read(index) if self.recorder is None else self.recorder.exactly(read, index), False
             if pipeline_steps(rows.schema, self.plan):
                 sample = replay_pipeline(rows, self.plan, chain, self._volumes, seeded=store is not None)
             else:
@@ -192,10 +206,19 @@ class Pipeline:
         rng.set_globals(start)
         return self.source[index]
 
-    def batch(self, indices: Sequence[Any]) -> Any:
+    def recorded(self, recording: Recording, index: Any) -> Any:
+        """Return a sample whose tensors may be stand-ins until the recording ends."""
+        try:
+            return recorder.read(recording, self.source.__getitem__, index)
+        except Exception as error:
+            if self.normalize_indices([index]) is None or isinstance(error, Damaged):
+                raise
+            raise self.error(index, None, error) from error
+
+    def batch(self, indices: Sequence[Any], call: Callable[..., Any] = operator.call) -> Any:
         """Return what the source's `__getitems__` gives, which need not be a list."""
         try:
-            return self.source.__getitems__(indices)
+            return call(self.source.__getitems__, indices)
         except Exception as error:
             error.add_note(f"While reading {name_samples(self.source, indices)}.")
             raise

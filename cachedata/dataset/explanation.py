@@ -10,6 +10,7 @@ from ..batching.partial import PartialStore
 from ..batching.shared_pipeline import SharedPipeline
 from ..builder.mix import Forecast
 from ..builder.options import BuildResult, Options, Skipped
+from ..builder.recorded import Recorded
 from ..errors import printable
 from ..records.layout import Store
 from ..runtime.sizes import format_bytes
@@ -58,6 +59,17 @@ class Explanation:
     encoded: int = 0
     #: What the stored photographs were re-encoded at.
     quality: int | None = None
+    #: On the recorded route, why the dataset is not split.
+    _unsplit: str | None = None
+    #: There too: the lines of the user's code that need pixels, each with its share of a sample's time.
+    _forcing: tuple[tuple[str, float], ...] = ()
+    #: What the user should know about the cache's speed.
+    _notes: tuple[str, ...] = ()
+
+    @property
+    def route(self) -> Literal["split", "recorded", "plain"]:
+        """How samples are made: from stored samples, by the dataset's code on stored files, or uncached."""
+        return "plain" if self._declined else "recorded" if self._unsplit else "split"
 
     @property
     def cached(self) -> list[str]:
@@ -77,6 +89,7 @@ class Explanation:
     def as_dict(self) -> dict[str, Any]:
         """Return the explanation as plain values, ready for JSON."""
         return {
+            "route": self.route,
             "samples": self._count,
             "nbytes": self.nbytes,
             "max_bytes": self.max_bytes,
@@ -88,6 +101,8 @@ class Explanation:
             "compression": self.compression,
             "path": self.path and str(self.path),
             "uncached_because": self._declined,
+            "unsplit_because": self._unsplit,
+            "forcing": [{"line": line, "share": share} for line, share in self._forcing],
             "cached": self.cached,
             "live": self.live,
             "not_stored": self.not_stored,
@@ -114,13 +129,13 @@ class Explanation:
 
     def _rows(self) -> list[tuple[str, ...]]:
         own = ("per sample", "") if self._declined else ("cached", "reading and decoding")
-        first = [] if self._only else [("", "(the dataset)", *own)]
+        first = [] if self._only or self._unsplit else [("", "(the dataset)", *own)]
         rows = ("Transform", "Step", "Runs", "Why"), *first, *self._lines
         return [tuple(map(printable, row)) for row in rows]
 
     def _summary(self) -> str:
         if self._declined:
-            return f"{self._count:,} samples, not cached: {printable(self._declined)}"
+            return f"{self._count:,} samples, not cached: {printable(self._declined)}\nRoute: plain"
         about, where = ("about ", "once built") if self.backend is None else ("", f"in {self.backend}")
         summary = f"{self._count:,} samples, {about}{format_bytes(self.nbytes)} {where}"
         if self.compression:
@@ -145,6 +160,8 @@ class Explanation:
                 f"\nquality={self.quality}: photographs are stored re-encoded as JPEG, which is lossy, so "
                 "samples differ from the dataset's"
             )
+        summary += f"\nRoute: {self.route}" + (f", since {printable(self._unsplit)}" if self._unsplit else "")
+        summary += "".join(f"\n{printable(note)}" for note in self._notes)
         return f"{summary}\n{printable(*list_skipped(self.skipped))}" if self.skipped else summary
 
 
@@ -236,6 +253,28 @@ def _lines(plan: Plan) -> tuple[Line, ...]:
             else:
                 lines.append(Line(cut.name, step.name, "batched", reason))
     return tuple(lines)
+
+
+def explain_recorded(recorded: Recorded, count: int, cause: str, max_bytes: int | None) -> Explanation:
+    report, results = recorded.report, recorded.recorder.results
+    lines = [Line("", name, "cached", "a load") for name in report.loaders]
+    lines += [Line("", name, "cached", "the same under every seed") for name in report.recurring]
+    lines.append(Line("", "__getitem__", "per sample", "runs as written"))
+    if recorded.recorder.level != "loads":
+        lines.append(Line("", "its pixel calls", "batched", "recorded, and run in the kernels"))
+    for line, share in report.forcing:
+        lines.append(Line("", line, "per sample", f"needs the pixels: {share:.0%} of a sample's time"))
+    notes = ["Not all fits, so the rest is loaded in each epoch, with the same results"] * bool(
+        results.store.refused
+    )
+    explanation = Explanation(tuple(lines), count, results.nbytes, backend="memory", max_bytes=max_bytes)
+    return replace(
+        explanation,
+        skipped=tuple(recorded.skipped),
+        _unsplit=cause,
+        _forcing=report.forcing,
+        _notes=tuple(notes),
+    )
 
 
 def explain_declined(dataset: Any, cause: str) -> Explanation:

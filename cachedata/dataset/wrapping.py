@@ -23,6 +23,7 @@ from ..builder.on_demand import partial_store, release_idle
 from ..builder.on_disk import find_or_build
 from ..builder.options import BuildResult, Options
 from ..builder.probing import probe_these, spread
+from ..builder.recorded import build_recorded
 from ..errors import CacheError, CacheWarning
 from ..introspect.code_checks import catches, running
 from ..introspect.objects import reachable
@@ -46,6 +47,7 @@ from .explanation import (
     explain_declined,
     explain_only,
     explain_opened,
+    explain_recorded,
     list_skipped,
     with_options,
 )
@@ -132,17 +134,42 @@ class Wrapping:
                     if skipped := self._explanation.skipped:
                         say(*list_skipped(skipped))
         except Unsplittable as reason:
-            size = ", at full size" if self._options.short_side else ""
-            skips = ", and skips no samples" if self._options.skip else ""
-            message = f"{type(dataset).__name__} runs uncached{size}{skips}: {reason}. {reason.fix}"
-            warnings.warn(message, CacheWarning, stacklevel=3)
-            self._pipeline = Pipeline(source, Plan(), None)
-            self._explanation = explain_declined(source, str(reason))
             self._kept, self._found, self._change_tracker, self._loaded = None, False, None, None
+            if not self._record(source, str(reason)):
+                size = ", at full size" if self._options.short_side else ""
+                skips = ", and skips no samples" if self._options.skip else ""
+                message = f"{type(dataset).__name__} runs uncached{size}{skips}: {reason}. {reason.fix}"
+                warnings.warn(message, CacheWarning, stacklevel=3)
+                self._pipeline = Pipeline(source, Plan(), None)
+                self._explanation = explain_declined(source, str(reason))
         self._build_seconds += time.perf_counter() - started
         self._aligned: dict[str, Any] = {}
         self._wrapped, self._added, self._source_length = dataset, transform, len(dataset)
         self._owed = None
+
+    def _record(self, source: Any, cause: str) -> bool:
+        """Take the recorded route, if the dataset loads anything that it caches."""
+        earlier = self._pipeline.recorder if "_pipeline" in vars(self) else None
+        with _busy():
+            recorded = build_recorded(source, self._options, earlier)
+        if recorded is None:
+            return False
+        name = type(without_added_transform(source)).__name__
+        if side := self._options.short_side:
+            problem = f"short_side={side} has no effect: the code of {name} runs in each epoch, since {cause}"
+            warnings.warn(f"{problem}. Leave it out.", CacheWarning, stacklevel=4)
+        if recorded.report.is_slower:
+            problem = f"{name} is slower with its loads cached than without"
+            warnings.warn(
+                f"{problem}. Pass it to the loader without CachedDataset.", CacheWarning, stacklevel=4
+            )
+        if recorded.skipped:
+            say(*list_skipped(tuple(recorded.skipped)))
+            self._kept = np.delete(np.arange(len(source)), [entry.index for entry in recorded.skipped])
+            source = Subset(source, self._kept.tolist())
+        self._pipeline = Pipeline(source, Plan(), None, recorded.recorder)
+        self._explanation = explain_recorded(recorded, len(source), cause, self._options.max_bytes)
+        return True
 
     def _build(self, source: Any, options: Options, rewired: bool, replaced: Any) -> None:
         kept: np.ndarray | None = None
@@ -236,8 +263,8 @@ class Wrapping:
 
     def _for_reading(self, indices: Sequence[Any] | None) -> Pipeline:
         """Return the pipeline for samples that anyone else asks for or, with None, for the length."""
-        if _thread.is_busy:
-            return self._pipeline
+        if _thread.is_busy:  # Whoever is watching which files are read has to see those that are cached here.
+            return self._pipeline.unrecorded
         is_due = self._original is not None and self._follow_original()
         count = 0 if indices is None else len(indices)
         if (tracker := self._change_tracker) is not None:
@@ -364,7 +391,7 @@ class Wrapping:
 
     def _follow_length(self) -> None:
         if self._pipeline.store is None and len(self._pipeline.source) != self._pipeline.length:
-            self._pipeline = Pipeline(self._pipeline.source, Plan(), None)
+            self._pipeline = Pipeline(self._pipeline.source, Plan(), None, self._pipeline.recorder)
             self._source_length = self._pipeline.length
 
     def _follow_original(self) -> bool:

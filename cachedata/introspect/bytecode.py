@@ -5,7 +5,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import dropwhile, islice, pairwise
+from itertools import dropwhile, islice, pairwise, takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ _SKIPPED = {"KW_NAMES", *_IDLE, *(["CALL"] if "PRECALL" in dis.opmap else [])} -
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _LOADS = (*_VARIABLES, "LOAD_ATTR", "IMPORT_FROM", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _NONE = "LOAD_CONST", None
+#: `self.seen[index]`, less its first word.
+_TARGET_OPS = 2
 
 #: For each name, what is done with its value: ".name" takes an attribute, "[name" takes a key, "=name"
 #: assigns it to a variable, INDEXED takes its length or any item, and ANY_NAME is anything else.
@@ -111,6 +113,34 @@ def operands(code: CodeType, opname: str) -> frozenset[str]:
 
 def sets_globals(code: CodeType) -> bool:
     return bool(operands(code, "STORE_GLOBAL"))
+
+
+def asks_for_class(code: CodeType) -> bool:
+    """Return whether it takes the exact class of something, other than to word an error."""
+    for ops in map(read_operations, nested_code(code)):
+        for index, op in enumerate(ops):
+            if (
+                op[:2] in (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__"))
+                and ops[index - 1].value != "self"
+            ):
+                ends = (o.name for o in ops[index:] if re.search("JUMP|RETURN|RAISE|STORE|POP_TOP", o.name))
+                if next(ends, None) != "RAISE_VARARGS":
+                    return True
+    return False
+
+
+def items_set_in(code: CodeType) -> set[str]:
+    """Return the attributes and outer variables of which the code may set an item."""
+    found = set()
+    for ops in map(read_operations, nested_code(code)):
+        for index in (index for index, op in enumerate(ops) if op.name in ("STORE_SUBSCR", "STORE_SLICE")):
+            before = takewhile(lambda op: not re.search("STORE|JUMP|POP_TOP", op.name), reversed(ops[:index]))
+            statement = list(before)
+            # The container is loaded after the value, unless the statement reads the item too, as `+=` does.
+            if not any(op.name == "SWAP" for op in statement):
+                statement = statement[:_TARGET_OPS]
+            found |= {op.value for op in statement if op.name in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")}
+    return found
 
 
 def has_try(code: CodeType) -> bool:

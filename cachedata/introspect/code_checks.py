@@ -5,11 +5,15 @@ from collections.abc import Iterable
 from types import CodeType, FunctionType
 from typing import Any
 
-from .bytecode import code_names, has_try, operands, tests_for_none
+from .bytecode import code_names, has_try, items_set_in, operands, sets_globals, tests_for_none, uses_in
 from .libraries import is_users
-from .objects import LEAVES, MOST_OBJECTS, children, neighbours, reachable
+from .objects import LEAVES, MOST_OBJECTS, attributes, children, neighbours, reachable
 
 READING = ("__getitem__", "__call__")
+_CHANGING = {
+    f".{name}"
+    for name in ["append", "appendleft", "extend", "add", "add_", "update", "pop", "popleft", "insert", "put"]
+}
 
 
 def running(
@@ -58,6 +62,18 @@ def stored(codes: Iterable[CodeType]) -> set[str]:
 def loaded(codes: Iterable[CodeType]) -> set[str]:
     """Return the attributes that the code reads."""
     return {name for code in codes for name in operands(code, "LOAD_ATTR")}
+
+
+def keeps_state(root: Any, entries: Iterable[str]) -> bool:
+    """Return whether the code may change something that outlasts the call. In a worker that is lost."""
+    codes = running([root], entries)
+    held = {name for obj in reachable(root) for name in attributes(obj)}
+    held |= {name for code in codes for name in (*code.co_freevars, *operands(code, "LOAD_GLOBAL"))}
+    held -= {"np", "numpy", "torch", "cv2"}
+    if stored(codes) & held or any(map(sets_globals, codes)):
+        return True
+    changed = {name for code in codes for name, uses in uses_in(code).items() if uses & _CHANGING}
+    return bool(held & changed.union(*map(items_set_in, codes)))
 
 
 def catches(codes: Iterable[CodeType]) -> bool:

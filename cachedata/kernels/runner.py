@@ -45,6 +45,8 @@ class Runner:
 
     def __init__(self, buffers: BufferPool, cores: int = 0, defers: bool = False) -> None:
         self.defers = defers
+        #: The same for the recorded route, where that is possible under any `collate_fn`.
+        self.defers_recorded = defers
         self._fused = wants_fused()
         self._buffers = buffers
         self._cores = cores

@@ -17,11 +17,12 @@ from ..dataset.cached_dataset import CachedDataset
 from ..dataset.check_schedule import schedules
 from ..dataset.wrapping import update_caches_in
 from ..errors import CacheError, CacheWarning
+from ..introspect.code_checks import keeps_state
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..runtime import machine, turns
 from ..runtime.platform import forks
-from ..runtime.processes import Workers
+from ..runtime.processes import Workers, can_fork
 from . import frameworks, streams
 from .batch_splitter import ON_CPU, BatchSplitter
 from .clock import Clock, TimedRunner, timed_collate
@@ -43,6 +44,16 @@ from .torch_iterator import IndexTracker, TorchIterator, length_of, read_past
 from .workers import WorkerJob, WorkerProducer, may_change_dataset
 
 _BATCHES_AHEAD = 2
+#: An epoch whose Python takes fewer seconds than this would spend longer on starting workers.
+_WORTH_WORKERS = 0.1
+_MOST_WORKERS = 16
+
+
+class _Unspecified(int):
+    """The 0 that `num_workers` is when left out. It stays so in the loaders that frameworks rebuild."""
+
+
+_UNSPECIFIED = _Unspecified()
 
 
 class DataLoader(data.DataLoader[Any]):
@@ -50,6 +61,7 @@ class DataLoader(data.DataLoader[Any]):
 
     A batch belongs to its caller, and its augmentation does not depend on workers, threads or timing.
     `num_workers` counts processes for Python steps and a `collate_fn`; when there are none, none start.
+    Left out, some start for a dataset on the recorded route, if they pay and cannot change its samples.
     Any other dataset loads as with PyTorch's DataLoader, and is then moved to the device.
 
     Args:
@@ -68,7 +80,7 @@ class DataLoader(data.DataLoader[Any]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int = _UNSPECIFIED,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -245,12 +257,14 @@ class DataLoader(data.DataLoader[Any]):
         defers = stacks and bool(gpu or format.changes_anything)
         runner = TimedRunner(clock, self._buffers, machine.cores(), defers)
         runner.device = device
+        runner.defers_recorded = bool(gpu or format.changes_anything)
         depth = self.prefetch_factor or self._loader_state.batches_ahead or _BATCHES_AHEAD
         producer: Producer
-        python_workers = bool(self.num_workers) and (
+        wanted = self.num_workers or self._default_workers(pipeline)
+        python_workers = bool(wanted) and (
             pipeline.runs_python or own_collate or may_change_dataset(self.worker_init_fn)
         )
-        if workers := self.num_workers if python_workers else _record_workers(pipeline, self.num_workers):
+        if workers := wanted if python_workers else _record_workers(pipeline, self.num_workers):
             if self._idle[0] is not pipeline:
                 self._idle = pipeline, []
             init = self.worker_init_fn if self.num_workers else None
@@ -281,6 +295,20 @@ class DataLoader(data.DataLoader[Any]):
             stage = "device" if pin or device.type != "cpu" else "kernels"
             return DevicePrefetcher(producer, pack, depth if defers else 0, clock, stage)
         return producer
+
+    def _default_workers(self, pipeline: Pipeline) -> int:
+        recorder, cores = pipeline.recorder, machine.cores()
+        if recorder is None or type(self.num_workers) is not _Unspecified or not recorder.may_use_workers:
+            return 0
+        seconds = recorder.seconds * (length_of(self) or 0) * (self.batch_size or 1)
+        if (
+            cores < 2
+            or seconds < _WORTH_WORKERS
+            or not can_fork()
+            or keeps_state(self.collate_fn, ["__call__"])
+        ):
+            return 0
+        return min(cores, _MOST_WORKERS, 1 + int(seconds / _WORTH_WORKERS))
 
     def _release_pipeline(self) -> None:
         self._idle, self._gpu, self._composition = (None, []), None, None

@@ -14,13 +14,16 @@ from ..errors import CacheError, CacheWarning
 from ..introspect.tree import Path, Tree
 from ..kernels.interleaved import InterleavedImages
 from ..kernels.primitives import Convert, PendingImages, Window
+from ..recording.sending import PendingPlanes
 from ..records.layout import Schema
 from ..transforms import roles
 from .lookalikes import Field, may_be_confused
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
-_IMAGE_TYPES = PendingImages, InterleavedImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video
+_IMAGE_TYPES = (
+    PendingImages, PendingPlanes, InterleavedImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video
+)
 _SCHEMAS_SEARCHED = 64
 
 
@@ -90,7 +93,7 @@ class Format(NamedTuple):
 
     def of_pending(self, pending: PendingImages) -> PendingImages:
         *passes, last = pending.passes
-        planar = self.memory_format is not torch.channels_last
+        planar = self.memory_format is not torch.channels_last or pending.leading is not None
         if not isinstance(last, Window):
             if planar and self.dtype in (None, pending.dtype):
                 return pending
@@ -161,7 +164,7 @@ def _leaves(schema: Schema, path: Path) -> Iterator[tuple[Path, Schema]]:
 def _may_be_images(leaf: Any, path: Path) -> bool:
     if type(leaf) not in _IMAGE_TYPES or len(leaf.shape) < 3:
         return False
-    if isinstance(leaf, PendingImages) and leaf.leading:
+    if type(leaf) is PendingImages and leaf.leading:
         return False
     holds_pixels = leaf.dtype.is_floating_point or leaf.dtype == torch.uint8
     return holds_pixels and not roles.is_named(path, roles.TARGET_NAMES)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..batching.batch import Batch, JoinLimits, Task
 from ..batching.pipeline import Pipeline
+from ..batching.recorded_batch import RecordedBatch
 from ..batching.unpacking import is_packed
 from ..composition.composed_batch import batch_class
 from ..kernels.runner import Runner
@@ -47,7 +48,7 @@ class Prefetcher:
         self._runner, self._depth, self._max_early, self._join = runner, depth, max_early, join
         self._batch, self._taken, self._chunk = batch_class(pipeline), 0, 1
         self._planned: deque[Task | Batch] = deque()
-        self._ahead: deque[Batch | _Unpacking | Exception] = deque()
+        self._ahead: deque[Batch | RecordedBatch | _Unpacking | Exception] = deque()
 
     @property
     def exhausted(self) -> bool:
@@ -77,10 +78,12 @@ class Prefetcher:
         assert not isinstance(due, _Unpacking)
         return due.collated(self._collate)
 
-    def _started(self, work: Task | Batch) -> Batch | _Unpacking:
+    def _started(self, work: Task | Batch) -> Batch | RecordedBatch | _Unpacking:
         pipeline, runner = self._pipeline, self._runner
         if not isinstance(work, Task):
             return work.launch()
+        if pipeline.recorder is not None:
+            return RecordedBatch(pipeline, *work, runner).launch()
         if is_packed(pipeline.store) and (
             store := pipeline.unpacking(pipeline.normalize_indices(work.indices), runner)
         ):

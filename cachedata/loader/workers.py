@@ -13,6 +13,7 @@ from ..batching.batch import Batch, Task
 from ..batching.field_batch import FieldState
 from ..batching.partial import ComputedRecords
 from ..batching.pipeline import Pipeline
+from ..batching.recorded_batch import RecordedBatch, received
 from ..composition.composed_batch import batch_class
 from ..composition.composition import Composition
 from ..dataset.cached_dataset import CachedDataset
@@ -85,6 +86,9 @@ class WorkerJob:
         """Return whether the batch is finished, the batch or its progress, and `collate_fn`'s time share."""
         clock = Clock()
         clock.start("steps")
+        if self.pipeline.recorder is not None:
+            recorded = RecordedBatch(self.pipeline, *task, Runner(self.buffers))
+            return False, recorded.sent(timed_collate(self.collate, clock)), _collating_share(clock)
         made = self.pipeline.make(task.indices)
         if self.only_records:
             return False, (SharedRecords(made), None), 0
@@ -94,8 +98,12 @@ class WorkerJob:
         if (unfinished or self.pipeline.has_batched_steps) and (progress := batch.hand_over()) is not None:
             return False, (SharedRecords(made), progress), 0
         collated = batch.launch().collated(timed_collate(self.collate, clock))
-        clock.stop()
-        return True, collated, clock.seconds["collate_fn"] / sum(clock.seconds.values())
+        return True, collated, _collating_share(clock)
+
+
+def _collating_share(clock: Clock) -> float:
+    clock.stop()
+    return clock.seconds["collate_fn"] / sum(clock.seconds.values())
 
 
 class WorkerProducer:
@@ -151,6 +159,8 @@ class WorkerProducer:
         collating = (clock.seconds["steps"] - before) * share
         clock.seconds["steps"] -= collating
         clock.seconds["collate_fn"] += collating
+        if job.pipeline.recorder is not None and not finished:
+            return clock.timed("kernels", received, job.pipeline, content, self._runner)
         stage = "steps" if job.only_records and job.pipeline.runs_python else "kernels"
         return content if finished else clock.timed(stage, self._finish, task, *content)
 

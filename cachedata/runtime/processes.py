@@ -151,7 +151,7 @@ class _Job(Dataset[Any]):
     def __getitem__(self, numbered: tuple[int, Any]) -> tuple[int, Any]:
         number, task = numbered
         try:
-            return number, _Pickled(self._job(task))
+            return number, Pickled(self._job(task))
         except Exception as error:
             return number, Failure.of(error)
 
@@ -161,7 +161,7 @@ def _load_job(data: bytes) -> _Job:
     return _Job(*pickle.loads(data))
 
 
-class _Pickled:
+class Pickled:
     """A result pickled at once. An error on the queue's thread is only printed, and the parent would hang."""
 
     def __init__(self, value: Any) -> None:

@@ -52,6 +52,11 @@ class Counters:
     def __bool__(self) -> bool:
         return bool(self._counting or self._epochs)
 
+    @property
+    def counting(self) -> bool:
+        """Whether reading has changed any number."""
+        return bool(self._counting)
+
     def note(self) -> None:
         """Read the numbers between two reads of one sample, when that of an open shard stays the same."""
         self._readings = [_reading(child.getter()()) for child in self._numbers]

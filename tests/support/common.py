@@ -128,7 +128,7 @@ def assert_same(actual, expected, tolerance=0):
         assert actual.getpalette() == expected.getpalette()
         np.testing.assert_allclose(np.asarray(actual, float), np.asarray(expected, float), 0, tolerance)
         return
-    assert type(actual) is type(expected)
+    assert type(actual) is type(expected), (actual, expected)
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
         assert vars(actual) == vars(expected)

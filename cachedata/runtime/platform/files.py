@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -79,3 +80,18 @@ def user_cache_folder() -> str:
 def free_shared_memory() -> int:
     """Return the free bytes in the folder through which torch's workers send tensors."""
     return shutil.disk_usage("/dev/shm").free
+
+
+def read_at(fd: int, count: int, offset: int = 0) -> bytes:
+    """Read up to `count` bytes, and leave the descriptor's position alone."""
+    parts = []
+    while count and (part := os.pread(fd, count, offset)):
+        parts.append(part)
+        count, offset = count - len(part), offset + len(part)
+    return b"".join(parts)
+
+
+def note_later_writes(fd: int) -> None:
+    """Make the next write through any memory map change the file's times. One to a dirty page does not."""
+    with suppress(OSError):  # Some file systems cannot, and those have no dirty pages.
+        os.fsync(fd)

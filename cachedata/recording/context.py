@@ -1,0 +1,86 @@
+"""What a thread that is inside the dataset has recorded, and may record."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+from ..kernels.runner import Runner
+from .results import Results
+from .survey import CallSite, Survey
+
+T = TypeVar("T")
+
+
+@dataclass
+class Recording:
+    #: Where loads and recurring work are kept. Without it, nothing is.
+    results: Results | None
+    #: The call sites that do the same under every seed. None while `survey` is finding them.
+    recurring: frozenset[CallSite] | None = frozenset()
+    #: With it, the kernels compute what is looked at as an array or a tensor. Without, the libraries do.
+    runner: Runner | None = None
+    defers_images: bool = True
+    defers_tensors: bool = False
+    survey: Survey | None = None
+    #: The images that have been put off, and the states of the tensors.
+    images: list[weakref.ref[Any]] = field(default_factory=list)
+    tensors: list[Any] = field(default_factory=list)
+    #: While a worker pickles its batch: what reduces a tensor to its recorded calls, if it can.
+    send: Callable[[Any], Any] | None = None
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call the user's code, with this thread recording."""
+        outer, _thread.recording = _thread.recording, self
+        try:
+            return function(*arguments)
+        finally:
+            _thread.recording = outer
+
+    def forcing(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Compute pixels that the user's code looks at."""
+        if self.survey is None:
+            return unrecorded(function, *arguments)
+        start = perf_counter()
+        try:
+            return unrecorded(function, *arguments)
+        finally:
+            self.survey.note_forcing(sys._getframe(1) if current() else None, _RUN, perf_counter() - start)
+
+
+class _Thread(threading.local):
+    recording: Recording | None = None
+
+
+_thread = _Thread()
+_RUN: CodeType = Recording.run.__code__
+
+
+def current() -> Recording | None:
+    return _thread.recording
+
+
+def unrecorded(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call a library with this thread's hooks passing everything through."""
+    outer, _thread.recording = _thread.recording, None
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _thread.recording = outer
+
+
+def call_site(depth: int = 2) -> CallSite:
+    """Return where in the dataset's code this thread is: each call on the way down from `Recording.run`.
+
+    The last `depth` calls, which are ours, are left out.
+    """
+    frame: FrameType | None = sys._getframe(depth)
+    calls = []
+    while frame is not None and (code := frame.f_code) is not _RUN:
+        calls += code.co_firstlineno, frame.f_lasti
+        frame = frame.f_back
+    return hash(tuple(calls))  # A hash of numbers is the same in every process.
