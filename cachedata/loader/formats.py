@@ -22,7 +22,12 @@ from .lookalikes import Field, may_be_confused
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _FORMATS = torch.channels_last, torch.contiguous_format
 _IMAGE_TYPES = (
-    PendingImages, PendingPlanes, InterleavedImages, torch.Tensor, tv_tensors.Image, tv_tensors.Video
+    PendingImages,
+    PendingPlanes,
+    InterleavedImages,
+    torch.Tensor,
+    tv_tensors.Image,
+    tv_tensors.Video,
 )
 _SCHEMAS_SEARCHED = 64
 

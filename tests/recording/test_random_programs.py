@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -88,18 +89,22 @@ EXACT = [
     lambda im, r: im.resize(size(r), Image.NEAREST),
     lambda im, r: im.convert(r.choice(["RGB", "RGB", "L", "RGBA", "P"])),
     lambda im, r: im.convert("L").convert("RGB"),
-    lambda im, r: im.point(lambda level, k=r.randint(2, 9): level * k % 300),
+    lambda im, r: im.point(partial(lambda factor, level: level * factor % 300, r.randint(2, 9))),
     lambda im, r: im.getchannel(r.randrange(len(im.getbands()))),
     lambda im, r: im.filter(ImageFilter.GaussianBlur(r.uniform(0, 3))),
     lambda im, r: im.filter(ImageFilter.BoxBlur((r.uniform(0, 3), 1))),
     lambda im, r: im.filter(r.choice([ImageFilter.MedianFilter, ImageFilter.EDGE_ENHANCE])),
     lambda im, r: im.reduce(2),
     lambda im, r: im.rotate(r.choice([90, 180, 270]), expand=True),
-    lambda im, r: im.transform(im.size, Image.AFFINE, (1, 0, r.randint(-5, 5), 0, 1, 2), fillcolor=colour(im, r)),
+    lambda im, r: im.transform(
+        im.size, Image.AFFINE, (1, 0, r.randint(-5, 5), 0, 1, 2), fillcolor=colour(im, r)
+    ),
     lambda im, r: ImageOps.expand(im, (r.randrange(4), 2, 0, 3), colour(im, r)),
     lambda im, r: ImageOps.solarize(im, r.randrange(256)),
     lambda im, r: ImageOps.posterize(im, r.randint(1, 8)),
-    lambda im, r: r.choice([ImageOps.mirror, ImageOps.invert, ImageOps.equalize, ImageOps.exif_transpose])(im),
+    lambda im, r: r.choice([ImageOps.mirror, ImageOps.invert, ImageOps.equalize, ImageOps.exif_transpose])(
+        im
+    ),
     lambda im, r: Image.blend(Image.new(im.mode, im.size, colour(im, r)), im, r.uniform(0, 1.5)),
     lambda im, r: Image.blend(im, ImageOps.flip(im), r.random()),
     lambda im, r: F.pad(im, [r.randrange(3), 1], 0, r.choice(["constant", "edge", "reflect", "symmetric"])),
@@ -120,7 +125,11 @@ CLOSE = [
     (0, 0.005, lambda im, r: im.rotate(r.uniform(-40, 40), expand=r.random() < 0.5, fillcolor=colour(im, r))),
     (1, 0.002, lambda im, r: im.rotate(r.uniform(-40, 40), Image.BILINEAR, expand=r.random() < 0.5)),
     (2, 0.002, lambda im, r: im.transform(size(r), Image.AFFINE, (1, r.random(), 0, 0, 1, 0), Image.BICUBIC)),
-    (1, 0.002, lambda im, r: im.transform(im.size, 2, (1, 0.1, 0, 0, 1, 1, r.random() / 99, 0), Image.BILINEAR)),
+    (
+        1,
+        0.002,
+        lambda im, r: im.transform(im.size, 2, (1, 0.1, 0, 0, 1, 1, r.random() / 99, 0), Image.BILINEAR),
+    ),
     (1, 0, lambda im, r: ImageOps.autocontrast(im)),
     (1, 0, lambda im, r: ImageEnhance.Brightness(im).enhance(r.uniform(0, 2))),
     (1, 0, lambda im, r: ImageEnhance.Color(im).enhance(r.uniform(0, 2))),
@@ -164,10 +173,14 @@ TENSOR = [
     lambda t, r: t[[r.randrange(t.shape[0]) for _ in range(3)]],
     lambda t, r: t.flip(r.choice([-1, -2, 0])),
     lambda t, r: r.choice([t.float, t.long, t.double, t.half, t.clone, t.contiguous, t.detach])(),
-    lambda t, r: r.choice([lambda: t * 2 - 1, lambda: t / 255, lambda: 1 - t, lambda: t > 0.5, lambda: 3 * t])(),
+    lambda t, r: r.choice(
+        [lambda: t * 2 - 1, lambda: t / 255, lambda: 1 - t, lambda: t > 0.5, lambda: 3 * t]
+    )(),
     lambda t, r: t.sub_(1).div_(0.5),
     lambda t, r: t - torch.tensor(per_channel(t, r))[:, None, None],
-    lambda t, r: r.choice([F, F2]).normalize(t, per_channel(t, r), per_channel(t, r), inplace=r.random() < 0.5),
+    lambda t, r: r.choice([F, F2]).normalize(
+        t, per_channel(t, r), per_channel(t, r), inplace=r.random() < 0.5
+    ),
     lambda t, r: F2.to_dtype(t, torch.float32, scale=True),
     lambda t, r: F.resize(t, list(size(r)), F.InterpolationMode.NEAREST),
     lambda t, r: r.choice([torch.cat, torch.stack])([t, F.hflip(t)], r.choice([0, 0, 1])),
@@ -222,13 +235,18 @@ def test_single_samples_are_the_librarys_bit_for_bit(files, part):
             return [(image.load() and image, type(image), image.info) for image in kept]
 
         path = files[seed % len(files)]
-        expected, recorder = outcome(program, path), recorder_of(program, path, 0 if seed % 5 == 0 else 1 << 24)
+        expected, recorder = (
+            outcome(program, path),
+            recorder_of(program, path, 0 if seed % 5 == 0 else 1 << 24),
+        )
         recorder.recurring = recorder.recurring if seed % 2 else frozenset()
         for _ in range(2):
             actual = outcome(recorder.exactly, program, path)
             assert_same(actual, expected), seed
             if isinstance(actual, list):
-                assert [image.tobytes() for image, *_ in actual] == [image.tobytes() for image, *_ in expected]
+                assert [image.tobytes() for image, *_ in actual] == [
+                    image.tobytes() for image, *_ in expected
+                ]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -257,7 +275,10 @@ def test_batches_are_within_the_promised_levels(files, call):
         expected = outcome(program, sample)
         assert_same((sample, actual), (sample, expected), 255 if share else levels)
         if isinstance(expected, torch.Tensor):
-            off, count = off + ((actual.int() - expected.int()).abs() > levels).sum(), count + expected.numel()
+            off, count = (
+                off + ((actual.int() - expected.int()).abs() > levels).sum(),
+                count + expected.numel(),
+            )
     assert count and off <= share * count
 
 

@@ -26,7 +26,9 @@ class Program:
 def smooth(height, width, channels, seed=0):
     """Like a photograph: a level's difference in a position does not show as many in a colour."""
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, channels), np.uint8)
-    planes = [Image.fromarray(coarse[:, :, c]).resize((width, height), Image.BICUBIC) for c in range(channels)]
+    planes = [
+        Image.fromarray(coarse[:, :, c]).resize((width, height), Image.BICUBIC) for c in range(channels)
+    ]
     return np.stack(planes, axis=2)
 
 
