@@ -27,7 +27,7 @@ def stages(
     into: Images | None = None,
 ) -> tuple[list[Stage], Images]:
     """Return the stages, and the images that they end in, which may be given. `allocate` takes a count."""
-    found, last = [], max(n for n, work in enumerate(passes) if not isinstance(work, InPlaceOp))
+    found, last = [], max((n for n, work in enumerate(passes) if not isinstance(work, InPlaceOp)), default=-1)
     for number, work in enumerate(passes):
         given = into if number == last else None
         if isinstance(work, Window):
