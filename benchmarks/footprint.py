@@ -1,4 +1,8 @@
-"""Memory against its allowance, and the wait for the first batch. Each figure has a fresh process."""
+"""Memory against its allowance, and the wait for the first batch. Each figure has a fresh process.
+
+Memory is the peak PSS of the process and its workers during three epochs, less that of the process once it
+has loaded the kernels. The allowance is the cache plus the batches in flight.
+"""
 
 import multiprocessing
 import tempfile

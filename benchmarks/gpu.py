@@ -1,4 +1,8 @@
-"""Checks a GPU, runs the CUDA tests, then measures loading and training. It downloads nothing."""
+"""Checks a GPU, runs the CUDA tests, then measures loading and training. It downloads nothing.
+
+PyTorch's DataLoader has persistent workers and pinned memory. In training, each loader takes turns, an epoch
+at a time, with the same model fed one batch that is already on the GPU.
+"""
 
 import itertools
 import json

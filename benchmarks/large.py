@@ -1,4 +1,8 @@
-"""Large caches: the cost of a sample as their number grows, and epochs that come from the disk."""
+"""Large caches: the cost of a sample as their number grows, and epochs that come from the disk.
+
+The files are dropped from the page cache, and an epoch is compared with reading them in sequence. A virtual
+disk's host may still cache them. Samples of a few kilobytes are bound by the disk's reads a second.
+"""
 
 import argparse
 import ctypes

@@ -1,4 +1,10 @@
-"""The workloads through PyTorch's DataLoader, each installed peer, cachedata and the limit, in turns."""
+"""The workloads through PyTorch's DataLoader, each installed peer, cachedata and the limit, in turns.
+
+Each contender's fastest setting goes into the rounds. Each has its own processes, which are stopped while
+another is timed. A run is made of whole warm epochs, from iter() to the last batch, and the loop does nothing
+with its batches. Every setting must first yield shuffled float32 NCHW batches with the right pixels. Peers
+get decoded images, resized and cropped for eval. One that is not installed is skipped, with how to get it.
+"""
 
 import contextlib
 import importlib.metadata

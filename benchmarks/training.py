@@ -1,4 +1,8 @@
-"""Whole training runs on Fashion-MNIST: time to finish, accuracy, and whether the loader slows the model."""
+"""Whole training runs on Fashion-MNIST: time to finish, accuracy, and whether the loader slows the model.
+
+PyTorch's DataLoader gets its best counts of workers and of the model's threads. The time runs from having the
+dataset to having the model, with the kernels compiled. It needs Debian's dataset-fashion-mnist.
+"""
 
 import argparse
 import gzip

@@ -1,7 +1,7 @@
 """Tells which leaf of a sample or a batch is the image, from its type, its shape and its name.
 
 There are three rankings, because two are fixed from outside. `torchvision_image` is v2's own choice, and
-`batch_image_signs` is documented in docs/api.md. `sample_image_signs` decides what `short_side=` stores.
+`batch_image_signs` decides what `dtype=` changes. `sample_image_signs` decides what `short_side=` stores.
 """
 
 import re

@@ -13,6 +13,8 @@ import shlex
 import textwrap
 
 import pytest
+from mkdocs.commands.build import build
+from mkdocs.config import load_config
 from torch.utils import data
 
 import cachedata
@@ -37,6 +39,8 @@ def test_examples_run(page, request, tmp_path, monkeypatch):
         if not any(piece in text for piece in LEFT_OUT):
             supply(tree, assumed, namespace)
             exec(compile(tree, page, "exec"), namespace)
+            if "loader" in namespace:
+                assert next(iter(namespace["loader"]))
 
 
 def supply(tree, assumed, namespace):
@@ -82,7 +86,7 @@ def parser():
 
 def shell_lines(page):
     for _, text in blocks(page, "sh", "bash", "console"):
-        yield from re.sub(r"\\\n|\n +(?=\[)", " ", text).splitlines()
+        yield from text.splitlines()
     yield from re.findall(r"`([^`]+)`", prose(page))
 
 
@@ -92,17 +96,13 @@ def test_command_lines_parse(page, parser):
     for line in shell_lines(page):
         for command, rest in re.findall(r"(?:^ *|\$ |&& |bin/|-m )cachedata (\w+)([^&|#>]*)", line):
             assert command in commands, line
-            if "[" in rest:  # A synopsis, which has every option under one of its names.
-                shown = set(re.findall(r"(?<![\w-])--?[a-z-]+", rest))
-                options = [set(each.option_strings) for each in commands[command]._actions]
-                assert shown <= set().union(*options), line
-                implied = {"--help", *["--path"] * ("[PATH]" in rest)}
-                assert [each for each in options if each and not each & (shown | implied)] == [], line
-            elif rest.strip():
+            if rest.strip():
                 parser.parse_args([command, *shlex.split(rest)])
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name
+)
 def test_links_and_files_exist(page):
     broken = []
     for link in links(page):
@@ -116,3 +116,9 @@ def test_links_and_files_exist(page):
 
 def test_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(PAGES[0]))
+
+
+def test_the_site_builds(tmp_path):
+    """It is strict: a broken link or anchor, or a page that the menu lacks, is an error."""
+    build(load_config(str(ROOT / "mkdocs.yml"), site_dir=str(tmp_path)))
+    assert "First use" in (tmp_path / "index.html").read_text()

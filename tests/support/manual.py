@@ -6,12 +6,11 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-import zarr
 from torchvision import datasets, transforms
 
 import cachedata
-from tests.support.common import augmentation
 from tests.support.remote import dask_client, s3_server
+from tests.support.volumes import write_volumes
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +21,6 @@ LEFT_OUT = {}
 #: Strings in examples that stand for a place or a server: {the start of the string: a name in `Assumed`}.
 STAND_INS = {
     "images/train": "root",
-    "caches/b62a74c13c265d87": "built",
     "s3://my-bucket": "bucket",
     "tcp://scheduler:8786": "scheduler",
 }
@@ -34,37 +32,21 @@ class Assumed:
     `self.fixture(name)` gives any pytest fixture, so a cluster or a server starts only if a page needs it.
     """
 
-    torch, zarr, transforms, cachedata = torch, zarr, transforms, cachedata
-    ImageFolder, Compose, ToTensor = datasets.ImageFolder, transforms.Compose, transforms.ToTensor
-    CachedDataset, DataLoader = cachedata.CachedDataset, cachedata.DataLoader
-    epochs = 2
+    ImageFolder, CachedDataset = datasets.ImageFolder, cachedata.CachedDataset
 
     def __init__(self, fixture):
         self.fixture = fixture
         self.root = str(fixture("folder"))
-        self.transform = self.augment = augmentation()
-        self.model = torch.nn.Linear(1, 1)
-        self.fixed_noise = self.reads_the_clock = lambda image: image
+        self.transform = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
+        self.backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 32, 32), torch.nn.BatchNorm2d(4))
 
     @cached_property
     def dataset(self):
         return _WithLoadImage(self.root, self.transform)
 
     @cached_property
-    def cached(self):
-        return cachedata.CachedDataset(datasets.ImageFolder(self.root, self.transform))
-
-    @cached_property
-    def loader(self):
-        return cachedata.DataLoader(self.cached, 256, shuffle=True)
-
-    @cached_property
-    def state(self):
-        return self.loader.state_dict()
-
-    @cached_property
-    def built(self):
-        return str(cachedata.CachedDataset(datasets.ImageFolder(self.root), path="built").explain().path)
+    def cases(self):
+        return write_volumes(self.fixture("tmp_path"))
 
     @cached_property
     def bucket(self):

@@ -112,7 +112,7 @@ def test_every_rule_has_a_case():
 def test_the_manual_says_how_every_transform_runs():
     sections = (Path(__file__).parents[2] / "docs" / "transforms.md").read_text().split("\n## ")
     batched, others = (
-        set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", s)))) for s in sections[1:3]
+        set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^- .*", s)))) for s in sections[1:3]
     )
     public = {
         name: cls

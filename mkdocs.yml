@@ -1,0 +1,31 @@
+site_name: cachedata
+site_dir: build/site
+theme: readthedocs
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Guides:
+      - index.md
+      - folds.md
+      - sweep.md
+      - ddp.md
+      - large-data.md
+      - libraries.md
+      - features.md
+      - resume.md
+      - migrating.md
+      - speed.md
+  - Reference:
+      - api.md
+      - commands.md
+      - routes.md
+      - caches.md
+      - transforms.md
+      - gpu.md
+      - benchmarks.md
+      - format.md
+      - architecture.md
