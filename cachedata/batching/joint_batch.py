@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
 from ..recording.context import Recording
-from ..records.decode import Decoder
+from ..records.decode import Decoder, Outline
 from ..records.layout import Pick, ResultRef, Schema
 from ..transforms.lowering import Lowering
 from ..transforms.points import Points
@@ -127,7 +127,7 @@ class JointFieldBatch(FieldBatch):
     def _split_stored(self) -> _Parts | None:
         rows, objects = self.rows, list(_objects(self.plan.source))
         decoders = [Decoder.of_row(rows, row) for row in range(len(rows))]
-        leaves = [decoders[0].read(node) for node in objects]
+        leaves = list(map(Outline.of_row(rows, 0).read, objects))
         # A transform looks into some objects too, such as a defaultdict.
         if not all(tree_flatten(leaf)[1].is_leaf() for leaf in leaves) or not (
             found := joint_spec_in(leaves)

@@ -12,7 +12,7 @@ import torch
 
 from ..kernels.primitives import Images, PendingImages, common_size
 from ..kernels.runner import Runner
-from ..records.decode import Decoder
+from ..records.decode import Decoder, Outline
 from ..records.layout import RecordBatch, Schema
 from ..runtime import turns
 from ..transforms.adapters import WrappedStep
@@ -22,7 +22,7 @@ from ..transforms.specs import ArraySpec, InputSpec, Keywords, KeywordSpec, keyw
 from .field_batch import FieldPlan, StepFailed
 from .joint_batch import JointFieldBatch, Members, with_refs
 from .kernel_launch import KernelLaunch
-from .packing import pack
+from .packing import pack, stored_images
 
 
 def field_batch(plan: FieldPlan, rows: RecordBatch, keys: np.ndarray) -> JointFieldBatch:
@@ -52,7 +52,7 @@ class KeywordFieldBatch(JointFieldBatch):
         if self.finished or self.state.computed:
             return
         values, first = self.state.values, self.state.done
-        spec = keyword_spec(values[0] if values else Decoder.of_row(self.rows, 0).read(self.plan.source))
+        spec = keyword_spec(values[0] if values else Outline.of_row(self.rows, 0).read(self.plan.source))
         if not (members := {key: spec.arrays[key] for key in self._bound(first, spec)}):
             return
         sources = (values is None and self._stored(members)) or self._packed(members, runner)
@@ -84,11 +84,10 @@ class KeywordFieldBatch(JointFieldBatch):
         rows, source, images = self.rows, self.plan.source, {}
         nodes = [source.children[source.meta[1].index(key)] for key in members]
         for (key, (dtype, channels, dimensions)), node in zip(members.items(), nodes, strict=True):
-            offsets, shapes = rows.words[node.word], rows.words[node.word + 1 :][:dimensions]
+            shapes = rows.words[node.word + 1 :][:dimensions]
             if node.tag != "array" or (shapes[2:] != channels).any() or not shapes.all():
                 return None
-            data, starts = torch.from_numpy(rows.data).view(dtype), (rows.starts + offsets) // dtype.itemsize
-            images[key] = Images(data, starts, shapes[:2], channels, planar=False)
+            images[key] = stored_images(rows, node, dtype, shapes[:2], channels, planar=False)
         schema = with_refs(source, nodes)
 
         def rebuild(row: int, values: list[Any]) -> dict[str, Any]:

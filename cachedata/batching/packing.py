@@ -39,11 +39,18 @@ def view_stored(rows: RecordBatch, schema: Schema) -> tuple[InputSpec, Images] |
         return None
     if spec is None:
         return None
-    data = torch.from_numpy(rows.data).view(spec.dtype)
-    if words[0].min() < 0:
-        offsets, lengths = rows.starts + offset_in(words[0]), length_in(words[0])
-        return spec, Payloads(data, offsets, sizes, spec.channels, planar, lengths, rows.damaged)
-    return spec, Images(data, (rows.starts + words[0]) // spec.dtype.itemsize, sizes, spec.channels, planar)
+    return spec, stored_images(rows, schema, spec.dtype, sizes, spec.channels, planar)
+
+
+def stored_images(
+    rows: RecordBatch, node: Schema, dtype: torch.dtype, sizes: np.ndarray, channels: int, planar: bool
+) -> Images:
+    """Return the kernels' view of one node's payloads, of which any may be encoded."""
+    data, words = torch.from_numpy(rows.data).view(dtype), rows.words[node.word]
+    if words.min() < 0:
+        offsets = rows.starts + offset_in(words)
+        return Payloads(data, offsets, sizes, channels, planar, length_in(words), rows.damaged)
+    return Images(data, (rows.starts + words) // dtype.itemsize, sizes, channels, planar)
 
 
 def pack(values: Sequence[Any], spec: InputSpec, runner: Runner) -> Images:

@@ -65,6 +65,7 @@ class _Lender(Decoder):
         shape = self._words[schema.word + 1 : schema.word + 1 + ndim]
         if (
             hwc
+            or self._words[schema.word] < 0  # It is encoded.
             or (nbytes := math.prod(shape) * dtype.itemsize) < _SMALLEST_BYTES
             or schema not in self.lendable
         ):

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from PIL import Image
 
-from ..kernels.primitives import Images
+from ..kernels.boxes import EncodedImages
+from ..kernels.primitives import Images, PendingImages, Window
 from ..kernels.runner import Runner
 from ..recording.context import Recording
 from ..recording.hooks import HookSet
@@ -16,6 +18,7 @@ from ..recording.pil_core import DeferredCore, settle_images
 from ..recording.recorder import IMAGE_HOOKS
 from ..recording.results import Pixels
 from ..transforms.specs import PIL_MODES, InputSpec
+from .kernel_launch import KernelLaunch
 
 _HOOKS = HookSet(IMAGE_HOOKS)
 #: With fewer pixels than this, PIL computes a call in the time that it takes to record it.
@@ -39,6 +42,10 @@ def is_worth_recording(images: Images, spec: InputSpec) -> bool:
 
 
 def stand_ins(recording: Recording, images: Images, infos: Sequence[dict[Any, Any]]) -> list[Any]:
+    if isinstance(images, EncodedImages):
+        assert recording.runner is not None
+        whole = PendingImages(images, [Window.copy_of(images.sizes, torch.uint8)._replace(planar=False)])
+        images = KernelLaunch(whole, recording.runner, defer=False).output()
     buffer, mode, pictures = images.data.numpy(), PIL_MODES[images.channels], []
     for offset, height, width in zip(images.offsets.tolist(), *images.sizes.tolist(), strict=True):
         pixels = Pixels(buffer, offset, height * width * images.channels)

@@ -15,6 +15,7 @@ import numpy as np
 from .. import __version__
 from ..records.encoded import image_nodes
 from ..records.layout import Record
+from ..records.transcode import with_raw_images
 from ..runtime.hashing import hash_of
 from ..runtime.log import ignoring_errors
 from ..runtime.progress import progress_bar, say
@@ -212,11 +213,13 @@ class DiskBuild:
     def _batch_still_gives(self, plan: Plan, index: int, checksum: int) -> bool:
         """Read a shard's first sample in the batch that it was in, since its last bits depend on that."""
         planner, span = self._planner, span_of(self._job, index // self._job["shard_size"])[:BATCH_SIZE]
-        reader = RecordReader(planner.sites, planner.monitor, plan, 0, self._options.skip, rechecked=())
+        options: dict[str, Any] = {"rechecked": (), "encodes": encodes(self._job)}
+        reader = RecordReader(planner.sites, planner.monitor, plan, 0, self._options.skip, **options)
         for threads in (nullcontext(), one_thread()):
             with ignoring_errors("rechecking a finished shard"), threads, planner.monitor.fork_rng(0):
                 record = list(reader.records(span, planner.files))[index - span.start]
-                if isinstance(record, Record) and zlib.crc32(record.data) == checksum:
+                forms = (record, with_raw_images(record)) if isinstance(record, Record) else ()
+                if any(zlib.crc32(form.data) == checksum for form in forms):
                     return True
         return False
 

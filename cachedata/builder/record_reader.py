@@ -96,7 +96,8 @@ class RecordReader:
 
         With `encodes`, the images that came straight from JPEG files are encoded.
         """
-        self._jpegs = JpegWatch() if encodes else None
+        #: By index, for the latest read of each sample that has yet to be encoded.
+        self._jpegs: dict[int, JpegWatch] | None = {} if encodes else None
         self.dataset, self._sites, self._monitor = sites.dataset, sites, monitor
         self._workers, self._skip, self._plan = workers, skip, plan
         is_careful = not workers or bool(cached_batched_steps(plan))  # Those make it read each sample twice.
@@ -123,7 +124,7 @@ class RecordReader:
             with self._monitor.fork_rng(0):
                 yield from map(job, tasks)
             return
-        if self._jpegs:
+        if self._jpegs is not None:
             codec.load_loops()
         options = {"num_workers": self._workers, "multiprocessing_context": "fork", "in_order": False}
         timeout = (_PATIENCE + _TIMES_SLOWEST * self._sites.slowest) / _LOOKS
@@ -173,13 +174,16 @@ class RecordReader:
             for index, record in self._each(span, read):
                 if index in self._rechecked and isinstance(record, Record):
                     firsts[index] = _summary(record)
-                yield self._jpegs.encoded(record) if self._jpegs and isinstance(record, Record) else record
+                watch = self._jpegs.pop(index, None) if self._jpegs else None
+                yield watch.encoded(record) if watch and isinstance(record, Record) else record
             if self._monitor.snapshot() != before:
                 raise PlanViolation(self._first_to_draw(span), DREW)
             # In this process, where a generator has moved on. Any other may start from the same state.
             for index, record in self._each(list(firsts), self._record):
                 if _summary(record) != firsts[index]:
                     raise _unrepeatable(index)
+        if self._jpegs:
+            self._jpegs.clear()
 
     def _each(self, indices: Sequence[int], read: _Read) -> Iterator[tuple[int, Record | Skipped]]:
         if cached_batched_steps(self._plan):
@@ -247,9 +251,10 @@ class RecordReader:
 
     def _read(self, index: int, capture: Capture) -> Record | Skipped:
         self._beats[self._worker] += 1
+        watch = None if self._jpegs is None else self._jpegs.setdefault(index, JpegWatch())
         try:
             # A cache that others will reuse must not depend on settings that its fingerprint lacks.
-            with self._jpegs or nullcontext():
+            with watch or nullcontext():
                 return capture.record(index, self._files, strict=self._files is not None)
         except CutFails as failure:
             raise PlanViolation(index, str(failure)) from None

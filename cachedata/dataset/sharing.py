@@ -35,7 +35,8 @@ class Sharing(Wrapping, Member):
     def _share(self, dataset: Any, transform: Any) -> bool:
         """Make the pipeline on the store of a cache in `dataset`, if there is one and that costs no speed."""
         options, (owner, subsets) = self._options, _owner_of(dataset)
-        wants_own = options.root or options.skip or options.short_side or options.max_bytes is not None
+        is_lossy = options.skip or options.short_side or options.quality
+        wants_own = options.root or is_lossy or options.max_bytes is not None
         if owner is None or wants_own or (inner := owner._pipeline).store is None:
             return False
         with ignoring_errors("sharing a cache"):  # A build of its own says what is wrong.

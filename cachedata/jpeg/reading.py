@@ -3,7 +3,8 @@
 import numpy as np
 from numba import uint64 as u
 
-from ..kernels.cpu.jit import Array, entry_point, exact, inlined
+from ..kernels.cpu.jit import Array, exact, inlined
+from .jit import entry_point
 from .layout import (
     AC_SYMBOLS,
     BGR,

@@ -4,7 +4,8 @@ import numpy as np
 from numba import uint64 as u
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-from ..kernels.cpu.jit import Array, entry_point, exact, inlined
+from ..kernels.cpu.jit import Array, exact, inlined
+from .jit import entry_point
 from .layout import AC_SYMBOLS, CODE_BITS, END_OF_BLOCK, SEGMENT, SIXTEEN_ZEROS, SYMBOLS
 from .vectors import nonzero, store_word
 

@@ -127,3 +127,10 @@ class Decoder:
 
     def _bytes(self, word: int, count: int) -> np.ndarray:
         return self._data[self._words[word] : self._words[word] + count]
+
+
+class Outline(Decoder):
+    """A decoder for those who look at types and shapes alone. Encoded images come out black."""
+
+    def decoded(self, schema: Schema) -> np.ndarray:
+        return np.zeros(math.prod(shape_of(schema, self._words)), np.uint8)

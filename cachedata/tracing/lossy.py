@@ -18,6 +18,8 @@ from .plan import Plan
 #: A map of labels may have so many values: beside other pictures, and as its sample's only one.
 _LABEL_COLOURS, _LABEL_LEVELS = 256, 32
 _PIXELS_COUNTED = 1 << 12
+#: In a photograph, more than this share of the changes along a row are followed at once by another.
+_GRAIN = 0.5
 _LONGEST_SIDE = 65_500
 _NO_PHOTO = (
     roles.MASK_NAMES,
@@ -72,8 +74,13 @@ def _is_photo(pixels: np.ndarray, is_the_image: bool) -> bool:
     ):
         return False
     step = max(1, int((height * width / _PIXELS_COUNTED) ** 0.5))
-    colours = len(np.unique(pixels[::step, ::step] @ 256 ** np.arange(channels)))
-    return colours > (_LABEL_LEVELS if is_the_image else _LABEL_COLOURS)
+    rows = pixels[::step].astype(np.int32)
+    rows = sum(rows[:, :, channel] << 8 * channel for channel in range(channels))
+    # However many labels a map has, they come in regions, so one change seldom follows another.
+    changes = rows[:, 1:] != rows[:, :-1]
+    if np.count_nonzero(changes[:, 1:] & changes[:, :-1]) <= _GRAIN * np.count_nonzero(changes):
+        return False
+    return len(np.unique(rows[:, ::step])) > (_LABEL_LEVELS if is_the_image else _LABEL_COLOURS)
 
 
 def _through_jpeg(pixels: np.ndarray, quality: int) -> np.ndarray:

@@ -67,6 +67,13 @@ def test_masks_are_never_lossy(kind, order):
     assert_same(cache([(image, mask)[::order]], quality=90)[0], (lossy(image), mask)[::order])
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_map_of_very_many_labels_is_exact(channels):
+    mask = np.random.default_rng(0).integers(0, 256, (30, 40, channels), np.uint8).repeat(3, 0).repeat(3, 1)
+    for sample in (mask, {"images": [np.zeros((90, 120), np.float32), mask]}):
+        assert_same(cache([sample], quality=90)[0], sample)
+
+
 def test_a_mask_is_known_by_its_transform_and_by_where_it_lands():
     def getitem(self, index):
         first, second, third = self.items[index]
