@@ -1,4 +1,4 @@
-"""FFCV on raw pixels, with its own compiled steps.
+"""FFCV on raw pixels, or on JPEGs of a given quality, with its own compiled steps.
 
 Its tuning guide advises os_cache=True for data that fits in memory. The other choice is slower here, and is
 not tried, since each loader takes up to half a minute to compile.
@@ -18,12 +18,13 @@ _REUSED = "Later batches overwrite earlier ones."
 DIFFERS = {"small": _REUSED, "eval": _REUSED, "train": f"It resizes with OpenCV's area filter. {_REUSED}"}
 
 
-def settings(data):
+def settings(data, quality=None):
     if data.name == "heavy":
         raise Unsupported("It has no TrivialAugment.")
-    file = data.folder / f"{data.name}.beton"
+    file = data.folder / f"{data.name}{quality or ''}.beton"
     if not file.exists():
-        fields = {"image": RGBImageField(write_mode="raw"), "label": IntField()}
+        image = RGBImageField("jpg", jpeg_quality=quality) if quality else RGBImageField("raw")
+        fields = {"image": image, "label": IntField()}
         writer = DatasetWriter(str(partial := file.with_suffix(".partial")), fields, num_workers=CORES)
         writer.from_indexed_dataset([(image, index) for index, image in enumerate(data.images)])
         partial.rename(file)

@@ -7,9 +7,9 @@ from .common import Setting
 DIFFERS = {}
 
 
-def settings(data, backend):
+def settings(data, backend, options=None):
     path = None if backend == "memory" else data.folder / backend
-    cached = CachedDataset(data.dataset, backend=backend, path=path, progress=False)
+    cached = CachedDataset(data.dataset, backend=backend, path=path, progress=False, **options or {})
     loader = DataLoader(cached, data.batch_size, shuffle=True, device="cpu")
 
     def epochs(batches):
