@@ -47,11 +47,11 @@ def _load(original: Callable[..., Any], image: Any) -> Any:
     node = Node(recording, None, None, image.mode, image.size)
     node.origin = key
     note_load(recording, "PIL.Image.open", key, source, ())
-    if (later_info := recording.results.get(key)) is not None:
+    if (loaded := recording.results.get(key)) is not None:
         node.become_base(key, None, True)
         if node._find() is None and not _hold_file(node, image, source, state):
             return unrecorded(original, image)
-        _finish_loading(image, DeferredCore(node), later_info)
+        _finish_loading(image, DeferredCore(node), *loaded)
     elif not _decode(original, image, node, source, key, is_worth_keeping(recording, key, source, ())):
         return Image.Image.load(image)
     if not recording.defers_images:
@@ -93,7 +93,7 @@ def _decode(original: Any, image: Any, node: Node, source: Source, key: bytes, i
         return False
     node.become_base(key, image._im, is_kept)
     if is_kept:
-        recording.results.put(key, later)
+        recording.results.put(key, (later, int(image.readonly)))
     image.im = DeferredCore(node)
     return True
 
@@ -142,9 +142,9 @@ def _decode_again(
     return image.im
 
 
-def _finish_loading(image: Any, core: DeferredCore, later_info: dict[str, Any]) -> None:
+def _finish_loading(image: Any, core: DeferredCore, later_info: dict[str, Any], readonly: int) -> None:
     """Leave the image as its own `load` would."""
-    image.im, image.tile, image.readonly, image.map = core, [], 0, None
+    image.im, image.tile, image.readonly, image.map = core, [], readonly, None
     image.info.update(later_info)
     if image.format == "PNG":
         texts = {name: value for name, value in later_info.items() if type(value) is str}
