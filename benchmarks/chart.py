@@ -8,7 +8,7 @@ import figures
 from contenders import CONTENDERS
 from contenders.report import medians, ratios
 
-ROWS = "stock", "monai", "kornia", "dali", "ffcv", "hand", "memory"
+ROWS = "stock", "monai", "kornia", "dali", "ffcv", "turboloader", "hand", "memory"
 TITLES = {
     "small": "32\N{MULTIPLICATION SIGN}32, crop and flip",
     "eval": "JPEGs, centre crop",

@@ -29,7 +29,8 @@ from contenders.report import as_markdown
 from torchvision.transforms import Compose
 
 NAMES = ["small", "eval", "train", "heavy"]
-VERSIONS = "torch", "torchvision", "pillow", "numba", "monai", "kornia", "nvidia-dali-cuda130", "ffcv"
+VERSIONS = "torch", "torchvision", "pillow", "numba", "monai", "kornia", "nvidia-dali-cuda130"
+VERSIONS += "ffcv", "turboloader"
 
 
 def parse():

@@ -28,9 +28,10 @@ CONTENDERS = {
         "apt-get install libopencv-dev libturbojpeg0-dev pkg-config && "
         "pip install wheel && pip install --no-build-isolation ffcv",
     ),
+    "turboloader": Contender("TurboLoader", "turboloader_raw", "turboloader", "pip install turboloader"),
     "hand": Contender("Torch ops by hand", "by_hand"),
     "memory": Contender("cachedata, memory", "ours", arguments=("memory",)),
     "lmdb": Contender("cachedata, lmdb", "ours", arguments=("lmdb",)),
     "zarr": Contender("cachedata, zarr", "ours", arguments=("zarr",)),
-    "limit": Contender("The limit", "limit"),
+    "limit": Contender("Only reading and writing", "limit"),
 }

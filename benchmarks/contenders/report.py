@@ -52,7 +52,7 @@ def ratios(rates):
         "Against PyTorch's DataLoader": against("stock"),
         "Against the fastest peer library": against(peer) + (f" ({CONTENDERS[peer].title})" if peer else ""),
         "Against torch ops by hand": against("hand"),
-        "Share of the limit": against("limit", "{:.0%}".format),
+        "Share of only reading and writing": against("limit", "{:.0%}".format),
     }
 
 

@@ -13,6 +13,8 @@ from .commands import COMMANDS
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments") and message.endswith(".tar"):
+            message = "the shell has expanded the shards' pattern. Put it in quotes, as in 'train-*.tar'"
         super().error(printable(message))  # It quotes the arguments, which a shell may fill with file names.
 
 

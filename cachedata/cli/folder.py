@@ -13,6 +13,7 @@ from .shared import listed
 
 _ENTRIES_SEEN = 16
 _SPLIT = re.compile(r"(?<![A-Za-z])(?i:(train|val|test|dev|eval)(ing|id|idation|uation|val)?(set)?)(?![a-z])")
+_PARTS = re.compile(r"(jpeg)?(images?|imgs?)|masks?|labels?|annotations?", re.IGNORECASE)
 
 
 def files_in(root: str) -> tuple[list[str], list[str], list[str]]:
@@ -80,6 +81,11 @@ def _check_classes(root: str, classes: list[str]) -> None:
             f"The folders in {root} look like splits, and would become classes: {listed(list(splits))}.",
             f"Name one of them, such as {os.path.join(root, first)}. If they are classes, make the "
             "ImageFolder in a script, and pass file.py:name.",
+        )
+    if len(parts := list(filter(_PARTS.fullmatch, classes))) > 1 and 2 * len(parts) >= len(classes):
+        raise CacheError(
+            f"The folders in {root} look like parts of samples, and would become classes: {listed(parts)}.",
+            "Pass your own dataset, as file.py:name.",
         )
     nested = [name for name in classes if _starts_with_folder(os.path.join(root, name))]
     if doubtful := nested or (list(splits) if kinds > 1 else []):

@@ -32,6 +32,7 @@ _TRANSFORM_HELP = (
 )
 _TABLES, _SHARDS = (".csv", ".tsv"), (".tar", ".tar.gz", ".tgz")
 _NEEDS_ARGUMENTS = "To give a script its own command line, use `cachedata run --build-only` or `--bench`."
+_NO_NAME = "To take the datasets of a script's loaders, use `cachedata run --build-only` or `--bench`."
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -58,6 +59,8 @@ def load_source(source: str, given: dict[str, str]) -> tuple[Any, list[str]]:
     """Return the dataset and, for a folder, the hidden names that were left out. `given` is from --arg."""
     if names_files(source):
         return _load_files(source, given)
+    if source.endswith(".py"):
+        raise CacheError(f"Name the dataset in {source}, as in {source}:train_set.", _NO_NAME)
     dataset, name = _look_up(source, f"{source!r} is not a folder, and names no object. SOURCE is {HELP}.")
     if isinstance(dataset, type) or (callable(dataset) and not hasattr(dataset, "__getitem__")):
         keywords = _keywords(dataset, source, given)
@@ -175,7 +178,8 @@ def _look_up(text: str, usage_error: str) -> tuple[Any, str]:
     with _reporting_errors(f"Importing {where}"), _own_command_line(where):
         module = _import_file(Path(where), name) if where.endswith(".py") else _import_module(where, name)
     if not hasattr(module, name):
-        raise CacheError(f"{where} has no {name!r} at its top level. Name something that is defined there.")
+        problem = f"{where} has no {name!r} at its top level. Name something that is defined there."
+        raise CacheError(problem, _NO_NAME)
     return getattr(module, name), name
 
 

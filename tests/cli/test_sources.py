@@ -56,6 +56,27 @@ def test_images_beside_splits_or_classes(capsys):
         load_source("images", {})
 
 
+def test_images_and_their_masks_are_not_two_classes():
+    os.rename("images/class0", "images/Images")
+    os.rename("images/class1", "images/masks")
+    with pytest.raises(CacheError, match="parts of samples"):
+        load_source("images", {})
+
+
+def test_a_script_without_a_name_and_a_pattern_without_quotes(capsys):
+    assert main(["bench", "train.py"]) == 1
+    assert "cachedata run --build-only" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["build", "train-0.tar", "train-1.tar"])
+    assert "Put it in quotes" in capsys.readouterr().err
+
+
+def test_either_encoding_of_an_accent_finds_the_file():
+    os.rename("images/class0", "images/\u00e9meu")
+    Path("list.csv").write_bytes("images/e\u0301meu/000.jpg,1".encode())
+    assert load_source("list.csv", {})[0][0][0].size == (70, 40)
+
+
 ROWS = "".join(f"images/class{n % 3}/00{n}.jpg,class{n % 3}\n" for n in (0, 3, 1, 2))
 TABLE = "path,label\n" + ROWS
 FORMS = {
@@ -302,3 +323,22 @@ def test_a_script_that_was_stopped_finds_its_cache(build):
     path, namespace = build("script.py:dataset")["path"], {"__name__": "__main__"}
     exec(Path("script.py").read_text(), namespace)
     assert str(CachedDataset(namespace["dataset"], path="root").explain().path) == path
+
+
+def test_the_commands_know_the_recorded_route(capsys):
+    write_script("""
+        import random
+        from torchvision.datasets import ImageFolder
+        class Crops(ImageFolder):
+            def __getitem__(self, index):
+                left = random.randrange(9)
+                return self.loader(self.samples[index % 4][0]).crop((left, 0, left + 8, 8))
+        dataset = Crops("images")
+    """)
+    assert main(["explain", "script.py:dataset", "--json"]) == 0
+    expected = CachedDataset(sys.modules["script"].dataset).explain()
+    forecast = json.loads(capsys.readouterr().out)
+    assert (forecast["route"], forecast["cached"]) == ("recorded", expected.cached)
+    assert forecast["nbytes"] == expected.nbytes
+    assert main(["preview", "script:dataset"]) == 0
+    assert "uncached" not in capsys.readouterr().out

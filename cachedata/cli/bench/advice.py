@@ -37,14 +37,19 @@ def _change(stage: str, explanation: Explanation) -> str | None:
     if stage in ("dataset", "steps") and explanation.route == "plain":
         return f"Nothing is cached: {explanation._declined}."
     if stage in ("dataset", "steps") and explanation.route == "recorded":
+        if lines := [f"{line} ({share:.0%})" for line, share in explanation._forcing if share >= _WORTHWHILE]:
+            return (
+                f"These lines need the pixels, so their work is not batched: {listed(lines)}. Use PIL's or "
+                "torchvision's calls there, or do that work on the batch."
+            )
         return (
-            "The dataset's __getitem__ runs for each sample. Move its random steps into a transform that it "
-            "holds, or use more cores. `cachedata explain` says what keeps it from being split."
+            f"The dataset's __getitem__ runs for each sample, since {explanation._unsplit}. Move that into a "
+            "transform that it holds, or use more cores."
         )
     if stage == "dataset" and explanation.computed:
         return (
-            f"{explanation.computed:,} samples are beyond --max-bytes, and are computed in each epoch. "
-            "Raise that, or make them smaller with --short-side."
+            f"{explanation.computed:,} samples are not stored, and are computed in each epoch. "
+            "Raise --max-bytes, pass --path, or make them smaller with --short-side."
         )
     slow = [f"{line.step} ({line.reason})" for line in explanation._lines if line.runs == "per sample"]
     if stage == "steps" and slow:
@@ -52,8 +57,11 @@ def _change(stage: str, explanation: Explanation) -> str | None:
             f"These run sample by sample: {listed(slow)}. Use torchvision's own steps in their place, or "
             "move the deterministic ones before the first random step, where they are cached."
         )
+    if stage == "kernels" and explanation.encoded and not explanation.compression:
+        return f"To fit, {explanation.encoded:,} samples are kept as JPEG. Give the cache more room."
     if stage == "kernels" and explanation.compression:
-        return f"Each read decodes {explanation.compression}. If there is room, leave --compression out."
+        option = "--quality" if explanation.quality else "--compression"
+        return f"Each read decodes {explanation.compression}. If there is room, leave {option} out."
     return {
         "kernels": "The batched steps gain from more cores or a GPU, and a resize from --short-side.",
         "collate_fn": "Leave collate_fn out if you can: the default lets a batch be made in one piece.",

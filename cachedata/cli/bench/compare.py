@@ -93,7 +93,7 @@ def compare(
         "device": str(target),
         **{
             key: getattr(explanation, key)
-            for key in ("route", "backend", "compression", "max_bytes", "short_side")
+            for key in ("route", "backend", "compression", "max_bytes", "short_side", "quality")
         },
         "cores": machine.cores(),
         "versions": {"cachedata": __version__, "torch": str(torch.__version__)},

@@ -2,15 +2,11 @@
 
 import argparse
 import os
-from typing import TYPE_CHECKING, Any
 
 from ...storage.locations import root_at
 from ...storage.urls import is_url
 from .. import source
 from ..shared import Commands, add_command, add_compression, add_limits, show, users_code
-
-if TYPE_CHECKING:
-    from ...dataset.explanation import Explanation
 
 
 def register(commands: Commands) -> None:
@@ -19,7 +15,7 @@ def register(commands: Commands) -> None:
         "explain",
         run,
         "show which steps are cached, and why",
-        "For a dataset, probes a few samples and shows the split and the size that a build would have. "
+        "For a dataset, probes a few samples and shows the route and the size that a build would have. "
         "Nothing is built. For a cache, shows which steps it holds.",
     )
     parser.add_argument("source", metavar="SOURCE", help=f"{source.HELP}; or a cache's folder")
@@ -29,8 +25,11 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ...builder.options import Options
     from ...dataset.explanation import explain_opened
     from ...dataset.opened import locate, open_pipeline
+    from ...tracing.transformed_dataset import TransformedDataset
+    from ..forecast import forecast
 
     with users_code():
         if is_url(arguments.source) or (os.path.isdir(arguments.source) and root_at(arguments.source).find()):
@@ -39,28 +38,10 @@ def run(arguments: argparse.Namespace) -> int:
             explanation = explain_opened(pipeline.plan, pipeline.store)
         else:
             dataset, transform, _ = source.load_with_transform(arguments)
-            explanation = _forecast(dataset, transform, arguments)
+            dataset = dataset if transform is None else TransformedDataset(dataset, transform)
+            options = Options.checked(
+                None, None, arguments.compression, "raise", None, False, arguments.quality
+            )
+            explanation = forecast(dataset, options.limited(arguments.max_bytes, arguments.short_side))
     show(arguments, explanation.as_dict(), *str(explanation).splitlines())
     return 0
-
-
-def _forecast(dataset: Any, transform: Any, arguments: argparse.Namespace) -> "Explanation":
-    from ...builder.build import planning
-    from ...builder.mix import forecast
-    from ...builder.options import Options
-    from ...builder.probing import probe
-    from ...dataset.explanation import explain_declined, explain_unbuilt
-    from ...tracing.plan import Unsplittable
-    from ...tracing.transformed_dataset import TransformedDataset
-
-    dataset = dataset if transform is None else TransformedDataset(dataset, transform)
-    options = Options.checked(None, None, arguments.compression, "raise", None, False, arguments.quality)
-    options = options.limited(arguments.max_bytes, arguments.short_side)
-    try:
-        with planning(dataset, options.short_side, quality=options.quality) as planner:
-            probe(planner, skip=True)  # A broken file is for the build to report.
-            plan = planner.plan()
-            sizes = forecast(planner, plan, options)
-    except Unsplittable as reason:
-        return explain_declined(dataset, f"{reason}. {reason.fix}")
-    return explain_unbuilt(plan, len(dataset), sizes, options, planner.sites.short_side)

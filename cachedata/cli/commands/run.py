@@ -44,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CacheError(
             f"There is no script {next(iter(command), '')!r}.",
             "Write `cachedata run train.py ARGUMENTS`, or `cachedata run -m package.module ARGUMENTS`.",
+            "A launcher goes first, as in `torchrun --nproc-per-node 8 -m cachedata run train.py`.",
         )
     if arguments.backend == "memory" and (arguments.build_only or arguments.path):
         raise CacheError("--build-only and --path are for a cache on disk. Leave --backend memory out.")

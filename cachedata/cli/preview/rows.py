@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ...builder.build import planning
+from ...builder.options import Options
 from ...builder.probing import probe, probe_these, spread
 from ...introspect.naming import sample_error
 from ...records.decode import Decoder
@@ -14,6 +15,7 @@ from ...records.layout import Record
 from ...runtime import rng
 from ...tracing.plan import Unsplittable, replay_record
 from ...transforms.batch_rng import combine
+from ..forecast import forecast_unsplit
 from .pictures import normalizations, pictures_in
 
 
@@ -44,7 +46,8 @@ def preview_rows(dataset: Any, samples: int, draws: int, seed: int) -> tuple[lis
             probe(planner, skip=True)
             plan = planner.plan()
     except Unsplittable as reason:
-        return [row(i, None, partial(dataset.__getitem__, i)) for i in indices], f"{reason}. {reason.fix}"
+        explanation = forecast_unsplit(dataset, reason, Options(None, None, None, False, 0, False))
+        return [row(i, None, partial(dataset.__getitem__, i)) for i in indices], explanation._declined
     records = planner.records
     return [row(i, _stored(records[i]), partial(replay_record, records[i], plan)) for i in indices], None
 

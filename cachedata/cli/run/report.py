@@ -85,5 +85,6 @@ def _as_lines(entries: list[dict[str, Any]]) -> list[str]:
         table.append(f"and {len(entries) - _ROWS:,} more, which --json lists")
     longest = max(entries, key=lambda entry: entry["seconds"])
     when = ", after its first epoch" if longest["epochs"] > 1 else ""
-    verdict = f"{longest['loader']}{when}: {longest['verdict']}".splitlines() if longest["verdict"] else []
+    name = f"{longest['dataset']} of {longest['loader']}"
+    verdict = f"{name}{when}: {longest['verdict']}".splitlines() if longest["verdict"] else []
     return [*table, *dict.fromkeys(notes), *verdict]

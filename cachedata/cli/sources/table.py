@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torchvision.datasets.folder import is_image_file
 
@@ -17,6 +17,7 @@ from ..shared import counted, listed
 from .image_list import ImageList
 
 _SEPARATORS = ",;\t|"
+_ACCENT_FORMS: tuple[Literal["NFC", "NFD"], ...] = "NFC", "NFD"
 #: An image that exists must be named within so many rows.
 _ROWS_SEARCHED = 100
 _PATH = re.compile(r"(image|img|file)?[ _-]?(path|name|file|filename|id)?")
@@ -115,7 +116,10 @@ def _separator(file: str, root: str) -> str:
 
 
 def _resolved(root: str, path: str) -> str:
-    return os.path.normpath(os.path.join(root, path.replace("\\", "/")))
+    """An accent has two encodings, and macOS takes either for a file's name. Other systems do not."""
+    forms = [path] if path.isascii() else [path, *(unicodedata.normalize(f, path) for f in _ACCENT_FORMS)]
+    paths = [os.path.normpath(os.path.join(root, form.replace("\\", "/"))) for form in forms]
+    return paths[0] if len(paths) == 1 else next(filter(os.path.exists, paths), paths[0])
 
 
 def _folded(name: str) -> str:
