@@ -124,7 +124,7 @@ class Explanation:
 
         head, *rows = self._rows()
         body = "".join(row(cells, "td") for cells in rows)
-        summary = html.escape(self._summary()).replace("\n", "<br>")
+        summary = html.escape(self._summary()).replace("\n", "<br/>")
         return f"<table><thead>{row(head, 'th')}</thead><tbody>{body}</tbody></table><p>{summary}</p>"
 
     def _rows(self) -> list[tuple[str, ...]]:

@@ -73,4 +73,4 @@ def test_explain_renders_in_a_notebook():
     page = ElementTree.fromstring(f"<div>{explanation._repr_html_()}</div>")
     rows = [[cell.text for cell in row][1:3] for row in page.iter("tr")]
     assert rows[2:] == [["<lambda>", "cached"], ["RandomCrop", "batched"]]
-    assert page.find("p").text == str(explanation).splitlines()[-1]
+    assert list(page.find("p").itertext()) == str(explanation).splitlines()[-2:]

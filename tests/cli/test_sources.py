@@ -325,6 +325,7 @@ def test_a_script_that_was_stopped_finds_its_cache(build):
     assert str(CachedDataset(namespace["dataset"], path="root").explain().path) == path
 
 
+@pytest.mark.filterwarnings("ignore:Crops is slower")
 def test_the_commands_know_the_recorded_route(capsys):
     write_script("""
         import random
