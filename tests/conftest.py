@@ -1,5 +1,4 @@
 import gc
-import multiprocessing
 import os
 from pathlib import Path
 
@@ -7,14 +6,17 @@ from pathlib import Path
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Interpreters that the tests start import this tree, whichever one is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    str((Path(__file__).parent / folder).resolve()) for folder in ("..", "support/startup")
+    [str((Path(__file__).parent / folder).resolve()) for folder in ("..", "support/startup")]
+    + [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
 )
 
+import tests.support.startup.sitecustomize  # noqa: F401
+
+# isort: split
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import tests.support.startup.sitecustomize  # noqa: F401
 from cachedata.builder import probing
 from tests.support.common import write_image_folder
 
@@ -23,8 +25,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# A fork server's children get everything by pickle, as spawned ones do, and need not import torch again.
-multiprocessing.set_forkserver_preload(["tests.support.common"])
+pytest_plugins = ["tests.support.systems"]
 
 
 def pytest_configure(config):

@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Callable, Generator
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,7 @@ from .record_reader import RecordReader
 from .reuse import offered_classes
 from .sealing import seal
 from .shards import Job, ShardJob, encodes, note_name, read_note, shard_note, shards_of, span_of, write_note
+from .spawning import reader_for
 
 #: A shard is what an interruption can cost. It is the smallest that any of these asks for.
 _FEWEST_SHARDS = 8
@@ -76,6 +78,8 @@ class DiskBuild:
         #: The hash of the source files, once all shards are there.
         self._sources = ""
         self._holds_folder = True
+        #: The store in the unfinished folder, from its sealing until its files move or go.
+        self._audited: DiskStore | None = None
         #: The most that the folder may take: `max_bytes`, or less if the disk lacks the room.
         self._limit = options.max_bytes
         #: See `mix.stays_raw`. None if no image is encoded.
@@ -94,14 +98,21 @@ class DiskBuild:
         """Remove the folder, unless it is gone: by then another process may be building under its name."""
         if self._holds_folder:
             self._holds_folder = False
+            self._unmap()
             remove_own_files(self._folder)
 
+    def _unmap(self) -> None:
+        if self._audited is not None:
+            self._audited.close()
+
     def discard(self) -> None:
+        self._unmap()
         remove_own_files(self._folder, keeping=(files.LOCK, files.OWNER))
         self._job, self._done = {}, set()
 
     def fill_shards(self, plan: Plan, workers: int) -> BuildResult:
         """Write the missing shards and seal them. Raises PlanViolation if the plan does not hold."""
+        self._unmap()
         workers, recipe = self._writers(workers), hash_of(self._recipe(plan))
         if self._job.get("recipe") != recipe or not self._resume(plan):
             self.discard()
@@ -154,6 +165,7 @@ class DiskBuild:
 
     def publish(self, built: BuildResult, replaces: list[str]) -> BuildResult:
         manifest, name = self._complete(built, replaces)
+        self._unmap()
         cache = self._local.publish(self._folder, manifest, name)
         self._holds_folder = False
         return built._replace(store=self._store(cache.folder, manifest))
@@ -280,19 +292,12 @@ class DiskBuild:
         todo = [number for number in shards_of(self._job) if number not in self._done]
         self._restrict(self._job["sources"])
         if options.executor is None or not todo:
-            reader = RecordReader(
-                planner.sites,
-                planner.monitor,
-                plan,
-                min(workers, len(todo)),
-                options.skip,
-                encodes=encodes(self._job),
-            )
-            write = self._shard_writer(reader)
+            reader = reader_for(planner, plan, min(workers, len(todo)), options, encodes(self._job))
+            write, span = self._shard_writer(reader), partial(span_of, self._job)
             if self._tracker.is_watching:  # Then only this process knows all the sources.
-                written = self._amending(reader.run(lambda number: (number, write(number)), todo))
+                written = self._amending(reader.run(lambda number: (number, write(number)), todo, span))
             else:
-                written = reader.run(lambda number: self._keep_note(number, write(number)), todo)
+                written = reader.run(lambda number: self._keep_note(number, write(number)), todo, span)
         else:
             dispatch = Dispatch(planner, self._fingerprint, plan, options, self._job, self._destination())
             written = dispatch.run(todo, self._keep_note)
@@ -335,8 +340,8 @@ class DiskBuild:
         for path, size, written, changed, _ in stored_entries(self._folder, manifest):
             sources.add(path, (size, written, changed))
         sources.add_mapped(self._tracker.mapped)
-        store, encoded = self._unpublished(manifest), manifest.encoded or 0
-        return BuildResult(plan, store, manifest.skipped, sources=sources, encoded=encoded)
+        self._audited, encoded = self._unpublished(manifest), manifest.encoded or 0
+        return BuildResult(plan, self._audited, manifest.skipped, sources=sources, encoded=encoded)
 
     def _unpublished(self, manifest: Manifest) -> DiskStore:
         return self._store(self._folder, manifest)

@@ -1,6 +1,6 @@
 """The one loop that reads a span of samples into a sink: memory, a shard on disk, or a measurement."""
 
-from contextlib import nullcontext
+from contextlib import closing
 from typing import Protocol, TypeVar
 
 from ..introspect.naming import files_of
@@ -36,8 +36,8 @@ def fill_span(reader: RecordReader, span: range, sink: RecordSink[Result], each_
             for file in files_of(reader.dataset, index):
                 sink.tracker.note(file)
     skipped = []
-    with nullcontext() if each_read else sink.tracker:
-        for record in reader.records(span, sink.tracker if each_read else None):
+    with closing(reader.tracked(span, sink.tracker, each_read)) as records:
+        for record in records:
             if isinstance(record, Skipped):
                 skipped.append(record)
                 sink.add(None)

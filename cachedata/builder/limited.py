@@ -27,7 +27,8 @@ from .fingerprint.file_tracker import FileTracker
 from .mix import has_jpegs, may_mix, raw_from
 from .options import BuildResult, Skipped
 from .probing import recompute
-from .record_reader import RecordReader, spans_for
+from .record_reader import spans_for
+from .spawning import reader_for
 
 #: A source file's line, beside its path.
 _SOURCE_BYTES = 76
@@ -154,9 +155,7 @@ class LimitedDiskBuild(DiskBuild):
         sizes = np.ones((3, count))
         sizes[0] = np.inf
         skipped: list[Skipped] = []
-        reader = RecordReader(
-            planner.sites, planner.monitor, plan, workers, skip, encodes=self._raw_from is not None
-        )
+        reader = reader_for(planner, plan, workers, self._options, encodes=self._raw_from is not None)
         spans = takewhile(lambda _: skip or total <= room, spans_for(planner, workers))
         # A number is kept in its record and in its field.
         numbers = sum(field.nbytes for field in self._common_fields if not field.moved)

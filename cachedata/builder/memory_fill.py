@@ -26,7 +26,8 @@ from .fingerprint.file_tracker import FileTracker, live_steps
 from .fingerprint.source_watch import SourceWatch
 from .mix import Steering, has_jpegs, may_mix
 from .options import BuildResult, Options, Skipped
-from .record_reader import RecordReader, spans_for
+from .record_reader import spans_for
+from .spawning import reader_for
 
 _WRITE_SIZE = 1 << 18
 _PAUSE = 0.001
@@ -172,7 +173,7 @@ def _fill(
 
     add_sources(watch.stamps(ignoring=live_steps(plan)))
     encodes = options.compression == "jpeg" or steering is not None
-    reader = RecordReader(planner.sites, planner.monitor, plan, workers, options.skip, encodes=encodes)
+    reader = reader_for(planner, plan, workers, options, encodes)
     spans: Iterable[range] = spans_for(planner, workers)
     yields_to = None if limit == options.max_bytes else budget
     shared = None if limit is None else _SharedBudget(limit, count, reader.check, steering, yields_to)

@@ -30,6 +30,7 @@ from ..tracing.planner import Planner
 from ..tracing.shortfalls import cannot_store
 from ..tracing.sites import FileWatcher, Sites
 from ..tracing.trust import runs_only_trusted_code
+from .fingerprint.file_tracker import FileTracker
 from .jpeg_watch import JpegWatch
 from .options import Skipped
 from .probing import to_recheck
@@ -117,8 +118,10 @@ class RecordReader:
         self._torch = TorchDraws() if hiding and not plan.freezes_randomness else None
         self._over = mmap.mmap(-1, 1)  # Shared with the workers, who then drop what they are doing.
 
-    def run(self, job: Callable[[Any], Any], tasks: Iterable[Any]) -> Generator[Any, None, None]:
-        """Yield the job's result for each task, in any order."""
+    def run(
+        self, job: Callable[[Any], Any], tasks: Iterable[Any], span_of: Callable[[Any], range] | None = None
+    ) -> Generator[Any, None, None]:
+        """Yield the job's result for each task, in any order. A task is a span, or has a `span_of`."""
         self._sites.release()
         if not self._workers:
             with self._monitor.fork_rng(0):
@@ -163,6 +166,13 @@ class RecordReader:
     def check(self) -> None:
         if self._over[0]:
             raise CacheError("The build was given up.")
+
+    def tracked(
+        self, span: range, tracker: FileTracker, each_read: bool
+    ) -> Generator[Record | Skipped, None, None]:
+        """Yield the span's `records`. Without `each_read` the tracker listens throughout, which is faster."""
+        with nullcontext() if each_read else tracker:
+            yield from self.records(span, tracker if each_read else None)
 
     def records(self, span: Sequence[int], files: FileWatcher | None) -> Iterator[Record | Skipped]:
         """Yield the span's records. Exhaust it: PlanViolation may come after the last one."""

@@ -1,6 +1,7 @@
 """The command line. Each command is a module that imports torch only once it runs."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the characters of a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _Parser(
         prog="cachedata",
         description="Cached, batched data loading for PyTorch.",

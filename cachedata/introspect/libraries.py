@@ -30,7 +30,10 @@ _UNSEARCHED = {
     "pandas",
     "pyarrow",
 }
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+#: Windows has the compiled part of the standard library in a folder of its own.
+_STANDARD = sysconfig.get_path("stdlib"), os.path.join(sys.base_prefix, "DLLs")
+_STARTS = tuple(os.path.normcase(folder) + os.sep for folder in _STANDARD)
+_PACKAGES, _DEBIANS = (f"{os.sep}{name}-packages{os.sep}" for name in ("site", "dist"))
 _CODECS = ("jpg", "libjpeg_turbo", "jpg_2000", "libtiff", "webp", "avif")
 
 
@@ -52,7 +55,8 @@ def settings() -> dict[str, Any]:
 
 
 def is_installed(path: str) -> bool:
-    return path.startswith(_STANDARD) or "/site-packages/" in path or "/dist-packages/" in path
+    path = os.path.normcase(path)
+    return path.startswith(_STARTS) or _PACKAGES in path or _DEBIANS in path
 
 
 def is_users(module: str | None) -> bool:

@@ -22,7 +22,7 @@ from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..runtime import machine, turns
 from ..runtime.platform import forks
-from ..runtime.processes import Workers, can_fork
+from ..runtime.processes import GUARD_MAIN, Workers, can_fork, is_bootstrapping
 from . import frameworks, streams
 from .batch_splitter import ON_CPU, BatchSplitter
 from .clock import Clock, TimedRunner, timed_collate
@@ -184,6 +184,8 @@ class DataLoader(data.DataLoader[Any]):
         self._loader_state.load_state_dict(state, Samplers(self))
 
     def __iter__(self) -> Any:
+        if self.num_workers and is_bootstrapping():  # Even if this loader needs none, as the stock one would.
+            raise CacheError("A worker process is running the script's own loop over again.", GUARD_MAIN)
         cached, subsets = self._find_caches()
         epoch = self._loader_state.open(Samplers(self), self.seed, cached is not None)
         if cached is not None:

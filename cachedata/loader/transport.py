@@ -7,7 +7,7 @@ no such limit.
 import io
 import os
 from functools import partial
-from multiprocessing.reduction import DupFd, ForkingPickler
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.multiprocessing import get_sharing_strategy, reductions
 
 from ..batching.partial import ComputedRecords
 from ..records.layout import Record, Schema
+from ..runtime.platform.descriptors import sendable
 from ..runtime.platform.files import HAS_MEMORY_FILES, anonymous_file, free_shared_memory
 from ..runtime.platform.memory import map_writable
 
@@ -46,7 +47,7 @@ def _reduce_storage(roomy: bool, storage: torch.UntypedStorage) -> tuple[Any, ..
         return _copied_storage, (bytes(data),)
     with io.BufferedWriter(anonymous_file("cachedata-batch")) as file:
         file.write(data)
-        return _rebuild_storage, (DupFd(file.fileno()),)
+        return _rebuild_storage, (sendable(file.fileno()),)
 
 
 def _copied_storage(data: bytes) -> torch.UntypedStorage:
@@ -70,7 +71,7 @@ class SharedRecords:
         }
         with io.BufferedWriter(anonymous_file("cachedata-records")) as file:
             file.writelines(record.data for record in made.records.values() if record)
-            return _rebuild_records, (DupFd(file.fileno()), outline, made.violation)
+            return _rebuild_records, (sendable(file.fileno()), outline, made.violation)
 
 
 def _same(made: ComputedRecords | None) -> ComputedRecords | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from xxhash import xxh3_128, xxh3_128_digest
 
-from ..runtime.platform.files import KERNEL_FOLDERS, note_later_writes, read_at
+from ..runtime.platform.files import KERNEL_FOLDERS, changed_ns, note_later_writes, read_at
 from .results import Results, key_of
 
 #: A file that was written this lately could be written again without any change to its times.
@@ -64,8 +64,9 @@ def descriptor_of(file: Any) -> int | None:
 def _of_file(fd: int | None, path: str | None, status: os.stat_result, results: Results) -> Source | None:
     if not stat.S_ISREG(status.st_mode) or str(path).startswith(KERNEL_FOLDERS):
         return None
-    changed = max(status.st_mtime_ns, status.st_ctime_ns)
-    is_data, key = changed < results.created_ns, key_of("file", path, *_identity(status))
+    identity = _identity(str(path) if fd is None else fd, status)
+    changed = max(identity[-2:])
+    is_data, key = changed < results.created_ns, key_of("file", path, *identity)
     if digest := results.get(key):
         return Source(digest, None, is_data, status.st_size)
     own = os.open(str(path), os.O_RDONLY) if fd is None else None
@@ -76,7 +77,7 @@ def _of_file(fd: int | None, path: str | None, status: os.stat_result, results: 
         if is_settled and age < _DIRTY_NS:
             note_later_writes(fd)
         digest, data = _hashed(fd, status.st_size)
-        if _identity(os.fstat(fd)) != _identity(status):
+        if _identity(fd, os.fstat(fd)) != identity:
             return None
     finally:
         if own is not None:
@@ -86,8 +87,8 @@ def _of_file(fd: int | None, path: str | None, status: os.stat_result, results: 
     return Source(digest, data, is_data, status.st_size)
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _identity(file: str | int, status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, changed_ns(file, status)
 
 
 def _hashed(fd: int, size: int) -> tuple[bytes, bytes | None]:

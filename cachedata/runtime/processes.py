@@ -13,6 +13,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from io import FileIO
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -23,12 +24,21 @@ from ..errors import CacheError
 from . import pickling
 from .log import ignoring_errors
 from .platform import forks
+from .platform.descriptors import sendable
+from .platform.files import anonymous_file, read_at, write_at
+
+GUARD_MAIN = 'Workers that are spawned import the script. Put its work under `if __name__ == "__main__":`.'
 
 
 def can_fork() -> bool:
     # Under another default device, any tensor that a dataset makes needs CUDA, which a fork cannot use.
     on_host = torch.get_default_device().type == "cpu"
     return forks.IS_SAFE and on_host and not multiprocessing.current_process().daemon
+
+
+def is_bootstrapping() -> bool:
+    """Return whether this is a spawned process that is still importing its parent's script."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
 
 
 class WorkersLost(CacheError):
@@ -50,11 +60,12 @@ class Workers:
         self._sampler = _TaskSampler()
         self._generator = torch.Generator()
         self._results: Any = None  # Torch's iterator, whose class is private.
+        self._has_received = False
         self._feeders: set[threading.Thread] = set()
-        self._pid = os.getpid()
+        self._pid, self._job = os.getpid(), _Job(job, init)
         with _no_worker_count_warning():
             self._loader = DataLoader(
-                _Job(job, init),
+                self._job,
                 batch_size=None,
                 sampler=self._sampler,
                 collate_fn=_unchanged,
@@ -68,19 +79,28 @@ class Workers:
         self._generator.manual_seed(seed)
         # Torch draws the workers' seed on the default device. They inherit this one, and so stay off CUDA.
         on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-        with self._tracking_feeders(), _no_worker_count_warning(), on_host:
-            self._results = iter(self._loader)
+        try:
+            with self._tracking_feeders(), _no_worker_count_warning(), on_host:
+                self._results = iter(self._loader)
+        finally:
+            while self._job.files:
+                self._job.files.pop().close()
 
     def receive(self) -> tuple[int, Any]:
         """Return a task's number with its result or its `Failure`. Raise StopIteration after the last."""
         try:
             with self._tracking_feeders():
-                return next(self._results)
+                result, self._has_received = next(self._results), True
+                return result
         except (RuntimeError, OSError, EOFError) as error:
             # Those frames hold torch's iterator, and with it the dead workers' descriptors.
             traceback.clear_frames(error.__traceback__)
             lost = TimedOut if str(error).startswith("DataLoader timed out") else WorkersLost
-            raise lost(str(error).strip()) from error
+            context = self._loader.multiprocessing_context or multiprocessing
+            is_starting = (
+                lost is WorkersLost and not self._has_received and context.get_start_method() != "fork"
+            )
+            raise lost(*str(error).strip().splitlines(), *[GUARD_MAIN] * is_starting) from error
 
     def terminate(self) -> None:
         """End workers that hang. `close` would wait for each in turn."""
@@ -143,10 +163,16 @@ class _Job(Dataset[Any]):
 
     def __init__(self, job: Callable[[Any], Any], init: Callable[[int], None] | None) -> None:
         self._job, self.init = job, init
+        #: They stay open until the workers have been started.
+        self.files: list[FileIO] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the job and `init` together for a spawned worker, so that they share what they hold."""
-        return _load_job, (pickling.dumps((self._job, self.init)),)
+        # Not through the pipe: the parent would wait there for each worker to import torch, and for ever
+        # for one that fails before it reads, as in a script without a `__main__` guard.
+        self.files.append(file := anonymous_file("cachedata-job"))
+        write_at(file.fileno(), data := pickling.dumps((self._job, self.init)), 0)
+        return _load_job, (sendable(file.fileno()), len(data))
 
     def __getitem__(self, numbered: tuple[int, Any]) -> tuple[int, Any]:
         number, task = numbered
@@ -156,9 +182,10 @@ class _Job(Dataset[Any]):
             return number, Failure.of(error)
 
 
-def _load_job(data: bytes) -> _Job:
+def _load_job(descriptor: Any, size: int) -> _Job:
     _Job.in_spawned_worker = True
-    return _Job(*pickle.loads(data))
+    with FileIO(descriptor.detach()) as file:
+        return _Job(*pickle.loads(read_at(file.fileno(), size)))
 
 
 class Pickled:

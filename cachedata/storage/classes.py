@@ -29,7 +29,7 @@ KNOWN: dict[str, type] = {
     **{cls.__name__: cls for cls in (PosixPath, PurePosixPath, PureWindowsPath)},
     "numpy.str_": np.str_,
     "torch.Size": torch.Size,
-    **{f"tv_tensors.{name}": getattr(tv_tensors, name) for name in _TV_TENSORS},
+    **{f"tv_tensors.{name}": getattr(tv_tensors, name) for name in _TV_TENSORS if hasattr(tv_tensors, name)},
 }
 _KNOWN_NAMES = {cls: name for name, cls in KNOWN.items()}
 _ENUMS: dict[str, Any] = {

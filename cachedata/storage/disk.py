@@ -36,7 +36,7 @@ class DiskStore:
         self.folder, self.manifest, self.schemas = folder, manifest, schemas
         self.nbytes = manifest.nbytes
         manifest.check_files(folder)
-        self._reader: Reader = load_class(BACKENDS[manifest.backend].reader)(folder, manifest)
+        self._reader = self._open()
         raw, checksum = self._reader.index, manifest.layout.get("checksum")
         if len(raw) != ENTRY_BYTES * manifest.count or zlib.crc32(raw.data) != checksum:
             raise Damaged("its index does not match its checksum", folder)
@@ -60,6 +60,13 @@ class DiskStore:
         #: The samples that have matched their checksums, in this process or in its forked relatives.
         self._verified = np.frombuffer(mmap.mmap(-1, len(self.origins) + 1), bool)[:-1]
         self._is_marked = False
+
+    def _open(self) -> Reader:
+        return load_class(BACKENDS[self.manifest.backend].reader)(self.folder, self.manifest)
+
+    def close(self) -> None:
+        """Unmap the files, once no record is held. Windows cannot move or remove them before."""
+        vars(self).pop("_reader", None)
 
     @property
     def buffer(self) -> np.ndarray | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..runtime.platform.files import sync_folder
+from ..runtime.platform.files import remove, sync_folder, when_free
 from .backends import BACKENDS
 
 MANIFEST = "manifest.json"
@@ -72,7 +72,7 @@ class NewFile:
     def close(self) -> None:
         """Discard the file, unless it was committed."""
         self._file.raw.close()  # Closing the buffer would write it out, on a disk that may be full.
-        self._temporary.unlink(missing_ok=True)
+        remove(self._temporary)
         with suppress(OSError):  # During a build, the lock is in it.
             self._temporary.parent.rmdir()
 
@@ -95,12 +95,12 @@ class HeldFile(NewFile):
 def remove_temporaries(folder: Path) -> None:
     """Remove the files that were never committed."""
     for leftover in (folder / WORK).glob("*_*_*.tmp"):
-        leftover.unlink(missing_ok=True)
+        remove(leftover)
 
 
 def put_in_place(folder: Path, temporary: Path, name: str) -> None:
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    temporary.replace(folder / name)
+    when_free(temporary.replace, folder / name)
     for parent in Path(name).parents:
         sync_folder(folder / parent)
 

@@ -11,14 +11,14 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import context, reduction
+from multiprocessing import context
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ..records.layout import Record, Schema
 from ..runtime.platform import descriptors, forks, limits, memory
-from ..runtime.platform.files import anonymous_file, lock, unlock, write_at
+from ..runtime.platform.files import anonymous_file, lock, set_size, unlock, write_at
 
 KEY_BYTES = 16
 #: The next entry in its bucket, the key, where its pickled schema is, and the record's length.
@@ -68,7 +68,7 @@ class KeyedStore:
         if fd is None:
             with anonymous_file("cachedata") as file:
                 fd = os.dup(file.fileno())
-        os.ftruncate(fd, first + _padded(capacity) + _SPARE)
+        set_size(fd, first + _padded(capacity) + _SPARE, sparse=True)
         write_at(fd, struct.pack("2q", first, first + capacity), 0)
         return cls(fd, buckets, spared)
 
@@ -179,7 +179,7 @@ class KeyedStore:
         """Share the store with a process that is being started. Any other pickle holds a copy."""
         popen = context.get_spawning_popen()
         if popen is not None and self._fd is not None and descriptors.can_pass_another(popen):
-            return _inherit, (reduction.DupFd(self._fd), self._buckets, self._spared)
+            return _inherit, (descriptors.sendable(self._fd), self._buckets, self._spared)
         used = bytes(self._bytes[: self._words[_END]])
         return _refill, (used, len(self.buffer), self._buckets, self._spared)
 
@@ -190,7 +190,7 @@ def _inherit(descriptor: Any, buckets: int, spared: int) -> KeyedStore:
 
 def _refill(used: bytes, size: int, buckets: int, spared: int) -> KeyedStore:
     with anonymous_file("cachedata") as file:
-        os.ftruncate(file.fileno(), size)
+        set_size(file.fileno(), size, sparse=True)
         write_at(file.fileno(), used, 0)
         return KeyedStore(os.dup(file.fileno()), buckets, spared)
 

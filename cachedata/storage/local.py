@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from ..errors import CacheError, Damaged, NewerFormat
-from ..runtime.platform.files import sync_folder
+from ..runtime.platform.files import remove, sync_folder, when_free
 from . import files
 from .files import LOCK, MANIFEST, MARKER, OWNER, STALE, UNFINISHED, WORK
 from .lock import Busy, holding, is_held
@@ -62,11 +62,11 @@ class LocalRoot(CacheRoot[Path]):
         """Rename `work`. With `renumber`, the name gets a suffix if something that must stay has it."""
         manifest.write(work)
         target = self._vacate(name) if renumber else self.location / name
-        work.rename(target)
+        when_free(work.rename, target)
         sync_folder(self.location)
         for path in list(_own_files(target)):
             if path.parent == target / WORK:
-                path.unlink(missing_ok=True)
+                remove(path)
         with suppress(OSError):
             (target / WORK).rmdir()
         return Cache(target, "ready", manifest)
@@ -102,7 +102,7 @@ class LocalRoot(CacheRoot[Path]):
 
 def stale_reason(folder: Path) -> str:
     """Return the reason that `mark_stale` recorded."""
-    with suppress(OSError), (folder / STALE).open(errors="replace") as file:
+    with suppress(OSError), (folder / STALE).open(encoding="utf-8", errors="replace") as file:
         return file.readline(300).strip()
     return "a sample was found to be wrong"
 
@@ -113,7 +113,7 @@ def remove_own_files(folder: Path, manifest: Manifest | None = None, keeping: tu
     order = {folder / MANIFEST: -1, folder / MARKER: 1, folder / LOCK: 2, folder / OWNER: 3}
     for path in sorted(_own_files(folder, manifest), key=lambda path: order.get(path, 0)):
         if path not in (folder / name for name in keeping):
-            path.unlink(missing_ok=True)
+            remove(path)
     for parent, _, _ in os.walk(folder, topdown=False):
         if parent == str(folder) or files.OWN_FOLDER.fullmatch(Path(parent).relative_to(folder).as_posix()):
             with suppress(OSError):

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CacheError
-from ..runtime.platform.files import user_cache_folder
+from ..runtime.platform.files import user_cache_folder, with_room_for_names
 from .local import LocalRoot
 from .remote import RemoteRoot
 from .root import CacheRoot
 from .urls import Url, is_url
 
-_FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|file|memory):/")
+_FLATTENED_URL = re.compile(r"(s3a?|gs|gcs|az|abfss?|hdfs|https?|s?ftp|file|memory):[/\\]")
 
 
 def root_at(path: Any) -> CacheRoot[Any]:
@@ -30,7 +30,7 @@ def resolve_location(path: Any) -> Path | Url:
 def resolve_root(path: Any) -> Path:
     """Return the absolute root for `path=`, which may be None."""
     if path is None:
-        path = os.environ.get("CACHEDATA_DIR") or Path(user_cache_folder(), "cachedata")
+        path = os.environ.get("CACHEDATA_DIR") or user_cache_folder()
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise CacheError(f"path is {path!r}. Pass a folder, as a string or a Path.")
     if is_url(path):
@@ -40,7 +40,7 @@ def resolve_root(path: Any) -> Path:
             f"path is a {str(path).partition(':')[0]}:// URL that has lost a slash, as it does in a Path. "
             "Pass it as a string."
         )
-    root = Path(os.path.abspath(os.path.expanduser(path)))
+    root = with_room_for_names(Path(os.path.abspath(os.path.expanduser(path))))
     if os.path.exists(root) and not root.is_dir():
         raise CacheError(f"{root} is a file. Pass a folder, in which each cache gets a subfolder.")
     return root

@@ -2,6 +2,7 @@
 
 The system's file lock does not keep threads apart, and closing any descriptor of its file drops it. So each
 process also notes which folders it holds. Nor does the lock always reach other machines: see `owner.py`.
+Windows cannot rename a folder with an open file, so there the lock is kept only until the owner is noted.
 """
 
 import errno
@@ -13,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..runtime.platform import forks
-from ..runtime.platform.files import lock, try_lock
+from ..runtime.platform.files import MOVES_OPEN_FILES, lock, try_lock, when_free
 from . import owner
 from .files import LOCK
 
@@ -68,7 +69,7 @@ def _acquire(folder: Path, before_waiting: Callable[[], None]) -> ExitStack:
             with ExitStack() as held:
                 if (fd := _open(folder / LOCK)) is None:
                     continue
-                held.callback(_close, fd)
+                (locked := held.enter_context(ExitStack())).callback(_close, fd)
                 if not try_lock(fd):
                     before_waiting()
                     lock(fd)
@@ -80,8 +81,11 @@ def _acquire(folder: Path, before_waiting: Callable[[], None]) -> ExitStack:
                     if not owner.claim(folder):
                         before_waiting()
                         owner.require_progress(folder)
+                        locked.close()
                         time.sleep(_PAUSE)
                     elif os.path.samestat(os.fstat(fd), (folder / LOCK).stat()):
+                        if not MOVES_OPEN_FILES:
+                            locked.close()
                         return held.pop_all()
             stale = 0
         except OSError as error:  # NFS answers so if that holder was on another machine.
@@ -96,7 +100,7 @@ def _open(path: Path) -> int | None:
     try:
         path.parent.parent.mkdir(exist_ok=True)
         path.parent.mkdir(exist_ok=True)
-        return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        return when_free(os.open, path, os.O_RDWR | os.O_CREAT, 0o666)
     except (FileNotFoundError, FileExistsError):
         if any(parent.is_symlink() or parent.is_file() for parent in path.parents[:2]) or path.is_symlink():
             raise  # No race, but something in the way.

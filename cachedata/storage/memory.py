@@ -8,14 +8,14 @@ import os
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from multiprocessing import context, reduction
+from multiprocessing import context
 from typing import Any
 
 import numpy as np
 
 from ..records.layout import ALIGN, RecordBatch, Schema
 from ..runtime.platform import descriptors, memory
-from ..runtime.platform.files import anonymous_file, lock, unlock, write_at
+from ..runtime.platform.files import anonymous_file, lock, set_size, unlock, write_at
 from .headers import Headers
 
 #: For each sample, beside its record: where that starts, and which schema it has.
@@ -43,7 +43,7 @@ class MemoryWriter:
         lock(fd)
         try:
             start = os.fstat(fd).st_size
-            os.ftruncate(fd, start + len(data) + -len(data) % ALIGN)
+            set_size(fd, start + len(data) + -len(data) % ALIGN)
         finally:
             unlock(fd)
         write_at(fd, data, start)
@@ -65,8 +65,8 @@ class MemoryStore:
         self.schemas = schemas
         self._fd: int | None = fd
         self._index = index
-        self._data = np.frombuffer(memory.reserve(size := os.fstat(fd).st_size), np.uint8)
-        memory.map_file(fd, size, self._data.ctypes.data)
+        size = os.fstat(fd).st_size
+        self._data = np.frombuffer(memory.map_files(size, lambda: [(fd, size, 0)]), np.uint8)
         self._starts = self._data[index : index + 8 * count].view(np.int64)
         self._schema_ids = self._data[index + 8 * count : index + INDEX_BYTES * count].view(np.int32)
         self._headers = Headers(count, len(schemas) == 1)
@@ -119,7 +119,7 @@ class MemoryStore:
         """Send the descriptor to a process that is being started. Other pickles hold the bytes."""
         popen = context.get_spawning_popen()
         if popen is not None and self._fd is not None and descriptors.can_pass_another(popen):
-            return _inherit, (reduction.DupFd(self._fd), *self.details)
+            return _inherit, (descriptors.sendable(self._fd), *self.details)
         return _refill, (self._data.tobytes(), *self.details)
 
 

@@ -17,6 +17,7 @@ import psutil
 
 from ..errors import CacheError
 from ..runtime.platform import mounts
+from ..runtime.platform.files import remove
 from .files import OWNER, WORK
 
 #: Nobody waits for an owner on another machine that has written nothing for this many seconds.
@@ -59,7 +60,7 @@ def claim(folder: Path) -> bool:
     if other := _Owner.read(folder):
         if not other.has_ended(own):
             return False
-        (folder / OWNER).unlink(missing_ok=True)
+        remove(folder / OWNER)
     try:
         file = (folder / OWNER).open("x")
     except FileExistsError:
@@ -68,7 +69,7 @@ def claim(folder: Path) -> bool:
         with file:
             file.write(json.dumps(own))
     except BaseException:
-        (folder / OWNER).unlink(missing_ok=True)
+        remove(folder / OWNER)
         raise
     return True
 
@@ -80,7 +81,7 @@ def release(folder: Path) -> None:
             mounts.machine_id(),
             os.getpid(),
         ):
-            (folder / OWNER).unlink()
+            remove(folder / OWNER)
 
 
 def is_claimed(folder: Path) -> bool:

@@ -8,6 +8,8 @@ import numpy as np
 
 from ..errors import Damaged
 from ..records.layout import RecordBatch
+from ..runtime.platform.files import set_size
+from ..runtime.platform.memory import MAPS_FOLLOW_WRITES
 from .backends.zarr_fields import Field
 from .backends.zarr_writer import field_file, records_file
 from .disk import DiskStore
@@ -22,7 +24,7 @@ def make_sparse_files(folder: Path, manifest: Manifest) -> None:
         if not (path := folder / name).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("xb") as file:
-                file.truncate(size)
+                set_size(file.fileno(), size, sparse=True)
 
 
 class SampledStore(DiskStore):
@@ -34,13 +36,15 @@ class SampledStore(DiskStore):
         self._filled: set[int] = set()
 
     def rows(self, indices: np.ndarray) -> RecordBatch:
-        for position in set(indices.tolist()) - self._filled:
+        for position in (new := set(indices.tolist()) - self._filled):
             for name, start, length, piece, total in self._spans(position):
                 if piece is None:
                     self._copy(name, start, length)
                 elif length:
                     self._copy_pieces(name, start // piece, -(-(start + length) // piece), -(-total // piece))
             self._filled.add(position)
+        if new and not MAPS_FOLLOW_WRITES:
+            self._reader = self._open()
         return super().rows(indices)
 
     def _owns_folder(self) -> bool:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ..errors import Damaged
 from ..runtime.platform.file_use import is_in_memory, locked_inodes
+from ..runtime.platform.files import changed_ns
 from .files import SOURCES, STAMPS, checksum_of, write_file
 from .manifest import Manifest, unreadable
 
@@ -138,7 +139,8 @@ def stamp_of(path: str) -> Stamp:
         return ABSENT
     if not status.st_size and path.endswith("-wal"):  # SQLite's readers make an empty log, and remove it.
         return ABSENT
-    return FOLDER if stat.S_ISDIR(status.st_mode) else status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    size = FOLDER if stat.S_ISDIR(status.st_mode) else status.st_size
+    return size, status.st_mtime_ns, changed_ns(path, status)
 
 
 def content_hash(path: str, stamp: Stamp, locked: Collection[int]) -> str | None:

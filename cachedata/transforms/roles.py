@@ -17,6 +17,8 @@ from torchvision import tv_tensors
 
 from ..introspect.tree import Path
 
+#: Before torchvision 0.23, a class of which there are no instances.
+KeyPoints: Any = getattr(tv_tensors, "KeyPoints", type("KeyPoints", (), {}))
 Role = Literal["image", "mask", "boxes", "keypoints", "array", "other"]
 TARGETS: tuple[Role, ...] = "mask", "boxes", "keypoints"
 PHOTO_MODES = "RGB", "RGBA", "L", "LA", "CMYK", "YCbCr", "F"
@@ -26,7 +28,7 @@ _ROLES: dict[Role, Any] = {
     "image": Image.Image | tv_tensors.Image | tv_tensors.Video,
     "mask": tv_tensors.Mask,
     "boxes": tv_tensors.BoundingBoxes,
-    "keypoints": tv_tensors.KeyPoints,
+    "keypoints": KeyPoints,
     "array": torch.Tensor | np.ndarray,
 }
 #: What v2 transforms pass through, beside tensors that are not the image.

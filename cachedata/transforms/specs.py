@@ -8,7 +8,7 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torchvision import tv_tensors
 
-from .roles import torchvision_image
+from .roles import KeyPoints, torchvision_image
 
 PIL_CHANNELS = {"L": 1, "LA": 2, "RGB": 3, "RGBA": 4}
 PIL_MODES = {channels: mode for mode, channels in PIL_CHANNELS.items()}
@@ -22,7 +22,7 @@ CLASSES = {
     "image": tv_tensors.Image,
     "mask": tv_tensors.Mask,
     "boxes": tv_tensors.BoundingBoxes,
-    "keypoints": tv_tensors.KeyPoints,
+    "keypoints": KeyPoints,
 }
 
 
@@ -107,7 +107,7 @@ def tensor_spec(cls: type, dtype: torch.dtype, shape: tuple[int, ...]) -> InputS
 def target_spec(cls: type, dtype: torch.dtype, dimensions: int) -> InputSpec | None:
     if cls is tv_tensors.Mask:
         return InputSpec("mask", dtype, 1) if dtype in MASK_DTYPES and dimensions in (2, 3) else None
-    if cls in (tv_tensors.BoundingBoxes, tv_tensors.KeyPoints):
+    if cls in (tv_tensors.BoundingBoxes, KeyPoints):
         return InputSpec("boxes" if cls is tv_tensors.BoundingBoxes else "keypoints", dtype, 1)
     return None
 

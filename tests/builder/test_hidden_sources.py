@@ -9,7 +9,6 @@ import shutil
 import sqlite3
 import stat
 import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -29,7 +28,7 @@ from tests.support.common import Custom, write_image_folder
 from tests.support.disk import Files, folder_of, lasting, on_read, rewrite_unnoticed, write_files
 
 blind, wrap = disk.blind, disk.wrap
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what C code reads")
+pytestmark = pytest.mark.linux
 
 
 def read_in_c(path):

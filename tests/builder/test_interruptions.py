@@ -5,7 +5,6 @@ import errno
 import itertools
 import os
 import pickle
-import resource
 import shutil
 import signal
 import sys
@@ -38,6 +37,8 @@ from tests.support.disk import (
     rewrite_unnoticed,
     write_files,
 )
+
+resource = pytest.importorskip("resource")
 
 #: No probe of 160 samples reads this one, which is in the seventh of eight shards.
 LATE = 127

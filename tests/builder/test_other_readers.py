@@ -1,7 +1,6 @@
 """A file that another program reads during a build is no source, unless the dataset may read it too."""
 
 import os
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from cachedata.builder.fingerprint.source_watch import SourceWatch
 from tests.builder.test_hidden_sources import built, read_in_c
 from tests.support.disk import rewrite_unnoticed, write_files
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells what is read")
+pytestmark = pytest.mark.linux
 
 
 class InPython(Dataset):

@@ -33,7 +33,7 @@ def test_a_sharing_strategy_that_is_set_in_the_worker_holds(monkeypatch):
         torch.multiprocessing.set_sharing_strategy("file_system")
 
     monkeypatch.setattr(transport, "ROOMY", float("inf"))
-    monkeypatch.setattr(transport, "DupFd", refuse)
+    monkeypatch.setattr(transport, "sendable", refuse)
     batches = loader(cache(SAMPLES), 6, num_workers=1, collate_fn=torch.stack, worker_init_fn=init)
     assert_same(list(batches), list(data.DataLoader(SAMPLES, 6)))
 

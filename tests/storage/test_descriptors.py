@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import pickle
-import resource
 from contextlib import closing
 
 import numpy as np
@@ -12,6 +11,8 @@ import pytest
 
 from cachedata.runtime.platform import rendezvous
 from cachedata.storage.memory import MemoryWriter
+
+resource = pytest.importorskip("resource")
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import resource
 import sys
 
 import numpy as np
@@ -13,11 +12,13 @@ from torchvision import transforms as v1
 
 from cachedata import CachedDataset, CacheError
 from cachedata.loader import lookahead
-from cachedata.runtime.platform import limits, memory
+from cachedata.runtime.platform import limits, system
 from cachedata.storage import read_ahead
 from cachedata.storage.disk import DiskStore
 from tests.support.common import Listed, assert_same, loader, pictures
 from tests.support.disk import both_backends, every_store, files_in, folder_of, lasting, on_disk, overwrite
+
+resource = pytest.importorskip("resource")
 
 pytestmark = pytest.mark.usefixtures("one_probe")
 COUNT, SIDES = 40, (250, 260)
@@ -87,7 +88,7 @@ def test_requests_cover_all_that_a_sample_needs(tmp_path, kind, ragged, monkeypa
     store, files = cached._pipeline.store, cached._pipeline.store._reader._files
     vars(store)["_grain"], wanted = 4096, [3, 17, 18, 39]
     with monkeypatch.context() as patch:
-        patch.setattr(memory._libc, "madvise", lambda start, size, _: asked.append((start, size)))
+        patch.setattr(system.libc, "madvise", lambda start, size, _: asked.append((start, size)))
         store.request(np.array(wanted))
     kept = np.zeros_like(files.data)
     for start, size in asked:
@@ -103,7 +104,7 @@ def test_requests_cover_all_that_a_sample_needs(tmp_path, kind, ragged, monkeypa
 def test_small_samples_that_fit_are_asked_for_in_blocks_once(tmp_path, monkeypatch):
     store, asked = lasting([bytes(3000)] * 400, tmp_path)._pipeline.store, []
     vars(store)["_grain"], store._reader._files._asked = 128 << 10, None
-    monkeypatch.setattr(memory._libc, "madvise", lambda start, size, _: asked.append(start))
+    monkeypatch.setattr(system.libc, "madvise", lambda start, size, _: asked.append(start))
     for index in np.random.default_rng(0).permutation(400):
         store.request(np.array([index]))
     blocks = -(-len(store.buffer) // (128 << 10))

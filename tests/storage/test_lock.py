@@ -1,7 +1,6 @@
 """The lock on a folder, where the file system is shared among machines."""
 
 import errno
-import fcntl
 import multiprocessing
 import os
 import signal
@@ -19,6 +18,8 @@ from tests.builder.test_executors import UNPROBED
 from tests.support.common import assert_same_samples, cache
 from tests.support.disk import exit_code, files_in, forked, on_read
 from tests.support.remote import logged
+
+fcntl = pytest.importorskip("fcntl")
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Dataset
 
 from cachedata.builder import reuse
+from cachedata.runtime.platform.files import changed_ns
 from tests.support.common import Listed, assert_same_samples, cache
 
 
@@ -147,7 +148,8 @@ def rewrite_unnoticed(path, data):
     """The same size and the same time of writing, as `cp -p` can leave them."""
     status = path.stat()
     assert len(data) == status.st_size
-    while path.stat().st_ctime_ns == status.st_ctime_ns:  # The file system's clock is coarse.
+    changed = changed_ns(str(path), status)
+    while changed_ns(str(path), path.stat()) == changed:  # The file system's clock is coarse.
         overwrite(path, 0, data)
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 

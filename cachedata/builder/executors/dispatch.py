@@ -4,16 +4,14 @@ import os
 import pickle
 import secrets
 import warnings
-import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
-from dataclasses import replace
 from typing import Any
 
 from ...errors import CacheError
-from ...runtime import pickling
 from ...runtime.log import ignoring_errors, logger
+from ...runtime.platform import forks
 from ...storage.sources import first_change
 from ...storage.urls import Conflict
 from ...tracing.plan import Plan
@@ -21,11 +19,11 @@ from ...tracing.planner import Planner
 from ..destinations import ShardDestination
 from ..fingerprint.recipe import Fingerprint
 from ..options import Options
-from ..probing import on_one_thread
 from ..record_reader import RecordReader
+from ..replica import SAME_EVERYWHERE, Replica, load
 from ..shards import Job, encodes, files_of_shard
 from .isolation import Crashed, dismiss, isolated, unpacked
-from .shard_task import SAME_EVERYWHERE, DestinationJob, Settings, ShardTask, load, local_jobs, write_shard
+from .shard_task import DestinationJob, ShardTask, local_jobs, write_shard
 
 _ATTEMPTS = 3
 #: A larger ShardTask goes only to workers that turn out to lack it.
@@ -109,36 +107,25 @@ class Dispatch:
         return [future for future in running if future.done()]
 
     def _task(self, planner: Planner, fingerprint: Fingerprint, plan: Plan) -> ShardTask:
-        dataset = _packed(planner.sites.dataset)
-        # What is marked deterministic in spite of its draws need not repeat.
-        records = {} if plan.freezes_randomness else planner.records
-        return ShardTask(
-            dataset=dataset,
-            options=replace(self._options, executor=None),
-            job=self._job,
-            destination=self._destination,
-            directory=os.getcwd(),
-            settings=Settings.current(),
-            hints=planner.hints(planner.probes),
-            cuts=fingerprint.cuts(plan),
-            parts=self._parts_on_arrival(dataset, fingerprint.parts(plan, planner.wary)),
-            checksums={
-                index: {zlib.crc32(r.data) for r in (record, on_one_thread(planner, plan, index)) if r}
-                for index, record in records.items()
-            },
-        )
+        replica = Replica.of(planner, fingerprint, plan, self._options.short_side)
+        replica = replica._replace(parts=self._parts_on_arrival(planner.sites.dataset, replica))
+        return ShardTask(replica, self._options.skip, self._job, self._destination)
 
-    def _parts_on_arrival(self, dataset: bytes, parts: dict[str, str]) -> dict[str, str]:
+    def _parts_on_arrival(self, dataset: Any, replica: Replica) -> dict[str, str]:
         """Return the recipe of a copy that has been through pickle, which may drop handles.
 
         It runs in a child: here, loading a class that was pickled by value would change the original.
         """
 
         def copied(labels: list[str]) -> dict[str, str]:
-            return Fingerprint(Planner(load(dataset)).sites).current(labels)
+            try:  # Where there is no child, classes go by their names.
+                packed = replica.dataset if forks.IS_SAFE else pickle.dumps(dataset)
+            except (pickle.PicklingError, AttributeError):
+                return replica.parts
+            return Fingerprint(Planner(load(packed)).sites).current(labels)
 
         try:
-            return unpacked(isolated(self._key, lambda: copied, list(parts)))
+            return unpacked(isolated(self._key, lambda: copied, list(replica.parts)))
         finally:
             dismiss(self._key)
 
@@ -196,16 +183,6 @@ class Dispatch:
                 f"{type(error).__name__}: {error}",
                 f"Check the workers, and that they have cachedata. {_RESUMES}",
             ) from error
-
-
-def _packed(dataset: Any) -> bytes:
-    try:
-        return pickling.dumps_for_cluster(dataset)
-    except Exception as error:
-        raise CacheError(
-            f"The dataset cannot be sent to the executor's workers: {type(error).__name__}: {error}",
-            "Open files and connections on first use, or leave executor out.",
-        ) from error
 
 
 def _stopped(error: Exception) -> CacheError:

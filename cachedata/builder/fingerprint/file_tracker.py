@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from inspect import isbuiltin
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -26,6 +27,8 @@ _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 #: The steps of a file system's clock in nanoseconds, if it has fractions of a second and if it has not.
 _TICK, _COARSE_TICK = 10**7, 2 * 10**9
+#: On Windows, from Python 3.12, these look for a file without calling `os.stat`.
+_PAST_STAT = [(os.path, name) for name in ("exists", "isfile") if isbuiltin(getattr(os.path, name))]
 _listeners: list["FileTracker"] = []
 #: Those that note what other threads open between the reads.
 _overhearing: list["FileTracker"] = []
@@ -90,6 +93,13 @@ class FileTracker:
 
     def add(self, stamps: dict[str, Stamp]) -> None:
         self._stamps = stamps | self._stamps
+
+    def merge(self, stamps: dict[str, Stamp], written: set[str]) -> None:
+        """Take over what a tracker in another process has noted, with its paths as they were given."""
+        name: Any = os.path.abspath if self._absolute else str
+        self._written.update(map(name, written))
+        for path, stamp in stamps.items():
+            self._stamps.setdefault(name(path), stamp)
 
     @property
     def paths(self) -> Collection[str]:
@@ -198,7 +208,8 @@ def _patch() -> None:
 
     No system tells of a look for a file that is absent, and only Linux of what C code reads.
     """
-    for holder, name in ((os, "stat"), (torch.ops.image, "read_file"), (sys.modules.get("cv2"), "imread")):
+    readers = (torch.ops.image, "read_file"), (sys.modules.get("cv2"), "imread")
+    for holder, name in ((os, "stat"), *_PAST_STAT, *readers):
         if (function := getattr(holder, name, None)) is not None:
             _patched.append((holder, name, function))
             setattr(holder, name, _Reporting(function))

@@ -70,7 +70,7 @@ class Leads:
         if issubclass(cls, str | bytes | PurePath):
             text = os.fsdecode(value) if issubclass(cls, PurePath) or len(value) < _LONGEST_PATH else ""
             if text and text.isprintable():
-                self._strings.add(str(text))
+                self._strings.add(str(text).replace(os.sep, "/"))
             return ()
         if issubclass(cls, np.ndarray):
             if value.base is not None:
@@ -193,11 +193,11 @@ def paths_in(files: Iterable[str]) -> list[str]:
 def is_data(path: str) -> bool:
     """Return whether a file may be a source: it is no code, and belongs to neither the system nor a cache."""
     return not (
-        path.endswith((".py", ".pyc", ".so", " (deleted)"))
+        path.endswith((".py", ".pyc", ".so", ".pyd", ".dll", " (deleted)"))
         or path.startswith(SYSTEM_FOLDERS)
         or (path.startswith("/dev/") and not path.startswith("/dev/shm/"))
         or is_installed(path)
-        or any(map(_is_cache, _CACHE_FOLDER.finditer(path)))
+        or any(map(_is_cache, _CACHE_FOLDER.finditer(path.replace(os.sep, "/"))))
     )
 
 

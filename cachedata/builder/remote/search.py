@@ -76,10 +76,11 @@ class RemoteSearch(Search):
                 self._sampled = None
             if not url.fetching:
                 return built
+            assert isinstance(built.store, DiskStore)
+            built.store.close()
             fetch(remote, self._options.progress)
             with suppress(OSError):  # It saves reading the source files again.
                 shutil.copyfile(folder / STAMPS, copy / STAMPS)
-        assert isinstance(built.store, DiskStore)
         return built._replace(store=DiskStore(copy, manifest, built.store.schemas))
 
     def _open_at(self, folder: Path, url: Url, manifest: Manifest) -> BuildResult:
@@ -99,7 +100,7 @@ class RemoteSearch(Search):
 @contextmanager
 def _sparse_copy(url: Url, manifest: Manifest) -> Iterator[Path]:
     """Yield a temporary folder with the cache's index and its sources, and sparse files for the rest."""
-    with tempfile.TemporaryDirectory(prefix="cachedata-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="cachedata-", ignore_cleanup_errors=True) as scratch:
         (folder := Path(scratch, url.name)).mkdir()
         for name in manifest.files.keys() & {SOURCES, INDEX_FILE}:
             download(url, manifest, folder, name)

@@ -69,7 +69,7 @@ def measure(
         dataset = dataset._pipeline.source
     if transform is not None:
         dataset = TransformedDataset(dataset, transform)
-    with tempfile.TemporaryDirectory(prefix="cachedata-bench-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="cachedata-bench-", ignore_cleanup_errors=True) as scratch:
         on_disk = arguments.backend in BACKENDS or arguments.compression == "zstd"
         path = scratch if on_disk and arguments.path is None else arguments.path
         cache = partial(wrap, transform=None, arguments=arguments, path=path)

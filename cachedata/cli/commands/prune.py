@@ -72,4 +72,5 @@ def _remove(root: CacheRoot[Any], cache: Cache[Any]) -> bool:
     try:
         return root.remove(cache)
     except OSError as error:
-        raise CacheError(f"{cache.folder} cannot be removed: {error}. Check its permissions.") from error
+        fix = "Check its permissions and, on Windows, that no program is using it."
+        raise CacheError(f"{cache.folder} cannot be removed: {error}. {fix}") from error

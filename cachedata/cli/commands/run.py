@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from ...errors import CacheError
+from ...runtime.platform.signals import become
 from ...storage.urls import is_url
 from ..cache_options import add_cache_options
 from ..shared import Commands, add_command
@@ -53,9 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
         options["path"] = os.path.abspath(os.path.expanduser(arguments.path))
     environment = {
         **os.environ,
-        "CACHEDATA_RUN": json.dumps({**options, "pid": os.getpid(), "prefix": sys.prefix}),
+        "CACHEDATA_RUN": json.dumps({**options, "prefix": sys.prefix}),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
     }
     is_unbuffered = getattr(sys.stdout, "write_through", False)  # torchrun passes -u.
     flags = ["-u"] * is_unbuffered + ["-m"] * arguments.module
-    os.execve(sys.executable, [sys.executable, *flags, *command], environment)
+    return become([sys.executable, *flags, *command], environment)

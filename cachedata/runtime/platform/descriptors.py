@@ -1,16 +1,13 @@
 """How many descriptors a process may hold, and pass on."""
 
-import resource
-import sys
 from typing import Any
+
+from . import system
 
 #: A fork server refuses to start a process with over 256 descriptors. The rest are left to others.
 _MOST_FOR_FORK_SERVER = 128
 
-
-def most_open() -> int:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+most_open, sendable = system.most_open, system.sendable
 
 
 def can_pass_another(popen: Any) -> bool:

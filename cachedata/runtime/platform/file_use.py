@@ -4,10 +4,11 @@ import ctypes
 import os
 import stat
 import struct
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
+
+from . import IS_LINUX
 
 #: The kinds of event: a file was read, or closed by a reader; it was written; the queue overflowed.
 READ, WRITTEN, LOST = 0x1 | 0x10, 0x2, 0x4000
@@ -22,7 +23,7 @@ class Inotify:
 
     def __init__(self) -> None:
         """Raises OSError if the system has no such thing, or none to spare."""
-        if sys.platform != "linux":
+        if not IS_LINUX:
             raise OSError("there is no inotify")
         self._libc = ctypes.CDLL(None)
         self._fd = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)

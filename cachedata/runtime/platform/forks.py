@@ -1,22 +1,21 @@
 """Forking, and what a forked child has to put right."""
 
 import ctypes
-import fcntl
 import gc
 import os
 import signal
 import socket
 import stat
-import sys
 from contextlib import suppress
 
 from ..log import log_ignored
+from . import IS_LINUX, system
 
 #: macOS can fork too, but its system libraries then crash.
-IS_SAFE = sys.platform == "linux"
+IS_SAFE = IS_LINUX
 _PR_SET_PDEATHSIG = 1
 
-register_at_fork = os.register_at_fork
+register_at_fork = system.register_at_fork
 
 
 def fork() -> int:
@@ -55,7 +54,8 @@ def start_worker() -> None:
     """Keep sharing the parent's memory, and stop sharing the positions of its files."""
     # Frozen objects are never visited by the collector, so their pages stay shared with the parent.
     gc.freeze()
-    _own_positions(os.O_RDONLY)
+    if IS_SAFE:
+        _own_positions(os.O_RDONLY)
 
 
 def stop_sharing() -> None:
@@ -79,6 +79,8 @@ def stop_sharing() -> None:
 
 
 def _own_positions(access: int) -> None:
+    import fcntl
+
     for fd in _descriptors(stat.S_IFREG):
         with suppress(OSError):
             path, flags = f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL)
@@ -94,7 +96,7 @@ def _own_positions(access: int) -> None:
 def _descriptors(kind: int) -> list[int]:
     """Return the open descriptors of one type, but for those through which the standard outputs go."""
     found = {}
-    for fd in map(int, os.listdir("/proc/self/fd") if sys.platform == "linux" else ()):
+    for fd in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
             if stat.S_IFMT((status := os.fstat(fd)).st_mode) == kind:
                 found[fd] = status.st_dev, status.st_ino

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import psutil
 
+from . import IS_LINUX
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_LIST = Path("/proc/self/cgroup")
 
 
 def all_cores(pid: int = 0) -> int:
     """Return the number of cores that cgroup quotas and the affinity of `pid`, or of this process, allow."""
-    count = len(os.sched_getaffinity(pid)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = len(os.sched_getaffinity(pid)) if IS_LINUX else os.cpu_count() or 1
     for group in _cgroups("cpu"):
         quota = _numbers(group / "cpu.max") or (
             _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")

@@ -7,13 +7,13 @@ the kernel frees the name when that process ends, however that happens. No colle
 import os
 import socket
 import struct
-import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from . import IS_LINUX, system
 from .descriptors import most_open
 
 #: What launchers give to all ranks of a run, and to no other run at the same time.
@@ -25,7 +25,7 @@ _RUN_VARIABLES = (
     "SLURM_STEP_ID",
     "PMIX_NAMESPACE",
 )
-IS_AVAILABLE = sys.platform == "linux"
+IS_AVAILABLE = IS_LINUX
 _MOST_FILES = 2
 _ATTEMPTS = 100
 _QUIET_SECONDS = 1.0
@@ -150,4 +150,4 @@ def _forget_hosts() -> None:
         host._release()
 
 
-os.register_at_fork(after_in_child=_forget_hosts)
+system.register_at_fork(after_in_child=_forget_hosts)

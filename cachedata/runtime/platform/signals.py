@@ -1,6 +1,10 @@
-"""Signals in worker processes."""
+"""Signals in worker processes, and a program that takes over this process with its signals."""
 
 import signal
+
+from . import system
+
+become = system.become
 
 
 def ignore_ctrl_c() -> None:

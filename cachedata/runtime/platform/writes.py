@@ -5,16 +5,16 @@ Where that is missing or forbidden, any range may have been written to.
 """
 
 import ctypes
-import fcntl
 import mmap
 import os
 import platform
 import struct
-import sys
 from contextlib import suppress
 from functools import cache
 from io import FileIO
 from weakref import WeakSet
+
+from . import IS_LINUX, system
 
 _USERFAULTFD = {"x86_64": 323, "aarch64": 282}
 _USER_MODE_ONLY = 1
@@ -84,13 +84,15 @@ def _mappings(start: int, end: int) -> list[tuple[str, str]]:
 
 
 def _ioctl(file: FileIO, request: int, *words: int) -> int:
+    import fcntl
+
     return fcntl.ioctl(file, request, bytearray(struct.pack(f"{len(words)}Q", *words)))
 
 
 @cache
 def _marker() -> FileIO | None:
     """Return this process's userfaultfd, or None if it can have none."""
-    if sys.platform != "linux" or (number := _USERFAULTFD.get(platform.machine())) is None:
+    if not IS_LINUX or (number := _USERFAULTFD.get(platform.machine())) is None:
         return None
     if (fd := ctypes.CDLL(None).syscall(number, os.O_CLOEXEC | _USER_MODE_ONLY)) < 0:
         return None
@@ -112,4 +114,4 @@ def _after_fork() -> None:
         watch._is_marked = False
 
 
-os.register_at_fork(after_in_child=_after_fork)
+system.register_at_fork(after_in_child=_after_fork)

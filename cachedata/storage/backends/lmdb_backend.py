@@ -16,7 +16,7 @@ import numpy as np
 
 from ...errors import CacheError, Damaged
 from ...records.layout import ALIGN, Record
-from ...runtime.platform.files import lock, sync_folder
+from ...runtime.platform.files import lock, set_size, sync_folder
 from ..files import WORK, Listing
 from ..manifest import Manifest, conforms
 from .mapping import MappedFiles
@@ -24,6 +24,8 @@ from .protocol import ENTRY_BYTES, Fetched, Written
 
 _DATA = "data.mdb"
 _BLOCK_BYTES = 8 << 20
+#: The size of a map is reckoned in these.
+_SPARE = 1 << 20
 #: The first value. LMDB does not tell where in the file a value is, but this one can be searched for.
 _ANCHOR = b"This environment belongs to a cachedata cache. See manifest.json."
 
@@ -46,10 +48,10 @@ class LmdbWriter:
 
     def is_intact(self) -> bool:
         try:
+            size = self._file.stat().st_size  # First, since on Windows opening the file extends it.
             with self._environment(0) as environment:
-                pages = environment.info()["last_pgno"] + 1
                 # Looking anything up in a file that is too short gives SIGBUS.
-                if self._file.stat().st_size < pages * environment.stat()["psize"]:
+                if size < _used(environment):
                     return False
             return self._anchor() > 0
         except OSError:
@@ -60,6 +62,11 @@ class LmdbWriter:
 
     def seal(self, index: np.ndarray) -> tuple[dict[str, Any], Listing]:
         start = self.put(b"index", index.reshape(-1).view(np.uint8).data)
+        with self._environment(0) as environment:
+            used = _used(environment)
+        if self._file.stat().st_size > used:  # On Windows the file is as large as the map.
+            with self._file.open("r+b") as file:
+                set_size(file.fileno(), used)
         return {"index": start}, {_DATA: (self._file.stat().st_size, None)}
 
     def put(self, key: bytes, value: Any) -> int:
@@ -88,14 +95,20 @@ class LmdbWriter:
         lmdb = require_lmdb()
         with (self._folder / WORK / "turn").open("ab") as turn:
             lock(turn.fileno())
-            size = (self._file.stat().st_size if self._file.exists() else 0) + room + (16 << 20)
             try:
-                options = {"map_size": size, "lock": False, "mode": 0o777, "create": False}
-                with lmdb.open(str(self._folder), **options) as environment:
+                # A map that is too small is widened to the pages in use.
+                options = {"map_size": _SPARE, "lock": False, "mode": 0o777, "subdir": False}
+                with lmdb.open(str(self._file), **options) as environment:
+                    if room:
+                        environment.set_mapsize(_used(environment) + room + -room % _SPARE + 16 * _SPARE)
                     yield environment
             except lmdb.Error as error:
                 code = errno.ENOSPC if isinstance(error, lmdb.DiskError) else errno.EIO
                 raise OSError(code, str(error)) from None
+
+
+def _used(environment: Any) -> int:
+    return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
 
 
 def _address(view: memoryview) -> int:

@@ -3,7 +3,7 @@
 import errno
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,15 +26,13 @@ class MappedFiles:
         self._folder, self._names = folder, names
         self._paths = [os.fspath(folder / name) for name in names]
         self.sizes = np.array([manifest.files[name][0] for name in names], np.int64)
-        spans = self.sizes + -self.sizes % mmap.PAGESIZE
+        spans = self.sizes + -self.sizes % mmap.ALLOCATIONGRANULARITY
         self.bases = spans.cumsum() - spans
         self._inodes: list[int] = []
         self._asked: np.ndarray | None = None
         total = int(spans.sum()) + mmap.PAGESIZE
         try:
-            self.data = np.frombuffer(memory.reserve(total), np.uint8)
-            for number, base in enumerate(self.bases.tolist()):
-                self._map_file(number, self.data.ctypes.data + base)
+            self.data = np.frombuffer(memory.map_files(total, self._opened), np.uint8)
         except FileNotFoundError as error:
             raise Damaged(f"{error.filename} is missing", folder) from None
         except OSError as error:
@@ -76,14 +74,16 @@ class MappedFiles:
         for first, end in zip((low + address).tolist(), (high + address).tolist(), strict=True):
             memory.read_ahead(first, end)
 
-    def _map_file(self, number: int, address: int) -> None:
-        with open(self._paths[number], "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            if status.st_size < self.sizes[number]:
-                raise self._cut_short(number)
-            self._inodes.append(status.st_ino)
-            if self.sizes[number]:
-                memory.map_file(file.fileno(), int(self.sizes[number]), address)
+    def _opened(self) -> Iterator[tuple[int, int, int]]:
+        self._inodes = []
+        for number, (size, base) in enumerate(zip(self.sizes.tolist(), self.bases.tolist(), strict=True)):
+            with open(self._paths[number], "rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                if status.st_size < size:
+                    raise self._cut_short(number)
+                self._inodes.append(status.st_ino)
+                if size:
+                    yield file.fileno(), size, base
 
     def _cut_short(self, number: int) -> Damaged:
         return Damaged(f"{self._names[number]} has been cut short", self._folder)

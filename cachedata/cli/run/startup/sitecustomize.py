@@ -37,6 +37,8 @@ class _TorchFinder:
 def _start() -> None:
     options = json.loads(os.environ.get("CACHEDATA_RUN", "{}"))
     if options.get("prefix") == sys.prefix:
+        options.setdefault("pid", os.getpid())  # The first to start is the script's own.
+        os.environ["CACHEDATA_RUN"] = json.dumps(options)
         sys.meta_path.insert(0, _TorchFinder(options))  # type: ignore[arg-type]
         if options["json"] and options["pid"] == os.getpid():
             sys.stdout = sys.stderr
