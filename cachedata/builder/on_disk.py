@@ -99,10 +99,10 @@ def _build_once(
                         disk_build.abandon()
                 raise
     except OSError as error:
-        raise _cannot_write(search.root, error) from error
+        raise cannot_write(search.root, error) from error
 
 
-def _cannot_write(root: Path, error: OSError) -> CacheError:
+def cannot_write(root: Path, error: OSError) -> CacheError:
     # LMDB reports a write that the disk cut short as an I/O error.
     cut_short = error.errno == errno.EIO and shutil.disk_usage(root).free < _NO_ROOM
     if error.errno in _FULL or cut_short or any(os.strerror(code) in str(error) for code in _FULL):

@@ -72,7 +72,7 @@ class Search:
 
     def find(self) -> BuildResult | None:
         """Return a fitting cache, and set `plan`. Calling it again looks only at what is new."""
-        self._caches = self._listed()
+        self._caches = [cache for cache in self._listed() if not (cache.manifest and cache.manifest.loads)]
         fitting = [(c, c.manifest) for c in self._caches if c.manifest and self._fits(c.manifest)]
         fitting.sort(key=lambda pair: _preference(pair[1]))
         self._make_plan([manifest for _, manifest in fitting])
@@ -158,26 +158,8 @@ class Search:
         return (
             manifest.id not in self._rejected
             and manifest.total == len(self._planner.sites.dataset)
-            and not self._other_options(manifest)
+            and not other_options(manifest, self._options)
         )
-
-    def _other_options(self, manifest: Manifest) -> list[str]:
-        options, names = self._options, []
-        if options.backend is not None and options.backend != manifest.backend:
-            names.append("backend")
-        elif (options.backend or options.compression) and options.compression != manifest.compression:
-            names.append("compression")
-        limit, rest = options.max_bytes, manifest.partial
-        # A cache that fits a smaller budget holds all that that one could. A fitted one had no more room.
-        budget = None if manifest.recipe.get("fitted") else manifest.budget
-        if (limit is not None and manifest.nbytes > limit) or (
-            budget is not None and (limit is None or limit > budget)
-        ):
-            names.append("max_bytes")
-        unread = rest is not None and rest["skipped"] is None
-        if unread if options.skip else manifest.all_skipped:
-            names.append("on_error")
-        return names
 
     def _changes(self, manifest: Manifest) -> list[str]:
         labels = self._fingerprint.differences(manifest.recipe["parts"])
@@ -193,7 +175,7 @@ class Search:
             changes = [
                 name if name in ("short_side", "quality") else f"the cached steps of {name}" for name in names
             ]
-        return changes + self._other_options(manifest)
+        return changes + other_options(manifest, self._options)
 
     def _make_plan(self, manifests: list[Manifest]) -> None:
         """Plan with the probes and hints that moved the cut when those caches were built."""
@@ -323,6 +305,26 @@ class Search:
         if not self._moves.get(store.manifest.id):  # It may be right for the folder that it was built from.
             LocalRoot.mark_stale(store.folder, reason)
         return Stale(reason)
+
+
+def other_options(manifest: Manifest, options: Options) -> list[str]:
+    """Return the names of the options that rule a cache out."""
+    names = []
+    if options.backend is not None and options.backend != manifest.backend:
+        names.append("backend")
+    elif (options.backend or options.compression) and options.compression != manifest.compression:
+        names.append("compression")
+    limit, rest = options.max_bytes, manifest.partial
+    # A cache that fits a smaller budget holds all that that one could. A fitted one had no more room.
+    budget = None if manifest.recipe.get("fitted") else manifest.budget
+    if (limit is not None and manifest.nbytes > limit) or (
+        budget is not None and (limit is None or limit > budget)
+    ):
+        names.append("max_bytes")
+    unread = rest is not None and rest["skipped"] is None
+    if unread if options.skip else manifest.all_skipped:
+        names.append("on_error")
+    return names
 
 
 def offered_classes(planner: Planner, fingerprint: Fingerprint) -> list[type]:

@@ -57,11 +57,12 @@ def build_on_disk(
     if isinstance(root, Url):
         root = replace(root, fetching=False)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".* runs uncached", CacheWarning)
+        warnings.filterwarnings("error", ".* (runs uncached|is cached in memory instead)", CacheWarning)
         try:
             cached = wrap(dataset, transform, arguments, path=root)
         except CacheWarning as warning:
-            raise CacheError(f"Nothing was built. {warning}") from None
+            first, *rest = str(warning).splitlines()
+            raise CacheError("Nothing was built." + ("" if rest else f" {first}"), *rest) from None
     seconds, explanation = cached._build_seconds, cached.explain()
     if explanation.path is None:
         raise CacheError("Nothing was built: not even one sample fits in --max-bytes, or on the disk.")

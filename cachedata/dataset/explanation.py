@@ -15,6 +15,7 @@ from ..errors import printable
 from ..records.layout import Store
 from ..runtime.sizes import format_bytes
 from ..storage.disk import DiskStore
+from ..storage.manifest import Manifest
 from ..tracing.plan import Plan
 from ..tracing.sites import Sites
 from ..transforms.steps import steps_of
@@ -22,6 +23,7 @@ from ..transforms.steps import steps_of
 _SKIPPED_SHOWN = 10
 #: Translucent, to suit light and dark themes.
 _TINTS = {"cached": "#2e9e5b26", "batched": "#3b82f626", "per sample": "#e8a31726"}
+_NOT_ALL_FITS = "Not all fits, so the rest is loaded in each epoch, with the same results"
 FOR_LABELS = "apply it to the labels yourself"
 
 
@@ -256,7 +258,7 @@ def _lines(plan: Plan) -> tuple[Line, ...]:
 
 
 def explain_recorded(recorded: Recorded, count: int, cause: str, max_bytes: int | None) -> Explanation:
-    report, results = recorded.report, recorded.recorder.results
+    report, loads, store = recorded.report, recorded.loads, recorded.loads.results.store
     lines = [Line("", name, "cached", "a load") for name in report.loaders]
     lines += [Line("", name, "cached", "the same under every seed") for name in report.recurring]
     lines.append(Line("", "__getitem__", "per sample", "runs as written"))
@@ -264,16 +266,42 @@ def explain_recorded(recorded: Recorded, count: int, cause: str, max_bytes: int 
         lines.append(Line("", "its pixel calls", "batched", "recorded, and run in the kernels"))
     for line, share in report.forcing:
         lines.append(Line("", line, "per sample", f"needs the pixels: {share:.0%} of a sample's time"))
-    notes = ["Not all fits, so the rest is loaded in each epoch, with the same results"] * bool(
-        results.store.refused
-    )
-    explanation = Explanation(tuple(lines), count, results.nbytes, backend="memory", max_bytes=max_bytes)
-    return replace(
-        explanation,
-        skipped=tuple(recorded.skipped),
+    explanation = Explanation(
+        tuple(lines),
+        count,
+        store.nbytes,
         _unsplit=cause,
         _forcing=report.forcing,
-        _notes=tuple(notes),
+        backend="memory",
+        max_bytes=max_bytes,
+        skipped=tuple(loads.skipped),
+        _notes=(_NOT_ALL_FITS,) if store.refused or (max_bytes is not None and not store.count) else (),
+    )
+    return (
+        _in_folder(explanation, loads.folder, loads.manifest)
+        if loads.folder and loads.manifest
+        else explanation
+    )
+
+
+def explain_loads(folder: Path, manifest: Manifest) -> Explanation:
+    """Explain a cache of the recorded route without its dataset."""
+    assert manifest.loads is not None
+    lines = [Line("", name, "cached", "keyed by content") for name in manifest.loads["functions"]]
+    lines.append(Line("", "__getitem__", "not stored", "runs in each epoch, so this cache needs the dataset"))
+    explanation = Explanation(tuple(lines), manifest.loads["samples"], 0, _unsplit="the dataset is not split")
+    return _in_folder(explanation, folder, manifest)
+
+
+def _in_folder(explanation: Explanation, folder: Path, manifest: Manifest) -> Explanation:
+    return replace(
+        explanation,
+        nbytes=manifest.nbytes,
+        backend=manifest.backend,
+        path=folder,
+        compression=manifest.compression,
+        max_bytes=explanation.max_bytes if manifest.budget is None else manifest.budget,
+        _notes=() if manifest.budget is None else (_NOT_ALL_FITS,),
     )
 
 

@@ -89,17 +89,24 @@ def _the_one(caches: Sequence[Cache[Folder]], root: Folder, whole: bool) -> Cach
     finished = [c for c in caches if c.state not in ("building", "unfinished")] or list(caches[:1])
     finished = [cache for cache in finished if cache.state not in ("replaced", "stale")] or finished
     finished = [cache for cache in finished if not (cache.manifest and cache.manifest.partial)] or finished
+    finished = [cache for cache in finished if not (cache.manifest and cache.manifest.loads)] or finished
     if not finished:
         raise CacheError(f"There is no cache in {root}. `cachedata build` makes one.")
-    if len(finished) > 1:
+    if len(finished) > 1 and not (whole and all(each.manifest and each.manifest.loads for each in finished)):
         raise CacheError(
             f"{root} holds {len(finished)} caches. Name the folder of one, such as {finished[0].folder}. "
             f"`cachedata ls {root}` tells them apart."
         )
-    (cache,) = finished
+    cache = finished[0]
     folder, manifest = cache.folder, cache.manifest
     if cache.error:
         raise cache.error
+    if whole and manifest and manifest.loads:
+        raise CacheError(
+            f"The cache {folder} holds no samples, only what {manifest.dataset} loads. That dataset's "
+            "own code makes the samples in each epoch.",
+            "Wrap the dataset with CachedDataset(dataset, path=...), which finds this cache in its root.",
+        )
     if cache.state == "stale" and isinstance(folder, Path):
         raise CacheError(
             f"The cache {folder} is known to be wrong: {stale_reason(folder)}. Build it again or, to use it "

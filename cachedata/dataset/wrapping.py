@@ -155,19 +155,26 @@ class Wrapping:
         if recorded is None:
             return False
         name = type(without_added_transform(source)).__name__
-        if side := self._options.short_side:
-            problem = f"short_side={side} has no effect: the code of {name} runs in each epoch, since {cause}"
-            warnings.warn(f"{problem}. Leave it out.", CacheWarning, stacklevel=4)
+        for option in ("short_side", "quality"):
+            if value := getattr(self._options, option):
+                problem = (
+                    f"{option}={value} has no effect: the code of {name} runs in each epoch, since {cause}"
+                )
+                warnings.warn(f"{problem}. Leave it out.", CacheWarning, stacklevel=4)
+        if recorded.refusal:
+            lines = f"{name} is cached in memory instead.", *str(recorded.refusal).splitlines()
+            warnings.warn(CacheWarning(*lines), stacklevel=4)
         if recorded.report.is_slower:
             problem = f"{name} is slower with its loads cached than without"
             warnings.warn(
                 f"{problem}. Pass it to the loader without CachedDataset.", CacheWarning, stacklevel=4
             )
-        if recorded.skipped:
-            say(*list_skipped(tuple(recorded.skipped)))
-            self._kept = np.delete(np.arange(len(source)), [entry.index for entry in recorded.skipped])
+        if skipped := recorded.loads.skipped:
+            say(*list_skipped(tuple(skipped)))
+            self._kept = np.delete(np.arange(len(source)), [entry.index for entry in skipped])
             source = Subset(source, self._kept.tolist())
         self._pipeline = Pipeline(source, Plan(), None, recorded.recorder)
+        self._found = recorded.loads.found
         self._explanation = explain_recorded(recorded, len(source), cause, self._options.max_bytes)
         return True
 

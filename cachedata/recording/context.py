@@ -9,6 +9,8 @@ from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from torch.utils.data import Subset
+
 from ..kernels.runner import Runner
 from .results import Results
 from .survey import CallSite, Survey
@@ -58,6 +60,11 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _RUN: CodeType = Recording.run.__code__
+#: These are no part of a call site: skipping samples puts a Subset around the dataset that was surveyed.
+_PASSING_ON = Subset.__getitem__.__code__, Subset.__getitems__.__code__
+#: By id: some code, and a number for each of its instructions.
+_positions: dict[int, tuple[CodeType, list[int]]] = {}
+_MOST_CODES = 4096
 
 
 def current() -> Recording | None:
@@ -81,6 +88,16 @@ def call_site(depth: int = 2) -> CallSite:
     frame: FrameType | None = sys._getframe(depth)
     calls = []
     while frame is not None and (code := frame.f_code) is not _RUN:
-        calls += code.co_firstlineno, frame.f_lasti
+        if positions := (_positions.get(id(code)) or _note_positions(code))[1]:
+            calls.append(positions[frame.f_lasti // 2])
         frame = frame.f_back
     return hash(tuple(calls))  # A hash of numbers is the same in every process.
+
+
+def _note_positions(code: CodeType) -> tuple[CodeType, list[int]]:
+    """Name each instruction by its place in the source. `f_lasti` moves when Python specializes a call."""
+    if len(_positions) >= _MOST_CODES:
+        _positions.clear()
+    places = () if code in _PASSING_ON else code.co_positions()
+    known = _positions[id(code)] = code, [hash(tuple(number or 0 for number in place)) for place in places]
+    return known

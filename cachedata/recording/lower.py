@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..errors import Damaged
 from ..kernels.primitives import Images, Pass
 from ..kernels.runner import Runner
 from ..transforms.lowering import Lowering
@@ -84,6 +85,8 @@ class Work(NamedTuple):
 def lower(pieces: Sequence[Piece], planar: bool = True) -> Work:
     """Return the work for pieces of one `group`."""
     sizes, channels = np.array([piece.source[:2] for piece in pieces]).T.copy(), pieces[0].source[2]
+    if any(min(each.source) < 0 or math.prod(each.source) != each.pixels.nbytes for each in pieces):
+        raise Damaged("the size of an image does not fit its pixels")
     batch = Lowering(InputSpec("pil", torch.uint8, channels), sizes, False)
     rows, plan = [piece.steps for piece in pieces], list(_aligned([piece.steps for piece in pieces]))
     functions = [kind[0] for kind, _ in plan]

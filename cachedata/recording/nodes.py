@@ -158,7 +158,7 @@ class Node:
         base = self.base()
         if base._find() is None and base.is_kept:
             base._computed()
-            if (results := self.recording.results) and results.store.has_room(base.size[0] * base.size[1]):
+            if (results := self.recording.results) and results.has_room(base.size[0] * base.size[1]):
                 base._keep(_bytes_of(base._core))
         return self._fresh() if self._core is None else self._core.copy()
 

@@ -67,7 +67,7 @@ def _of_file(fd: int | None, path: str | None, status: os.stat_result, results: 
     identity = _identity(str(path) if fd is None else fd, status)
     changed = max(identity[-2:])
     is_data, key = changed < results.created_ns, key_of("file", path, *identity)
-    if digest := results.get(key):
+    if digest := results.digests.get(key):
         return Source(digest, None, is_data, status.st_size)
     own = os.open(str(path), os.O_RDONLY) if fd is None else None
     try:
@@ -83,7 +83,7 @@ def _of_file(fd: int | None, path: str | None, status: os.stat_result, results: 
         if own is not None:
             os.close(own)
     if is_settled:
-        results.put(key, digest)
+        results.digests.put(key, digest)
     return Source(digest, data, is_data, status.st_size)
 
 

@@ -20,6 +20,7 @@ import torch
 from .log import ignoring_errors
 
 _Ints = tuple[int, ...]
+_HANDLES = "multiprocessing.", "cachedata.storage.memory", "cachedata.storage.keyed"
 _state = threading.local()
 
 
@@ -102,7 +103,7 @@ class _LocalCodeFinder(pickle.Pickler):
             self.found |= not _is_importable(value)
             return NotImplemented
         # These are large, or hand over a descriptor each time that they are pickled.
-        is_handle = type(value).__module__.startswith(("multiprocessing.", "cachedata.storage.memory"))
+        is_handle = type(value).__module__.startswith(_HANDLES)
         return (int, ()) if is_handle or isinstance(value, np.ndarray | torch.Tensor) else NotImplemented
 
 

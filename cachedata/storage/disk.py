@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import CacheError, Damaged
 from ..records.extents import BadRow, Extents
-from ..records.layout import ALIGN, RecordBatch, row_at
+from ..records.layout import ALIGN, RecordBatch, Schema, row_at
 from ..runtime.platform import limits
 from ..runtime.sizes import LARGEST
 from .backends import BACKENDS, load_class
@@ -80,6 +80,15 @@ class DiskStore:
         if (fetched := self.fetch(indices)).fill:
             fetched.fill(0, len(indices))
         return self.checked(indices, fetched)
+
+    def record(self, index: int) -> tuple[Schema, np.ndarray, int, int]:
+        """Return the schema, buffer, start and length of a record in one piece. It is checked only once."""
+        if (fetched := self.fetch(indices := np.array([index]))).fill:
+            fetched.fill(0, 1)
+        if not self._verified[index]:
+            self.checked(indices, fetched)
+        schema = self.schemas[int(self._schema_ids[index])]
+        return schema, fetched.data, int(fetched.starts[0]), int(self._lengths[index])
 
     def fetch(self, indices: np.ndarray) -> Fetched:
         """Do the first half of `rows`, for samples of any schemas. What comes of it has to be `checked`."""

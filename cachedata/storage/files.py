@@ -16,6 +16,8 @@ MANIFEST = "manifest.json"
 #: Shows that a folder is ours when its manifest is missing or unreadable.
 MARKER = "cachedata.txt"
 SOURCES = "sources.jsonl"
+#: In a cache of the recorded route, the keys of its records.
+KEYS = "keys.bin"
 #: The source files' times, when they were last found to be unchanged but for those.
 STAMPS = "stamps.bin"
 #: There if a recomputed sample has shown that the cache is stale.
@@ -25,17 +27,21 @@ WORK = "work"
 LOCK = "work/lock"
 OWNER = "work/owner"
 JOB = "work/job.json"
+#: What a build on the recorded route has loaded so far.
+STAGED = "work/loads.bin"
 #: What ends the name of a folder whose build has not finished.
 UNFINISHED = ".partial"
 
 #: The files that a manifest may list.
 STORED_NAME = re.compile(
-    "|".join([r"cachedata\.txt|sources\.jsonl", *(backend.files for backend in BACKENDS.values())]), re.ASCII
+    "|".join([r"cachedata\.txt|sources\.jsonl|keys\.bin", *(backend.files for backend in BACKENDS.values())]),
+    re.ASCII,
 )
 OWN_FOLDER = re.compile("|".join([WORK, *(name for each in BACKENDS.values() for name in each.folders)]))
 #: The other files that we write.
 AUXILIARY_NAME = re.compile(
-    r"manifest\.json|stamps\.bin|stale\.txt|work/(lock|owner|turn|job\.json|\d+\.json|\d+_\w+_\w+\.tmp)"
+    r"manifest\.json|stamps\.bin|stale\.txt|"
+    r"work/(lock|owner|turn|job\.json|loads\.bin|\d+\.json|\d+_\w+_\w+\.tmp)"
 )
 
 #: By name: the size, and the CRC-32 of a file that holds no samples.

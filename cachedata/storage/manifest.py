@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import CacheError, Damaged, NewerFormat
 from ..runtime.sizes import LARGEST, format_bytes
 from .backends import BACKENDS
-from .files import MANIFEST, STORED_NAME, write_file
+from .files import KEYS, MANIFEST, SOURCES, STORED_NAME, write_file
 from .urls import Url
 
 #: What a cache has unless it uses something that came later. It is in every cache's name.
@@ -23,6 +23,8 @@ NEWEST_FORMAT = 3
 MOST_BYTES = 64 << 20
 MOST_NESTING = 64
 COMPRESSIONS = ("jpeg", "zstd")
+#: What a record takes in `keys.bin`.
+KEY_ROW_BYTES = 24
 
 
 @dataclass
@@ -51,6 +53,8 @@ class Manifest:
     partial: dict[str, Any] | None = None
     encoded: int | None = None
     quality: int | None = None
+    #: Set if the records are no samples, but what the dataset's code loads.
+    loads: dict[str, Any] | None = None
     #: Optional in every format, and checked only when it is used.
     labels: dict[str, Any] = field(default_factory=dict)
 
@@ -163,6 +167,12 @@ class Manifest:
             return "lists a file that no cache has"
         if not self.shard_size or self.length < 0 or 32 * self.count > self.nbytes:
             return "counts more samples than its files can hold"
+        if self.loads and (
+            self.files.get(KEYS, [None])[0] != KEY_ROW_BYTES * self.count
+            or SOURCES not in self.files
+            or any((self.skipped, self.partial, self.layout.get("fields")))
+        ):
+            return "does not give each record a key"
         beyond = [self.count - 1, *(s[0] for s in self.all_skipped[len(self.skipped) :]), self.total]
         if (
             any(index >= self.total for index in self.hints["probes"])
@@ -175,6 +185,7 @@ class Manifest:
 
 #: What a build learned about a dataset, beyond what a few probes show.
 HINTS = {"probes": [int], "needed": [int], "wary": bool}
+FORMS = {"classes": dict, "nodes": [(str, lambda _: True, [int])], "roots": [int]}
 _SKIPPED = [(int, {str, None}, str)]
 _SHAPES: dict[str, Any] = {
     "cachedata": str,
@@ -192,7 +203,7 @@ _SHAPES: dict[str, Any] = {
     "recipe": {"parts": {str: str}, "cuts": {str: str}, "repeatable": bool},
     "hints": HINTS,
     "replaces": [str],
-    "forms": {"classes": dict, "nodes": [(str, lambda _: True, [int])], "roots": [int]},
+    "forms": FORMS,
     "layout": dict,
     "files": {str: (int, {int, None})},
 }
@@ -206,7 +217,11 @@ _FORMAT_2: dict[str, Any] = {
     "partial": lambda value: value is None or conforms(value, _PARTIAL),
 }
 #: Each is a field of Manifest, and is written only if it is not None. A cache with any of them has format 3.
-_FORMAT_3: dict[str, Any] = {"encoded": int, "quality": int}
+_FORMAT_3: dict[str, Any] = {
+    "encoded": int,
+    "quality": int,
+    "loads": {"samples": int, "covered": int, "hits": int, "functions": [str]},
+}
 
 
 def conforms(value: Any, shape: Any) -> bool:

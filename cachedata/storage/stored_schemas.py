@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import json
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..errors import Damaged
 from ..records import pil
 from ..records.layout import Pick, ResultRef, Schema
 from .classes import KNOWN, find_class, is_substitute, kind_of
-from .manifest import Manifest, conforms
+from .manifest import FORMS, Manifest, conforms
 from .schema_table import MOST_NODES
 
 MOST_DEPTH = 128
@@ -39,15 +40,24 @@ class StoredSchemas(Sequence[Schema]):
         offered: Iterable[type] = (),
         adapt: Callable[[Schema], Schema] | None = None,
     ) -> None:
-        self._folder, self._adapt = folder, adapt
-        self._roots: list[int] = manifest.forms["roots"]
-        self._sites = {transform["site"] for transform in manifest.transforms}
+        self._read(folder, manifest.forms, {each["site"] for each in manifest.transforms}, offered, adapt)
+
+    def _read(
+        self,
+        folder: Path | None,
+        forms: dict[str, Any],
+        sites: set[int],
+        offered: Iterable[type],
+        adapt: Callable[[Schema], Schema] | None,
+    ) -> None:
+        self._folder, self._sites, self._adapt = folder, sites, adapt
+        self._roots: list[int] = forms["roots"]
         self._schemas: dict[int, Schema] = {}
         self._nodes: list[tuple[str, Any, list[int]]] = []
         try:
-            classes, descriptions = list(offered), manifest.forms["classes"]
+            classes, descriptions = list(offered), forms["classes"]
             self._classes = {name: find_class(entry, classes) for name, entry in descriptions.items()}
-            self._read_nodes(manifest.forms["nodes"])
+            self._read_nodes(forms["nodes"])
             _require(all(self._nodes[root][0] == "record" for root in self._roots))
         except _MALFORMED as error:
             raise self._damaged(error) from None
@@ -166,6 +176,17 @@ class StoredSchemas(Sequence[Schema]):
             return self._class(content[0], np.str_, "path")(str(content[1]))
         _require(kind == "scalar")
         return np.frombuffer(bytes.fromhex(content[1]), self._constant(content[0]))[0]
+
+
+def schema_in(text: bytes) -> Schema:
+    """Return the one schema of a table that is in no manifest. Raises Damaged."""
+    schemas = StoredSchemas.__new__(StoredSchemas)
+    try:
+        _require(conforms(forms := json.loads(text), FORMS) and len(forms["roots"]) == 1)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"a table of schemas cannot be used ({error})") from None
+    schemas._read(None, forms, set(), (), None)
+    return schemas.as_written(0)
 
 
 class _Assembly:

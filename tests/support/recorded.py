@@ -1,10 +1,13 @@
 """Datasets whose own code draws, and so take the recorded route, and comparisons with their plain runs."""
 
 import random
+import warnings
 
 import numpy as np
+import torch
 from PIL import Image
 from torch.utils.data import default_collate
+from torchvision.transforms.functional import pil_to_tensor
 
 from tests.support.common import assert_same, cache, seed_all
 
@@ -21,6 +24,29 @@ class Program:
     def __getitem__(self, index):
         random.random()
         return self.function(self.paths[index])
+
+
+class Crops:
+    """It draws a crop and a flip itself. All its pixel work is exact, but for a resize that recurs."""
+
+    def __init__(self, paths, side=16, resize=None):
+        self.paths, self.side, self.resize = list(paths), side, resize
+
+    def __len__(self):
+        return len(self.paths)
+
+    def open(self, path):
+        return Image.open(path)
+
+    def __getitem__(self, index):
+        image = self.open(self.paths[index]).convert("RGB")
+        if self.resize:
+            image = image.resize(self.resize)
+        left, top = (random.randint(0, length - self.side) for length in image.size)
+        image = image.crop((left, top, left + self.side, top + self.side))
+        if torch.rand(1) < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return pil_to_tensor(image), index
 
 
 def smooth(height, width, channels, seed=0):
@@ -40,7 +66,9 @@ def write_photos(folder, count=6, suffix=".jpg", size=(40, 52)):
 
 
 def recorded(dataset, **options):
-    cached = cache(dataset, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is slower with")  # Such small files may well be.
+        cached = cache(dataset, **options)
     assert cached.explain().route == "recorded"
     return cached
 

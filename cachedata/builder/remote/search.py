@@ -11,7 +11,7 @@ from ...errors import Damaged
 from ...storage.backends.zarr_writer import INDEX_FILE
 from ...storage.disk import DiskStore
 from ...storage.fetching import copies_from, copy_of, download, fetch, has_copy, say_offline
-from ...storage.files import SOURCES, STALE, STAMPS
+from ...storage.files import KEYS, SOURCES, STALE, STAMPS
 from ...storage.local import remove_own_files, stale_reason
 from ...storage.manifest import Manifest
 from ...storage.remote import RemoteRoot, is_marked
@@ -68,7 +68,7 @@ class RemoteSearch(Search):
                 return self._open_at(copy, url, manifest)
             except Damaged:  # That says nothing of the original.
                 remove_own_files(copy, manifest)
-        with _sparse_copy(url, manifest) as folder:
+        with sparse_copy(url, manifest) as folder:
             self._sampled = url
             try:
                 built = self._open_at(folder, url, manifest)
@@ -98,11 +98,11 @@ class RemoteSearch(Search):
 
 
 @contextmanager
-def _sparse_copy(url: Url, manifest: Manifest) -> Iterator[Path]:
+def sparse_copy(url: Url, manifest: Manifest) -> Iterator[Path]:
     """Yield a temporary folder with the cache's index and its sources, and sparse files for the rest."""
     with tempfile.TemporaryDirectory(prefix="cachedata-", ignore_cleanup_errors=True) as scratch:
         (folder := Path(scratch, url.name)).mkdir()
-        for name in manifest.files.keys() & {SOURCES, INDEX_FILE}:
+        for name in manifest.files.keys() & {SOURCES, INDEX_FILE, KEYS}:
             download(url, manifest, folder, name)
         make_sparse_files(folder, manifest)
         yield folder

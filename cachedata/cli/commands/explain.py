@@ -26,7 +26,7 @@ def register(commands: Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from ...builder.options import Options
-    from ...dataset.explanation import explain_opened
+    from ...dataset.explanation import explain_loads, explain_opened
     from ...dataset.opened import locate, open_pipeline
     from ...tracing.transformed_dataset import TransformedDataset
     from ..forecast import forecast
@@ -34,8 +34,11 @@ def run(arguments: argparse.Namespace) -> int:
     with users_code():
         if is_url(arguments.source) or (os.path.isdir(arguments.source) and root_at(arguments.source).find()):
             transform = arguments.transform and source.load_transform(arguments.transform)
-            pipeline = open_pipeline(locate(arguments.source, whole=False), transform)
-            explanation = explain_opened(pipeline.plan, pipeline.store)
+            if (stored := locate(arguments.source, whole=False))._manifest.loads:
+                explanation = explain_loads(stored._folder, stored._manifest)
+            else:
+                pipeline = open_pipeline(stored, transform)
+                explanation = explain_opened(pipeline.plan, pipeline.store)
         else:
             dataset, transform, _ = source.load_with_transform(arguments)
             dataset = dataset if transform is None else TransformedDataset(dataset, transform)

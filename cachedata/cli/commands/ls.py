@@ -55,7 +55,7 @@ def _row(entry: dict[str, Any]) -> tuple[str, ...]:
 
 def _describe(cache: Cache[Any], nbytes: int) -> dict[str, Any]:
     manifest = cache.manifest
-    return {
+    description: dict[str, Any] = {
         "name": cache.folder.name,
         "path": str(cache.folder),
         "state": cache.state,
@@ -73,4 +73,9 @@ def _describe(cache: Cache[Any], nbytes: int) -> dict[str, Any]:
         "dataset": manifest and manifest.dataset,
         "source": manifest and manifest.source,
         "cached": [step for entry in manifest.transforms for step in entry["cached"]] if manifest else [],
+        "route": manifest and ("recorded" if manifest.loads else "split"),
     }
+    if manifest and (loads := manifest.loads):
+        part_of = loads["samples"] if loads["covered"] < loads["samples"] else None
+        description |= {"samples": loads["covered"], "part_of": part_of, "cached": loads["functions"]}
+    return description

@@ -45,7 +45,7 @@ def _verify(cache: Cache[Any]) -> dict[str, Any]:
     folder, manifest, error = cache.folder, cache.manifest, cache.error
     files: list[str] = []
     samples: list[int] = []
-    change = None
+    change, noun = None, "record" if manifest and manifest.loads else "sample"
     try:
         if manifest and not error and isinstance(folder, Url):
             with progress_bar(manifest.nbytes, shown=True, verb="verifying", in_bytes=True) as bar:
@@ -55,7 +55,7 @@ def _verify(cache: Cache[Any]) -> dict[str, Any]:
             files = damaged_files(folder, manifest)
             with progress_bar(manifest.length, shown=True, verb="verifying") as bar:
                 samples = damaged_samples(folder, manifest, bar.update)
-            if names := [*files, _name_samples(samples)] if samples else files:
+            if names := [*files, _name_samples(samples, noun)] if samples else files:
                 LocalRoot.mark_stale(folder, cause := f"checksums differ for {' and '.join(names)}")
                 raise Damaged(cause, folder)
             change = source_change(folder, manifest, remember=False)
@@ -66,6 +66,7 @@ def _verify(cache: Cache[Any]) -> dict[str, Any]:
         "ok": error is None,
         "problem": error and str(error),
         "samples": manifest and manifest.length,
+        "route": manifest and ("recorded" if manifest.loads else "split"),
         "partial": bool(manifest and manifest.partial),
         "damaged_samples": samples,
         "damaged_files": files,
@@ -73,9 +74,9 @@ def _verify(cache: Cache[Any]) -> dict[str, Any]:
     }
 
 
-def _name_samples(samples: list[int]) -> str:
+def _name_samples(samples: list[int], noun: str) -> str:
     shown = ", ".join(map(str, samples[:_SHOWN])) + (", ..." if len(samples) > _SHOWN else "")
-    return f"samples {shown}" if len(samples) > 1 else f"sample {shown}"
+    return f"{noun}s {shown}" if len(samples) > 1 else f"{noun} {shown}"
 
 
 def _as_lines(result: dict[str, Any]) -> list[str]:
@@ -83,4 +84,5 @@ def _as_lines(result: dict[str, Any]) -> list[str]:
         return result["problem"].splitlines()
     change = f" Its source differs: {result['source_change']}." if result["source_change"] else ""
     rest = " It is partial: the others are computed in each epoch." if result["partial"] else ""
-    return [f"{result['path']}: all {result['samples']:,} samples are intact.{rest}{change}"]
+    nouns = "records of loads" if result["route"] == "recorded" else "samples"
+    return [f"{result['path']}: all {result['samples']:,} {nouns} are intact.{rest}{change}"]

@@ -19,6 +19,8 @@ T = TypeVar("T")
 MOVES_OPEN_FILES = True
 #: Whether what is written to a file later shows in the buffer from `map_files`.
 MAPS_FOLLOW_WRITES = True
+#: Otherwise a file is as long as its map from the start, and sparse.
+RESIZES_MAPPED_FILES = True
 
 # Python's mmap cannot choose an address, and keeps a descriptor open for each file.
 libc = ctypes.CDLL(None, use_errno=True)
@@ -125,9 +127,9 @@ def map_files(total: int, files: Callable[[], Iterable[tuple[int, int, int]]]) -
     return buffer
 
 
-def map_writable(fd: int) -> Any:
-    """Return a buffer with a whole file, which needs the descriptor no longer."""
-    size = os.fstat(fd).st_size
+def map_writable(fd: int, size: int = 0) -> Any:
+    """Return a buffer with a whole file, or one that may grow to `size`. Nothing may touch what it lacks."""
+    size = size or os.fstat(fd).st_size
     return _owner(_map(None, size, mmap.MAP_SHARED, fd, mmap.PROT_READ | mmap.PROT_WRITE), size)
 
 

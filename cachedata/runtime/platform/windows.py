@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 MOVES_OPEN_FILES = False
 MAPS_FOLLOW_WRITES = False
+RESIZES_MAPPED_FILES = False
 
 _MOST_BYTES = 64 << 20
 _LOCK_PAUSE = 0.002
@@ -178,7 +179,9 @@ def map_files(total: int, files: Callable[[], Iterable[tuple[int, int, int]]]) -
     return _map_files(total, files())
 
 
-def map_writable(fd: int) -> Any:
+def map_writable(fd: int, size: int = 0) -> Any:
+    if size > os.fstat(fd).st_size:
+        set_size(fd, size, sparse=True)
     return mmap.mmap(fd, 0)
 
 
