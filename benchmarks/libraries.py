@@ -5,6 +5,8 @@ Each loader takes a turn at a warm epoch in every round. Needs the libraries of 
 
 import argparse
 import copy
+import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -13,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import workloads
 from figures import spread, table, times
 from torch.utils import data
 from torchvision import transforms as v1
@@ -77,8 +80,48 @@ def torchio_ct(options):
 
 
 def photos(options, transform):
-    folder = ImageFolder(options.images, transform)
-    return data.Subset(folder, range(min(options.count, len(folder)))), 32, data.DataLoader, {}
+    return ImageFolder(options.images, transform), 32, data.DataLoader, {}
+
+
+def timm_recipe(options, **settings):
+    from timm.data import create_transform
+
+    return photos(options, create_transform(224, interpolation="bicubic", **settings))
+
+
+class Touching(workloads.ByKeywords):
+    """As much segmentation code does, it converts the mask itself."""
+
+    def __getitem__(self, index):
+        image, mask = super().__getitem__(index)
+        return image, mask.long()
+
+
+def albumentations(options, cls=workloads.ByKeywords, masks=False):
+    if masks:
+        workloads.write_masks(options.images)
+    return cls(options.images, workloads.albumentations_transform(), masks), 32, data.DataLoader, {}
+
+
+def ultralytics(options):
+    """Its default recipe for detection, with seven boxes in each image, as COCO has."""
+    (options.scratch / "settings").mkdir()
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+    os.environ["YOLO_CONFIG_DIR"] = str(options.scratch / "settings")
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import YOLODataset, build_yolo_dataset
+
+    random = np.random.default_rng(0)
+    for file in options.images.glob("*/*.jpg"):
+        labels = options.scratch / "labels" / file.parent.name / f"{file.stem}.txt"
+        labels.parent.mkdir(parents=True, exist_ok=True)
+        boxes = random.uniform((0, 0.2, 0.2, 0.05, 0.05), (0, 0.8, 0.8, 0.4, 0.4), (7, 5))
+        np.savetxt(labels, boxes, "%.4g")
+    plain, kept = (
+        build_yolo_dataset(get_cfg(overrides={"cache": cache}), str(options.images), 16, {"names": {0: "a"}})
+        for cache in (False, "ram")
+    )
+    return plain, 16, partial(data.DataLoader, collate_fn=YOLODataset.collate_fn), {'cache="ram"': kept}
 
 
 def features(options):
@@ -99,7 +142,7 @@ def hugging_face(options):
     def transform(batch):
         return {"pixels": [steps(image.convert("RGB")) for image in batch["image"]], "label": batch["label"]}
 
-    files, labels = zip(*ImageFolder(options.images).samples[: options.count], strict=True)
+    files, labels = zip(*ImageFolder(options.images).samples, strict=True)
     rows = datasets.Dataset.from_dict({"image": files, "label": labels}).cast_column(
         "image", datasets.Image()
     )
@@ -119,13 +162,20 @@ def open_clip(options):
 
 
 ROWS = {
-    "monai": monai_ct,
-    "torchio": torchio_ct,
-    "features": features,
-    "huggingface": hugging_face,
+    "timm-randaugment": partial(timm_recipe, is_training=True, auto_augment=workloads.POLICY, re_prob=0.25),
+    "timm-train": partial(timm_recipe, is_training=True, re_prob=0.25),
+    "timm-eval": timm_recipe,
+    "albumentations": albumentations,
+    "albumentations-mask": partial(albumentations, masks=True),
+    "albumentations-long": partial(albumentations, cls=Touching, masks=True),
     "simclr": partial(lightly_views, "SimCLRTransform"),
     "dino": partial(lightly_views, "DINOTransform"),
     "open_clip": open_clip,
+    "huggingface": hugging_face,
+    "monai": monai_ct,
+    "torchio": torchio_ct,
+    "ultralytics": ultralytics,
+    "features": features,
 }
 
 
@@ -159,7 +209,8 @@ def measure(name, options):
     loaders = {"its own loader": made(stock, dataset, machine.cores())}
     next(iter(loaders["its own loader"]))
     loaders |= {label: best(stock, source) for label, source in peers.items()}
-    loaders[f"cachedata, built in {build:.0f} s"] = best(partial(cachedata.DataLoader, device="cpu"), cached)
+    ours = partial(cachedata.DataLoader, device="cpu", **getattr(stock, "keywords", {}))
+    loaders[f"cachedata, built in {build:.0f} s"] = best(ours, cached)
     rounds = [[rate(loader, options.seconds) for loader in loaders.values()] for _ in range(options.rounds)]
     for column, (label, loader) in enumerate(loaders.items()):
         rates = [each[column] for each in rounds]
@@ -173,10 +224,21 @@ def measure(name, options):
         )
 
 
+def write_images(options):
+    """Fill a folder of our own, since some rows write masks or labels beside the images."""
+    options.images = options.scratch / "images"
+    if options.photos is None:
+        return write_jpegs(options.images, options.count)
+    (options.images / "all").mkdir(parents=True)
+    files = sorted(file for file in options.photos.rglob("*") if file.suffix.lower() in (".jpg", ".jpeg"))
+    for number, file in enumerate(files[: options.count]):
+        shutil.copyfile(file, options.images / "all" / f"{number}.jpg")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--images", help="an ImageFolder; left out, synthetic JPEGs")
+    parser.add_argument("--photos", type=Path, help="a folder with JPEGs in it; left out, synthetic ones")
     parser.add_argument("--count", type=int, default=512, help="how many images")
     parser.add_argument("--scans", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
@@ -185,9 +247,8 @@ def main():
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)
-        if options.images is None and set(options.only) - {"monai", "torchio"}:
-            options.images = options.scratch / "images"
-            write_jpegs(options.images, options.count)
+        if set(options.only) - {"monai", "torchio"}:
+            write_images(options)
         for name in options.only:
             head = "Pipeline", "Loader", "Workers", "Samples a second", "Ratio"
             print(table(head, list(measure(name, options))), flush=True)

@@ -17,6 +17,7 @@ from cachedata.cli.bench.workloads import clouds, train_transform, with_tail, wr
 _FROM_JPEGS = "eval", "train", "jitter", "heavy", "timm", "simclr", "segmentation"
 _FROM_JPEGS += "albumentations", "albumentations-mask"
 BATCH_SIZES = {"small": 256, **dict.fromkeys(_FROM_JPEGS, 64)}
+POLICY = "rand-m9-mstd0.5-inc1"
 
 
 class Small(Dataset):
@@ -95,7 +96,7 @@ def _mask_file(image_file):
     return image_file.with_suffix(".mask")  # Not .png, which ImageFolder would take for a sample.
 
 
-def _write_masks(folder):
+def write_masks(folder):
     for file in Path(folder).glob("*/*.jpg"):
         image = Image.open(file).convert("L")
         blurred = image.reduce(32).resize(image.size, Image.Resampling.BILINEAR)
@@ -131,7 +132,7 @@ def dataset(name, folder):
     if name == "timm":
         from timm.data import create_transform
 
-        recipe = {"auto_augment": "rand-m9-mstd0.5-inc1", "interpolation": "bicubic", "re_prob": 0.25}
+        recipe = {"auto_augment": POLICY, "interpolation": "bicubic", "re_prob": 0.25}
         return ImageFolder(folder, create_transform(224, is_training=True, **recipe))
     if name.startswith("albumentations"):
         return ByKeywords(folder, albumentations_transform(), masks=name.endswith("mask"))
@@ -162,7 +163,7 @@ def write_folder(folder, options):
     if set(options.workloads) != {"small"}:
         write_jpegs(Path(folder), options.images, _cutter(options.photos) if options.photos else clouds)
     if {"segmentation", "albumentations-mask"} & set(options.workloads):
-        _write_masks(folder)
+        write_masks(folder)
 
 
 def _cutter(paths):
