@@ -1,4 +1,4 @@
-"""A field whose value may be an image together with its masks, boxes and key points: its members.
+"""A field whose value may be a video, or an image together with its masks, boxes and key points: its members.
 
 Each member goes through the same steps with the same draws. A draw is a hash, so members of one size get the
 same parameters without knowing of each other.
@@ -6,8 +6,9 @@ same parameters without knowing of each other.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -20,9 +21,9 @@ from ..transforms.lowering import Lowering
 from ..transforms.points import Points
 from ..transforms.registry import bind_members, draws_by_size, rule_for
 from ..transforms.rule import Action, NoRule
-from ..transforms.specs import InputSpec, JointSpec, joint_spec_in
+from ..transforms.specs import InputSpec, JointSpec, frame_spec, joint_spec_in
 from .field_batch import FieldBatch, FieldState, LoweredSteps
-from .targets import MaskBatch, PackedMasks, PointsBatch
+from .targets import PackedStacks, PointsBatch, StackBatch
 
 
 class Field(Protocol):
@@ -43,9 +44,9 @@ class _Parts(NamedTuple):
     """A joint field, taken apart into its members."""
 
     joint: JointSpec
-    image: FieldBatch
+    image: FieldBatch | PackedStacks
     #: For each target, its masks, or else its boxes or key points.
-    targets: Sequence[PackedMasks | list[Any]]
+    targets: Sequence[PackedStacks | list[Any]]
     #: Makes a row's value again, from its members.
     rebuild: Callable[[int, list[Any]], Any]
     #: If the values are still in the store: their schema, with a result ref for each member.
@@ -93,15 +94,15 @@ class JointFieldBatch(FieldBatch):
 
     def _split(self) -> _Parts | None:
         if self.state.values is None:
-            if self.plan.source.tag not in _CONTAINERS:
+            if self.plan.source.tag not in _CONTAINERS and not _may_be_video(self.plan.source):
                 return None
             if parts := self._split_stored():
                 return parts
         values = self.values()
-        if not isinstance(values[0], tuple | list | dict):
+        if not isinstance(values[0], tuple | list | dict) and not frame_spec(values[0]):
             return None
         flat = [tree_flatten(value) for value in values]
-        found = [joint_spec_in(leaves) for leaves, _ in flat]
+        found = [joint_spec_in(leaves, tree.is_leaf()) for leaves, tree in flat]
         indices = [one[1] for one in found if one and found[0] and one[0] == found[0][0]]
         if not found[0] or len(indices) < len(values):
             return None
@@ -118,9 +119,11 @@ class JointFieldBatch(FieldBatch):
 
         specs = found[0][0].members[1:]
         sources = [
-            PackedMasks.packed(t) if s.type == "mask" else list(t)
+            PackedStacks.packed(t) if s.type == "mask" else list(t)
             for s, t in zip(specs, targets, strict=True)
         ]
+        if found[0][0].frames:
+            return _Parts(found[0][0], PackedStacks.packed(image), sources, rebuild)
         field = FieldBatch(self.plan, self.rows, self.keys, FieldState(self.state.done, list(image)))
         return _Parts(found[0][0], field, sources, rebuild)
 
@@ -129,15 +132,15 @@ class JointFieldBatch(FieldBatch):
         decoders = [Decoder.of_row(rows, row) for row in range(len(rows))]
         leaves = list(map(Outline.of_row(rows, 0).read, objects))
         # A transform looks into some objects too, such as a defaultdict.
-        if not all(tree_flatten(leaf)[1].is_leaf() for leaf in leaves) or not (
-            found := joint_spec_in(leaves)
-        ):
+        if not all(tree_flatten(leaf)[1].is_leaf() for leaf in leaves):
+            return None
+        if not (found := joint_spec_in(leaves, self.plan.source.tag not in _CONTAINERS)):
             return None
         nodes = [objects[index] for index in found[1]]
-        targets: list[PackedMasks | list[Any]] = []
+        targets: list[PackedStacks | list[Any]] = []
         for spec, node in zip(found[0].members[1:], nodes[1:], strict=True):
             target = (
-                PackedMasks.stored(rows, node) if spec.type == "mask" else [d.read(node) for d in decoders]
+                PackedStacks.stored(rows, node) if spec.type == "mask" else [d.read(node) for d in decoders]
             )
             if target is None:
                 return None
@@ -147,34 +150,42 @@ class JointFieldBatch(FieldBatch):
         def rebuild(row: int, members: list[Any]) -> Any:
             return Decoder.of_row(rows, row, lambda ref: members[ref.call]).read(schema)
 
+        if found[0].frames:
+            videos = PackedStacks.stored(rows, nodes[0])
+            if videos is None or not videos.shapes.all() or np.ptp(videos.shapes[1]):
+                return None
+            return _Parts(found[0], videos, targets, rebuild, schema)
         image = FieldBatch(self.plan._replace(source=nodes[0]), rows, self.keys)
         return _Parts(found[0], image, targets, rebuild, schema)
 
     def _launch_members(self, parts: _Parts, runner: Runner) -> None:
         image, (joint, _, targets, *_) = parts.image, parts
-        if (source := image.source(runner)) is None:
+        if isinstance(image, PackedStacks):
+            first = _lowering(joint.members[0], image)
+        elif source := image.source(runner):
+            spec, images = source
+            first = Lowering(spec, images.sizes, images.planar)
+        else:
             return
-        spec, images = source
-        batches = [Lowering(spec, images.sizes, images.planar), *map(_lowering, joint.members[1:], targets)]
+        batches = [first, *map(_lowering, joint.members[1:], targets)]
+        for batch in batches:
+            batch.shared = first.shared
         position = self.state.done
         while actions := self._actions(position, joint._replace(members=tuple(b.spec for b in batches))):
             alike = all((batch.size == batches[0].size).all() for batch in batches)
             if not alike and draws_by_size(self.plan.steps[position].function):
                 break
-            for batch, action in zip(batches, actions, strict=True):
+            pairs = zip(batches, actions, strict=True)
+            for batch, action in sorted(pairs, key=lambda pair: pair[0].spec.type != "boxes"):
                 self.apply(action, batch, position)
             position += 1
         if position == self.state.done:
             return
-        image.start(LoweredSteps.of(images, batches[0], position), runner)
+        if isinstance(image, FieldBatch):
+            image.start(LoweredSteps.of(images, first, position), runner)
         last = position == len(self.plan.steps) and parts.schema is not None
-        members: list[Field] = [
-            MaskBatch(target, batch, runner, last)
-            if isinstance(target, PackedMasks)
-            else PointsBatch(cast(Points, batch))
-            for batch, target in zip(batches[1:], targets, strict=True)
-        ]
-        self.members = Members(dict(enumerate((image, *members))), parts.rebuild, parts.schema)
+        members = [_member(*pair, runner, last) for pair in zip((image, *targets), batches, strict=True)]
+        self.members = Members(dict(enumerate(members)), parts.rebuild, parts.schema)
         self.state = replace(self.state, done=position, values=None, computed=True)
 
     def _actions(self, position: int, spec: JointSpec) -> list[Action]:
@@ -186,10 +197,21 @@ class JointFieldBatch(FieldBatch):
             return []
 
 
-def _lowering(spec: InputSpec, target: PackedMasks | list[Any]) -> Lowering:
-    if isinstance(target, PackedMasks):
+def _lowering(spec: InputSpec, target: PackedStacks | list[Any]) -> Lowering:
+    if isinstance(target, PackedStacks):
         return Lowering(spec, target.shapes[-2:], planar=True)
     return Points(spec, list(target))
+
+
+def _member(source: Any, batch: Lowering, runner: Runner, last: bool) -> Field:
+    if isinstance(source, PackedStacks):
+        return StackBatch(source, batch, runner, last)
+    return PointsBatch(batch) if isinstance(batch, Points) else source
+
+
+def _may_be_video(schema: Schema) -> bool:
+    tensor = schema.children[0] if schema.tag == "typed" else schema
+    return tensor.tag == "tensor" and tensor.meta[1] == 4
 
 
 def _objects(schema: Schema) -> Iterator[Schema]:

@@ -1,11 +1,13 @@
 """Gives each of a field's passes the memory that it reads and writes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from .blends import Blend, Mix
 from .inplace_ops import InPlaceOp
 from .primitives import Images, Pass, Planes, Window
 
@@ -27,7 +29,8 @@ def stages(
     into: Images | None = None,
 ) -> tuple[list[Stage], Images]:
     """Return the stages, and the images that they end in, which may be given. `allocate` takes a count."""
-    found, last = [], max((n for n, work in enumerate(passes) if not isinstance(work, InPlaceOp)), default=-1)
+    writing = (n for n, work in enumerate(passes) if isinstance(work, Window | Planes | Mix))
+    found, last = [], max(writing, default=-1)
     for number, work in enumerate(passes):
         given = into if number == last else None
         if isinstance(work, Window):
@@ -39,10 +42,29 @@ def stages(
             planes = _planes(out, np.arange(channels))
             copy = Window.copy_of(planes.sizes, dtype)
             found.append(Stage(_planes(images, work.picks), copy, planes, channels))
+        elif isinstance(work, Mix):
+            out = given or Images.packed(images.sizes, images.channels, True, images.data.dtype, allocate)
+            found += _mixing(images, work, out, allocate)
         else:
             found.append(Stage(images, work, out := images))
         images = out
     return found, images
+
+
+def _mixing(
+    images: Images, mix: Mix, out: Images, allocate: Callable[[int, torch.dtype], torch.Tensor]
+) -> list[Stage]:
+    each, dtype = mix.numbers.shape[1], images.data.dtype
+    repeated = images.part(np.arange(len(images)).repeat(each))
+    copies = Images.packed(repeated.sizes, images.channels, True, dtype, allocate)
+    firsts = copies.part(np.arange(len(images)) * each)
+    together = replace(firsts, channels=images.channels * each)
+    return [
+        Stage(repeated, Window.copy_of(copies.sizes, dtype), copies, each),
+        *(Stage(copies, op, copies, each) for op in mix.ops),
+        Stage(together, Blend(mix.chosen, mix.numbers), together),
+        Stage(firsts, Window.copy_of(images.sizes, dtype), out),
+    ]
 
 
 def _planes(images: Images, picks: np.ndarray) -> Images:

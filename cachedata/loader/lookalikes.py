@@ -81,9 +81,10 @@ def may_be_confused(image: Field, other: Field, is_view: bool) -> bool:
 
 def _first_samples(leaf: Any) -> torch.Tensor:
     if isinstance(leaf, PendingImages):
-        few = leaf.part(slice(0, min(_SAMPLES_SEEN, leaf.shape[0])))
+        count = min(_SAMPLES_SEEN, leaf.shape[0])
+        few = leaf._replace(leading=None).part(slice(0, count * len(leaf.source) // leaf.shape[0]))
         out, _ = Runner(BufferPool()).launch(few.source, few.passes)
-        return few.stacked(out, out.data)
+        return few.stacked(out, out.data).reshape(count, *leaf.shape[1:])
     few = (
         leaf.as_subclass(torch.Tensor).detach() if leaf.layout == torch.strided else leaf.detach().to_dense()
     )

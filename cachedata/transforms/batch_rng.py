@@ -11,6 +11,7 @@ import numpy as np
 _POSITION, _INDEX, _COUNTER = map(np.uint64, (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0x8CB92BA72F3D8DD7))
 # The output function of SplitMix64 (Steele, Lea and Flood, 2014).
 _ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
+_ATTEMPTS = 10
 
 
 def combine(*parts: int | str) -> int:
@@ -42,6 +43,10 @@ class BatchRNG(NamedTuple):
     def of(self, *name: int | str) -> "BatchRNG":
         return BatchRNG(self.keys, combine(self.stream, *name))
 
+    def split(self, count: int) -> "BatchRNG":
+        """Return a generator with `count` adjacent rows for each sample."""
+        return BatchRNG(self.of("split")._bits(count).T.ravel(), self.stream)
+
     def chance(self, p: float | np.ndarray) -> np.ndarray:
         return self.uniform(1)[0] < p
 
@@ -53,6 +58,21 @@ class BatchRNG(NamedTuple):
         """Return standard normal numbers, by Box and Muller's method."""
         radial, turn = self.uniform(2)
         return np.sqrt(-2 * np.log1p(-radial)) * np.cos(2 * np.pi * turn)
+
+    def dirichlet(self, alpha: float, count: int) -> np.ndarray:
+        """Return [count, batch], in which each column sums to 1.
+
+        The gamma deviates are Marsaglia and Tsang's, for `alpha + 1`. Each attempt fails one time in twenty
+        at the most. They are scaled down as logarithms, since a small alpha would take them to zero.
+        """
+        radial, turn, test = self.uniform(3 * _ATTEMPTS * count).reshape(3, _ATTEMPTS, count, -1)
+        normal, d = np.sqrt(-2 * np.log1p(-radial)) * np.cos(2 * np.pi * turn), alpha + 2 / 3
+        logs = 3 * np.log((1 + normal / np.sqrt(9 * d)).clip(1e-100))
+        accepted = np.log1p(-test) < normal**2 / 2 + d * (1 - np.exp(logs) + logs)
+        logs = np.take_along_axis(logs, accepted.argmax(axis=0)[None], axis=0)[0]
+        logs += np.log1p(-self.of("scale").uniform(count)) / alpha
+        shares = np.exp(logs - logs.max(axis=0))
+        return shares / shares.sum(axis=0)
 
     def below(self, count: int | np.ndarray) -> np.ndarray:
         return (self.uniform(1)[0] * count).astype(np.int64)

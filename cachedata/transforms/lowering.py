@@ -1,12 +1,14 @@
 """Folds a run of steps into as few passes over the pixels as give the same result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
+from ..kernels.blends import Mix
 from ..kernels.inplace_ops import Colour, InPlaceOp
 from ..kernels.primitives import (
     Border,
@@ -61,6 +63,8 @@ class Lowering:
         self.spec = spec
         #: For each sample, the highest Border that it has really been given.
         self.borders = np.zeros(sizes.shape[1], np.int64)
+        #: What the boxes of a joint call drew, for its other members. Those come after them.
+        self.shared: dict[Any, Any] = {}
         self._planar = planar
         self._done: list[Pass] = []
         #: The samples that steps apply to, if not all.
@@ -153,6 +157,13 @@ class Lowering:
             self._done[-1] = last.then(op)
         else:
             self._done.append(op)
+
+    def mix(self, weights: np.ndarray, change: Callable[["Lowering"], None]) -> None:
+        """Sum copies of each image, by [copies, batch] weights. `change` adds in-place ops to the copies."""
+        copies = Lowering(self.spec, self.size.repeat(len(weights), axis=1), planar=True)
+        change(copies)
+        ops = tuple(work for work in copies._done if isinstance(work, InPlaceOp))
+        self.add_inplace(Mix(self.among(), weights.T, ops))
 
     def pick_channels(self, picks: np.ndarray) -> None:
         """Reorder, drop or repeat channels. `picks` is [channels, batch], or broadcasts to that."""

@@ -22,6 +22,12 @@ class Points(Lowering):
         super().__init__(spec, self._canvases(), planar=True)
 
     def call(self, function: Callable[..., Any], **arguments: Any) -> None:
+        """Replace each chosen sample with what `map` makes of it."""
+        for row, value in zip(np.flatnonzero(self.among()), self.map(function, **arguments), strict=True):
+            self.values[row] = value
+        self._open(self._canvases())
+
+    def map(self, function: Callable[..., Any], **arguments: Any) -> list[Any]:
         """Call a function on each chosen sample. An array argument has the samples along its last axis."""
         count = len(self.values)
         each = {
@@ -29,13 +35,14 @@ class Points(Lowering):
             for name, value in arguments.items()
             if isinstance(value, np.ndarray)
         }
+        results = []
         for row in np.flatnonzero(self.among()).tolist():
             own = {name: values[row] for name, values in each.items()}
             try:
-                self.values[row] = function(self.values[row], **{**arguments, **own})
+                results.append(function(self.values[row], **{**arguments, **own}))
             except Exception as error:
                 raise BadSample(row, str(error)) from error
-        self._open(self._canvases())
+        return results
 
     def crop(self, corner: np.ndarray, size: np.ndarray) -> None:
         self.call(F.crop, top=corner[0], left=corner[1], height=size[0], width=size[1])

@@ -1,6 +1,6 @@
 """Looks up what is known about a step: its batched rule, whether it is trusted, and its library's adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ def _container(step: Any, spec: InputSpec) -> Action:
     actions = []
     for child in children(step):
         try:
-            actions.append(bind(child, spec))
+            actions.append(_bind_member(child, spec))
             if not _required_rule(child).keeps_spec(child, spec) and not spec.is_target:
                 raise NoRule("it converts or normalizes, which all samples of a batch must do alike")
         except NoRule as reason:
@@ -125,15 +125,21 @@ def bind(step: Any, spec: Spec | None) -> Action:
     """
     if isinstance(step, WrappedStep) and isinstance(spec, KeywordSpec):
         return next(iter(step.bind(spec).values()))
-    rule = _required_rule(step)
+    _required_rule(step)
     if isinstance(spec, KeywordSpec):
         raise NoRule("it is called with keywords")
     if isinstance(spec, JointSpec):
         return bind_members(step, spec)[0]
+    _check_boxes(step, 0)
+    return _bind_member(step, spec)
+
+
+def _bind_member(step: Any, spec: InputSpec | None) -> Action:
+    rule = _required_rule(step)
     if spec is None or spec.channels == 0:
         raise NoRule("the kernels do not take its input")
-    if spec.type == "image" and not is_v2(step) and not _is_container(step):
-        raise NoRule("a v1 step is given a tv_tensors.Image")
+    if spec.type in ("image", "video") and not is_v2(step) and not _is_container(step):
+        raise NoRule(f"a v1 step is given a tv_tensors.{spec.type.title()}")
     return nothing if spec.type == "plain" or (spec.is_target and not rule.targets) else rule.bind(step, spec)
 
 
@@ -141,12 +147,30 @@ def bind_members(step: Any, spec: JointSpec) -> list[Action]:
     """Return what `step` does to an image and to each of its targets, or raise NoRule."""
     if spec.members[0].type == "tensor" and not spec.image_leads:
         raise NoRule("its image is a plain tensor, and not the first")
-    if not _is_all_v2(step):
+    if not spec.alone and not _is_all_v2(step):
         raise NoRule("a step that is not v2's is given more than an image")
-    return [bind(step, member) for member in spec.members]
+    if spec.frames and not all(map(_takes_frames, _nested(step))):
+        raise NoRule("it has no batched rule for videos")
+    _check_boxes(step, sum(member.type == "boxes" for member in spec.members))
+    return [_bind_member(step, member) for member in spec.members]
+
+
+def _nested(step: Any) -> Iterator[Any]:
+    """Yield a step, and all those inside it."""
+    yield step
+    for child in children(step) if _is_container(step) else ():
+        yield from _nested(child)
+
+
+def _takes_frames(step: Any) -> bool:
+    rule = RULES.get(ruled_class(step))
+    return rule is not None and rule.frames
+
+
+def _check_boxes(step: Any, count: int) -> None:
+    if count != 1 and any(rule.needs_boxes for rule in filter(None, map(_rule_of_class, _nested(step)))):
+        raise NoRule("it needs one set of boxes")
 
 
 def _is_all_v2(step: Any) -> bool:
-    inner = children(step) if _is_container(step) else ()
-    takes_one_image = not is_v2(step) and _rule_of_class(step)
-    return not takes_one_image and all(map(_is_all_v2, inner))
+    return all(is_v2(each) or not _rule_of_class(each) for each in _nested(step))

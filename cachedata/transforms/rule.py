@@ -33,6 +33,10 @@ class Rule(NamedTuple):
     copies_pil: bool
     #: Whether it leaves the spec of such an image as it is, so that some samples may skip it.
     keeps_spec: Callable[[Any, InputSpec], bool]
+    #: Whether it does the same to each frame of a video. No adapter's rule is taken to.
+    frames: bool
+    #: Whether it goes by the sample's one set of boxes.
+    needs_boxes: bool
 
 
 _METHODS = FunctionType, staticmethod, classmethod
@@ -51,6 +55,8 @@ def register(
     targets: bool = False,
     copies_pil: bool = False,
     keeps_spec: Callable[[Any, InputSpec], bool] = lambda step, spec: True,
+    frames: bool = True,
+    needs_boxes: bool = False,
 ) -> Callable[[Binder], Binder]:
     """Make a function the rule of these classes, and of those whose `plain_base` is one of them.
 
@@ -58,7 +64,7 @@ def register(
     """
 
     def add(bind: Binder) -> Binder:
-        rule = Rule(bind, free, targets, copies_pil, keeps_spec)
+        rule = Rule(bind, free, targets, copies_pil, keeps_spec, frames, needs_boxes)
         RULES.update({cls: rule for cls in classes if isinstance(cls, type)})
         RULES_BY_NAME.update({name: rule for name in classes if isinstance(name, str)})
         return bind

@@ -20,21 +20,23 @@ MASK_DTYPES = (torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, t
 CLASSES = {
     "tensor": torch.Tensor,
     "image": tv_tensors.Image,
+    "video": tv_tensors.Video,
     "mask": tv_tensors.Mask,
     "boxes": tv_tensors.BoundingBoxes,
     "keypoints": KeyPoints,
 }
+_VIDEO_TYPES: dict[type, Any] = {CLASSES[name]: name for name in ("tensor", "image", "video")}
 
 
 class InputSpec(NamedTuple):
     #: "image" is tv_tensors.Image, and "array" is an HW or HWC numpy array.
-    type: Literal["pil", "array", "tensor", "image", "mask", "boxes", "keypoints", "plain"]
+    type: Literal["pil", "array", "tensor", "image", "video", "mask", "boxes", "keypoints", "plain"]
     dtype: torch.dtype
     channels: int
 
     @property
     def is_tensor(self) -> bool:
-        return self.type in ("tensor", "image")
+        return self.type in ("tensor", "image", "video")
 
     @property
     def is_target(self) -> bool:
@@ -42,12 +44,16 @@ class InputSpec(NamedTuple):
 
 
 class JointSpec(NamedTuple):
-    """An image and its targets, anywhere in tuples, lists and dicts, as v2 transforms take them."""
+    """An image or a video with its targets, anywhere in tuples, lists and dicts, as v2 takes them."""
 
     #: The image comes first.
     members: tuple[InputSpec, ...]
     #: Whether no other tensor precedes the image. Torchvision takes the first for one that has lost its type.
     image_leads: bool
+    #: Whether the image is a tensor of four dimensions. Its spec is then that of a frame.
+    frames: bool = False
+    #: Whether it is in no container, so that v1 transforms take it too.
+    alone: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -114,25 +120,36 @@ def target_spec(cls: type, dtype: torch.dtype, dimensions: int) -> InputSpec | N
 
 def spec_of(value: Any) -> Spec | None:
     """Describe a step's input. Return None for anything that the kernels do not take."""
-    if not isinstance(value, tuple | list | dict):
+    alone = not isinstance(value, tuple | list | dict)
+    if alone and not frame_spec(value):
         return _image_spec(value)
     if type(value) is Keywords:
         return keyword_spec(value)
-    found = joint_spec_in(tree_leaves(value))
+    found = joint_spec_in(tree_leaves(value), alone)
     return found and found[0]
 
 
-def joint_spec_in(leaves: list[Any]) -> tuple[JointSpec, list[int]] | None:
+def joint_spec_in(leaves: list[Any], alone: bool) -> tuple[JointSpec, list[int]] | None:
     """Return the spec of an image with its targets, and their indices among the leaves."""
     if (found := torchvision_image(leaves)) is None:
         return None
     image, targets, image_leads = found
-    specs = [_image_spec(leaves[image])]
+    frame = frame_spec(leaves[image])
+    specs = [frame or _image_spec(leaves[image])]
     for leaf in map(leaves.__getitem__, targets):
         usable = isinstance(leaf, torch.Tensor) and leaf.is_cpu and not leaf.requires_grad
         specs.append(target_spec(type(leaf), leaf.dtype, leaf.ndim) if usable else None)
     members = tuple(filter(None, specs))
-    return (JointSpec(members, image_leads), [image, *targets]) if len(members) == len(specs) else None
+    joint = JointSpec(members, image_leads, frame is not None, alone)
+    return (joint, [image, *targets]) if len(members) == len(specs) else None
+
+
+def frame_spec(value: Any) -> InputSpec | None:
+    """Describe the frames of a video, or the slices of a volume: a tensor of four dimensions."""
+    if type(value) not in _VIDEO_TYPES or value.ndim != 4 or value.dtype not in _ARRAY_DTYPES.values():
+        return None
+    usable = value.is_cpu and value.layout == torch.strided and value.numel() and not value.requires_grad
+    return InputSpec(_VIDEO_TYPES[type(value)], value.dtype, value.shape[1]) if usable else None
 
 
 def _image_spec(value: Any) -> InputSpec | None:

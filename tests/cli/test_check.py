@@ -7,6 +7,7 @@ import torch
 
 from cachedata.cli import main
 from cachedata.cli.check import cases, run
+from cachedata.kernels.blends import Blend, Mix
 from cachedata.kernels.cpu import kernel_set as fused
 from cachedata.kernels.cuda import selftest
 from cachedata.kernels.cuda.kernel_set import KernelSet
@@ -41,7 +42,7 @@ def test_everything_passes_and_every_primitive_is_tried(capsys, monkeypatch, dev
     assert report["kernels"] == ("numba" if device == "cpu" else "fused CUDA")
     assert torch.__version__.startswith(result["versions"]["torch"])
     assert all(check["samples_per_second"] > 0 for check in report["checks"] if "loader" in check["name"])
-    assert set(map(type, applied)) == set(InPlaceOp.__subclasses__())
+    assert set(map(type, applied)) == {Mix, *InPlaceOp.__subclasses__()} - {Blend}
     assert {one.interpolation for one in applied if type(one) is Warp} == set(Interpolation)
     ops = {op for one in applied if type(one) is Colour for op in one.numbers[..., 0].flat}
     assert ops == set(Op) - {Op.SOLARIZE_ADD}, "torchvision has every operation but timm's"

@@ -14,7 +14,7 @@ from cachedata.transforms.rule import NoRule
 from cachedata.transforms.rules.containers import CONTAINERS
 from cachedata.transforms.specs import spec_of
 from tests.support import gpus
-from tests.support.catalogue import CASES, Case, photo
+from tests.support.catalogue import CASES, SCRIPTED, Case, photo
 from tests.support.common import Custom, Listed, as_kind, assert_same, cache, loader, pictures, pixels
 
 pytestmark = pytest.mark.usefixtures("one_probe")
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("one_probe")
 #: Beside the catalogue's: the settings that take other ways through the windows.
 EVERY = [
     *CASES,
+    *SCRIPTED[1:4],
     *(Case("Pad", {"padding": 2, "padding_mode": mode}) for mode in ("edge", "symmetric")),
     *(
         Case("Resize", {"size": (9, 8), "interpolation": InterpolationMode(name)}, 2)
@@ -67,7 +68,7 @@ SOME += [next(case for case in CASES if case.name == name) for name in ("RandomA
 @pytest.mark.parametrize("case", SOME, ids=lambda case: case.name)
 def test_a_rule_on_fake_tensors(fake, case):
     # These only combine other rules.
-    combines = "Augment" in case.name or getattr(v2, case.name) in CONTAINERS
+    combines = "Aug" in case.name or getattr(v2, case.name) in CONTAINERS
     for cached in examples(case)[: 1 if combines else None]:
         before = len(fake.operations)
         (images, labels), expected = (first_batch(cached, device) for device in (fake.device, "cpu"))

@@ -130,6 +130,26 @@ CASES = [
     Case("RandomOrder", lambda *given: {"transforms": children(*given)}, 0, 0.005),
     Case("RandomOrder", lambda *given: {"transforms": movers(*given)}),
 ]
+#: These draw in ways that `Numbers` cannot match, so test_scripted.py compares their pixels.
+SCRIPTED = [
+    Case("AugMix", {}, 1, 0.01),
+    Case(
+        "AugMix",
+        {"severity": 9, "mixture_width": 2, "chain_depth": 2, "alpha": 0.3, "all_ops": False},
+        1,
+        0.01,
+    ),
+    *warps("ElasticTransform", {"alpha": (20.0, 9.0), "sigma": (1.6, 0.8)}),
+    Case("ElasticTransform", {"alpha": 3.0, "sigma": 0.0}, 1),
+]
+#: These need boxes or key points, and are in test_targets.py.
+BY_POINTS = (
+    "RandomIoUCrop",
+    "ClampBoundingBoxes",
+    "ClampKeyPoints",
+    "ConvertBoundingBoxFormat",
+    "SetClampingMode",
+)
 
 
 def photo(height, width, channels, seed):

@@ -82,12 +82,12 @@ def test_the_usual_pipelines():
 
 
 def test_the_table():
-    steps = [v1.Resize(20), v1.RandomCrop(8), v1.AugMix(), v1.ToTensor()]
+    steps = [v1.Resize(20), v1.RandomCrop(8), v2.JPEG((20, 90)), v1.ToTensor()]
     explanation = cache(Listed(pictures(50, (20, 20)), v1.Compose(steps), double)).explain()
     assert [" ".join(line.split()) for line in str(explanation).splitlines()[2:]] == [
         "transform Resize cached deterministic",
         "transform RandomCrop batched draws random numbers",
-        "transform AugMix per sample draws random numbers; it has no batched rule",
+        "transform JPEG per sample draws random numbers; it has no batched rule",
         "transform ToTensor batched follows a live step",
         "target_transform double cached deterministic",
         f"50 samples, {explanation.nbytes / 1000:.1f} kB in memory",

@@ -25,7 +25,7 @@ from cachedata.transforms.registry import RULES, bind
 from cachedata.transforms.rule import NoRule
 from cachedata.transforms.specs import common_spec
 from tests.support import gpus
-from tests.support.catalogue import BICUBIC, BILINEAR, CASES, Case, numbers_for, photo
+from tests.support.catalogue import BICUBIC, BILINEAR, BY_POINTS, CASES, SCRIPTED, Case, numbers_for, photo
 from tests.support.common import FEW_KINDS, Listed, as_kind, cache, loader, pixels
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -105,7 +105,8 @@ def check_pixels(launch, case, step, reference, items, sets=ON_CPU):
 
 
 def test_every_rule_has_a_case():
-    covered = {getattr(module, case.name) for case in CASES for module in case.modules}
+    covered = {getattr(module, case.name) for case in CASES + SCRIPTED for module in case.modules}
+    covered |= {getattr(v2, name) for name in BY_POINTS}
     assert set(RULES) - covered == {torch.nn.Identity, torch.nn.Sequential}
 
 

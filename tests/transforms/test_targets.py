@@ -184,12 +184,30 @@ def test_a_detection_recipe(numbered):
     assert_same(ours, theirs, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        v2.ClampBoundingBoxes("hard"),
+        v2.ClampKeyPoints(),
+        v2.ConvertBoundingBoxFormat("CXCYWH"),
+        v2.RandomApply([v2.SetClampingMode("hard")]),
+    ],
+)
+def test_clean_ups_of_boxes_and_key_points(numbered, step):
+    steps = v2.Compose([v2.SetClampingMode(None), v2.RandomCrop(9), step, v2.RandomHorizontalFlip()])
+    items = [annotated(*pair) for pair in enumerate(SIZES)]
+    ours, theirs, explanation = both(jointly, items, steps, Numbers(False))
+    assert "per sample" not in explanation
+    assert_same(ours, theirs, 1e-4)
+
+
 def test_with_real_draws_a_mask_still_fits_its_image():
     items = [(tv_tensors.Image(mask[None]), mask) for _, mask in pairs()]
     steps = [
         v2.RandomResizedCrop(20, interpolation="nearest"),
         v2.RandomChoice([v2.RandomPerspective(interpolation="nearest"), v2.RandomAffine(40, (0.2, 0.2))]),
         v2.RandomVerticalFlip(),
+        v2.ElasticTransform(9.0, 1.0, "nearest"),
     ]
     images, masks = next(iter(loader(cache(Custom(jointly, items, v2.Compose(steps))), 64, sampler=[0] * 64)))
     assert torch.equal(images[:, 0], masks)

@@ -19,6 +19,7 @@ from ...introspect.marks import stochastic
 from ..bench.workloads import clouds, train_transform, with_tail
 from .opencv_steps import Resized, Turned, Warped
 from .pil_steps import Filtered, LookedUp
+from .tensor_steps import Displaced, Mixed
 
 _NEAREST, _BILINEAR, _BICUBIC = map(InterpolationMode, ("nearest", "bilinear", "bicubic"))
 _COUNT, _HEIGHT, _WIDTH = 6, 61, 75
@@ -129,6 +130,8 @@ def primitives() -> list[Primitive]:
         Primitive("bilinear warp", "PIL", [v2.RandomRotation((25, 25), _BILINEAR)], 1, 0.001),
         Primitive("bicubic warp", "PIL", [v2.RandomRotation((25, 25), _BICUBIC)], 2, 0.001),
         Primitive("bilinear warp", "float32", [affine]),
+        Primitive("elastic warp", "uint8", [Displaced()], 1),
+        Primitive("blend", "uint8", [Mixed()], 1),
         Primitive("erase", "float32", [v2.RandomErasing(1, value=2.0)], expected=_erased_alike),
         Primitive("noise", "float32", [v2.GaussianNoise(0.1, 0.03, False)], 1, 0.005, _noise_of_equal_rank),
         Primitive("nearest resize", "mask", [v2.Resize((37, 90), _NEAREST), to_long]),

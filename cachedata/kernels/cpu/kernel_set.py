@@ -8,10 +8,26 @@ import torch
 from llvmlite.binding import get_host_cpu_name
 
 from .. import finishes, taps
+from ..blends import Blend
+from ..elastic import Elastic
 from ..inplace_ops import Blur, BoxBlur, Colour, InPlaceOp, Interpolation, Lookup, Patch, Sharpen, Warp
 from ..opencv_ops import ShiftHSV, WarpAffine
 from ..primitives import Border, Fill, Finish, Images, Window
-from . import bicubic, box_blur, colour, gather, lookup, opencv, patch, resample, simd, stencil, warp
+from . import (
+    bicubic,
+    blend,
+    box_blur,
+    colour,
+    elastic,
+    gather,
+    lookup,
+    opencv,
+    patch,
+    resample,
+    simd,
+    stencil,
+    warp,
+)
 
 #: Does its work for the samples in `range(first, last)`.
 RangeKernel = Callable[[int, int], None]
@@ -80,9 +96,13 @@ def prepare_inplace(images: Images, op: InPlaceOp) -> RangeKernel:
         return partial(patch.patch, *shared, means, float(op.sigma), op.adds, op.clips)
     if isinstance(op, ShiftHSV):
         return partial(opencv.shift_hsv, *shared)
-    assert isinstance(op, Warp | WarpAffine)
+    if isinstance(op, Blend):
+        return partial(blend.blend, *shared)
+    assert isinstance(op, Warp | WarpAffine | Elastic)
     fill = np.array(op.fill or (0,) * images.channels).astype(data.dtype)
     words = np.empty(0, np.uint32 if data.dtype == np.uint8 else data.dtype)
+    if isinstance(op, Elastic):
+        return partial(elastic.elastic, data, images.offsets, sizes, op, fill, words)
     if isinstance(op, WarpAffine):
         return partial(opencv.warp_affine, *shared, op.bilinear, int(op.border), fill, op.fixed_point, words)
     if op.interpolation == Interpolation.BICUBIC:

@@ -7,7 +7,7 @@
 typedef long long Long;
 
 enum { PIL, V1, V2, OPENCV };  // inplace_ops.Backend
-enum { COLOUR, WARP, BLUR, SHARPEN, PATCH, BOX_BLUR, LOOKUP, WARP_AFFINE, SHIFT_HSV };  // The order of `_TYPES` in inplace_ops.py.
+enum { COLOUR, WARP, BLUR, SHARPEN, PATCH, BOX_BLUR, LOOKUP, WARP_AFFINE, SHIFT_HSV, BLEND, ELASTIC };  // `_TYPES` in inplace_ops.py
 enum { UINT8, FLOAT32, INT16, INT32, INT64 };
 enum { MOST_THREADS = 512 };
 
@@ -65,6 +65,8 @@ __device__ const T *copy_to_scratch(Image<T> image) {
 #include "stencil.cuh"
 #include "warp.cuh"
 #include "opencv.cuh"
+#include "blend.cuh"
+#include "elastic.cuh"
 
 template <typename T>
 __device__ void apply_ops(const Arguments &a) {
@@ -83,7 +85,9 @@ __device__ void apply_ops(const Arguments &a) {
         const double *constants = (const double *)(a.params + op.constants);
         if (op.type == WARP) warp(image, op, numbers, constants);
         if (op.type == WARP_AFFINE) warp_affine(image, op, numbers, constants);
+        if (op.type == ELASTIC) elastic(image, op, numbers, constants);
         if constexpr (!IS_MASK<T>) {
+            if (op.type == BLEND) blend_groups(image, op, numbers);
             if (op.type == COLOUR) colour(image, op, numbers);
             if (op.type == BLUR) blur(image, op, (const float *)numbers);
             if (op.type == SHARPEN) sharpen(image, op, numbers[0]);

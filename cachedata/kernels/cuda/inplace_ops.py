@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..blends import Blend
+from ..elastic import Elastic
 from ..inplace_ops import Blur, BoxBlur, Colour, InPlaceOp, Lookup, Patch, Sharpen, Warp
 from ..opencv_ops import ShiftHSV, WarpAffine
 from ..param_buffer import Kernel, ParamBuffer
@@ -12,7 +14,7 @@ from ..primitives import Images
 from .launch import MOST_ELEMENTS, Launcher, Program
 
 _THREADS = 512
-_TYPES = Colour, Warp, Blur, Sharpen, Patch, BoxBlur, Lookup, WarpAffine, ShiftHSV
+_TYPES = Colour, Warp, Blur, Sharpen, Patch, BoxBlur, Lookup, WarpAffine, ShiftHSV, Blend, Elastic
 #: The values of ELEMENT.
 _ELEMENTS = {torch.uint8: 0, torch.bool: 0, torch.float32: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4}
 _SETTINGS = 5
@@ -28,7 +30,7 @@ def program(images: Images) -> Program | None:
 def prepare(images: Images, ops: Sequence[InPlaceOp], params: ParamBuffer, launch: Launcher) -> Kernel:
     """Return one kernel for all the ops, on images that have a `program`. It works in place."""
     rows = np.array([_row(op, images.channels, params) for op in ops], np.int64)
-    itemsize = max(_scratch_itemsize(op, images.data.dtype) for op in ops)
+    itemsize = max(_scratch_itemsize(op, images) for op in ops)
     numbers = [*map(params.add, (images.offsets, images.sizes, rows))]
     numbers += len(images), images.channels, len(ops), itemsize
     count, nbytes = len(images), images.end * itemsize
@@ -50,6 +52,10 @@ def settings(op: InPlaceOp) -> tuple[int, ...]:
         return op.bilinear, op.border, op.fixed_point
     if isinstance(op, Blur):
         return op.radii
+    if isinstance(op, Blend):
+        return op.numbers.shape[1:]
+    if isinstance(op, Elastic):
+        return op.bilinear, op.fill is not None, op.weights.shape[2]
     return (op.adds, op.clips, op.numbers.shape[1]) if isinstance(op, Patch) else ()
 
 
@@ -67,6 +73,9 @@ def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
         numbers = numbers.astype(np.uint8)
     elif isinstance(op, Warp | WarpAffine):
         constants = params.add(np.array(op.fill or (0,) * channels, np.float64))
+    elif isinstance(op, Elastic):
+        first = np.array((*op.scales, *(op.fill or (0,) * channels)), np.float64)
+        constants = params.add(np.append(first.view(np.float32), op.weights.astype(np.float32)))
     elif isinstance(op, Patch):
         constants = params.add(np.array((op.sigma, *op.means), np.float64))
     offsets = params.add(op.chosen), params.add(numbers), constants
@@ -74,7 +83,10 @@ def _row(op: InPlaceOp, channels: int, params: ParamBuffer) -> list[int]:
     return [_TYPES.index(type(op)), *offsets, numbers.nbytes // len(numbers), *own, *padding]
 
 
-def _scratch_itemsize(op: InPlaceOp, dtype: torch.dtype) -> int:
+def _scratch_itemsize(op: InPlaceOp, images: Images) -> int:
+    dtype = images.data.dtype
+    if isinstance(op, Elastic):  # A copy, up to three bytes to align them, and three planes of floats.
+        return -(-(dtype.itemsize * images.channels + 15) // (8 * images.channels)) * 8
     if isinstance(op, Blur):
         return torch.float32.itemsize
     return dtype.itemsize if isinstance(op, Warp | WarpAffine | Sharpen | BoxBlur) else 0

@@ -43,7 +43,7 @@ class KernelSet:
     ) -> list[tuple[Kernel, Images | None]]:
         """Return each kernel with the images that it needs memory for, or with None if it works in place."""
         kernels: list[tuple[Kernel, Images | None]] = []
-        for in_place, group in groupby(stages, lambda stage: isinstance(stage.work, InPlaceOp)):
+        for (in_place, _), group in groupby(stages, lambda s: (isinstance(s.work, InPlaceOp), s.each)):
             for together in [list(group)] if in_place else [[stage] for stage in group]:
                 out = None if in_place else together[0].out
                 if launch := self._launcher(together):

@@ -2,9 +2,14 @@
 
 __device__ unsigned hash_round(unsigned x, int shift, unsigned factor) { return (x ^ x >> shift) * factor; }
 
-// By Box and Muller's method, from the hash of inplace_ops.NOISE_ROUNDS.
+// The first two of inplace_ops.NOISE_ROUNDS.
+__device__ unsigned hashed(unsigned at, unsigned key, unsigned other_key) {
+    return hash_round(hash_round(at + key, 16, 0x21F0AAAD) ^ other_key, 15, 0x735A2D97);
+}
+
+// By Box and Muller's method.
 __device__ float deviate(unsigned at, unsigned key, unsigned other_key) {
-    const unsigned bits = hash_round(hash_round(at / 2 + key, 16, 0x21F0AAAD) ^ other_key, 15, 0x735A2D97);
+    const unsigned bits = hashed(at / 2, key, other_key);
     const float radius = sqrtf(-2 * logf((bits >> 8 | 1) * 0x1p-24f));
     const float half_turns = (int)hash_round(bits, 15, 0x7FEB352D) * 0x1p-32f;
     return at % 2 == 0 ? radius * sinpif(half_turns) : (bits & 128 ? -radius : radius) * cospif(half_turns);

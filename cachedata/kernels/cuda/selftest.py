@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from .. import finishes
+from ..blends import Blend
+from ..elastic import Elastic
 from ..inplace_ops import Backend, Blur, BoxBlur, Colour, Grid, InPlaceOp, Lookup, Op, Patch, Sharpen, Warp
 from ..opencv_ops import ShiftHSV, WarpAffine
 from ..primitives import Border, Images, Window
@@ -133,6 +135,11 @@ def _sample_op(
         numbers = np.array(((0.3, 1.6, 3), (1, 1, 1), (40.5, 0, 1), (2.2, 5.7, 2)))
     elif isinstance(real, Lookup):
         numbers = generator.integers(0, 256, (count, *real.numbers.shape[1:]))
+    elif isinstance(real, Blend):
+        numbers = generator.dirichlet(np.ones(real.numbers.shape[1]), count)
+    elif isinstance(real, Elastic):
+        numbers, weights = generator.integers(0, 2**32, (count, 2)), np.array(((6, 4, 1), (8, 4, 0))) / 16
+        real = replace(real, weights=np.array((weights, weights[::-1])), scales=(9.0, 5.0))
     elif isinstance(real, Sharpen):
         numbers = np.linspace(0.1, 1.9, count)
     else:

@@ -26,6 +26,15 @@ __device__ Position locate_on_grid(const double *m, int y, int x, int grid, bool
     return {inside ? (int)row : 0, inside ? (int)column : 0, 0, 0, inside};
 }
 
+// The first pixel spans 0 to 1.
+__device__ Position position_at(double column, double row, double width, double height, bool between) {
+    const bool inside = row >= 0 && row < height && column >= 0 && column < width;
+    if (between) column -= 0.5, row -= 0.5;
+    column = column > -2 ? fmin(column, width) : -2, row = row > -2 ? fmin(row, height) : -2;
+    const double top = floor(row), left = floor(column);
+    return {(int)top, (int)left, (float)(row - top), (float)(column - left), inside};
+}
+
 // In float64, since a shear puts many positions right on a pixel's edge.
 __device__ Position locate(const double *m, int y, int x, bool between) {
     const double height = m[9], width = m[10];
@@ -34,11 +43,7 @@ __device__ Position locate(const double *m, int y, int x, bool between) {
         const double depth = m[6] * x + (m[7] * y + m[8]);
         column /= depth, row /= depth;
     }
-    const bool inside = row >= 0 && row < height && column >= 0 && column < width;
-    if (between) column -= 0.5, row -= 0.5;
-    column = column > -2 ? fmin(column, width) : -2, row = row > -2 ? fmin(row, height) : -2;
-    const double top = floor(row), left = floor(column);
-    return {(int)top, (int)left, (float)(row - top), (float)(column - left), inside};
+    return position_at(column, row, width, height, between);
 }
 
 __device__ float mix(float a, float b, float share) { return fmaf(b - a, share, a); }
@@ -49,17 +54,23 @@ __device__ float cubic(float a, float b, float c, float d, float share) {
     return fmaf(fmaf(fmaf(third, share, second), share, c - a), share, b);
 }
 
-template <typename T>
-__device__ void warp(Image<T> image, const InPlaceOp &op, const double *m, const double *fill) {
-    const bool hard = op.settings[0] == PIL, fused = op.settings[3], has_fill = op.settings[4];
-    const int interpolation = IS_MASK<T> ? NEAREST : (int)op.settings[1], grid = op.settings[2];
-    const int height = m[9], width = m[10], out_height = m[11], out_width = m[12];
+struct Sampling {
+    bool hard, has_fill;
+    int interpolation, height, width, out_height, out_width;
+};
+
+// Gives each pixel the value at the Position that `find` returns for its row and column.
+template <typename T, typename Finder>
+__device__ void sample(Image<T> image, Sampling how, const double *fill, Finder find) {
+    const bool hard = how.hard, has_fill = how.has_fill;
+    const int interpolation = IS_MASK<T> ? NEAREST : how.interpolation;
+    const int height = how.height, width = how.width, out_height = how.out_height, out_width = how.out_width;
     if (height == 0 || width == 0) return;
     const T *source = copy_to_scratch(image);
 
     EACH_INDEX(i, out_height * out_width) {
         const int y = i / out_width, x = i % out_width;
-        const Position p = grid ? locate_on_grid(m, y, x, grid, fused) : locate(m, y, x, interpolation != NEAREST);
+        const Position p = find(y, x);
         _Pragma("unroll 1") for (int c = 0; c < image.channels; c++) {
             const T *plane = source + c * image.area;
             T &out = image.pixels[c * image.area + y * image.width + x];
@@ -90,4 +101,14 @@ __device__ void warp(Image<T> image, const InPlaceOp &op, const double *m, const
             }
         }
     }
+}
+
+template <typename T>
+__device__ void warp(Image<T> image, const InPlaceOp &op, const double *m, const double *fill) {
+    const int interpolation = IS_MASK<T> ? NEAREST : (int)op.settings[1], grid = op.settings[2];
+    const bool fused = op.settings[3];
+    const Sampling how = {op.settings[0] == PIL, op.settings[4] != 0, interpolation, (int)m[9], (int)m[10], (int)m[11], (int)m[12]};
+    sample(image, how, fill, [&](int y, int x) {
+        return grid ? locate_on_grid(m, y, x, grid, fused) : locate(m, y, x, interpolation != NEAREST);
+    });
 }

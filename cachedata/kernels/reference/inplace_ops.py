@@ -1,30 +1,23 @@
 """The in-place ops in torch ops. The chosen samples are read as one batch, and written back."""
 
-import math
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import avg_pool2d
 
-from ..inplace_ops import (
-    NOISE_ROUNDS,
-    Backend,
-    Blur,
-    BoxBlur,
-    Colour,
-    InPlaceOp,
-    Lookup,
-    Patch,
-    Sharpen,
-    Warp,
-)
+from ..blends import Blend
+from ..elastic import Elastic
+from ..inplace_ops import Backend, Blur, BoxBlur, Colour, InPlaceOp, Lookup, Patch, Sharpen, Warp
 from ..opencv_ops import ShiftHSV, WarpAffine
 from ..param_buffer import Kernel, ParamBuffer
 from ..primitives import Images, Window
 from . import kernel_set
 from .colour import blend_, prepare_colour
+from .elastic import prepare_elastic
+from .noise import deviates
 from .opencv import prepare_shift_hsv, prepare_warp_affine
 from .warp import prepare_warp
 
@@ -206,7 +199,7 @@ def _prepare_patch(op: Patch, sizes: np.ndarray, dtype: torch.dtype, params: Par
             key, other_key, rows, columns = params[numbers]
             c, y, x = (params[counting][:side] for side in batch.shape[1:])
             indices = x.addcmul(y[:, None].addcmul(c[:, None, None], rows), columns)
-            value = value + _deviates(indices, key, other_key) * params[sigmas]
+            value = value + deviates(indices, key, other_key) * params[sigmas]
         value = value.long() if dtype == torch.uint8 else value
         value = batch + value if op.adds else value
         value = value.clamp(0, 255 if dtype == torch.uint8 else 1) if op.clips else value
@@ -215,15 +208,15 @@ def _prepare_patch(op: Patch, sizes: np.ndarray, dtype: torch.dtype, params: Par
     return run
 
 
-def _deviates(indices: Tensor, key: Tensor, other_key: Tensor) -> Tensor:
-    def mixed(x: Tensor, number: int) -> Tensor:
-        shift, factor = NOISE_ROUNDS[number]
-        return (x ^ (x >> shift)) * factor & 0xFFFFFFFF
+def _prepare_blend(op: Blend, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer) -> _BatchFunction:
+    weights = _each(op.numbers, np.float32, params)
 
-    bits = mixed(mixed(((indices >> 1) + key) & 0xFFFFFFFF, 0) ^ other_key, 1)
-    radius = (-2 * (((bits >> 8) | 1).float() * 2**-24).log()).sqrt()
-    angle = ((mixed(bits, 2) ^ 2**31) - 2**31).float() * (math.pi / 2**32)
-    return radius * torch.where((indices & 1) == 0, angle.sin(), angle.cos() * (1 - ((bits >> 6) & 2)))
+    def run(batch: Tensor) -> Tensor:
+        groups = batch.chunk(op.numbers.shape[1], dim=1)
+        groups[0].copy_(reduce(torch.add, map(torch.mul, groups, params[weights])))
+        return batch
+
+    return run
 
 
 _PREPARE: dict[type, Callable[[Any, np.ndarray, torch.dtype, ParamBuffer], _BatchFunction]] = {
@@ -236,4 +229,6 @@ _PREPARE: dict[type, Callable[[Any, np.ndarray, torch.dtype, ParamBuffer], _Batc
     Patch: _prepare_patch,
     WarpAffine: prepare_warp_affine,
     ShiftHSV: prepare_shift_hsv,
+    Blend: _prepare_blend,
+    Elastic: prepare_elastic,
 }

@@ -15,11 +15,25 @@ def prepare_warp(
     warp: Warp, sizes: np.ndarray, dtype: torch.dtype, params: ParamBuffer
 ) -> Callable[[Tensor], Tensor]:
     locate, exact = _locator(warp, sizes, params), np.float32 if warp.grid else np.float64
-    sides = warp.numbers[:, 10:8:-1, None, None].astype(exact)
-    bounds = params.add(np.array((0 * sides, np.nextafter(sides, 0))))
-    fill = params.add(torch.tensor(warp.fill or (0,), device="cpu").to(dtype).view(-1, 1, 1))
+    sides, hard = warp.numbers[:, 10:8:-1].astype(exact), warp.backend == Backend.PIL
+    sample = sampler(sides, warp.interpolation, hard, warp.fill, dtype, params)
+    return lambda batch: sample(batch, locate())
 
-    def run(batch: Tensor) -> Tensor:
+
+def sampler(
+    sides: np.ndarray,
+    interpolation: Interpolation,
+    hard: bool,
+    colour: tuple[float, ...] | None,
+    dtype: torch.dtype,
+    params: ParamBuffer,
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return what reads images at positions. `sides` is [batch, (width, height)], in the positions' dtype."""
+    sides = sides[..., None, None]
+    bounds = params.add(np.array((0 * sides, np.nextafter(sides, 0))))
+    fill = params.add(torch.tensor(colour or (0,), device="cpu").to(dtype).view(-1, 1, 1))
+
+    def run(batch: Tensor, points: Tensor) -> Tensor:
         def fetch(column: Tensor, row: Tensor) -> Tensor:
             index = column.add(row, alpha=batch.shape[3]).expand_as(batch)
             return batch.flatten(2).gather(2, index.flatten(2)).view_as(batch)
@@ -30,12 +44,11 @@ def prepare_warp(
         def outside(points: Tensor, nearest: Tensor) -> Tensor:
             return (points != nearest).any(1, keepdim=True)
 
-        points = locate()
-        if warp.interpolation == Interpolation.NEAREST:
+        if interpolation == Interpolation.NEAREST:
             nearest = bounded(points)
             return torch.where(outside(points, nearest), params[fill], fetch(*nearest.long().split(1, dim=1)))
-        hard, first = warp.backend == Backend.PIL, (points - 0.5).floor_()
-        weights = _weights((points - 0.5 - first).float(), warp.interpolation)
+        first = (points - 0.5).floor_()
+        weights = _weights((points - 0.5 - first).float(), interpolation)
         taps = [first + tap for tap in range(1 - len(weights) // 2, 1 + len(weights) // 2)]
         nearest_taps = [bounded(tap).long() for tap in taps]
         if not hard:
@@ -48,7 +61,7 @@ def prepare_warp(
         if hard:  # PIL truncates in float64. The margin keeps float32 from ending just below a whole number.
             total = total.add_(1e-3).clamp_(0, 255).to(dtype)
             return torch.where(outside(points, bounded(points)), params[fill], total)
-        if warp.fill is not None:
+        if colour is not None:
             across, down = (weights[0] + weights[1]).split(1, dim=1)
             total = (total - params[fill]) * (across * down) + params[fill]
         return total.add_(0.5).to(dtype) if dtype == torch.uint8 else total

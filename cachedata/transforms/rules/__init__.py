@@ -1,3 +1,3 @@
 """The rules for torchvision's transforms, a file for each family. Importing one registers its rules."""
 
-from . import colours, conversions, crops, patches, policies, resizes, stencils, warps  # noqa: F401
+from . import boxes, colours, conversions, crops, patches, policies, resizes, stencils, warps  # noqa: F401

@@ -145,7 +145,13 @@ def _permutation(step: Any, spec: InputSpec) -> Action:
     return permute
 
 
+def _require_no_video(spec: InputSpec) -> None:
+    if spec.type == "video":
+        raise NoRule("torchvision passes a tv_tensors.Video through it")
+
+
 def _grey(channels: int, step: Any, spec: InputSpec) -> Action:
+    _require_no_video(spec)
     paint = painter(step, spec, {Op.GREY})
     if channels not in (1, 3) or (spec.is_tensor and not is_v2(step) and channels > spec.channels):
         raise NoRule(f"it does not make {channels} channels from {spec.channels}")
@@ -172,6 +178,7 @@ def _random_grayscale(step: Any, spec: InputSpec) -> Action:
 @register(v2.RGB, keeps_spec=lambda step, spec: spec.channels == 3)
 def _rgb(step: Any, spec: InputSpec) -> Action:
     backend(step, spec)
+    _require_no_video(spec)
     if spec.channels == 3 or (spec.is_tensor and spec.channels > 3):
         return nothing
     if spec.is_tensor and spec.channels == 2:

@@ -1,7 +1,7 @@
 """Rules for the tensor and dtype conversions, and Normalize."""
 
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torchvision import transforms as v1
@@ -14,8 +14,10 @@ from ..rule import Action, NoRule, is_v2, never, nothing, register
 from ..specs import CLASSES, MASK_DTYPES, PIL_MODES, TENSOR_DTYPES, InputSpec
 from .settings import per_channel, require_image
 
+_TensorType = Literal["tensor", "image", "video"]
 
-def _converter(type: Literal["tensor", "image"], dtype: torch.dtype, scaling: Scaling = "none") -> Action:
+
+def _converter(type: _TensorType, dtype: torch.dtype, scaling: Scaling = "none") -> Action:
     if dtype not in TENSOR_DTYPES:
         raise NoRule(f"the kernels do not write {dtype}")
 
@@ -26,10 +28,10 @@ def _converter(type: Literal["tensor", "image"], dtype: torch.dtype, scaling: Sc
     return convert
 
 
-def _tensor_type(spec: InputSpec) -> Literal["tensor", "image"]:
+def _tensor_type(spec: InputSpec) -> _TensorType:
     if not spec.is_tensor:
         raise NoRule("its input is not a tensor")
-    return "image" if spec.type == "image" else "tensor"
+    return cast(_TensorType, spec.type)
 
 
 @register(v1.ToTensor, v2.ToTensor, free=True, copies_pil=True, keeps_spec=never)
@@ -48,10 +50,10 @@ def pil_to_tensor(step: Any, spec: InputSpec) -> Action:
 
 @register(v2.ToImage, free=True, copies_pil=True, keeps_spec=never)
 def _to_image(step: Any, spec: InputSpec) -> Action:
-    return _converter("image", spec.dtype)
+    return nothing if spec.type == "video" else _converter("image", spec.dtype)
 
 
-@register(v1.ToPILImage, v2.ToPILImage, keeps_spec=never)
+@register(v1.ToPILImage, v2.ToPILImage, keeps_spec=never, frames=False)
 def _to_pil_image(step: Any, spec: InputSpec) -> Action:
     if spec.type == "pil" or spec.dtype not in (torch.uint8, torch.float32):
         raise NoRule("its input is not a uint8 or float32 tensor or array")

@@ -1,6 +1,7 @@
 """Rules for the automatic augmentation policies. Each sample pays for just the operations that it drew."""
 
 from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ..lowering import Lowering
 from ..rule import Action, NoRule, is_v2, register
 from ..specs import InputSpec
 from .colours import INVERT, painter
+from .settings import backend, number_range
 from .stencils import sharpener
 from .warps import Warper
 
@@ -31,17 +33,20 @@ _WARPS = "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"
 _NAMES = "Identity", *_WARPS, "Sharpness", *_COLOURS
 _OPS = np.array([_COLOURS.get(name, Op.NONE) for name in _NAMES])
 _AUTO_AUGMENT_BINS = 10
+#: The most operations in one of AugMix's chains, unless their number is given.
+_DEEPEST = 3
 
 
 @lru_cache(maxsize=4096)
-def _space(cls: Any, bins: int, side: int) -> tuple[list[int], np.ndarray, np.ndarray]:
+def _space(cls: Any, all_ops: bool, bins: int, side: int) -> tuple[list[int], np.ndarray, np.ndarray]:
     """Return the class's operations as indices into `_NAMES`, and each name's signedness and magnitudes."""
     if issubclass(cls, v2.Transform):
-        space = {name: (f(bins, side, side), signed) for name, (f, signed) in cls._AUGMENTATION_SPACE.items()}
+        table = cls._AUGMENTATION_SPACE if all_ops else cls._PARTIAL_AUGMENTATION_SPACE
+        space = {name: (f(bins, side, side), signed) for name, (f, signed) in table.items()}
     elif issubclass(cls, v1.TrivialAugmentWide):
         space = cls._augmentation_space(None, bins)
     else:
-        space = cls._augmentation_space(None, bins, (side, side))
+        space = cls._augmentation_space(SimpleNamespace(all_ops=all_ops), bins, (side, side))
     if not set(space) <= set(_NAMES):
         raise NoRule("it has an operation with no batched rule")
     signs, magnitudes = np.zeros(len(_NAMES), bool), np.zeros((len(_NAMES), bins))
@@ -54,12 +59,12 @@ def _space(cls: Any, bins: int, side: int) -> tuple[list[int], np.ndarray, np.nd
 class _Operations:
     """A policy's operations, of which a call applies one to each sample."""
 
-    def __init__(self, step: Any, spec: InputSpec, bins: Any) -> None:
+    def __init__(self, step: Any, spec: InputSpec, bins: Any, all_ops: bool = True) -> None:
         if spec.is_target:
             raise NoRule("torchvision's policies take no masks, boxes or key points")
-        if type(bins) is not int or bins < 2 or "_AUGMENTATION_SPACE" in vars(step):
+        if type(bins) is not int or bins < 2 or any("_AUGMENTATION_SPACE" in name for name in vars(step)):
             raise NoRule("its magnitudes are not the usual ones")
-        self._space = partial(_space, step.__class__, bins)
+        self._space = partial(_space, step.__class__, all_ops, bins)
         self._paint, self._sharpen = painter(step, spec, set(_COLOURS.values())), sharpener(step, spec)
         self._warper = Warper.of(step, spec)
         self._threshold_scale = 255 if is_v2(step) and spec.dtype == torch.uint8 else 1
@@ -131,3 +136,30 @@ def _auto_augment(step: Any, spec: InputSpec) -> Action:
             operations(batch, names.astype(np.int64), bins.astype(np.int64), rng.of("sign", turn))
 
     return augment
+
+
+@register(v1.AugMix, v2.AugMix, targets=True, frames=False)
+def _aug_mix(step: Any, spec: InputSpec) -> Action:
+    backend(step, spec)
+    as_tensor = spec if spec.is_target else spec._replace(type="tensor")
+    operations = _Operations(step, as_tensor, step._PARAMETER_MAX, bool(step.all_ops))
+    (alpha, _), width, depth = number_range([step.alpha] * 2, 1e-6, 1e6), step.mixture_width, step.chain_depth
+    if {*map(type, (width, depth, step.severity))} != {int} or width < 1:
+        raise NoRule("its severity, width and depth are not whole numbers")
+    if not 0 < step.severity <= step._PARAMETER_MAX:
+        raise NoRule("its severity is not one of its bins")
+
+    def chains(copies: Lowering, rng: BatchRNG) -> None:
+        depths = (depth if depth > 0 else 1 + rng.of("depth").below(_DEEPEST)) * np.ones_like(rng.keys, int)
+        depths[:: width + 1] = 0  # The image itself.
+        for turn in range(depth if depth > 0 else _DEEPEST):
+            names = operations.pick(rng.of("name", turn)) * (turn < depths)
+            operations(copies, names, rng.of("bin", turn).below(step.severity), rng.of("sign", turn))
+
+    def mix(batch: Lowering, rng: BatchRNG) -> None:
+        kept, rest = rng.of("kept").dirichlet(alpha, 2).astype(np.float32)
+        shares = rng.of("shares").dirichlet(alpha, width).astype(np.float32) * rest
+        batch.mix(np.vstack((kept, shares), dtype=np.float64), partial(chains, rng=rng.split(width + 1)))
+        batch.forget_info()
+
+    return mix

@@ -26,17 +26,21 @@ def _blur(step: Any, spec: InputSpec) -> Action:
     if len(sides) != 2 or not all(type(side) is int and side > 0 and side % 2 for side in sides):
         raise NoRule("its kernel size is not two odd numbers")
     radii = np.array(sides[::-1])[:, None] // 2
-    distances = np.arange(radii.max() + 1)
 
     def blur(batch: Lowering, rng: BatchRNG) -> None:
         batch.require(radii < batch.size, "the kernel is too large to mirror the image ({size})")
-        sigma = rng.between(*sigmas)[:, None, None]
-        weights = np.exp(-0.5 * (distances / sigma) ** 2) * (distances <= radii)
-        weights /= 2 * weights.sum(axis=2, keepdims=True) - 1
+        weights = gaussian(rng.between(*sigmas)[:, None, None], radii)
         batch.add_inplace(Blur(batch.among(), weights, (sides[1] // 2, sides[0] // 2)))
         batch.forget_info()
 
     return blur
+
+
+def gaussian(sigmas: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """Return halves of kernels. The last axis of both arguments has length 1, and becomes the distance."""
+    distances = np.arange(radii.max() + 1)
+    weights = np.exp(-0.5 * (distances / sigmas) ** 2) * (distances <= radii)
+    return weights / (2 * weights.sum(axis=-1, keepdims=True) - 1)
 
 
 def pil_blur(batch: Lowering, radii: np.ndarray, gaussian: bool) -> None:

@@ -1,4 +1,4 @@
-"""Rules for rotations, affine transforms and perspectives."""
+"""Rules for rotations, affine transforms, perspectives and elastic distortions."""
 
 import math
 from functools import cache
@@ -10,6 +10,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
+from ...kernels.elastic import Elastic
 from ...kernels.inplace_ops import Backend, Grid, Interpolation, Warp
 from ...kernels.primitives import Border
 from ..batch_rng import BatchRNG
@@ -19,6 +20,7 @@ from ..rule import Action, NoRule, register, sometimes
 from ..specs import InputSpec
 from . import matrices
 from .settings import backend, fill_values, interpolation, number_range
+from .stencils import gaussian
 
 #: PIL finds nearest neighbours in 16.16 fixed point, as long as the positions fit.
 _FIXED_ONE, _FIXED_MOST = 65536, 32768
@@ -169,3 +171,29 @@ def _perspective(step: Any, spec: InputSpec) -> Action:
         warper.apply_perspective(batch, matrix)
 
     return sometimes(step.p, distort)
+
+
+@register(v1.ElasticTransform, v2.ElasticTransform, targets=True)
+def _elastic(step: Any, spec: InputSpec) -> Action:
+    backend(step, spec)
+    name = "nearest" if spec.is_target else interpolation(step)
+    if spec.type in ("boxes", "keypoints"):
+        raise NoRule("it has no batched rule for boxes and key points")
+    if name not in ("nearest", "bilinear"):
+        raise NoRule(f"{name} warps have no batched rule")
+    alphas, sigmas = (np.array(each, np.float64) for each in (step.alpha, step.sigma))
+    if {alphas.shape, sigmas.shape} != {(2,)} or not np.isfinite((alphas, sigmas)).all():
+        raise NoRule("its alpha and sigma are not two finite numbers each")
+    if (sigmas > 0).any() != (sigmas > 0).all():
+        raise NoRule("only one of its sigmas is positive")
+    # Each plane has a square kernel of its own size, with both sigmas.
+    radii, fill = (8 * sigmas.clip(0) + 1).astype(np.int64) // 2, fill_values(step, spec, round)
+    weights = gaussian(sigmas[::-1, None].clip(1e-30), radii[:, None, None])
+
+    def displace(batch: Lowering, rng: BatchRNG) -> None:
+        batch.require(radii.max() < batch.size, "the kernel is too large to mirror the image ({size})")
+        keys, scales = rng.noise_keys().T.astype(np.float64), (alphas[0] / 2, alphas[1] / 2)
+        batch.add_inplace(Elastic(batch.among(), keys, weights, scales, name == "bilinear", fill))
+        batch.forget_info()
+
+    return displace
