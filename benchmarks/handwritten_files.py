@@ -41,6 +41,7 @@ def _scene(path, photo, random):
 
 def _pair(path, photo, random):
     sharp = Image.open(photo).convert("RGB").resize((480, 480))
+    sharp.info.clear()  # OpenCV warns about some colour profiles.
     sharp.save(path("sharp"), compress_level=3)
     sharp.resize((120, 120)).save(path("small"))
 
