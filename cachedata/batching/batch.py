@@ -1,7 +1,8 @@
 """One batch, from its indices to its samples or their collation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, NoReturn
@@ -12,6 +13,9 @@ from torch.utils.data import default_collate, get_worker_info
 from ..errors import CacheError
 from ..introspect.naming import name_samples
 from ..kernels.runner import Runner
+from ..recording import sending
+from ..recording.context import Recording
+from ..recording.recorder import settle_sample
 from ..records.layout import RecordBatch, Schema, Store
 from ..runtime import rng, turns
 from ..transforms.batch_rng import BatchRNG, combine, sample_keys
@@ -22,7 +26,6 @@ from .joint_batch import JointFieldBatch
 from .keyword_batch import field_batch
 from .partial import NO_RECORD, BatchStore, ComputedRecords
 from .pipeline import Pipeline
-from .recorded_steps import recording_steps
 
 _WHOLE_SAMPLE = combine("sample")
 
@@ -191,13 +194,40 @@ class Batch:
             samples.update(zip(members.tolist(), separate(sample, rows, fields), strict=True))
         return [samples[position] for position in range(len(samples))]
 
-    def collated(self, collate_fn: Callable[[list[Any]], Any]) -> Any:
+    def collated(self, collate_fn: Callable[[list[Any]], Any], sends: bool = False) -> Any:
+        """Return the batch. In a worker that `sends`, it may be what arrives as `Sent` instead."""
+        if self._pipeline.ends_in_kernels or not self._groups or self._pipeline.has_batched_steps:
+            return self._collated(collate_fn)
+        recorder = self._pipeline.batch_recorder
+        with recorder.recording(self._runner) as recording:
+            self._complete(recording)
+            if any(state.ref() is not None for state in recording.tensors):  # The last step made stand-ins.
+                samples, self._groups = self.samples(), []
+                with self._collating(), rng.fork_rng(combine(self._task.key, self._task.position)):
+                    batch = recorder.collate(recording, collate_fn, samples)
+                del samples
+                return (
+                    sending.send(batch, recorder.buffers)
+                    if sends
+                    else sending.with_pending(batch, self._runner)
+                )
+        return self._collated(collate_fn)
+
+    @contextmanager
+    def _collating(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")
+            raise
+
+    def _collated(self, collate_fn: Callable[[list[Any]], Any]) -> Any:
         samples = None
         if self._pipeline.reads_batches:
             samples = self.samples()
         else:
             self._complete()
-        try:
+        with self._collating():
             if samples is not None or collate_fn is not default_collate:
                 samples = self.samples() if samples is None else samples
                 with rng.fork_rng(combine(self._task.key, self._task.position)):
@@ -210,17 +240,14 @@ class Batch:
                     field.stack(self._runner)
             batch = collate(sample, rows, fields, joined=len(self._sizes) > 1)
             return JoinedBatches(batch, self._sizes) if len(self._sizes) > 1 else batch
-        except Exception as error:
-            error.add_note(f"While collating {name_samples(self._pipeline.source, self._task.indices)}.")
-            raise
 
     def _indices(self) -> Any:
         indices = self._task.indices
         return indices.tolist() if isinstance(indices, np.ndarray) else indices
 
-    def _complete(self) -> None:
+    def _complete(self, recording: Recording | None = None) -> None:
         if not all(field.finished for group in self._groups for field in group.fields.values()):
-            self._for_each_group(partial(self._run_python, leave_last=False))
+            self._for_each_group(partial(self._run_python, leave_last=False, outer=recording))
         if self._pending:
             seeds, indices = BatchRNG(self._keys, _WHOLE_SAMPLE).seeds(), self._indices()
             with turns.EXCLUSIVE, rng.fork_rng():
@@ -268,11 +295,12 @@ class Batch:
         fields = {n: field_batch(field.plan, rows, keys) for n, field in group.fields.items()}
         return Group(members, rows, fields, group.sample)
 
-    def _run_python(self, group: Group, leave_last: bool) -> list[int]:
+    def _run_python(self, group: Group, leave_last: bool, outer: Recording | None = None) -> list[int]:
         """Run the Python steps. Return early with the rows that gave None, if the source may handle that."""
         if not (fields := self._needing_python(group, leave_last)):
             return []
-        with recording_steps(self._runner) as recording:
+        recorder = self._pipeline.batch_recorder
+        with nullcontext(outer) if outer else recorder.recording(self._runner) as recording:
             while fields:
                 # Sample by sample across the fields, as in the dataset: their steps may share state.
                 with turns.EXCLUSIVE, rng.fork_rng():
@@ -287,6 +315,7 @@ class Batch:
                 if empty and self._pipeline.may_retry:
                     return sorted(empty)
                 fields = self._needing_python(group, leave_last)
+            settle_sample(recording)
         return []
 
     def _needing_python(self, group: Group, leave_last: bool) -> list[JointFieldBatch]:

@@ -19,7 +19,7 @@ class BatchFetcher:
         self._buffers = BufferPool()
 
     def samples(self, pipeline: Pipeline, indices: Sequence[Any]) -> list[Any]:
-        if pipeline.recorder is not None:
+        if pipeline.is_recorded:
             return RecordedBatch(pipeline, indices, None, 0, Runner(self._buffers)).samples()
         if pipeline.reads_batches:
             return pipeline.batch(indices)

@@ -9,6 +9,7 @@ import torch
 
 from ..kernels.primitives import Images, Pass, PendingImages, Window, common_size
 from ..kernels.runner import Runner
+from ..recording.array_tensors import settle_arrays
 from ..recording.context import Recording
 from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Schema
@@ -206,10 +207,9 @@ class FieldBatch:
         if state.values is None:
             decoders = (Decoder.of_row(self.rows, row) for row in range(len(self.rows)))
             if (images := self.output()) is None or state.spec is None:
-                stored = view_stored(self.rows, source) if recording and source.tag == "pil" else None
-                if recording and stored and recorded_steps.is_worth_recording(stored[1], stored[0]):
-                    infos = [decoder.pil_info(source) for decoder in decoders]
-                    state.values = recorded_steps.stand_ins(recording, stored[1], infos)
+                if recording:
+                    read = recorded_steps.RecordingDecoder.read_row
+                    state.values = [read(self.rows, row, source, recording) for row in range(len(self.rows))]
                 else:
                     state.values = [decoder.read(source) for decoder in decoders]
             else:
@@ -240,6 +240,7 @@ class FieldBatch:
                     values[row] = recording.run(self._call, position, values[row])
                 except Exception as error:
                     raise StepFailed(row, steps[position].name) from error
+                settle_arrays(recording)
                 if end is None and (
                     position + 1 == len(steps)
                     or self.batched_step(position + 1)

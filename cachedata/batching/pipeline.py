@@ -14,7 +14,7 @@ from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..recording import recorder
 from ..recording.context import Recording
-from ..recording.recorder import Recorder
+from ..recording.recorder import BatchRecorder, Recorder, StepRecorder
 from ..records.decode import Decoder
 from ..records.layout import RecordBatch, Schema, Store
 from ..runtime import rng
@@ -62,6 +62,17 @@ class Pipeline:
     @property
     def unrecorded(self) -> "Pipeline":
         return self if self.recorder is None else Pipeline(self.source, self.plan, self.store)
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether its batches are `RecordedBatch`es."""
+        return self.recorder is not None
+
+    @cached_property
+    def batch_recorder(self) -> BatchRecorder:
+        """What records the user's code while a batch is made."""
+        steps = [step.function for step in self.plan.live]
+        return self.recorder or StepRecorder(steps, partial(getattr, self.store, "buffer", None))
 
     @cached_property
     def may_retry(self) -> bool:

@@ -1,57 +1,69 @@
-"""Records the PIL calls of a live step that has no rule, so that its pixel work is batched all the same."""
+"""Records the calls of a live step that has no rule, so that its pixel work is batched all the same."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
-import torch
+import numpy as np
 from PIL import Image
 
-from ..kernels.boxes import EncodedImages
-from ..kernels.primitives import Images, PendingImages, Window
+from ..kernels.primitives import Images
 from ..kernels.runner import Runner
 from ..recording.context import Recording
-from ..recording.hooks import HookSet
 from ..recording.lower import Piece, lower, run
-from ..recording.nodes import Node
-from ..recording.pil_core import DeferredCore, settle_images
-from ..recording.recorder import IMAGE_HOOKS
+from ..recording.nodes import CHANNELS, FEWEST_PIXELS, Node, palette_of
+from ..recording.pil_core import DeferredCore
 from ..recording.results import Pixels
+from ..records import pil
+from ..records.decode import Decoder
+from ..records.layout import RecordBatch, Schema
 from ..transforms.specs import PIL_MODES, InputSpec
-from .kernel_launch import KernelLaunch
-
-_HOOKS = HookSet(IMAGE_HOOKS)
-#: With fewer pixels than this, PIL computes a call in the time that it takes to record it.
-_FEWEST_PIXELS = 96 * 96
 
 
-@contextmanager
-def recording_steps(runner: Runner) -> Iterator[Recording]:
-    """Yield a recording. Images that are still put off when it ends get their pixels from PIL."""
-    recording = Recording(None, runner=runner)
-    with _HOOKS.installed():
-        try:
-            yield recording
-        finally:
-            settle_images(recording)
+class RecordingDecoder(Decoder):
+    """Gives stand-ins for a row's large PIL images, which leave their pixels where they lie."""
+
+    @classmethod
+    def read_row(cls, rows: RecordBatch, row: int, schema: Schema, recording: Recording) -> Any:
+        decoder: Any = cls.of_row(rows, row)
+        decoder._recording, decoder._buffer, decoder._start = recording, rows.data, int(rows.starts[row])
+        return decoder.read(schema)
+
+    _recording: Recording
+    _buffer: np.ndarray
+    _start: int
+
+    def _mutable(self, schema: Schema) -> Any:
+        if schema.tag != "pil" or schema.meta not in CHANNELS:
+            return super()._mutable(schema)
+        offset, height, width, nbytes = self._words[schema.word : schema.word + 4]
+        if height * width < FEWEST_PIXELS:
+            return super()._mutable(schema)
+        if offset < 0:
+            pixels = Pixels(data := self.decoded(schema), 0, len(data))
+        else:
+            pixels = Pixels(self._buffer, self._start + offset, nbytes)
+        model = pil.unpack(schema.meta, (1, 1), np.zeros(3, np.uint8), self._extras(schema))
+        return _stand_in(self._recording, pixels, model, (width, height))
+
+
+def _stand_in(recording: Recording, pixels: Pixels, model: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Return an image with the mode, the palette and the `info` of `model`."""
+    node = Node.of_pixels(recording, pixels, model.mode, size)
+    node.palette = palette_of(model.im) if model.mode == "P" else None
+    recording.has_stand_ins = True
+    return DeferredCore(node).image_like(model)
 
 
 def is_worth_recording(images: Images, spec: InputSpec) -> bool:
-    is_large = images.sizes[0] @ images.sizes[1] >= _FEWEST_PIXELS * len(images)
+    is_large = images.sizes[0] @ images.sizes[1] >= FEWEST_PIXELS * len(images)
     return spec.type == "pil" and spec.channels in (1, 3) and is_large and bool(images.sizes.all())
 
 
 def stand_ins(recording: Recording, images: Images, infos: Sequence[dict[Any, Any]]) -> list[Any]:
-    if isinstance(images, EncodedImages):
-        assert recording.runner is not None
-        whole = PendingImages(images, [Window.copy_of(images.sizes, torch.uint8)._replace(planar=False)])
-        images = KernelLaunch(whole, recording.runner, defer=False).output()
-    buffer, mode, pictures = images.data.numpy(), PIL_MODES[images.channels], []
+    buffer, model, pictures = images.data.numpy(), Image.new(PIL_MODES[images.channels], (1, 1)), []
     for offset, height, width in zip(images.offsets.tolist(), *images.sizes.tolist(), strict=True):
         pixels = Pixels(buffer, offset, height * width * images.channels)
-        pictures.append(
-            Image.Image()._new(DeferredCore(Node.of_pixels(recording, pixels, mode, (width, height))))
-        )
+        pictures.append(_stand_in(recording, pixels, model, (width, height)))
     for picture, info in zip(pictures, infos, strict=False):
         picture.info = info
     return pictures

@@ -108,7 +108,7 @@ class ComposedBatch:
             self._launched = {n: images.launch(self._runner) for n, images in self._images.items()}
         return self
 
-    def collated(self, collate_fn: Callable[[Any], Any]) -> Any:
+    def collated(self, collate_fn: Callable[[Any], Any], sends: bool = False) -> Any:
         if self._collations is not None:
             batch = self._interleaved(self._collations)
             return JoinedBatches(batch, self._sizes) if len(self._sizes) > 1 else batch

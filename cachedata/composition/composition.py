@@ -2,12 +2,16 @@
 
 import mmap
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch.utils.data import StackDataset
 
 from ..batching.pipeline import Pipeline
+from ..introspect.bytecode import asks_for_class
+from ..introspect.code_checks import READING, running
+from ..recording.recorder import BatchRecorder, CompositionRecorder
 from ..runtime.log import ignoring_errors, logger
 from ..tracing.batches import reads_batches
 from ..tracing.plan import Plan
@@ -60,6 +64,7 @@ class Composition(Pipeline):
         )
         #: Whether a member may change while a batch is read.
         self.may_write = not all(only_reads(node) for node in nodes if node.is_wrapper)
+        vars(self).pop("batch_recorder", None)
         self._is_cheap = all(map(is_cheap, nodes))
         self.has_getitems = reads_batches(self.source) or (
             is_plain(self.source, StackDataset) and any(each.reads_batches for each in self.pipelines)
@@ -90,6 +95,16 @@ class Composition(Pipeline):
     @property
     def _build_seconds(self) -> float:
         return sum(member._build_seconds for member in self.members)
+
+    @property
+    def is_recorded(self) -> bool:
+        return any(each.is_recorded for each in self.pipelines) and not any(map(is_batched, self.pipelines))
+
+    @cached_property
+    def batch_recorder(self) -> BatchRecorder:
+        recorders = [each.recorder for each in self.pipelines if each.recorder]
+        around = running([self.source], READING, self.members)
+        return CompositionRecorder(self.source, recorders, not any(map(asks_for_class, around)))
 
     @property
     def runs_python(self) -> bool:
@@ -160,7 +175,7 @@ class ReadHistory:
             if not (going := going & (noted[columns] > 0)).any():
                 break
             read[going] = noted[columns[going]]
-        return reads[reads.any(axis=1).nonzero()[0]]
+        return reads[np.flatnonzero(reads.any(axis=1))]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReadHistory, (self._length,)

@@ -67,13 +67,13 @@ def collate_in_place(samples: list[Any], stacks: list[Stack], runner: Runner) ->
     for stack, images in taken:
         if stack.is_in_use():  # The dataset has kept a sample, which must not share memory with the batch.
             copy = runner.allocate(np.array([[1], [images.numel()]]), 1, images.dtype, True).data
-            images.set_(copy.view(images.shape).copy_(images))
+            images.set_(copy.view(images.shape).copy_(images))  # type: ignore[call-overload]
     return batch
 
 
 def _stacked(column: Sequence[Any], runner: Runner) -> torch.Tensor:
     """Stack large images into a recycled buffer: `torch.stack` takes a new one."""
-    spec = common_spec(column) if column[0].numel() * len(column) > _LARGE else None
+    spec = common_spec(list(column)) if column[0].numel() * len(column) > _LARGE else None
     if spec is None or not spec.is_tensor or len(set(map(_KIND, column))) > 1:
         return torch_collate.collate_tensor_fn(column)
     images = pack(column, spec, runner)

@@ -51,6 +51,10 @@ class RNGMonitor:
         """The global generators that other threads draw from. A forked process has no such threads."""
         return self._own.contended if self._own.contended and os.getpid() == self._pid else set()
 
+    @property
+    def has_own_generators(self) -> bool:
+        return bool(self._private)
+
     def listen(self, seconds: float) -> bool:
         """Wait for other threads to draw, and return whether they did from a generator not known for it.
 

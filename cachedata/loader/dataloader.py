@@ -17,15 +17,16 @@ from ..dataset.cached_dataset import CachedDataset
 from ..dataset.check_schedule import schedules
 from ..dataset.wrapping import update_caches_in
 from ..errors import CacheError, CacheWarning
-from ..introspect.code_checks import keeps_state
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..runtime import machine, turns
 from ..runtime.platform import forks
 from ..runtime.processes import GUARD_MAIN, Workers, can_fork, is_bootstrapping
+from ..tracing.batches import reads_batches
 from . import frameworks, streams
 from .batch_splitter import ON_CPU, BatchSplitter
 from .clock import Clock, TimedRunner, timed_collate
+from .default_workers import default_workers
 from .device import Device, check_device, pick_device
 from .device_prefetcher import DevicePrefetcher, Pack
 from .epoch_state import EpochSeed, EpochState
@@ -44,9 +45,6 @@ from .torch_iterator import IndexTracker, TorchIterator, length_of, read_past
 from .workers import WorkerJob, WorkerProducer, may_change_dataset
 
 _BATCHES_AHEAD = 2
-#: An epoch whose Python takes fewer seconds than this would spend longer on starting workers.
-_WORTH_WORKERS = 0.1
-_MOST_WORKERS = 16
 
 
 class _Unspecified(int):
@@ -237,6 +235,7 @@ class DataLoader(data.DataLoader[Any]):
         if not epoch.begun:
             cached = self._composition = cached.for_epoch(lambda: self._composition, self._release_pipeline)
         cached.batched = epoch.samplers.batched
+        cached.reads_batches = cached.is_recorded and cached.batched and reads_batches(cached.source)
         cached.stacks = cached.batched and self.collate_fn is data.default_collate
         return cached
 
@@ -272,6 +271,7 @@ class DataLoader(data.DataLoader[Any]):
             init = self.worker_init_fn if self.num_workers else None
             job = WorkerJob(self.dataset, pipeline, collate, init, only_records=not python_workers)
             job.cached = cached if isinstance(cached, CachedDataset) else None
+            job.is_unasked = python_workers and not self.num_workers
             idle = self._idle[1] if self.persistent_workers else None
             work = Lookahead(pipeline, work, 0)  # Tasks wait in the workers' queues, which is early enough.
             producer = WorkerProducer(job, work, runner, key, self._worker_options(workers), idle, epoch)
@@ -299,18 +299,9 @@ class DataLoader(data.DataLoader[Any]):
         return producer
 
     def _default_workers(self, pipeline: Pipeline) -> int:
-        recorder, cores = pipeline.recorder, machine.cores()
-        if recorder is None or type(self.num_workers) is not _Unspecified or not recorder.may_use_workers:
+        if type(self.num_workers) is not _Unspecified:
             return 0
-        seconds = recorder.seconds * (length_of(self) or 0) * (self.batch_size or 1)
-        if (
-            cores < 2
-            or seconds < _WORTH_WORKERS
-            or not can_fork()
-            or keeps_state(self.collate_fn, ["__call__"])
-        ):
-            return 0
-        return min(cores, _MOST_WORKERS, 1 + int(seconds / _WORTH_WORKERS))
+        return default_workers(pipeline, (length_of(self) or 0) * (self.batch_size or 1), self.collate_fn)
 
     def _release_pipeline(self) -> None:
         self._idle, self._gpu, self._composition = (None, []), None, None

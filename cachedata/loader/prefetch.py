@@ -82,7 +82,7 @@ class Prefetcher:
         pipeline, runner = self._pipeline, self._runner
         if not isinstance(work, Task):
             return work.launch()
-        if pipeline.recorder is not None:
+        if pipeline.is_recorded:
             return RecordedBatch(pipeline, *work, runner).launch()
         if is_packed(pipeline.store) and (
             store := pipeline.unpacking(pipeline.normalize_indices(work.indices), runner)

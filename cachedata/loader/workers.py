@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch.multiprocessing import get_sharing_strategy, set_sharing_strategy
@@ -13,7 +13,7 @@ from ..batching.batch import Batch, Task
 from ..batching.field_batch import FieldState
 from ..batching.partial import ComputedRecords
 from ..batching.pipeline import Pipeline
-from ..batching.recorded_batch import RecordedBatch, received
+from ..batching.recorded_batch import RecordedBatch
 from ..composition.composed_batch import batch_class
 from ..composition.composition import Composition
 from ..dataset.cached_dataset import CachedDataset
@@ -24,9 +24,11 @@ from ..introspect.naming import name_samples
 from ..introspect.randomness import RNGMonitor
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
+from ..recording.sending import Sent, receive
 from ..runtime.platform.signals import ignore_ctrl_c
 from ..runtime.processes import Failure, Workers, WorkersLost
 from .clock import Clock, timed_collate
+from .default_workers import forbid_workers
 from .epoch_state import EpochState
 from .transport import SharedRecords, set_up_transport
 
@@ -62,6 +64,8 @@ class WorkerJob:
     #: A worker that is not forked would not know it.
     sharing_strategy: str = field(default_factory=get_sharing_strategy)
     cached: CachedDataset | None = None
+    #: Whether the user has not asked for workers.
+    is_unasked: bool = False
 
     def init(self, worker: int) -> None:
         ignore_ctrl_c()
@@ -84,11 +88,11 @@ class WorkerJob:
 
     def __call__(self, task: Task) -> tuple[bool, Any, float]:
         """Return whether the batch is finished, the batch or its progress, and `collate_fn`'s time share."""
-        clock = Clock()
+        clock, collate = self._timed
         clock.start("steps")
-        if self.pipeline.recorder is not None:
+        if self.pipeline.is_recorded:
             recorded = RecordedBatch(self.pipeline, *task, Runner(self.buffers))
-            return False, recorded.sent(timed_collate(self.collate, clock)), _collating_share(clock)
+            return True, recorded.sent(collate), _collating_share(clock)
         made = self.pipeline.make(task.indices)
         if self.only_records:
             return False, (SharedRecords(made), None), 0
@@ -97,8 +101,11 @@ class WorkerJob:
         unfinished = self.collate is default_collate and self.pipeline.ends_in_kernels
         if (unfinished or self.pipeline.has_batched_steps) and (progress := batch.hand_over()) is not None:
             return False, (SharedRecords(made), progress), 0
-        collated = batch.launch().collated(timed_collate(self.collate, clock))
-        return True, collated, _collating_share(clock)
+        return True, batch.launch().collated(collate, sends=True), _collating_share(clock)
+
+    @cached_property
+    def _timed(self) -> tuple[Clock, Callable[..., Any]]:
+        return (clock := Clock()), timed_collate(self.collate, clock)
 
 
 def _collating_share(clock: Clock) -> float:
@@ -153,16 +160,28 @@ class WorkerProducer:
             ) from error
         task = queue.sent.pop(number)
         self._epoch.mark_arrived(task)
+        if isinstance(result, Failure) and job.is_unasked:
+            return self._make_here(task)
         if isinstance(result, Failure):
             raise result.to_exception()
         finished, content, share = result
         collating = (clock.seconds["steps"] - before) * share
         clock.seconds["steps"] -= collating
         clock.seconds["collate_fn"] += collating
-        if job.pipeline.recorder is not None and not finished:
-            return clock.timed("kernels", received, job.pipeline, content, self._runner)
+        if type(content) is Sent:
+            return clock.timed("kernels", receive, content, job.pipeline.batch_recorder.buffers, self._runner)
         stage = "steps" if job.only_records and job.pipeline.runs_python else "kernels"
         return content if finished else clock.timed(stage, self._finish, task, *content)
+
+    def _make_here(self, task: Task) -> Any:
+        """What fails in a worker, such as pickling or CUDA, may work in this process."""
+        pipeline, runner = self._job.pipeline, self._runner
+        batch = (
+            RecordedBatch(pipeline, *task, runner) if pipeline.is_recorded else Batch(pipeline, task, runner)
+        )
+        made = batch.launch().collated(timed_collate(self._job.collate, self._epoch.clock))
+        forbid_workers(pipeline)
+        return made
 
     def _finish(
         self, task: Task, made: ComputedRecords | None, progress: list[list[FieldState]] | None

@@ -32,16 +32,20 @@ class Recording:
     #: The images that have been put off, and the states of the tensors.
     images: list[weakref.ref[Any]] = field(default_factory=list)
     tensors: list[Any] = field(default_factory=list)
-    #: While a worker pickles its batch: what reduces a tensor to its recorded calls, if it can.
-    send: Callable[[Any], Any] | None = None
+    #: The tensors that share an array's memory, and have a class of ours for now.
+    arrays: list[weakref.ref[Any]] = field(default_factory=list)
+    #: A split pipeline's steps are not worth recording until they have been given a large image.
+    has_stand_ins: bool = True
+    #: For a composition: by its recorder's id, the recording of each cache in it.
+    members: dict[int, "Recording"] = field(default_factory=dict)
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call the user's code, with this thread recording."""
-        outer, _thread.recording = _thread.recording, self
+        outer, this_thread.recording = this_thread.recording, self
         try:
             return function(*arguments)
         finally:
-            _thread.recording = outer
+            this_thread.recording = outer
 
     def forcing(self, function: Callable[..., T], *arguments: Any) -> T:
         """Compute pixels that the user's code looks at."""
@@ -56,9 +60,11 @@ class Recording:
 
 class _Thread(threading.local):
     recording: Recording | None = None
+    #: While a worker pickles its batch: what reduces a tensor to its recorded calls, if it can.
+    send: Callable[[Any], Any] | None = None
 
 
-_thread = _Thread()
+this_thread = _Thread()
 _RUN: CodeType = Recording.run.__code__
 #: These are no part of a call site: skipping samples puts a Subset around the dataset that was surveyed.
 _PASSING_ON = Subset.__getitem__.__code__, Subset.__getitems__.__code__
@@ -68,16 +74,16 @@ _MOST_CODES = 4096
 
 
 def current() -> Recording | None:
-    return _thread.recording
+    return this_thread.recording
 
 
 def unrecorded(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call a library with this thread's hooks passing everything through."""
-    outer, _thread.recording = _thread.recording, None
+    outer, this_thread.recording = this_thread.recording, None
     try:
         return function(*args, **kwargs)
     finally:
-        _thread.recording = outer
+        this_thread.recording = outer
 
 
 def call_site(depth: int = 2) -> CallSite:
@@ -86,7 +92,7 @@ def call_site(depth: int = 2) -> CallSite:
     The last `depth` calls, which are ours, are left out.
     """
     frame: FrameType | None = sys._getframe(depth)
-    calls = []
+    calls: list[int] = []
     while frame is not None and (code := frame.f_code) is not _RUN:
         if positions := (_positions.get(id(code)) or _note_positions(code))[1]:
             calls.append(positions[frame.f_lasti // 2])

@@ -51,7 +51,9 @@ class Hook:
     def _prepare(self, function: Any, owner: Any, name: str) -> None:
         if type(function) is FunctionType:
             # Its decorators still run. They share their code with other functions, and hide the arguments.
-            function = inspect.unwrap(function, stop=lambda f: type(f.__wrapped__) is not FunctionType)
+            function = inspect.unwrap(
+                function, stop=lambda f: type(vars(f)["__wrapped__"]) is not FunctionType
+            )
             code = function.__code__
             original = FunctionType(code, function.__globals__, None, None, function.__closure__)
             self._codes = code, _trampoline(code, partial(self._handler, original).__call__)

@@ -188,7 +188,6 @@ class LoweredPlanes(NamedTuple):
             made = run(part, runner).data.view(-1, *self.shape[-2:]) if isinstance(part, Work) else None
             for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
                 (at, first), *rest = pairs
-                planes[first : first + len(rest) + 1] = (
-                    part if made is None else made[at : at + len(rest) + 1]
-                )  # type: ignore[assignment]
+                values: Any = part if made is None else made[at : at + len(rest) + 1]
+                planes[first : first + len(rest) + 1] = values
         return planes.view(self.shape)

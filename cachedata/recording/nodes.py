@@ -20,6 +20,8 @@ Core = Any
 Palette = tuple[str, bytes]
 #: The modes that the kernels take.
 CHANNELS = {"L": 1, "P": 1, "RGB": 3}
+#: With fewer pixels than this, the libraries compute a call in the time that it takes to record it.
+FEWEST_PIXELS = 96 * 96
 #: Recurring work is not stored if that takes over this many times the pixels of its input.
 _MOST_GROWTH = 2
 
@@ -139,9 +141,9 @@ class Node:
         """Return the base and the steps from there, or None if the kernels cannot make this image."""
         node, steps = self, tuple[Step, ...]()
         while not node.is_base:
-            if node.steps is None or node.parent is None:
+            if (own := node.steps) is None or node.parent is None:
                 return None
-            node, steps = node.parent, node.steps + steps
+            node, steps = node.parent, own + steps
         return (node, steps) if node.mode in CHANNELS and min(node.size) > 0 else None
 
     def pixels(self) -> Pixels:

@@ -34,7 +34,7 @@ def _as_one_call(name: str, describe: _Describer, keeps_info: bool = False, is_c
             if made := node.derive(
                 name.partition(":")[2], arguments, replay, lowered, size, is_cheap=is_cheap
             ):
-                return (image if keeps_info else Image.Image())._new(DeferredCore(made))
+                return DeferredCore(made).image_like(image if keeps_info else Image.Image())
         return original(image, *arguments, **keywords)
 
     return Hook(name, handler)
@@ -112,7 +112,7 @@ def _enhancer(cls: type, tag: Any, degenerate: Callable[[Core], Core], modes: tu
         made = Node(node.recording, node, degenerate, node.mode, node.size)
         made.tag = tag
         enhancer.image = image
-        enhancer.degenerate = (Image.Image() if tag == Op.CONTRAST else image)._new(DeferredCore(made))
+        enhancer.degenerate = DeferredCore(made).image_like(Image.Image() if tag == Op.CONTRAST else image)
         if tag == Op.SATURATION:
             enhancer.intermediate_mode = "L"
 

@@ -55,6 +55,8 @@ class DeferredCore:
 
     __slots__ = "colour", "mode", "node", "palette", "real", "recording", "size"
     readonly = 0
+    colour: Any
+    palette: Palette | None
 
     def __init__(self, node: Node) -> None:
         self.node: Node | None = node
@@ -68,6 +70,10 @@ class DeferredCore:
         core.recording, core.mode, core.size, core.node, core.real = recording, mode, size, None, None
         core.colour, core.palette = pixel.getpixel((0, 0)), palette_of(pixel) if mode == "P" else None
         return core
+
+    def image_like(self, model: Any) -> Image.Image:
+        """Return its image, with the palette and the `info` of `model`."""
+        return model._new(self)
 
     def force(self) -> Core:
         if self.real is None:
@@ -259,9 +265,8 @@ def node_of(image: Any) -> Node | None:
 
 def settle_images(recording: Recording) -> None:
     """Give its pixels to every image that is still in use, so that it needs no hook any more."""
-    refs, recording.images = recording.images, []
-    for ref in refs:
-        if (image := ref()) is not None and type(image._im) is DeferredCore:
+    while recording.images:
+        if (image := recording.images.pop()()) is not None and type(image._im) is DeferredCore:
             image._im = image._im.force()
 
 
@@ -274,7 +279,7 @@ def _are_whole(values: Any, count: int) -> bool:
 
 
 def _are_numbers(values: Any, count: int) -> bool:
-    kinds = int, float, np.integer, np.floating
+    kinds: Any = int, float, np.integer, np.floating
     fits = isinstance(values, tuple | list | np.ndarray) and len(values) == count
     return fits and all(isinstance(value, kinds) and abs(value) < 2**30 for value in values)
 

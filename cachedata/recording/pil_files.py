@@ -19,7 +19,7 @@ from .context import current, unrecorded
 from .hooks import Hook
 from .loads import is_worth_keeping, note_load
 from .nodes import Core, Node
-from .pil_core import DeferredCore
+from .pil_core import DeferredCore, real
 from .results import key_of
 from .sources import Source, descriptor_of, of_bytes, source_of
 
@@ -55,7 +55,7 @@ def _load(original: Callable[..., Any], image: Any) -> Any:
     elif not _decode(original, image, node, source, key, is_worth_keeping(recording, key, source, ())):
         return Image.Image.load(image)
     if not recording.defers_images:
-        image._im = image._im.force()
+        image._im = real(image._im)
     return Image.Image.load(image)
 
 

@@ -1,18 +1,18 @@
 """Sends a batch from a worker with a few numbers for each recorded image, in place of its pixels."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ..introspect.tree import Tree
 from ..kernels.primitives import PendingImages
 from ..kernels.runner import Runner
 from ..runtime.processes import Pickled
-from .context import Recording
+from .context import Recording, this_thread
 from .lower import LoweredPlanes, Work
 from .results import Pixels
-from .tensors import DeferredTensor, State, state_of
+from .tensors import DeferredTensor, State, settle, state_of
 
 
 class PendingPlanes(PendingImages):
@@ -27,10 +27,15 @@ class _Places(NamedTuple):
     others: torch.Tensor | None
 
 
-def send(recording: Recording, batch: Any) -> Pickled:
-    """Return what is unpickled as the batch, and a list of the stand-ins in it for `receive`."""
-    assert recording.results is not None
-    buffers, sent = {id(buffer): n for n, buffer in enumerate(recording.results.buffers)}, list[Any]()
+class Sent(NamedTuple):
+    batch: Any
+    #: Those in the batch.
+    stand_ins: list[Any]
+
+
+def send(batch: Any, shared: list[np.ndarray]) -> Pickled:
+    """Return what is unpickled as `Sent`. Pixels that lie in the `shared` buffers stay there."""
+    buffers, sent = {id(buffer): n for n, buffer in enumerate(shared)}, list[Any]()
 
     def reduce(tensor: Any) -> Any:
         if (value := state_of(tensor).independent()) is None:
@@ -40,11 +45,11 @@ def send(recording: Recording, batch: Any) -> Pickled:
         parts = [(_located(part, buffers), planes) for part, planes in lowered.parts]
         return _arrive, (lowered._replace(parts=parts),)
 
-    recording.send = reduce
+    this_thread.send = reduce
     try:
-        return Pickled((batch, sent))  # The list is filled before pickle comes to it.
+        return Pickled(Sent(batch, sent))  # The list is filled before pickle comes to it.
     finally:
-        recording.send = None
+        this_thread.send = None
         sent.clear()
 
 
@@ -70,14 +75,20 @@ def _arrive(lowered: LoweredPlanes) -> Any:
     return tensor
 
 
-def receive(tensors: Sequence[Any], buffers: list[np.ndarray], runner: Runner) -> list[State]:
-    """Tell the stand-ins that have arrived where the cache is in this process."""
-    states = list(map(state_of, tensors))
+def receive(sent: Sent, shared: list[np.ndarray], runner: Runner) -> Any:
+    """Return the batch. `shared` is where the sender's buffers are in this process."""
+    batch, states = sent.batch, list(map(state_of, sent.stand_ins))
+    sent.stand_ins.clear()
     for state in states:
         assert state.lowered is not None
-        parts = [(_found(part, buffers), planes) for part, planes in state.lowered.parts]
+        parts = [(_found(part, shared), planes) for part, planes in state.lowered.parts]
         state.lowered, state.recording.runner = state.lowered._replace(parts=parts), runner
-    return states
+    if runner.defers_recorded:
+        batch = with_pending(batch, runner)
+        left = {id(leaf) for leaf in Tree(batch, _is_leaf).leaves}
+        states = [state for state in states if not state.is_pending or id(state.ref()) in left]
+    settle(states, runner)
+    return batch
 
 
 def _found(part: Any, buffers: list[np.ndarray]) -> Any:
@@ -88,7 +99,22 @@ def _found(part: Any, buffers: list[np.ndarray]) -> Any:
     return part._replace(pixels=[Pixels(buffers[number], *span) for number, *span in places.numbers])
 
 
-def pending(tensor: Any, runner: Runner) -> Any:
+def _is_leaf(value: Any) -> bool:
+    """An object that moves itself to a device must have real tensors for that."""
+    return type(value) not in (list, tuple, dict) and hasattr(type(value), "to")
+
+
+def with_pending(batch: Any, runner: Runner) -> Any:
+    """Leave the kernels of a batch's tensors to whoever decides on their device and their format."""
+    if not runner.defers_recorded:
+        return batch
+    tree = Tree(batch, _is_leaf)
+    if DeferredTensor not in map(type, tree.leaves):
+        return batch
+    return tree.unflatten(_pending(x, runner) if type(x) is DeferredTensor else x for x in tree.leaves)
+
+
+def _pending(tensor: Any, runner: Runner) -> Any:
     """Return a stand-in as kernels that may run on any device, or as it is if it takes several launches."""
     state = state_of(tensor)
     value = state.independent()

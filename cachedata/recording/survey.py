@@ -40,7 +40,7 @@ class Survey:
         #: For calls on real arrays: how many more of them cost more than their hash than did not.
         self._worth: Counter[CallSite] = Counter()
         #: Seconds by line of the user's code.
-        self.forcing: Counter[str] = Counter()
+        self.forcing: dict[str, float] = defaultdict(float)
 
     def note_load(self, name: str, origin: bytes) -> None:
         self.loaders[name] = None

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -53,6 +53,9 @@ _ARITHMETIC = {
     Tensor.__radd__: ("add", False),
     Tensor.__rmul__: ("mul", False),
 }
+#: The recorded calls whose result is a copy, unless it is their input.
+COPYING = {getattr(Tensor, name) for name in (*_CASTS, "to", "type", "contiguous")}
+COPYING |= {function for function, (_, in_place) in _ARITHMETIC.items() if not in_place}
 _TO_FLOAT = steps.finishing(Convert(torch.float32, "none"))
 #: These after `_TO_FLOAT` are torchvision's two scalings of bytes, for which the kernels have a formula.
 _SCALINGS = {("div", 255): "v1", ("mul", 1 / 255): "v2"}
@@ -76,7 +79,7 @@ def _cast(function: Any, tensor: Any, *args: Any, dtype: Any = None, **others: A
 @records(*_ARITHMETIC)
 def _arithmetic(function: Any, tensor: Any = None, other: Any = None, *more: Any, **others: Any) -> Any:
     value, (method, in_place) = given(tensor, *more, **others), _ARITHMETIC[function]
-    operand, kind = other, type(other)
+    operand, kind = other, cast(Any, type(other))
     if kind is Tensor:
         require(other.is_cpu and not other.requires_grad and other.ndim <= len(value.shape))
         operand, kind = other.item() if other.ndim == 0 else _per_channel(other, value), other.dtype
@@ -170,7 +173,7 @@ def _bytes_as_planes(image: Any) -> Planes | None:
         return piece and Planes((piece,), (piece.channels, *image.size[::-1]), torch.uint8)
     if type(image) is not np.ndarray or image.dtype != np.uint8 or image.ndim not in (2, 3):
         return None
-    source = *image.shape[:2], image.shape[2] if image.ndim == 3 else 1
+    source = image.shape[0], image.shape[1], image.shape[2] if image.ndim == 3 else 1
     if not image.size or source[2] > 4 or min(image.strides) < 0:  # Torch refuses negative strides.
         return None
     return Planes(
@@ -178,20 +181,20 @@ def _bytes_as_planes(image: Any) -> Planes | None:
     )
 
 
-def _deferring() -> Recording | None:
+def deferring() -> Recording | None:
     recording = current()
-    return recording if recording and recording.defers_tensors else None
+    return recording if recording and recording.defers_tensors and recording.has_stand_ins else None
 
 
 def _to_tensor(original: Callable[..., Any], image: Any) -> Any:
-    if (recording := _deferring()) and (value := _bytes_as_planes(image)):
+    if (recording := deferring()) and (value := _bytes_as_planes(image)):
         dtype = torch.get_default_dtype()
         return deferred(recording, _finished(value, Convert(dtype, "v1"), dtype))
     return original(image)
 
 
 def _pil_to_tensor(original: Callable[..., Any], image: Any) -> Any:
-    if (recording := _deferring()) and isinstance(image, Image.Image) and (value := _bytes_as_planes(image)):
+    if (recording := deferring()) and isinstance(image, Image.Image) and (value := _bytes_as_planes(image)):
         return deferred(recording, value._replace(interleaved=value.shape[0] > 1))
     return original(image)
 
@@ -206,7 +209,7 @@ def _collate(original: Callable[..., Any], batch: Any, **others: Any) -> Any:
 
 def _zeros(original: Callable[..., Any], *sizes: Any, **keywords: Any) -> Any:
     """Put off the tensor into which a `collate_fn` will copy images of different sizes."""
-    recording, dtype = _deferring(), keywords.get("dtype") or torch.get_default_dtype()
+    recording, dtype = deferring(), keywords.get("dtype") or torch.get_default_dtype()
     shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
     if (
         recording
@@ -271,10 +274,10 @@ HOOKS = [
     _on_stand_ins(f"{_V2}._misc:normalize_image", _normalize),
     _on_stand_ins(f"{_V1}:resize", _resize),
     _on_stand_ins(f"{_V2}._geometry:resize_image", _resize_v2),
-    *(
-        loader(f"torchvision.io.image:{name}", storage=_DecodedImages)
-        for name in ("read_image", "decode_image", "decode_jpeg", "decode_png", "decode_webp")
-    ),
+]
+LOADING_HOOKS = [
+    loader(f"torchvision.io.image:{name}", storage=_DecodedImages)
+    for name in ("read_image", "decode_image", "decode_jpeg", "decode_png", "decode_webp")
 ]
 COLLATING_HOOKS = [
     Hook("torch.utils.data._utils.collate:collate_tensor_fn", _collate),

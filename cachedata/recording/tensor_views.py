@@ -305,7 +305,7 @@ def constant(recording: Any, shape: Sequence[int], number: Any, dtype: torch.dty
 def _new(function: Any, tensor: Any, *sizes: Any, fill_value: Any = 0, **others: Any) -> Any:
     dtype = given(tensor, **others).dtype
     if function is Tensor.new_full and len(sizes) == 2:
-        sizes, fill_value = sizes[:1], sizes[1]
+        fill_value, sizes = sizes[1], sizes[:1]
     if function is not Tensor.new and len(sizes) == 1 and isinstance(sizes[0], tuple | list):
         sizes = tuple(sizes[0])
     shape = [_whole(size) for size in sizes]

@@ -11,7 +11,7 @@ from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..kernels.runner import Runner
-from .context import Recording, unrecorded
+from .context import Recording, this_thread, unrecorded
 from .lower import LoweredPlanes, Piece, Planes
 
 #: Torch's functions that can be put off. Each is given the function and its arguments, and may raise Unfit.
@@ -24,6 +24,7 @@ _METADATA = {
     *(torch.is_floating_point, torch.is_complex, torch.numel),
 }
 _STATE = "_cachedata_state"
+_CPU = torch.device("cpu")
 
 
 class State:
@@ -74,7 +75,7 @@ class State:
 class DeferredTensor(torch.Tensor):
     @staticmethod
     def of(state: State, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-        tensor = torch.Tensor._make_wrapper_subclass(DeferredTensor, shape, dtype=dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(DeferredTensor, shape, dtype=dtype, device=_CPU)
         vars(tensor)[_STATE], state.ref = state, weakref.ref(tensor)
         state.recording.tensors.append(state)
         return tensor
@@ -110,8 +111,7 @@ class DeferredTensor(torch.Tensor):
         return self._settled().as_subclass(cls)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        state = state_of(self)
-        sent = state.recording.send and state.recording.send(self)
+        sent = this_thread.send and this_thread.send(self)
         return sent or self._settled().__reduce_ex__(protocol)
 
 

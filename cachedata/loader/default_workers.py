@@ -1,0 +1,75 @@
+"""How many workers run the user's code when `num_workers` is not given. Batches do not depend on it."""
+
+import time
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from ..batching.pipeline import Pipeline
+from ..composition.composition import Composition
+from ..introspect.code_checks import READING, keeps_state, running
+from ..introspect.handles import first_handle
+from ..introspect.randomness import RNGMonitor, reads_worker_seed
+from ..introspect.values import digest
+from ..runtime import machine, rng
+from ..runtime.log import ignoring_errors
+from ..runtime.processes import can_fork
+
+#: An epoch whose Python takes fewer seconds than this would spend longer on starting workers.
+_WORTH_WORKERS = 0.25
+_MOST_WORKERS = 16
+_CALLING = "__call__", "forward"
+
+#: The seconds that the user's code takes for a sample, or 0 if it has to run in this process.
+_seconds: WeakKeyDictionary[Pipeline, float] = WeakKeyDictionary()
+
+
+def default_workers(pipeline: Pipeline, samples: int, collate_fn: Any) -> int:
+    if not pipeline.runs_python or (cores := machine.cores()) < 2 or not can_fork():
+        return 0
+    seconds = _seconds_a_sample(pipeline) * samples
+    if seconds < _WORTH_WORKERS or keeps_state(collate_fn, _CALLING):
+        return 0
+    return min(cores, _MOST_WORKERS, 1 + int(seconds / _WORTH_WORKERS))
+
+
+def forbid_workers(pipeline: Pipeline) -> None:
+    _seconds[pipeline] = 0
+
+
+def _seconds_a_sample(pipeline: Pipeline) -> float:
+    if pipeline not in _seconds:
+        _seconds[pipeline] = 0
+        with ignoring_errors("timing the user's code"):
+            _seconds[pipeline] = _measure(pipeline)
+    return _seconds[pipeline]
+
+
+def _measure(pipeline: Pipeline) -> float:
+    if isinstance(pipeline, Composition):
+        if not pipeline.is_recorded or pipeline.may_write:
+            return 0
+        around = running([pipeline.source], READING, pipeline.members)
+        is_free = not reads_worker_seed(around) and (pipeline.only_selects or _is_repeatable(pipeline))
+        return min(map(_seconds_a_sample, pipeline.pipelines)) if is_free else 0
+    if recorder := pipeline.recorder:
+        return recorder.seconds if recorder.may_use_workers else 0
+    steps = [step.function for step in pipeline.plan.live]
+    if pipeline.store is None or pipeline.partial or pipeline.has_batched_steps or first_handle(steps):
+        return 0
+    if keeps_state(steps, _CALLING) or reads_worker_seed(running(steps, _CALLING)):
+        return 0
+    start = time.perf_counter()
+    if not _is_repeatable(pipeline, steps):
+        return 0
+    return (time.perf_counter() - start) / 8  # That was two samples, most of whose work goes to the kernels.
+
+
+def _is_repeatable(pipeline: Pipeline, drawers: list[Any] | None = None) -> bool:
+    """Return whether the global generators settle a sample. Workers would reseed any other."""
+    if RNGMonitor(drawers or [pipeline.source]).has_own_generators:
+        return False
+    digests = set()
+    for _ in range(2):
+        with rng.fork_rng(0):
+            digests.add(digest(pipeline.sample(0)))
+    return len(digests) == 1
