@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, NoReturn
@@ -196,13 +196,14 @@ class Batch:
 
     def collated(self, collate_fn: Callable[[list[Any]], Any], sends: bool = False) -> Any:
         """Return the batch. In a worker that `sends`, it may be what arrives as `Sent` instead."""
-        if self._pipeline.ends_in_kernels or not self._groups or self._pipeline.has_batched_steps:
+        is_python_last = self._pending or not self._pipeline.ends_in_kernels
+        if self._store is None or not is_python_last or self._pipeline.has_batched_steps:
             return self._collated(collate_fn)
         recorder = self._pipeline.batch_recorder
         with recorder.recording(self._runner) as recording:
             self._complete(recording)
             if any(state.ref() is not None for state in recording.tensors):  # The last step made stand-ins.
-                samples, self._groups = self.samples(), []
+                samples, self._groups, self._singles = self.samples(), [], {}
                 with self._collating(), rng.fork_rng(combine(self._task.key, self._task.position)):
                     batch = recorder.collate(recording, collate_fn, samples)
                 del samples
@@ -250,15 +251,20 @@ class Batch:
             self._for_each_group(partial(self._run_python, leave_last=False, outer=recording))
         if self._pending:
             seeds, indices = BatchRNG(self._keys, _WHOLE_SAMPLE).seeds(), self._indices()
-            with turns.EXCLUSIVE, rng.fork_rng():
+            with self._recording(recording) as own, turns.EXCLUSIVE, rng.fork_rng():
                 for position in self._pending:
-                    self._singles[position] = self._single(position, indices[position], seeds[position])
+                    self._singles[position] = self._single(position, indices[position], seeds[position], own)
             self._pending = []
 
-    def _single(self, position: int, index: Any, seed: int) -> Any:
+    def _recording(self, outer: Recording | None) -> AbstractContextManager[Any]:
+        if outer or self._store is None:
+            return nullcontext(outer)
+        return self._pipeline.batch_recorder.recording(self._runner)
+
+    def _single(self, position: int, index: Any, seed: int, recording: Recording | None) -> Any:
         if position not in self._refused:
             rng.seed_globals(seed)
-            return self._pipeline.sample(index, self._store)
+            return self._pipeline.sample(index, self._store, recording)
         try:
             return self._pipeline.retried(index, seed, self._store)
         except CacheError:
@@ -299,8 +305,7 @@ class Batch:
         """Run the Python steps. Return early with the rows that gave None, if the source may handle that."""
         if not (fields := self._needing_python(group, leave_last)):
             return []
-        recorder = self._pipeline.batch_recorder
-        with nullcontext(outer) if outer else recorder.recording(self._runner) as recording:
+        with self._recording(outer) as recording:
             while fields:
                 # Sample by sample across the fields, as in the dataset: their steps may share state.
                 with turns.EXCLUSIVE, rng.fork_rng():

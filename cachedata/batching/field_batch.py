@@ -208,10 +208,9 @@ class FieldBatch:
             decoders = (Decoder.of_row(self.rows, row) for row in range(len(self.rows)))
             if (images := self.output()) is None or state.spec is None:
                 if recording:
-                    read = recorded_steps.RecordingDecoder.read_row
-                    state.values = [read(self.rows, row, source, recording) for row in range(len(self.rows))]
-                else:
-                    state.values = [decoder.read(source) for decoder in decoders]
+                    within = recorded_steps.RecordingDecoder.within
+                    decoders = (within(recording, self.rows, row) for row in range(len(self.rows)))
+                state.values = [decoder.read(source) for decoder in decoders]
             else:
                 if (kept := state.infos) == "stored":
                     is_pil = state.spec.type == source.tag == "pil"

@@ -28,6 +28,7 @@ from ..transforms.steps import Arguments, Chain, Step
 from .batch_plan import BatchPlan, plan_batch
 from .partial import NO_RECORD, ComputedRecords, PartialStore
 from .patches import pipeline_steps, replay_pipeline
+from .recorded_steps import RecordingDecoder
 from .unpacking import UnpackingStore, is_packed
 
 _MOST_REDRAWS = 100
@@ -158,12 +159,13 @@ class Pipeline:
             raise IndexError(f"index {wrong} is out of range for a dataset of {self.length} samples")
         return normalized % self.length if low < 0 else normalized
 
-    def sample(self, index: Any, store: Store | None = None) -> Any:
+    def sample(self, index: Any, store: Store | None = None, recording: Recording | None = None) -> Any:
         """Return the sample as the source gives it, drawing from the global generators as it would.
 
-        `store` is that of its batch, which has computed it already if it is beyond a budget.
+        `store` is that of its batch, which has computed it already if it is beyond a budget. With a
+        `recording`, its tensors may be stand-ins until that ends.
         """
-        return self._sample(index, store)[0]
+        return self._sample(index, store, recording)[0]
 
     def retried(self, index: Any, seed: int, store: Store | None) -> Any:
         """Return the source's answer to a sample that a live step has just refused in a batch.
@@ -178,7 +180,9 @@ class Pipeline:
                 break
         return sample
 
-    def _sample(self, index: Any, store: Store | None) -> tuple[Any, bool]:
+    def _sample(
+        self, index: Any, store: Store | None, recording: Recording | None = None
+    ) -> tuple[Any, bool]:
         """Return the sample, and whether a live step refused it."""
         normalized, chain = self.normalize_indices([index]), _NoneTrackingChain()
         rows = self._rows(normalized, store)
@@ -189,6 +193,9 @@ class Pipeline:
                 return read(index) if self.recorder is None else self.recorder.exactly(read, index), False
             if pipeline_steps(rows.schema, self.plan):
                 sample = replay_pipeline(rows, self.plan, chain, self._volumes, seeded=store is not None)
+            elif recording:
+                decoder = partial(RecordingDecoder.within, recording, rows, 0)
+                sample = recorder.read(recording, partial(replay, rows.schema, decoder, self.plan), chain)
             else:
                 sample = replay(rows.schema, partial(Decoder.of_row, rows, 0), self.plan, chain)
         except Exception as error:

@@ -8,13 +8,13 @@ from PIL import Image
 
 from ..kernels.primitives import Images
 from ..kernels.runner import Runner
-from ..recording.context import Recording
+from ..recording.context import FEWEST_PIXELS, Recording
 from ..recording.lower import Piece, lower, run
-from ..recording.nodes import CHANNELS, FEWEST_PIXELS, Node, palette_of
+from ..recording.nodes import CHANNELS, Node, palette_of
 from ..recording.pil_core import DeferredCore
 from ..recording.results import Pixels
 from ..records import pil
-from ..records.decode import Decoder
+from ..records.decode import Decoder, Resolver
 from ..records.layout import RecordBatch, Schema
 from ..transforms.specs import PIL_MODES, InputSpec
 
@@ -22,21 +22,23 @@ from ..transforms.specs import PIL_MODES, InputSpec
 class RecordingDecoder(Decoder):
     """Gives stand-ins for a row's large PIL images, which leave their pixels where they lie."""
 
-    @classmethod
-    def read_row(cls, rows: RecordBatch, row: int, schema: Schema, recording: Recording) -> Any:
-        decoder: Any = cls.of_row(rows, row)
-        decoder._recording, decoder._buffer, decoder._start = recording, rows.data, int(rows.starts[row])
-        return decoder.read(schema)
-
     _recording: Recording
     _buffer: np.ndarray
     _start: int
+
+    @classmethod
+    def within(
+        cls, recording: Recording, rows: RecordBatch, row: int, resolve: Resolver | None = None
+    ) -> Decoder:
+        decoder: Any = cls.of_row(rows, row, resolve)
+        decoder._recording, decoder._buffer, decoder._start = recording, rows.data, int(rows.starts[row])
+        return decoder
 
     def _mutable(self, schema: Schema) -> Any:
         if schema.tag != "pil" or schema.meta not in CHANNELS:
             return super()._mutable(schema)
         offset, height, width, nbytes = self._words[schema.word : schema.word + 4]
-        if height * width < FEWEST_PIXELS:
+        if not self._recording.defers((height, width)):
             return super()._mutable(schema)
         if offset < 0:
             pixels = Pixels(data := self.decoded(schema), 0, len(data))
@@ -50,7 +52,6 @@ def _stand_in(recording: Recording, pixels: Pixels, model: Image.Image, size: tu
     """Return an image with the mode, the palette and the `info` of `model`."""
     node = Node.of_pixels(recording, pixels, model.mode, size)
     node.palette = palette_of(model.im) if model.mode == "P" else None
-    recording.has_stand_ins = True
     return DeferredCore(node).image_like(model)
 
 

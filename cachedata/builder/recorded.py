@@ -172,7 +172,8 @@ class _Probes:
                 read_sample(recording, self._dataset, index)
                 seconds.append(time.perf_counter() - start)
         recorder.seconds = statistics.median(seconds or [0])
-        return tuple((line, min(spent / sum(seconds), 1)) for line, spent in survey.forcing.most_common())
+        longest_first = sorted(survey.forcing.items(), key=lambda item: -item[1])
+        return tuple((line, min(spent / sum(seconds), 1)) for line, spent in longest_first)
 
     def _keeps_no_state(self) -> bool:
         """Return whether nothing would be lost, or be different, if workers read the samples."""

@@ -165,10 +165,7 @@ class Wrapping:
             lines = f"{name} is cached in memory instead.", *str(recorded.refusal).splitlines()
             warnings.warn(CacheWarning(*lines), stacklevel=4)
         if recorded.report.is_slower:
-            problem = f"{name} is slower with its loads cached than without"
-            warnings.warn(
-                f"{problem}. Pass it to the loader without CachedDataset.", CacheWarning, stacklevel=4
-            )
+            say(f"{name} seems slower with its loads cached. Compare the two with `cachedata bench`")
         if skipped := recorded.loads.skipped:
             say(*list_skipped(tuple(skipped)))
             self._kept = np.delete(np.arange(len(source)), [entry.index for entry in skipped])

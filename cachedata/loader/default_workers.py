@@ -68,8 +68,8 @@ def _is_repeatable(pipeline: Pipeline, drawers: list[Any] | None = None) -> bool
     """Return whether the global generators settle a sample. Workers would reseed any other."""
     if RNGMonitor(drawers or [pipeline.source]).has_own_generators:
         return False
-    digests = set()
+    digests = []
     for _ in range(2):
         with rng.fork_rng(0):
-            digests.add(digest(pipeline.sample(0)))
-    return len(digests) == 1
+            digests.append(digest(pipeline.sample(0)))
+    return digests[0] == digests[1]

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from torch._C import DisableTorchFunctionSubclass
 
-from .context import Recording
+from .context import FEWEST_PIXELS, Recording
 from .hooks import Hook
 from .lower import Piece, Planes
-from .nodes import FEWEST_PIXELS
 from .results import Pixels
 from .tensor_calls import COPYING, deferring
 from .tensors import RECORDED, Unfit, deferred, require

@@ -3,7 +3,7 @@
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from types import CodeType, FrameType
@@ -16,6 +16,8 @@ from .results import Results
 from .survey import CallSite, Survey
 
 T = TypeVar("T")
+#: With fewer pixels than this, the libraries compute a call in the time that it takes to record it.
+FEWEST_PIXELS = 96 * 96
 
 
 @dataclass
@@ -34,10 +36,12 @@ class Recording:
     tensors: list[Any] = field(default_factory=list)
     #: The tensors that share an array's memory, and have a class of ours for now.
     arrays: list[weakref.ref[Any]] = field(default_factory=list)
-    #: A split pipeline's steps are not worth recording until they have been given a large image.
-    has_stand_ins: bool = True
     #: For a composition: by its recorder's id, the recording of each cache in it.
     members: dict[int, "Recording"] = field(default_factory=dict)
+
+    def defers(self, size: Sequence[int]) -> bool:
+        """Return whether work on an image of this size is put off."""
+        return self.defers_images and size[0] * size[1] >= FEWEST_PIXELS
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call the user's code, with this thread recording."""

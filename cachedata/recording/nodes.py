@@ -20,8 +20,6 @@ Core = Any
 Palette = tuple[str, bytes]
 #: The modes that the kernels take.
 CHANNELS = {"L": 1, "P": 1, "RGB": 3}
-#: With fewer pixels than this, the libraries compute a call in the time that it takes to record it.
-FEWEST_PIXELS = 96 * 96
 #: Recurring work is not stored if that takes over this many times the pixels of its input.
 _MOST_GROWTH = 2
 

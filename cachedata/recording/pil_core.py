@@ -370,8 +370,9 @@ def _set_core(original: Callable[..., Any], image: Any, core: Core) -> None:
 
 def _blank(original: Callable[..., Any], mode: Any, size: Any, *colour: Any) -> Core:
     recording = current()
-    is_new = recording and recording.defers_images and sys._getframe(2).f_code is _NEW
-    if recording and is_new and mode in CHANNELS and _fits(size):
+    is_new = recording and sys._getframe(2).f_code is _NEW
+    # Even a small one may be the canvas for a part of a large image.
+    if recording and is_new and recording.defers_images and mode in CHANNELS and _fits(size):
         pixel = _filled_core(mode, (1, 1), *colour or (0,))
         return DeferredCore.filled(recording, mode, (int(size[0]), int(size[1])), pixel)
     return original(mode, size, *colour)

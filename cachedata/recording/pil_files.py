@@ -54,7 +54,7 @@ def _load(original: Callable[..., Any], image: Any) -> Any:
         _finish_loading(image, DeferredCore(node), *loaded)
     elif not _decode(original, image, node, source, key, is_worth_keeping(recording, key, source, ())):
         return Image.Image.load(image)
-    if not recording.defers_images:
+    if not recording.defers(image.size):
         image._im = real(image._im)
     return Image.Image.load(image)
 

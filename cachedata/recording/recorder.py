@@ -128,7 +128,7 @@ class StepRecorder(BatchRecorder):
         return not any(tells_classes_apart(step, ("__call__", "forward")) for step in self.source)
 
     def _start(self, runner: Runner | None, survey: Survey | None) -> Recording:
-        return Recording(None, runner=runner, defers_tensors=self._defers_tensors, has_stand_ins=False)
+        return Recording(None, runner=runner, defers_tensors=self._defers_tensors)
 
 
 @dataclass

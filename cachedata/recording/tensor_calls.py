@@ -18,6 +18,7 @@ from .context import Recording, current
 from .hooks import Hook
 from .loads import loader
 from .lower import Piece, Planes
+from .pil_core import node_of
 from .results import Pixels
 from .steps import Arithmetic, Step
 from .tensor_views import assign, constant, given, is_canvas, join, like, records, then
@@ -166,15 +167,16 @@ def _resize_v2(tensor: Any, size: Any, interpolation: Any, max_size: Any, antial
     return _resize(tensor, size, interpolation, antialias)
 
 
-def _bytes_as_planes(image: Any) -> Planes | None:
+def _bytes_as_planes(recording: Recording, image: Any) -> Planes | None:
     """Describe a PIL image or an array of bytes. One that is not put off is copied, as torchvision does."""
     if isinstance(image, Image.Image):
-        piece = Piece.of_image(image)
+        piece = Piece.of_image(image) if node_of(image) or recording.defers(image.size) else None
         return piece and Planes((piece,), (piece.channels, *image.size[::-1]), torch.uint8)
     if type(image) is not np.ndarray or image.dtype != np.uint8 or image.ndim not in (2, 3):
         return None
     source = image.shape[0], image.shape[1], image.shape[2] if image.ndim == 3 else 1
-    if not image.size or source[2] > 4 or min(image.strides) < 0:  # Torch refuses negative strides.
+    # Torch refuses negative strides.
+    if not recording.defers(source) or not 0 < source[2] <= 4 or min(image.strides) < 0:
         return None
     return Planes(
         (Piece(Pixels.of(image.tobytes()), source, (), source[2]),), (source[2], *source[:2]), torch.uint8
@@ -183,18 +185,22 @@ def _bytes_as_planes(image: Any) -> Planes | None:
 
 def deferring() -> Recording | None:
     recording = current()
-    return recording if recording and recording.defers_tensors and recording.has_stand_ins else None
+    return recording if recording and recording.defers_tensors else None
 
 
 def _to_tensor(original: Callable[..., Any], image: Any) -> Any:
-    if (recording := deferring()) and (value := _bytes_as_planes(image)):
+    if (recording := deferring()) and (value := _bytes_as_planes(recording, image)):
         dtype = torch.get_default_dtype()
         return deferred(recording, _finished(value, Convert(dtype, "v1"), dtype))
     return original(image)
 
 
 def _pil_to_tensor(original: Callable[..., Any], image: Any) -> Any:
-    if (recording := deferring()) and isinstance(image, Image.Image) and (value := _bytes_as_planes(image)):
+    if (
+        (recording := deferring())
+        and isinstance(image, Image.Image)
+        and (value := _bytes_as_planes(recording, image))
+    ):
         return deferred(recording, value._replace(interleaved=value.shape[0] > 1))
     return original(image)
 
@@ -233,7 +239,7 @@ class _DecodedImages:
         assert results is not None
         if (pixels := results.pixels(key[::-1])) is None or (source := results.get(key)) is None:
             return None
-        if recording.defers_tensors:
+        if recording.defers_tensors and recording.defers(source):
             return _decoded(recording, pixels, source), None
         return torch.from_numpy(pixels.data.copy()).view(source).permute(2, 0, 1), None
 
@@ -254,7 +260,7 @@ class _DecodedImages:
         if is_kept:
             results.put(key, tuple(dense.shape))
             results.put(key[::-1], data, len(data))
-        if recording.defers_tensors:
+        if recording.defers_tensors and recording.defers(dense.shape):
             return _decoded(recording, results.pixels(key[::-1]) or Pixels.of(data), tuple(dense.shape)), None
         return image, None
 

@@ -1,6 +1,7 @@
 import pytest
 from PIL import Image
 
+from cachedata.recording import context
 from tests.support.recorded import write_photos
 
 
@@ -21,3 +22,8 @@ def photos(tmp_path):
 @pytest.fixture
 def root(tmp_path):
     return tmp_path / "root"
+
+
+@pytest.fixture(autouse=True)
+def small_images_are_recorded(monkeypatch):
+    monkeypatch.setattr(context, "FEWEST_PIXELS", 1)
