@@ -20,7 +20,7 @@ from ..records.layout import RecordBatch, Schema, Store
 from ..runtime import rng
 from ..runtime.log import ignoring_errors
 from ..tracing.batches import reads_batches
-from ..tracing.plan import Plan, replay
+from ..tracing.plan import UNSTORED, Plan, replay
 from ..transforms.adapters import WrappedStep
 from ..transforms.batch_rng import combine
 from ..transforms.batched import as_batched
@@ -93,7 +93,7 @@ class Pipeline:
 
     def read_as(self, stored: Schema) -> Schema | None:
         """Return the schema by which batches read such records, or None if each sample runs whole."""
-        return stored
+        return None if stored == UNSTORED.schema else stored
 
     @property
     def runs_python(self) -> bool:
@@ -218,7 +218,8 @@ class Pipeline:
         store = self.store_for(normalized) if store is None else store
         if store is None or (self.partial and store.schema_ids(normalized)[0] == NO_RECORD):
             return None
-        return store.rows(normalized)
+        rows = store.rows(normalized)
+        return None if rows.schema == UNSTORED.schema else rows
 
     def _from_source(self, index: Any, start: tuple[Any, ...]) -> Any:
         rng.set_globals(start)
@@ -250,5 +251,12 @@ class _NoneTrackingChain(Chain):
 
     def run(self, steps: Sequence[Step], arguments: Arguments) -> Any:
         result = super().run(steps, arguments)
-        self.gave_none |= result is None
+        given = [*arguments.args, *arguments.kwargs.values()]
+        self.gave_none |= result is None or _nones(result) > sum(map(_nones, given))
         return result
+
+
+def _nones(value: Any) -> int:
+    """Count None as the value itself, or as one of its items."""
+    items = value.values() if type(value) is dict else value if type(value) in (tuple, list) else [value]
+    return sum(item is None for item in items)

@@ -22,7 +22,7 @@ from ..runtime.processes import can_fork
 from ..tracing.batched_steps import build_device, cached_batched_steps
 from ..tracing.capture import KEEPS_RESULTS, Capture
 from ..tracing.placeholder import ResultUsed
-from ..tracing.plan import Plan, Unsplittable
+from ..tracing.plan import UNSTORED, Plan, Unsplittable
 from ..tracing.planner import MOVE_RANDOMNESS, Planner
 from ..tracing.shortfalls import MAKE_STORABLE, cannot_store
 from ..tracing.trust import runs_only_trusted_code
@@ -38,12 +38,15 @@ from .record_reader import (
     Unrepeatable,
     Unstored,
 )
+from .route import check_route
 
 _MOST_ATTEMPTS = 8
 #: Builds shorter than this, in seconds, would spend longer on starting workers.
 _WORTH_FORKING = 0.1
 #: Under a budget, this many samples from all over the dataset are read before the plan is trusted.
 _WIDE_CHECK = 64
+#: If a larger share of the samples cannot be stored, the recorded route does more.
+_MOST_UNSTORED = 0.25
 _SPAN = 8
 _SKIPS_RETRIED = 8
 _MOST_REPEATS, _REPEAT_SECONDS = 600, 2.0
@@ -87,6 +90,7 @@ def build(
     or CacheError.
     """
     probe(planner, options.skip)
+    check_route(planner, options)
     attempts, may_fork, has_failed, limit = 1, True, False, options.max_bytes
     while True:
         plan, workers = planner.plan(), 0
@@ -262,8 +266,13 @@ def _audit(planner: Planner, built: BuildResult) -> BuildResult:
     plan, store = built.plan, built.store
     if not plan.freezes_randomness and (index := first_difference(planner, built)) is not None:
         raise PlanViolation(None, f"sample {index} differs from one read to the next")
+    if planner.unstorable and UNSTORED.schema in store.schemas:
+        schema_ids = store.schema_ids(np.arange(len(origins_of(planner, built))))
+        if np.mean(schema_ids == list(store.schemas).index(UNSTORED.schema)) > _MOST_UNSTORED:
+            raise planner.unstorable
     proved = probed_calls(planner)
-    unproved = {calls: n for n, calls in enumerate(map(calls_of, store.schemas)) if calls not in proved}
+    numbered = ((n, calls_of(schema)) for n, schema in enumerate(store.schemas) if schema != UNSTORED.schema)
+    unproved = {calls: n for n, calls in numbered if calls not in proved}
     if not unproved:
         return built
     origins = origins_of(planner, built)

@@ -58,6 +58,8 @@ class Options:
     max_bytes: int | None = None
     short_side: int | None = None
     quality: int | None = None
+    #: Whether a build may raise BetterRecorded.
+    may_record: bool = False
 
     def limited(self, max_bytes: Any, short_side: Any) -> "Options":
         whole = isinstance(short_side, Integral) and not isinstance(short_side, bool)

@@ -194,6 +194,9 @@ class Search:
             raise cache.error
         if cache.state == "stale":
             raise Stale(stale_reason(cache.folder))
+        recipe = manifest.recipe
+        if not recipe.get("watched") and (label := self._fingerprint.unrecorded_dict(recipe["parts"])):
+            raise Stale(f"it was built without a record of {label}")
         sources = self._checked_sources(cache.folder, manifest)
         classes = offered_classes(self._planner, self._fingerprint)
         schemas = StoredSchemas(cache.folder, manifest, classes, self._adapter(manifest))

@@ -209,6 +209,7 @@ class CachedDataset(Sharing, Dataset[Any]):
         elif get_worker_info() is not None:
             self._set_in_worker(name, value)
         elif self._is_added_transform(name):
+            self._count_wasted(name, is_rewired=True)
             self._wrap(self._wrapped, value, rewired=True, replaced=self._added)
         elif type(self._wrapped) is not Stored and hasattr(self._wrapped, name):
             self._assign(name, value)
@@ -242,7 +243,10 @@ class CachedDataset(Sharing, Dataset[Any]):
         setattr(dataset, name, value)
         # A setter may have changed anything.
         is_plain = name in getattr(before, "__dict__", ()) and not hasattr(type(before), name)
-        self._wrap(dataset, self._added, is_plain and self._keeps_source_data(name, old, value), old)
+        is_rewired = is_plain and self._keeps_source_data(name, old, value)
+        if not is_rewired or callable(old):
+            self._count_wasted(f"dataset.{name}", is_rewired)
+        self._wrap(dataset, self._added, is_rewired, old)
         if self._original is None and hasattr(before, "__dict__"):
             self._original = before, dict(vars(before))
 

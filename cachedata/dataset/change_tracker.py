@@ -1,8 +1,7 @@
 """What a cache was made from: whether that has changed, and whether the records serve a new pipeline too."""
 
-import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import call
@@ -11,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torchvision.datasets.vision import StandardTransform
 
-from ..builder.fingerprint.comparing import differs, has_only_defaults, is_constant, is_unequal
+from ..builder.fingerprint.comparing import differs, is_unequal
 from ..builder.fingerprint.hasher import ObjectHasher
 from ..builder.fingerprint.snapshot import StateSnapshot
+from ..builder.fingerprint.state_walk import snapshot_beside, take_snapshot
 from ..builder.options import BuildResult, Options
 from ..builder.probing import on_one_thread, probe, probe_these, recompute, stored_record
-from ..introspect.objects import ABSENT, attributes, own_dict
+from ..introspect.objects import ABSENT, own_dict
 from ..records.layout import Schema
 from ..runtime.log import ignoring_errors
 from ..storage.disk import DiskStore
@@ -27,7 +27,8 @@ from ..tracing.sites import Sites
 from ..tracing.transformed_dataset import TransformedDataset
 from ..transforms.adapters import unwrapped
 from ..transforms.steps import is_container, steps_of
-from .first_use import Scratch, filled_once
+from .first_use import Written, filled_in, written_by
+from .memos import Memos, our_own_reads
 from .method_calls import MethodCalls
 from .spot_check import Difference, SpotCheck
 
@@ -43,6 +44,8 @@ class Change(NamedTuple):
     is_unhashed: bool = False
     #: Set if only recomputing a sample showed it.
     difference: Difference | None = None
+    #: Whether it is to a memo, which no other cache could follow either.
+    is_to_memo: bool = False
 
 
 class _Watched(NamedTuple):
@@ -53,7 +56,7 @@ class _Watched(NamedTuple):
     #: By name: the cached steps, and the transforms whose own code or settings went into the records.
     stage: list[tuple[str, Any]]
     #: The attributes that reading changes.
-    scratch: list[Scratch]
+    written: list[Written]
     #: The user's dataset, if the source only has its distinct parts.
     whole: Any
 
@@ -77,47 +80,53 @@ class ChangeTracker:
         self._watched = _Watched(sites.dataset, in_use, called, stage, [], whole)
         self._remember()
         if planner.probes:
-            working = sites.working()
-            # In a dataset of several parts, the last sample shows another's.
-            ends = {planner.probes[0], max(planner.probes) if len(working.pairs) > 2 else planner.probes[0]}
+            self._ignore_counters(planner, plan)
+
+    def _ignore_counters(self, planner: Planner, plan: Plan) -> None:
+        """Stop watching what changes when a sample is read once more. The plan is proved not to need it."""
+
+        def read() -> None:
             for index in sorted(ends):
                 with ignoring_errors("reading a sample to find counters"), planner.monitor.fork_rng(0):
                     replay_record(recompute(planner, plan, index), plan)
-            clones = {id(holder): clone for holder, clone in working.pairs}
-            changed = [(h, name) for h, name in working.changes() if not _is_data(h, clones[id(h)], name)]
-            self._watched.scratch.extend(Scratch.of(holder, name) for holder, name in changed)
-            self._state.forgive(changed)
-            self._note_scratch()
+
+        working = planner.sites.working()
+        # In a dataset of several parts, the last sample shows another's.
+        ends = {planner.probes[0], max(planner.probes) if len(working.pairs) > 2 else planner.probes[0]}
+        with our_own_reads():
+            self._watched.written.extend(written_by(read, working))
+        self._state.ignore((each.holder, each.name) for each in self._watched.written)
+        self._state.ignore_changed()
+        self._note_written()
 
     def _remember(self) -> None:
-        source, transforms, called, stage, scratch, whole = self._watched
+        source, transforms, called, stage, written, whole = self._watched
         names, unused = source.reach() if type(source) is MethodCalls else ((), [])
-        ignored = {(id(holder), name) for holder, name, *_ in (*scratch, *unused)}
+        ignored = {(id(holder), name) for holder, name, *_ in (*written, *unused)}
         root = source.dataset if type(source) is TransformedDataset else source
         # What is reached first gives its name to a change, and the user knows nothing of MethodCalls.
         inner = [("dataset", source.dataset)] if type(source) is MethodCalls else []
         roots = [*inner, ("dataset", whole), ("dataset", root), *stage]
-        self._state = StateSnapshot(roots, transforms, ignored, names)
+        self._state = take_snapshot(roots, transforms, ignored, names)
+        self._memos = Memos(self._state)
         self._steps = _steps(called)
         # A batched step is read in this process, and so must not differ from its copy in a worker.
         self._settings = [(step, dict(vars(step))) for step in self._steps if is_torchvisions(step)]
-        self._note_scratch()
+        self._note_written()
         self._note_wiring()
         self._files_checked = time.monotonic()
 
-    def _note_scratch(self) -> None:
-        self._scratch = self._scratch_now()
-        #: Those that may yet be filled once. Those that have been, each with its value and a snapshot.
-        self._unfilled = list(self._watched.scratch)
-        self._filled: list[tuple[Scratch, Any, StateSnapshot]] = []
+    def _note_written(self) -> None:
+        #: The attributes that are yet to be filled in. Those that have been, with a value and a snapshot.
+        self._unfilled = [each for each in self._watched.written if each.is_lazy]
+        self._filled: list[tuple[Written, Any, StateSnapshot]] = []
+        #: Whether one has been filled in since samples were last recomputed.
+        self._is_newly_filled = False
 
     def _note_wiring(self) -> None:
         lists = [get for transform in self._watched.called for get in _step_lists(transform)]
         self._wiring = [binding.get for binding in self._state.stopped] + lists
         self._wired = [binding.value for binding in self._state.stopped] + [get().copy() for get in lists]
-
-    def _scratch_now(self) -> list[Any]:
-        return [each.value for each in self._watched.scratch]
 
     def reads(self, name: str) -> bool:
         """Return whether the cached stage may read an attribute of this name."""
@@ -126,12 +135,12 @@ class ChangeTracker:
     def is_transform(self, value: Any) -> bool:
         return any(value is transform for transform in self._watched.transforms)
 
-    def glance(self) -> bool:
+    def quick_check(self) -> bool:
         """Return whether a check is called for. This is quick enough for each sample, and sees switches."""
         return bool(
             self._known
             or self.spot_check.difference
-            or self._state.glance()
+            or self._state.quick_check()
             or is_unequal(list(map(call, self._wiring)), self._wired)
         )
 
@@ -141,6 +150,8 @@ class ChangeTracker:
             return Change(f"sample {found.sample}", True, found)
         if self._known is None and (names := self._state.changes(strict)):
             return Change(names[0], any(map(self._state.may_be_unhashed, names)))
+        if self._known is None and (memo := self._memos.changed()):
+            return Change(memo, is_to_memo=True)
         return self._known or self._change_in_filled(strict)
 
     def _change_in_filled(self, strict: bool) -> Change | None:
@@ -148,38 +159,31 @@ class ChangeTracker:
         for each, value, state in self._filled:
             if differs(each.value, value) or state.changes(strict):
                 return Change(f"dataset.{each.name}")
-        if not (new := [each for each in self._unfilled if each.is_newly_filled()]):
+        if not (new := [each for each in self._unfilled if each.is_filled()]):
             return None
-        with ignoring_errors("reading what a dataset loads on first use"):
-            for each, loaded in zip(
-                new, filled_once(self.spot_check, self._watched.scratch, new), strict=True
-            ):
-                if loaded is not ABSENT and not _are_alike([loaded], [each.value]):
-                    self._known = Change(f"dataset.{each.name}")
-                elif loaded is not ABSENT:
-                    self._filled.append((each, each.value, self._state.of_value(each.name, each.value)))
+        for each, loaded in zip(new, filled_in(self.spot_check, self._watched.written, new), strict=True):
+            name = f"dataset.{each.name}"
+            if loaded is ABSENT or not _are_alike([loaded], [each.value]):
+                self._known = Change(name)
+            else:
+                self._filled.append((each, each.value, snapshot_beside(self._state, [(name, each.value)])))
         self._unfilled = [each for each in self._unfilled if all(each is not other for other in new)]
-        self._forgive_reads()
+        self._is_newly_filled = True
+        self._memos.note_reads()
         return self._known
 
-    def _forgive_reads(self) -> None:
-        # On another thread, what has changed meanwhile may be the trainer's doing.
-        if threading.current_thread() is threading.main_thread():
-            self._state.forgive((), arrays=False)
-
     def look_further(self, length: int) -> Change | None:
-        """Take the next turn of the checks that are too slow to finish at once. `length` is an epoch's."""
+        """Go on with the checks that are too slow to finish at once. `length` is an epoch's."""
         if self._sources is not None:
             seconds = _FILES_SHARE * (time.monotonic() - self._files_checked)
             file, self._files_checked = self._sources.first_changed(seconds, _FEWEST_FILES), time.monotonic()
             if file is not None:
                 self._known = Change(file, is_unhashed=True)
                 return self._known
-        # An attribute that reading sets, as on first use, may have been set by the user.
-        before, self._scratch = self._scratch, self._scratch_now()
-        is_set = any(now is not old for now, old in zip(self._scratch, before, strict=True))
-        if self.spot_check.run(length, self._state.has_blind_spots, at_once=is_set):
-            self._forgive_reads()
+        # Two handles look alike whatever they lead to.
+        at_once, self._is_newly_filled = self._is_newly_filled, False
+        if self.spot_check.run(length, self._state.has_blind_spots, at_once):
+            self._memos.note_reads()
         if found := self.spot_check.difference:
             self._known = Change(f"sample {found.sample}", True, found)
         return self._known
@@ -263,14 +267,6 @@ def _step_lists(transform: Any) -> Iterator[Callable[[], Any]]:
 
 def is_torchvisions(step: Any) -> bool:
     return type(step).__module__.startswith("torchvision.") and hasattr(step, "__dict__")
-
-
-def _is_data(holder: Any, clone: Any, name: str) -> bool:
-    """Return whether the attribute holds data: one look into a defaultdict must not hide later changes."""
-    value = attributes(holder).get(name)
-    if isinstance(value, defaultdict) and not value:
-        return not is_constant(value.default_factory) or has_only_defaults(attributes(clone)[name], value)
-    return isinstance(value, np.ndarray) or (isinstance(value, dict) and bool(value))
 
 
 def _stage(sites: Sites, plan: Plan) -> list[Any]:

@@ -1,84 +1,106 @@
-"""Attributes that a read fills once, as in `if self.labels is None: self.labels = load()`.
+"""Attributes that a read fills in, as in `if self.labels is None: self.labels = load()`.
 
 The cache is built from a copy, so the user's dataset gets its value later, from a read or from the user.
 """
 
 import copy
-from argparse import Namespace
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ..builder.fingerprint.comparing import CONTAINERS
-from ..builder.fingerprint.contents import reader_of
-from ..builder.fingerprint.snapshot import StateSnapshot
-from ..introspect.bytecode import ANY_NAME
-from ..introspect.libraries import is_library
-from ..introspect.objects import ABSENT, LEAVES, attributes, children, own_dict
+import numpy as np
+
+from ..builder.fingerprint.comparing import CONTAINERS, differs
+from ..builder.fingerprint.source_search import may_hold_files
+from ..introspect.objects import ABSENT, attributes, children, own_dict, reachable
 from ..introspect.randomness import forgetting_new_generators
+from ..runtime.log import ignoring_errors
+from ..tracing.copies import Copy
+from .memos import our_own_reads
 from .spot_check import SpotCheck
 
-#: So many samples are read to see whether an attribute stays as the first read left it.
+#: At most so many samples are read to have an attribute filled in.
 _READS = 16
-_DEEPEST = 4
 
 
-class Scratch(NamedTuple):
+class Written(NamedTuple):
     """An attribute that reading changes, and what it was before any read."""
 
     holder: Any
     name: str
     before: Any
-
-    @classmethod
-    def of(cls, holder: Any, name: str) -> "Scratch":
-        value = attributes(holder).get(name, ABSENT)
-        return cls(holder, name, copy.copy(value) if _is_empty(value) else value)
+    #: Whether the first read that needs it fills it in. If not, every read writes to it: it is a counter,
+    #: a log or scratch space.
+    is_lazy: bool
 
     @property
     def value(self) -> Any:
-        own = own_dict(self.holder)
-        return (own if own and self.name in own else attributes(self.holder)).get(self.name, ABSENT)
+        return _value(self.holder, self.name)
 
-    def is_newly_filled(self) -> bool:
-        """Return whether it was unset, and now holds data. A handle is no data, and nor is a number."""
-        if not _is_unset(self.before) or _is_unset(value := self.value):
-            return False
-        return (not isinstance(value, LEAVES) or bool(getattr(value, "shape", ()))) and _is_data(value)
+    def is_filled(self) -> bool:
+        return not _is_unset(self.value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self.holder, self.name, () if self.before is ABSENT else (self.before,))
+        return _restored, (
+            self.holder,
+            self.name,
+            () if self.before is ABSENT else (self.before,),
+            self.is_lazy,
+        )
 
 
-def _restored(holder: Any, name: str, before: tuple[Any, ...]) -> Scratch:
-    return Scratch(holder, name, before[0] if before else ABSENT)
+def _restored(holder: Any, name: str, before: tuple[Any, ...], is_lazy: bool) -> Written:
+    return Written(holder, name, before[0] if before else ABSENT, is_lazy)
 
 
-def filled_once(check: SpotCheck, scratch: list[Scratch], wanted: list[Scratch]) -> list[Any]:
-    """Return what reading a fresh copy puts in each of `wanted`, or ABSENT if reads go on changing that."""
-    with forgetting_new_generators([check.dataset]), closing(check.reader()) as reader:
+def written_by(read: Callable[[], Any], working: Copy) -> Iterator[Written]:
+    """Yield what `read`, which reads one sample, writes to in the copy. Data is left out, to stay watched."""
+    read()
+    clones = {id(holder): clone for holder, clone in working.pairs}
+    firsts = [(holder, name, _value(clones[id(holder)], name)) for holder, name in working.changes()]
+    contents = [_copied(first) for *_, first in firsts]
+    if firsts:
+        read()
+    for (holder, name, first), content in zip(firsts, contents, strict=True):
+        before, second = _value(holder, name), _value(clones[id(holder)], name)
+        if _is_unset(before) and not isinstance(before, defaultdict):
+            is_same = second is first and not differs(_copied(second), content)
+            yield Written(holder, name, _copied(before), is_lazy=is_same)
+        elif not isinstance(before, dict | np.ndarray) and differs(_copied(second), content):
+            yield Written(holder, name, before, is_lazy=False)
+
+
+def filled_in(check: SpotCheck, written: list[Written], wanted: list[Written]) -> list[Any]:
+    """Return what reading a fresh copy puts in each of `wanted`, or ABSENT."""
+    with ignoring_errors("reading what a dataset loads on first use"):
+        return _filled_in(check, written, wanted)
+    # It may be a handle that cannot be open twice, as lmdb's.
+    return [each.value if _holds_handle(each.value) else ABSENT for each in wanted]
+
+
+def _filled_in(check: SpotCheck, written: list[Written], wanted: list[Written]) -> list[Any]:
+    with our_own_reads(), forgetting_new_generators([check.dataset]), closing(check.reader()) as reader:
         clones = {id(holder): clone for holder, clone in reader.copies}
-        for holder, name, before in scratch:
+        for holder, name, before, _ in written:
             if id(holder) in clones:
                 _reset(clones[id(holder)], name, before)
-        pending = {n: each._replace(holder=clones.get(id(each.holder))) for n, each in enumerate(wanted)}
-        firsts: dict[int, tuple[Any, StateSnapshot]] = {}
-        for index in _indices(len(check.dataset)):
-            if pending and check.has_record(index):
-                reader.record(index, 0)
-            for n, each in list(pending.items()):
-                if n in firsts and (each.value is not firsts[n][0] or firsts[n][1].changes()):
-                    del pending[n], firsts[n]
-                elif n not in firsts and not _is_unset(each.value):
-                    firsts[n] = each.value, StateSnapshot([(each.name, each.value)], names=[ANY_NAME])
-        return [firsts[n][0] if n in firsts else ABSENT for n in range(len(wanted))]
+        copies = [each._replace(holder=clones.get(id(each.holder))) for each in wanted]
+        last = len(check.dataset) - 1
+        for index in filter(check.has_record, sorted({n * last // (_READS - 1) for n in range(_READS)})):
+            reader.record(index, 0)
+            if all(each.is_filled() for each in copies):
+                break
+        return [each.value for each in copies]
 
 
-def _indices(length: int) -> Iterator[int]:
-    """Yield pairs of neighbours, so that a part of a concatenation gets two reads if it gets one."""
-    starts = {step * max(length - 2, 0) // (_READS // 2 - 1) for step in range(_READS // 2)}
-    return (index for start in sorted(starts) for index in range(start, min(start + 2, length)))
+def _value(holder: Any, name: str) -> Any:
+    own = own_dict(holder)
+    return (own if own and name in own else attributes(holder)).get(name, ABSENT)
+
+
+def _copied(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, CONTAINERS) else value
 
 
 def _reset(clone: Any, name: str, before: Any) -> None:
@@ -86,24 +108,12 @@ def _reset(clone: Any, name: str, before: Any) -> None:
         if child.name == name and before is ABSENT:
             object.__delattr__(clone, name)
         elif child.name == name:
-            child.put(copy.copy(before) if isinstance(before, CONTAINERS) else before)
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, (*CONTAINERS, tuple)) and not value
+            child.put(_copied(before))
 
 
 def _is_unset(value: Any) -> bool:
-    return value is None or value is ABSENT or _is_empty(value)
+    return value is None or value is ABSENT or (isinstance(value, (*CONTAINERS, tuple)) and not value)
 
 
-def _is_data(value: Any, depth: int = 0) -> bool:
-    """Return whether it consists of arrays, tables and plain objects, as far as a look at its start shows."""
-    cls = type(value)
-    if issubclass(cls, LEAVES) or reader_of([value]):
-        return True
-    is_plain = issubclass(cls, (*CONTAINERS, tuple, frozenset, Namespace, SimpleNamespace))
-    if callable(value) or (not is_plain and is_library(cls.__module__)):
-        return False
-    parts = children(value, "item", "attribute", "slot") if depth < _DEEPEST else []
-    return all(_is_data(part.value, depth + 1) for part in parts)
+def _holds_handle(value: Any) -> bool:
+    return any(may_hold_files(type(obj)) for obj in reachable(value, forward=False))

@@ -21,12 +21,13 @@ from ..transforms.adapters import unwrapped
 from ..transforms.steps import steps_of
 from .change_tracker import is_torchvisions
 from .explanation import explain_shared
-from .wrapping import Wrapping, is_busy
+from .updating import Updating
+from .wrapping import is_busy
 
 _PROBES = 4
 
 
-class Sharing(Wrapping, Member):
+class Sharing(Updating, Member):
     """The part of CachedDataset that shares a store, and follows its owner through changes."""
 
     #: The added transform's steps when the store was shared, and the settings of each.
@@ -80,11 +81,11 @@ class Sharing(Wrapping, Member):
         return super()._for_reading(indices)
 
     def _may_have_changed(self, indices: Sequence[Any]) -> bool:
-        """Return whether a glance shows a change that these samples should have."""
+        """Return whether the quick check shows a change that these samples should have."""
         if type(pipeline := self._pipeline) is SharedPipeline:
             owner = self._owner()
             return not owner or owner._may_have_changed(()) or not self._is_current(pipeline, indices, False)
-        return self._change_tracker is not None and self._change_tracker.glance()
+        return self._change_tracker is not None and self._change_tracker.quick_check()
 
     def _follow_owner(self, indices: Sequence[Any] | None, settings: bool) -> None:
         pipeline = self._pipeline

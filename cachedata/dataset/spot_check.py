@@ -19,6 +19,7 @@ from ..runtime.log import ignoring_errors
 from ..tracing.capture import Capture, CutFails
 from ..tracing.planner import Planner
 from ..tracing.sites import Sites
+from .memos import our_own_reads
 
 #: The most to recompute: one in this many samples that are served, in this share of the time.
 _ONE_IN, _SHARE = 64, 0.01
@@ -96,7 +97,7 @@ class SpotCheck:
 
     def _recompute(self, count: int, deadline: float) -> None:
         release_idle()
-        with forgetting_new_generators([self.dataset]), closing(self.reader()) as reader:
+        with our_own_reads(), forgetting_new_generators([self.dataset]), closing(self.reader()) as reader:
             for _ in range(count):
                 index = self._next_index()
                 # The cache outlives a source that has been closed or removed.

@@ -1,11 +1,10 @@
-"""Ties the split, the build and the store together, and does so again when the dataset changes."""
+"""Makes a dataset's pipeline: chooses the route, and ties the plan, the build and the store together."""
 
 import gc
 import threading
 import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -24,11 +23,11 @@ from ..builder.on_disk import find_or_build
 from ..builder.options import BuildResult, Options
 from ..builder.probing import probe_these, spread
 from ..builder.recorded import build_recorded
+from ..builder.route import BetterRecorded
 from ..errors import CacheError, CacheWarning
 from ..introspect.code_checks import catches, running
 from ..introspect.objects import reachable
 from ..records.layout import Store
-from ..runtime import machine
 from ..runtime.log import ignoring_errors
 from ..runtime.progress import say
 from ..storage.disk import DiskStore
@@ -51,19 +50,16 @@ from .explanation import (
     list_skipped,
     with_options,
 )
+from .memos import our_own_reads
 from .method_calls import MethodCachedDataset, calls_of
 from .opened import Stored, open_pipeline
 from .repeats import RepeatingStore, repeats_in
 from .unreadable import declining_if_unreadable
 
 _BATCH_PROBES = 8
-#: A cache that served fewer epochs than this, which is about two, was not worth its build.
-_WORTHWHILE_EPOCHS = 1.5
-#: When one thing has cost this many such builds, with no other between, the dataset runs uncached.
-_MOST_WASTED = 4
 #: From this size, an old cache in memory is worth a collection.
 _LARGE = 32 << 20
-_REWIRED = Change("the transform")
+REWIRED = Change("the transform")
 
 
 class _Thread(threading.local):
@@ -79,7 +75,7 @@ def is_busy() -> bool:
 
 
 @contextmanager
-def _busy() -> Iterator[None]:
+def busy() -> Iterator[None]:
     outer, _thread.is_busy = _thread.is_busy, True
     try:
         yield
@@ -88,11 +84,12 @@ def _busy() -> Iterator[None]:
 
 
 class Wrapping:
-    """The half of CachedDataset that makes its pipeline. No name is public: those are the dataset's."""
+    """The part of CachedDataset that makes its pipeline. No name is public: those are the dataset's."""
 
     _options: Options
     _schedule: CheckSchedule
     _share: Callable[..., bool]
+    _update: Callable[..., None]
     #: The source's indices of the samples, if some were skipped.
     _kept: np.ndarray | None
     #: The time spent on building or finding caches, which a loader's `stats` reports.
@@ -102,14 +99,10 @@ class Wrapping:
     _change_tracker: ChangeTracker | None = None
     #: With `only`, the dataset that answers from the cache.
     _loaded: MethodCachedDataset | None = None
-    #: Once an assignment has made `_wrapped` a copy: the original, and its attributes when last looked at.
-    _original: tuple[Any, dict[str, Any]] | None = None
     #: A change that has yet to get its new pipeline. Making that may fail, and is then tried again.
     _owed: Change | None = None
-    #: The changes that ended caches which were not worth their builds, since the last that was.
-    _wasted: tuple[str, ...] = ()
-    #: How many caches were found to be wrong by recomputing a sample.
-    _differences = 0
+    #: Why the dataset is not to be split again, once it has been seen to change too much for that.
+    _unsplit: str | None = None
     #: The ids of the caches on disk that have been used, and of those that do not fit whatever a search says.
     _used: frozenset[str | None] = frozenset()
     _rejected: frozenset[str | None] = frozenset()
@@ -122,7 +115,7 @@ class Wrapping:
         release_idle()
         source: Any = dataset if transform is None else TransformedDataset(dataset, transform)
         try:
-            with _busy(), declining_if_unreadable(dataset):
+            with busy(), our_own_reads(), declining_if_unreadable(dataset):
                 if type(dataset) is Stored:
                     self._pipeline = open_pipeline(dataset, transform)
                     self._explanation = explain_opened(self._pipeline.plan, self._pipeline.store)
@@ -130,9 +123,7 @@ class Wrapping:
                 elif self._only is not None:
                     self._build_only(dataset, transform, self._loaded if rewired else None)
                 elif not self._share(dataset, transform):
-                    self._build(source, self._options, rewired, replaced)
-                    if skipped := self._explanation.skipped:
-                        say(*list_skipped(skipped))
+                    self._split_or_record(source, rewired, replaced)
         except Unsplittable as reason:
             self._kept, self._found, self._change_tracker, self._loaded = None, False, None, None
             if not self._record(source, str(reason)):
@@ -147,13 +138,49 @@ class Wrapping:
         self._wrapped, self._added, self._source_length = dataset, transform, len(dataset)
         self._owed = None
 
+    @property
+    def _may_record(self) -> bool:
+        """Whether the recorded route does all that was asked for, and so may be chosen for its speed."""
+        options = self._options
+        return not (
+            self._only
+            or options.short_side
+            or options.quality
+            or options.executor
+            or isinstance(options.root, Url)
+        )
+
+    def _split_or_record(self, source: Any, rewired: bool, replaced: Any) -> None:
+        """Raises Unsplittable."""
+        if self._unsplit and self._leave_split(source, self._unsplit):
+            return
+        try:
+            self._build(source, replace(self._options, may_record=self._may_record), rewired, replaced)
+        except BetterRecorded as reason:
+            self._drop_cache()
+            if self._record(source, str(reason)):
+                return
+            self._build(source, self._options, rewired, replaced)
+        if skipped := self._explanation.skipped:
+            say(*list_skipped(skipped))
+
+    def _leave_split(self, source: Any, cause: str) -> bool:
+        """Take the recorded route for good, if it caches anything."""
+        was_recorded = self._pipeline.recorder is not None
+        self._drop_cache()
+        self._unsplit = cause if self._record(source, cause) else None
+        if self._unsplit and not was_recorded:
+            say(f"{cause}, so the dataset's code now runs in each epoch, on cached files")
+        return self._unsplit is not None
+
     def _record(self, source: Any, cause: str) -> bool:
         """Take the recorded route, if the dataset loads anything that it caches."""
         earlier = self._pipeline.recorder if "_pipeline" in vars(self) else None
-        with _busy():
+        with busy(), our_own_reads():
             recorded = build_recorded(source, self._options, earlier)
         if recorded is None:
             return False
+        self._kept, self._found = None, False
         name = type(without_added_transform(source)).__name__
         for option in ("short_side", "quality"):
             if value := getattr(self._options, option):
@@ -219,7 +246,7 @@ class Wrapping:
                 probe_these(planner, [difference.sample], options.skip)
         if options.root is None:
             if self._change_tracker is not None:
-                self._owed = self._owed or _REWIRED
+                self._owed = self._owed or REWIRED
                 self._drop_cache()
             return build_in_memory(planner, options)
         built = _on_disk(planner, options, options.root)
@@ -254,126 +281,6 @@ class Wrapping:
         source = loaded if transform is None else TransformedDataset(loaded, transform)
         self._pipeline = Pipeline(source, Plan(), None)
 
-    def _for_epoch(self, release: Callable[[], None] | None = None) -> Pipeline:
-        """Return the pipeline for an epoch that starts now. Our loader asks at its first `next()`.
-
-        `release` is called before a rebuild, for the caller to drop what it has of the old pipeline.
-        """
-        if self._change_tracker is not None:
-            self._change_tracker.spot_check.serve(self._pipeline.length)
-        self._update(True, self._pipeline.length, release)
-        self._schedule.is_in_our_loader = True
-        return self._pipeline
-
-    def _for_reading(self, indices: Sequence[Any] | None) -> Pipeline:
-        """Return the pipeline for samples that anyone else asks for or, with None, for the length."""
-        if _thread.is_busy:  # Whoever is watching which files are read has to see those that are cached here.
-            return self._pipeline.unrecorded
-        is_due = self._original is not None and self._follow_original()
-        count = 0 if indices is None else len(indices)
-        if (tracker := self._change_tracker) is not None:
-            tracker.spot_check.serve(count)
-            is_due = self._schedule.is_due(indices, self._pipeline.length) or is_due or tracker.glance()
-        if is_due or (self._owed is not None and indices is not None):
-            del tracker  # It holds the old cache.
-            try:
-                self._update(False, count)
-            except CacheError as error:
-                if indices is None:
-                    raise
-                # As with the plain dataset, only a read of the sample that fails is an error.
-                say(f"the cache cannot be rebuilt, so samples come from the dataset itself: {error}")
-                self._stop_caching(str(error).partition("\n")[0])
-        return self._pipeline
-
-    def _update(self, settings: bool, count: int = 0, release: Callable[[], None] | None = None) -> None:
-        """Check the dataset in full before `count` samples are read, and act on a change.
-
-        With `settings`, those of the live steps count too.
-        """
-        self._follow_original()
-        with self._schedule.checking():
-            if (change := self._owed or self._change(settings)) is not None:
-                if release is not None:
-                    release()
-                self._act_on(change, count)
-        if change is not None:
-            self._schedule.forget_cost()
-            if self._change_tracker is not None:
-                self._change_tracker.spot_check.serve(count)
-        self._follow_length()
-
-    def _change(self, settings: bool) -> Change | None:
-        if (tracker := self._change_tracker) is None:
-            return None
-        if change := tracker.stale_because(strict=settings or self._schedule.is_in_loader):
-            return change
-        if self._loaded and (name := self._loaded.drift(tracker.reads)):
-            return Change(name)
-        if tracker.is_rewired(settings):
-            return _REWIRED
-        with _busy():
-            return tracker.look_further(self._pipeline.length)
-
-    def _act_on(self, change: Change, count: int) -> None:
-        if (worker := get_worker_info()) is not None:
-            if worker.id == 0:
-                say(f"{change.name} has changed, so the workers read from the dataset itself")
-            self._drop_cache()
-            self._owed = None
-            return
-        if self._change_tracker is not None and (reason := self._reason_to_give_up(change, count)):
-            self._give_up(reason)
-            return
-        self._owed = change
-        if change is _REWIRED and self._change_tracker is not None:
-            self._used |= {self._change_tracker.build_id}
-            self._wrap(self._wrapped, self._added, rewired=self._only is None)
-            return
-        say(f"{change.name} has changed, so the cache is brought up to date")
-        # While the old cache lives, another rank's copy of it is not taken for the new one.
-        held = [self._pipeline] if change.is_unhashed and machine.may_have_neighbours() else []
-        current = {self._change_tracker.build_id if self._change_tracker else None}
-        self._used |= current
-        if change.is_unhashed:
-            self._rejected |= self._used
-        self._drop_cache()
-        # If the fingerprint leads back to the same cache, it is blind to this change.
-        lasting, self._rejected = self._rejected, self._rejected | current
-        self._wrap(self._wrapped, self._added)
-        self._rejected = lasting
-        held.clear()
-
-    def _reason_to_give_up(self, change: Change, count: int) -> str | None:
-        """Count the change, and say why another build would be of no use, if it would."""
-        assert self._change_tracker is not None
-        self._differences += change.difference is not None
-        if change.difference and self._differences > 1:
-            return f"{change.name} differs from its record again, and nothing shows why"
-        epochs = (self._change_tracker.spot_check.served - count) / max(self._pipeline.length, 1)
-        # A new transform may well keep the records, and then it costs little.
-        enough = 1 if change is _REWIRED and self._found else _WORTHWHILE_EPOCHS
-        self._wasted = () if epochs >= enough else (*self._wasted, change.name)
-        if Counter(self._wasted)[change.name] > _MOST_WASTED:
-            return f"{change.name} keeps changing, and each time the cache has to be built again"
-        return None
-
-    def _stop_caching(self, cause: str) -> None:
-        self._drop_cache()
-        self._wasted, self._owed = (), None
-        declined = explain_declined(self._plain_source(), cause)
-        self._explanation = replace(declined, _count=self._pipeline.length, skipped=self._explanation.skipped)
-
-    def _give_up(self, cause: str) -> None:
-        self._stop_caching(cause)
-        size = ", at full size" if self._options.short_side else ""
-        warnings.warn(
-            f"{type(self._wrapped).__name__} runs uncached from now on{size}: {cause}. Move what changes "
-            'into a step marked stochastic(), or cache just the loading method, with only="its_name".',
-            CacheWarning,
-            stacklevel=6,
-        )
-
     def _plain_source(self) -> Any:
         return self._wrapped if self._added is None else TransformedDataset(self._wrapped, self._added)
 
@@ -392,21 +299,6 @@ class Wrapping:
         source = self._plain_source()
         source = source if self._kept is None else Subset(source, self._kept.tolist())
         self._pipeline = Pipeline(source, Plan(), None)
-
-    def _follow_length(self) -> None:
-        if self._pipeline.store is None and len(self._pipeline.source) != self._pipeline.length:
-            self._pipeline = Pipeline(self._pipeline.source, Plan(), None, self._pipeline.recorder)
-            self._source_length = self._pipeline.length
-
-    def _follow_original(self) -> bool:
-        """Copy over what was set on the user's dataset since we began to work on a copy. Say if any was."""
-        if self._original is None:
-            return False
-        original, known = self._original
-        if news := {k: v for k, v in vars(original).items() if k not in known or known[k] is not v}:
-            vars(self._wrapped).update(news)
-            self._original = original, {**known, **news}
-        return bool(news)
 
 
 def update_caches_in(root: Any, but: Any = None) -> None:

@@ -143,16 +143,35 @@ def items_set_in(code: CodeType) -> set[str]:
     return found
 
 
+def is_inside_try(frame: FrameType) -> bool:
+    """Return whether an exception from the frame's present instruction would come to an `except`."""
+    if not frame.f_code.co_exceptiontable:
+        return False
+    entries = getattr(dis.Bytecode(frame.f_code), "exception_entries", ())
+    ops, offset = read_operations(frame.f_code), frame.f_lasti
+    for _ in entries:  # The handler of a `with` hands it on to that of the block around it.
+        if (offset := next((e.target for e in entries if e.start <= offset < e.end), -1)) < 0:
+            break
+        first, second = ops[bisect_left(ops, offset, key=lambda op: op.offset) :][:2]
+        if first.name == "PUSH_EXC_INFO" and second.name != "WITH_EXCEPT_START":
+            return True
+    return False
+
+
 def has_try(code: CodeType) -> bool:
     return any(op.name == "PUSH_EXC_INFO" and after.name != "WITH_EXCEPT_START" for op, after in _pairs(code))
 
 
-def tests_for_none(code: CodeType) -> bool:
-    """Return whether it tests for None anything but an attribute, as in `self.transform is not None`."""
+def tests_for_none(code: CodeType, after: int | None = None) -> bool:
+    """Return whether it tests for None anything but an attribute, as in `self.transform is not None`.
+
+    With `after`, only its own instructions beyond that offset count.
+    """
+    pairs = _pairs(code) if after is None else pairwise(o for o in read_operations(code) if o.offset >= after)
     return any(
         (op.name.endswith("_NONE") and before.name != "LOAD_ATTR")
         or (op.name == "IS_OP" and before.value is None)
-        for before, op in _pairs(code)
+        for before, op in pairs
     )
 
 
@@ -178,8 +197,13 @@ def uses_in(code: CodeType) -> Uses:
     for part in nested_code(code):
         ops = read_operations(part)
         for index, op in enumerate(ops):
-            if op.name in _LOADS:
+            if op.name in _LOADS and op.value == "getenv":
+                is_constant = _end_of_lookup(ops, index + 1)
+                uses.setdefault("environ", set()).add(f"[{ops[index + 1].value}" if is_constant else ANY_NAME)
+            elif op.name in _LOADS:
                 uses.setdefault(op.value, set()).update(_use(ops, index))
+            elif ops[index - 1][:2] == ("LOAD_ATTR", "get") and (end := _end_of_lookup(ops, index)):
+                uses.setdefault(op.value, set()).update(_use(ops, end))
             elif op.name == "LOAD_CONST" and type(op.value) is str and _is_subscript(ops[index + 1]):
                 uses.setdefault(op.value, set()).update(_use(ops, index + 1))
             elif op.name == "LOAD_CONST":  # A string may name something, as in `getattr(self, "args")`.
@@ -189,15 +213,39 @@ def uses_in(code: CodeType) -> Uses:
     return uses
 
 
+def taken_from(uses: Uses, name: str) -> set[str]:
+    """Return what is taken from `name`, and from the variables that it is assigned to."""
+    names, taken = [name], set()
+    for each in names:
+        for use in uses.get(each, ()):
+            if use[0] != "=":
+                taken.add(use)
+            elif use[1:] not in names:
+                names.append(use[1:])
+    return taken
+
+
+@lru_cache(maxsize=4096)
+def outer_uses(code: CodeType) -> Uses:
+    """Return `uses_in` without the local variables. What is taken from one counts for what it was set to."""
+    uses = uses_in(code)
+    local = {name for part in nested_code(code) for name in (*part.co_varnames, *part.co_cellvars)}
+    local -= {*code_names(code), *code.co_freevars, *strings_in(code)}
+    return {name: taken_from(uses, name) for name in uses.keys() - local}
+
+
+def _end_of_lookup(ops: list["Operation"], index: int) -> int | None:
+    """Return the place of the call, if its arguments start here and are a string and perhaps a constant."""
+    shape = [op.value if op.name == "CALL" else op.name for op in ops[index : index + 3]]
+    count = 1 if shape[1:2] == [1] else 2 if shape[1:] == ["LOAD_CONST", 2] else 0
+    return index + count if count and _is_string(ops[index]) else None
+
+
 def _use(ops: list["Operation"], index: int) -> list[str]:
     """Return what is done with the value that `ops[index]` leaves, as `Uses` spells it."""
     first, second, third = (*ops[index + 1 : index + 4], ops[-1], ops[-1], ops[-1])[:3]
     if first.name == "LOAD_ATTR" and first.value == "get":
-        # The key must be the whole of the first argument.
-        is_whole = (third.name, third.value) == ("CALL", 1) or (
-            third.name == "LOAD_CONST" and ops[index + 4][:2] == ("CALL", 2)
-        )
-        return [".get", f"[{second.value}"] if _is_string(second) and is_whole else [ANY_NAME]
+        return [".get", f"[{second.value}"] if _end_of_lookup(ops, index + 2) else [ANY_NAME]
     if first.name == "LOAD_ATTR":
         return [f".{first.value}"]
     if _is_string(first) and _is_subscript(second):

@@ -1,13 +1,22 @@
 """Reads the user's code for what happens too rarely to show in the probes."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable
-from types import CodeType, FunctionType
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from .bytecode import code_names, has_try, items_set_in, operands, sets_globals, tests_for_none, uses_in
-from .libraries import is_users
-from .objects import LEAVES, MOST_OBJECTS, attributes, children, neighbours, reachable
+from .bytecode import (
+    code_names,
+    has_try,
+    is_inside_try,
+    items_set_in,
+    operands,
+    sets_globals,
+    tests_for_none,
+    uses_in,
+)
+from .libraries import is_installed, is_users
+from .objects import attributes, breadth_first, children, neighbours, reachable
 
 READING = ("__getitem__", "__call__")
 _CHANGING = {
@@ -24,27 +33,24 @@ def running(
     A method counts if it is among `entries` or other code names it. So `__init__` does not, and neither does
     the attribute `without`.
     """
-    names, found = set(entries), []
+    names = set(entries)
     waiting: dict[str, list[Any]] = defaultdict(list)
-    seen = {id(obj): obj for obj in ignoring}
-    queue = deque(roots)
-    while queue and len(seen) < MOST_OBJECTS:
-        obj = queue.popleft()
-        if issubclass(type(obj), LEAVES) or id(obj) in seen:
-            continue
-        seen[id(obj)] = obj
+
+    def expand(obj: Any) -> Iterator[Any]:
         if issubclass(type(obj), type):
             for child in (child for base in obj.__mro__[:-1] for child in children(base)):
-                (queue if child.name in names else waiting[child.name]).append(child.value)
-            continue
-        queue.extend(neighbours(obj))
-        if type(obj) is FunctionType:
-            if is_users(obj.__module__):
-                found.append(obj.__code__)
-            for name in code_names(obj.__code__) - names - {without}:
-                names.add(name)
-                queue.extend(waiting.pop(name, ()))
-    return found
+                if child.name in names:
+                    yield child.value
+                else:
+                    waiting[child.name].append(child.value)
+            return
+        yield from neighbours(obj)
+        for name in code_names(obj.__code__) - names - {without} if type(obj) is FunctionType else ():
+            names.add(name)
+            yield from waiting.pop(name, ())
+
+    found = breadth_first(roots, expand, {id(obj): obj for obj in ignoring})
+    return [obj.__code__ for obj in found if type(obj) is FunctionType and is_users(obj.__module__)]
 
 
 def run_on(holder: Any, step: Any) -> list[CodeType]:
@@ -74,6 +80,22 @@ def keeps_state(root: Any, entries: Iterable[str]) -> bool:
         return True
     changed = {name for code in codes for name, uses in uses_in(code).items() if uses & _CHANGING}
     return bool(held & changed.union(*map(items_set_in, codes)))
+
+
+def evaluates_text(codes: Iterable[CodeType]) -> bool:
+    """Return whether code that is no library's calls `eval` or `exec`, which may read anything."""
+    own = (code for code in codes if not is_installed(code.co_filename))
+    return any(not operands(code, "LOAD_GLOBAL").isdisjoint(("eval", "exec")) for code in own)
+
+
+def is_guarded(frame: FrameType | None, top: CodeType) -> bool:
+    """Return whether a caller of the user's, below `top`, may answer an error or None from this call."""
+    while frame is not None and frame.f_code is not top:
+        is_own = is_users(frame.f_globals.get("__name__")) and not is_installed(frame.f_code.co_filename)
+        if is_own and (is_inside_try(frame) or tests_for_none(frame.f_code, frame.f_lasti)):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def catches(codes: Iterable[CodeType]) -> bool:

@@ -5,7 +5,6 @@ import io
 import socket
 import subprocess
 import threading
-from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Executor
 from multiprocessing.connection import Connection
@@ -13,7 +12,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .libraries import is_library, is_users
-from .objects import LEAVES, MOST_OBJECTS, neighbours
+from .objects import MOST_OBJECTS, breadth_first, neighbours
 
 _SHARED = socket.socket, Connection, subprocess.Popen, threading.Thread, Executor, ctypes.c_void_p
 _FILES = io.FileIO, io.BufferedRandom, io.BufferedReader, io.TextIOWrapper
@@ -25,18 +24,12 @@ _FORKABLE = "h5py", "lmdb", "safetensors"
 def first_handle(roots: Iterable[Any]) -> Any:
     """Return such an object that one of `roots` leads to, or None."""
     seen: dict[int, Any] = {}
-    for root in roots:
-        queue, most = deque([root]), len(seen) + MOST_OBJECTS
-        while queue and len(seen) < most:
-            obj = queue.popleft()
-            if issubclass(type(obj), LEAVES) or id(obj) in seen:
-                continue
-            seen[id(obj)] = obj
-            if _is_handle(obj):
-                return obj
-            if not _is_library_code(obj):
-                queue.extend(neighbours(obj, forward=False))
-    return None
+    found = (obj for root in roots for obj in breadth_first([root], _parts, seen, len(seen) + MOST_OBJECTS))
+    return next(filter(_is_handle, found), None)
+
+
+def _parts(obj: Any) -> list[Any]:
+    return [] if _is_library_code(obj) else neighbours(obj, forward=False)
 
 
 def _is_library_code(obj: Any) -> bool:

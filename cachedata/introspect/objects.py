@@ -1,5 +1,6 @@
 """The one object walker: `children` lists what an object refers to, and `reachable` follows that."""
 
+import gc
 import logging
 import os
 import weakref
@@ -154,6 +155,16 @@ def _wrapped(obj: Any) -> Iterator[Child]:
             yield Child("wrapped", "()", obj.__getattribute__.__self__)
 
 
+def memoized_results(wrapper: Any) -> list[Any]:
+    """Return the results that a `functools.lru_cache` holds. Only the collector can see them."""
+    held = [obj for obj in gc.get_referents(wrapper) if obj is not vars(wrapper)]
+    place = max(n for n, obj in enumerate(held) if type(obj) is dict)
+    if wrapper.cache_parameters()["maxsize"] is None:
+        return list(held[place].values())
+    keys = set(map(id, held[place]))
+    return [obj for obj in held[:place] if id(obj) not in keys and not isinstance(obj, type)]
+
+
 def _function_parts(function: FunctionType) -> Iterator[Child]:
     space, code = function.__globals__, function.__code__
     yield from (Child("global", name, space[name], space) for name in sorted(space.keys() & code_names(code)))
@@ -173,15 +184,28 @@ def reachable(
     With `forward`, a proxy shows the attributes of its target. That runs its code, and counts as a use of it.
     Objects of the classes in `stop_at` are yielded, and not looked into.
     """
-    seen = {id(obj): obj for obj in ignoring}
-    queue = deque([root])
-    while queue and len(seen) < MOST_OBJECTS:
+
+    def expand(obj: Any) -> list[Any]:
+        return [] if issubclass(type(obj), stop_at) else neighbours(obj, forward)
+
+    return breadth_first([root], expand, {id(obj): obj for obj in ignoring})
+
+
+def breadth_first(
+    roots: Iterable[Any],
+    expand: Callable[[Any], Iterable[Any]],
+    seen: dict[int, Any],
+    most: int = MOST_OBJECTS,
+    leaves: tuple[type, ...] = LEAVES,
+) -> Iterator[Any]:
+    """Yield each object once, and put it in `seen` by its id, until that has `most`. It skips `leaves`."""
+    queue = deque(roots)
+    while queue and len(seen) < most:
         obj = queue.popleft()
-        if not issubclass(type(obj), LEAVES) and id(obj) not in seen:
+        if not issubclass(type(obj), leaves) and id(obj) not in seen:
             seen[id(obj)] = obj
             yield obj
-            if not issubclass(type(obj), stop_at):
-                queue.extend(neighbours(obj, forward))
+            queue.extend(expand(obj))
 
 
 def neighbours(obj: Any, forward: bool = True) -> list[Any]:

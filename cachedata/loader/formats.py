@@ -87,7 +87,9 @@ class Format(NamedTuple):
         image = Field(leaves[best], *signs[best][:2])
         for n in signs:
             if n != best and (pair := (paths[best], paths[n])) not in self.told_apart:
-                if may_be_confused(image, Field(leaves[n], *signs[n][:2]), is_view=n in views):
+                if may_be_confused(
+                    image, Field(leaves[n], *signs[n][:2]), n in views, self.dtype is not None
+                ):
                     raise _ambiguity(batch, best, n)
                 self.told_apart.add(pair)
         return views

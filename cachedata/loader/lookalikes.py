@@ -58,7 +58,7 @@ class Field:
         return "photo" if fits else "measurements"
 
 
-def may_be_confused(image: Field, other: Field, is_view: bool) -> bool:
+def may_be_confused(image: Field, other: Field, is_view: bool, is_lossy: bool) -> bool:
     """Return whether it may be wrong to convert `image`, and to convert `other` only if it `is_view`."""
     if len(other.leaf.shape) < min(len(image.leaf.shape), 4) or getattr(other.leaf, "is_nested", False):
         return False
@@ -75,8 +75,8 @@ def may_be_confused(image: Field, other: Field, is_view: bool) -> bool:
         return not image.named and (image.look, other.look) == ("measurements", "photo")
     if image.look != "photo":
         return True
-    # Of two photographs, the first is the input. But one in grey is much like a depth map that was scaled.
-    return other.look == "photo" and not (image.has_colours or image.transformed or image.named)
+    # Of two photographs, either may be the target. One in grey is much like a depth map that was scaled.
+    return other.look == "photo" and (is_lossy or not (image.has_colours or image.transformed or image.named))
 
 
 def _first_samples(leaf: Any) -> torch.Tensor:

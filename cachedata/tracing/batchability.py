@@ -15,6 +15,8 @@ _NUMBERED = *_PICTURES, "numbers", "mapping", "object"
 
 def batchable_schema(record: Schema, plan: Plan) -> Schema | None:
     """Return the schema with each "again" replaced by its picture, or None if only `replay` will do."""
+    if any(plan[call.meta].whole_because for call in record.children[:-1]):
+        return None
     objects = list(_numbered(record))
     repeated = {objects[node.meta] for node in record.walk() if node.tag == "again"}
     if any(schema.tag not in _PICTURES for schema in repeated):

@@ -1,14 +1,12 @@
 """Checks a dataset's `__getitems__`: PyTorch's DataLoader reads through that, and a cache does not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch.utils.data import StackDataset, Subset
 
 from ..introspect.randomness import RNGMonitor
-from ..introspect.values import Undo, digest, pieces
+from ..introspect.values import Undo, digest
 from ..runtime.log import ignoring_errors
 from ..transforms.steps import Arguments
 from .plan import Unsplittable
@@ -17,7 +15,6 @@ from .sites import Sites
 
 class _Outcome(NamedTuple):
     digest: Any
-    sizes: list[Any]
     generators: bytes
 
 
@@ -47,16 +44,8 @@ def check_batches(sites: Sites, monitor: RNGMonitor, indices: list[int]) -> None
 
 def _differs(reader: "_Reader", indices: list[int]) -> bool:
     singles, batch = reader.singles(indices, 0), reader.batch(indices, 0)
-    if singles is None or batch is None or singles == batch:
-        return False
-    others = [reader.singles(indices, seed) for seed in (1, 2)]
-    if singles.generators == reader.idle(0) and all(o and o.digest == singles.digest for o in others):
-        return True
-    # A batch may draw in another order. That shows neither in a batch of one, nor in sizes that are fixed.
-    one = reader.singles(indices[:1], 0)
-    if one == reader.singles(indices[:1], 0) and one != reader.batch(indices[:1], 0):
-        return True
-    return all(other and other.sizes == singles.sizes for other in others) and batch.sizes != singles.sizes
+    # Draws in another order would be harmless, but they cannot be told from samples that are mixed.
+    return singles is not None and batch is not None and singles != batch
 
 
 class _Reader:
@@ -71,16 +60,12 @@ class _Reader:
     def batch(self, indices: list[int], seed: int) -> _Outcome | None:
         return self._outcome(lambda dataset: dataset.__getitems__(list(indices)), seed)
 
-    def idle(self, seed: int) -> bytes:
-        with self._monitor.fork_rng(seed):
-            return self._monitor.snapshot()
-
     def _outcome(self, read: Callable[[Any], Any], seed: int) -> _Outcome | None:
         with ignoring_errors("comparing a batch with its samples"), self._monitor.fork_rng(seed):
             try:
                 samples = read(self._sites.answering_to(self))
                 samples = list(samples) if type(samples) is tuple else samples
-                return _Outcome(digest(samples), list(map(_size, pieces(samples))), self._monitor.snapshot())
+                return _Outcome(digest(samples), self._monitor.snapshot())
             finally:
                 self._undo.restore()
         return None
@@ -94,9 +79,3 @@ class _Reader:
 
     def touched(self, site: int, harmless: bool) -> None:
         """Allow it, since the real steps are running."""
-
-
-def _size(value: Any) -> Any:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return tuple(value.shape)
-    return len(value) if isinstance(value, Sequence | dict) else None

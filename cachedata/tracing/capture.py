@@ -17,12 +17,11 @@ from .batched_steps import BatchedCalls, Waiting, cached_batched_steps
 from .downscale import downscaled
 from .lossy import degraded
 from .placeholder import Placeholders, ResultUsed
-from .plan import Plan
+from .plan import UNSTORED, Plan
 from .sites import FileWatcher, Sites
 
 KEEPS_RESULTS = "it keeps a transform's result from one read to the next"
 _POISON = (Pick("an argument's item, after the call"),)
-_MOST_HELD = 256
 
 
 class CutFails(Exception):
@@ -65,12 +64,15 @@ class Capture(Chain):
         self._placeholders = Placeholders()
         self._complete: set[Schema] = set()
         self._owners: dict[int, list[int]] = {}
-        #: By id: the latest objects that are known by their identity, each with the sample that held it.
-        self._held: dict[int, tuple[Any, int]] = {}
 
     def record(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
         """Return the record to store. Raises CutFails, Unstorable, Unscalable, or the dataset's error."""
-        return self.scaled(self.exact(index, files, strict), index)
+        try:
+            return self.scaled(self.exact(index, files, strict), index)
+        except Unstorable:
+            if not self._sites.leaves_out:
+                raise
+        return UNSTORED
 
     def scaled(self, record: Record, index: int) -> Record:
         """Apply `short_side` and `quality`."""
@@ -84,6 +86,14 @@ class Capture(Chain):
 
         With `strict`, the cut fails if the dataset reads a live transform's settings and no probe did.
         """
+        record = self._read(index, files, strict)
+        if objects := {id(obj): obj for obj in self._encoder.known_by_identity}:
+            self._read(index, files, strict)
+            for kept in (obj for obj in self._encoder.known_by_identity if id(obj) in objects):
+                raise Unstorable(f"a {type(kept).__name__} that the dataset keeps, and that no copy equals")
+        return record
+
+    def _read(self, index: int, files: FileWatcher | None, strict: bool) -> Record:
         self._index, self._strict = index, strict
         self._calls: list[Schema] = []
         self._problem: BaseException | None = None
@@ -217,24 +227,13 @@ class Capture(Chain):
 
     def _add(self, value: Any, taker: Step | None) -> Schema:
         try:
-            schema = self._encoder.add(value)
-            if self._encoder.known_by_identity:
-                self._refuse_shared_objects()
-            return schema
+            return self._encoder.add(value)
         except Unstorable as error:
             role = f"the input of {taker.name}" if taker else "the sample"
             error.field = f"{error.field} of {role}" if error.field else role
             self._stop(error)
         except ChangedSince as error:
             self._stop(CutFails(f"it changes a {error} after passing it to a transform, and uses it again"))
-
-    def _refuse_shared_objects(self) -> None:
-        """Raise Unstorable for an object that another sample holds too: their copies would not be equal."""
-        for obj in self._encoder.known_by_identity:
-            if self._held.setdefault(id(obj), (obj, self._index))[1] != self._index:
-                raise Unstorable(f"a holder of a {type(obj).__name__} that several samples share")
-        while len(self._held) > _MOST_HELD:
-            del self._held[next(iter(self._held))]
 
     def _stop(self, problem: BaseException) -> NoReturn:
         self._problem = self._problem or problem

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..introspect.code_checks import running
+from ..introspect.code_checks import evaluates_text, running
 from ..introspect.randomness import holds_stochastic, reads_worker_seed
 from ..runtime.log import logger
 from ..transforms.adapters import PipelineStep, unwrapped
@@ -75,6 +75,7 @@ def decide(name: str, steps: Sequence[Step], seen: Evidence, *, needed: bool, wa
         joint=calls[0].joint,
         length=lengths.pop() if len(lengths) == 1 else None,
         keys=keys.pop() if len(keys) == 1 else None,
+        is_guarded=any(call.is_guarded for call in calls),
         frozen=frozenset(index for index in range(at) if signs[index]),
         unstorable=next(
             (f"{each[0]} of `{steps[prefix - 1].name}` is {each[1]}" for each in problems if each), None
@@ -113,8 +114,10 @@ def _sign_of_randomness(step: Step, index: int, seen: Evidence, wary: bool) -> s
         return "depends on a count of its calls, or on an epoch number"
     if is_trusted(step.function):
         return None
-    if reads_worker_seed(running([unwrapped(step.function)], ["__call__"])):
+    if reads_worker_seed(codes := running([unwrapped(step.function)], ["__call__"])):
         return "reads the worker's seed"
+    if evaluates_text(codes):
+        return "calls eval or exec, which may read anything"
     if holds_stochastic(unwrapped(step.function)):
         return "holds a step marked stochastic"
     return "the build saw randomness that may be this step's" if wary else None

@@ -95,6 +95,20 @@ def has_image(record: Record, plan: Plan) -> bool:
     return any(_image_signs(leaf)[0] for leaf in _decoded(record, plan, {})[1])
 
 
+def labels_or_point(record: Record, plan: Plan) -> str | None:
+    """Name numbers that pass for a label for each box, though they are as many as a point or a box has."""
+    leaves = _decoded(record, plan, {})[1]
+    shapes = {(count,) for count in _object_counts(leaves).intersection(_POINT_AND_BOX)}
+    for leaf in leaves if shapes else ():
+        array, is_named = (
+            _as_numbers(leaf.value),
+            isinstance(leaf.path[-1], str) or leaf.is_named(_NO_COORDINATES),
+        )
+        if array is not None and array.shape in shapes and not is_named and (np.abs(array) > 1).any():
+            return leaf.name
+    return None
+
+
 def _decoded(record: Record, plan: Plan, refs: dict[int, ResultRef]) -> tuple[list[Any], list[_Leaf]]:
     """Return each call's input and the sample, and their leaves. Fill `refs`, by the `id` of markers."""
 
@@ -117,9 +131,7 @@ class _Scaling:
     def __init__(self, leaves: list[_Leaf], short_side: int, index: int | None) -> None:
         self._leaves, self._short_side, self._index = leaves, short_side, index
         self._main = max(leaves, key=_image_signs, default=None)
-        typed = (leaf.value for leaf in leaves if roles.role_of(leaf.value) in ("boxes", "keypoints"))
-        #: How many objects have typed boxes or key points, and so may have a label each.
-        self._counts = {len(value) for value in typed}
+        self._counts = _object_counts(leaves)
 
     def replacements(self) -> dict[int, Any]:
         """Return the smaller values, by the `id` of those that they replace."""
@@ -151,8 +163,9 @@ class _Scaling:
         for leaf in leaves:
             array = _as_numbers(leaf.value)
             if self._may_be_coordinates(leaf, array):
-                raise self._refusal(
-                    f"{leaf.name} may hold positions in the image, and would not scale with it"
+                raise refusal(
+                    self._short_side,
+                    f"{leaf.name} may hold positions in the image, and would not scale with it",
                 )
             has_own_key = isinstance(leaf.path[-1], str)
             is_known = leaf.is_named(_NO_COORDINATES) or (has_own_key and leaf.is_named(_NO_COORDINATE))
@@ -163,9 +176,10 @@ class _Scaling:
         ):
             loose.remove(index)
         if len(loose) > 1:
-            raise self._refusal(
+            raise refusal(
+                self._short_side,
                 f"the loose numbers {loose[0][0]} and {loose[1][0]} may be a position in the image, and "
-                "would not scale with it"
+                "would not scale with it",
             )
 
     def _rows_axis(self, leaf: _Leaf, size: _Size) -> int | None:
@@ -174,7 +188,7 @@ class _Scaling:
         if isinstance(value, (Image.Image, tv_tensors.TVTensor)):
             if (own := roles.size_of(value)) != size:
                 sides = "{}x{}, beside an image of {}x{}".format(*own or "??", *size)
-                raise self._refusal(f"{leaf.name} is of {sides}, and the two may have to line up")
+                raise refusal(self._short_side, f"{leaf.name} is of {sides}, and the two may have to line up")
             return -2
         if not isinstance(value, np.ndarray | torch.Tensor) or _is_opaque(value):
             return None
@@ -206,7 +220,7 @@ class _Scaling:
         if leaf.is_named(roles.MASK_NAMES) or leaf.is_under(roles.MASK_NAMES):
             return False
         if leaf.is_under(_PER_PIXEL):
-            raise self._refusal(f"the values of {leaf.name} depend on the size of a pixel")
+            raise refusal(self._short_side, f"the values of {leaf.name} depend on the size of a pixel")
         is_pil = isinstance(value, Image.Image)
         if not (value.mode in roles.PHOTO_MODES if is_pil else _is_blendable(value)):
             return False
@@ -221,7 +235,9 @@ class _Scaling:
         if leaf.is_named(roles.IMAGE_NAMES) or leaf is next(not_masks):
             return colours > _LABEL_LEVELS
         if array.shape[-1] < 3 and ((np.abs(pixels) > 1) & (pixels != pixels.round())).any():
-            raise self._refusal(f"the values of {leaf.name} may be in pixels, as those of optical flow are")
+            raise refusal(
+                self._short_side, f"the values of {leaf.name} may be in pixels, as those of optical flow are"
+            )
         return array.shape[-1] == 3 and colours > _LABEL_COLOURS
 
     def _may_be_coordinates(self, leaf: _Leaf, array: np.ndarray | None) -> bool:
@@ -247,14 +263,20 @@ class _Scaling:
             labels = leaf.is_named(_NO_COORDINATE)
         return not (labels or leaf.is_named(_NO_COORDINATES))
 
-    def _refusal(self, cause: str) -> Unscalable:
-        return Unscalable(
-            f"short_side={self._short_side} cannot be used with this dataset: {cause}.",
-            "Return boxes, key points and masks as tv_tensors of the image's size, which scale along "
-            "(torchvision's wrap_dataset_for_transforms_v2 does so for COCO and VOC), and other numbers in a "
-            'dict, under keys such as "class" or "id". Or put a Resize before the first random step, and '
-            "leave short_side out.",
-        )
+
+def refusal(short_side: int, cause: str) -> Unscalable:
+    return Unscalable(
+        f"short_side={short_side} cannot be used with this dataset: {cause}.",
+        "Return boxes, key points and masks as tv_tensors of the image's size, which scale along "
+        "(torchvision's wrap_dataset_for_transforms_v2 does so for COCO and VOC), and other numbers in a "
+        'dict, under keys such as "class" or "id". Or put a Resize before the first random step, and '
+        "leave short_side out.",
+    )
+
+
+def _object_counts(leaves: list[_Leaf]) -> set[int]:
+    """Return how many objects have typed boxes or key points, and so may have a label each."""
+    return {len(leaf.value) for leaf in leaves if roles.role_of(leaf.value) in ("boxes", "keypoints")}
 
 
 def _image_signs(leaf: _Leaf) -> tuple[bool, ...]:

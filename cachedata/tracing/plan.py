@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,14 @@ from ..transforms.steps import Arguments, Chain, Step
 
 #: The reason of a step that is live only because of its place.
 FOLLOWS = "follows a live step"
+
+
+class _Mark(Enum):
+    UNSTORED = 0
+
+
+#: In a cache in memory, this stands for a sample that cannot be stored, and is read from the dataset.
+UNSTORED = Record(Schema("record", 0, (Schema("const", _Mark.UNSTORED),)), b"")
 
 
 class Unsplittable(Exception):
@@ -23,6 +32,10 @@ class Unsplittable(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.fix, self.inside)
+
+
+class UnstorableSample(Unsplittable):
+    """A probe holds what no record can."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,10 @@ class Cut:
     keys: tuple[Any, ...] | None = None
     #: What cannot be stored, if that alone keeps a step live.
     unstorable: str | None = None
+    #: Whether the dataset calls it inside a `try`, or goes on to test for None.
+    is_guarded: bool = False
+    #: Why no step is batched, and each sample goes through all of its steps before the next, if so.
+    whole_because: str | None = None
 
     @property
     def cached(self) -> tuple[Step, ...]:

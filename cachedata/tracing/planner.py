@@ -4,11 +4,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import cycle
 from typing import Any, TypeVar
 
-from ..introspect.code_checks import READING, loaded, run_on, running, stored
+from ..introspect.code_checks import READING, evaluates_text, loaded, run_on, running, stored
 from ..introspect.contention import others_may_draw
 from ..introspect.naming import name_sample, sample_error
 from ..introspect.objects import names_attribute, reachable
@@ -20,18 +19,19 @@ from ..transforms.adapters import unwrapped
 from ..transforms.batched import as_batched
 from ..transforms.registry import is_trusted
 from ..transforms.steps import steps_of
-from .batchability import batchable_schema
 from .capture import Capture, CutFails
 from .counters import WINDINGS, Counters
 from .cutting import Evidence, decide, would_cache_work
+from .downscale import labels_or_point, refusal
 from .fallbacks import Fallbacks
 from .lines import drawing_line
 from .pixels import sized_already
-from .plan import Cut, Plan, Unsplittable
+from .plan import Cut, Plan, Unsplittable, UnstorableSample
 from .proof import Proof
 from .shortfalls import MAKE_STORABLE, cannot_store, shortfall
 from .sites import FileWatcher, Sites
 from .tracer import Trace, Tracer, trace_seed
+from .whole_samples import with_batchability
 
 _OR_ONLY = 'Or cache just its loading method, with CachedDataset(dataset, only="its_name").'
 MOVE_RANDOMNESS = (
@@ -40,6 +40,8 @@ MOVE_RANDOMNESS = (
 _MOVE_CODE = f"Move that code into the transform, and return the transform's result as it is. {_OR_ONLY}"
 #: For how many seconds other threads are given the chance to draw: at the start, and before any blame.
 _BRIEFLY, _AT_LENGTH = 0.02, 0.3
+#: So many samples are searched for another number of boxes.
+_MOST_COUNTED = 256
 
 T = TypeVar("T")
 
@@ -80,6 +82,9 @@ class Planner:
         self._step_counters: dict[tuple[int, int], Counters] = {}
         #: The steps whose results depend on a counter, by site and position.
         self._counting: set[tuple[int, int]] = set()
+        #: The one probe that could not be stored and is left out, with the reason.
+        self._left_out: tuple[int, UnstorableSample] | None = None
+        self._may_leave_out = self.sites.in_memory and len(dataset) > 1
 
     def _find_step_counters(self) -> None:
         self._step_counters = {
@@ -116,7 +121,14 @@ class Planner:
     @property
     def warning(self) -> str | None:
         """What the latest plan leaves to each epoch against expectation, if anything."""
+        if self.unstorable:
+            return f"Some samples are computed in each epoch: {self.unstorable}. {MAKE_STORABLE}"
         return shortfall(self._latest[1], self.records.values()) if self._latest else None
+
+    @property
+    def unstorable(self) -> UnstorableSample | None:
+        """Why some samples are left out of the cache, if any are."""
+        return self._left_out[1] if self._left_out else None
 
     def stop_tracing_into(self) -> None:
         """Treat every callable that holds transforms as one step."""
@@ -169,11 +181,15 @@ class Planner:
 
     def probe(self, index: int) -> bool:
         """Add a sample to the evidence. Return False if it was there already."""
-        if index in self.probes:
+        if index in self.probes or self._is_left_out(index):
             return False
-        self._settled(lambda: self._probe(index))
-        self.probes = [*self.probes, index]
+        self._settled(lambda: None if self._is_left_out(index) else self._probe(index))
+        if index not in self.probes and not self._is_left_out(index):
+            self.probes = [*self.probes, index]
         return True
+
+    def _is_left_out(self, index: int) -> bool:
+        return self._left_out is not None and self._left_out[0] == index
 
     def plan(self) -> Plan:
         """Return the proved plan. Raises Unsplittable, or CacheError if a probe fails."""
@@ -195,10 +211,30 @@ class Planner:
                 return action()
             except _LookAgain:
                 continue
+            except UnstorableSample as reason:
+                if self._leave_out(reason):
+                    continue
+                self._fallbacks.after(self._take_back() or reason)
             except Unsplittable as reason:
                 self._fallbacks.after(reason)
             self._essential.update(self.probes if self._current is None else [self._current])
             self._traces, self._needed, self._latest = {}, set(self._adopted), None
+
+    def _leave_out(self, reason: UnstorableSample) -> bool:
+        """Go on without the probe at hand. A second one shows that such samples are not rare."""
+        index, may, self._may_leave_out = self._current, self._may_leave_out, False
+        if index is None or not may:
+            return False
+        self._left_out, self.sites.leaves_out, self._latest = (index, reason), True, None
+        self.probes = [other for other in self.probes if other != index]
+        self._traces.pop(index, None)
+        return True
+
+    def _take_back(self) -> UnstorableSample | None:
+        if (left_out := self._left_out) is None:
+            return None
+        self._left_out, self.sites.leaves_out, self.probes = None, False, [left_out[0], *self.probes]
+        return left_out[1]
 
     def _probe(self, index: int) -> None:
         self._current = index
@@ -267,15 +303,21 @@ class Planner:
             others = [t for t in self._transforms_and_steps() if t is not code]
             if holds_stochastic(code, others):
                 raise Unsplittable("its own code calls something marked stochastic", MOVE_RANDOMNESS, site)
-            if reads_worker_seed(running([code], READING, others)):
+            if reads_worker_seed(codes := running([code], READING, others)):
                 raise Unsplittable("its own code reads the worker's seed", MOVE_RANDOMNESS, site)
+            if evaluates_text(codes):
+                cause = "its own code calls eval or exec, which may read anything"
+                raise Unsplittable(cause, "Parse data with ast.literal_eval or json.loads.", site)
         self._check_steps_leave_nothing(plan)
         if not plan.freezes_randomness:
             proof = Proof(self.sites, self.monitor, self._tracer, plan)
             proof.check(self._traces, self.records, self.wary or bool(self._counting))
         self.sites.short_side = None if sized_already(plan) else self._short_side
-        self.records = {index: capture.scaled(record, index) for index, record in self.records.items()}
-        return self._with_batchability(plan)
+        scaled = {index: capture.scaled(record, index) for index, record in self.records.items()}
+        if self.sites.short_side and scaled != self.records:
+            self._check_labels_are_no_points(capture, plan, self.sites.short_side)
+        self.records = scaled
+        return with_batchability(plan, scaled.values())
 
     def _check_steps_leave_nothing(self, plan: Plan) -> None:
         """Refuse steps that set what the dataset reads: they write to it, and not to the working copy."""
@@ -348,19 +390,24 @@ class Planner:
                 if self.sites.traced_into or self.sites.wide:
                     raise CutFails(f"{error.field} is {error.what}") from None
                 cause = cannot_store(error, name_sample(self.sites.dataset, index))
-                raise Unsplittable(cause, MAKE_STORABLE) from None
+                raise UnstorableSample(cause, MAKE_STORABLE) from None
             except Exception as error:
                 step = capture.blame(error)
                 if capture.deferred and step is None:  # It loaded before, so a placeholder is the cause.
                     raise capture.uses_result(capture.deferred - 1) from None
                 raise sample_error(self.sites.dataset, index, step, error) from error
 
-    def _with_batchability(self, plan: Plan) -> Plan:
-        if all(batchable_schema(record.schema, plan) for record in self.records.values()):
-            return plan
-        why = "its calls share an object, or one takes a part of another's result"
-        reasons = {site: tuple(each or why for each in cut.fallback_reasons) for site, cut in plan.items()}
-        return Plan({site: replace(cut, fallback_reasons=reasons[site]) for site, cut in plan.items()})
+    def _check_labels_are_no_points(self, capture: Capture, plan: Plan, side: int) -> None:
+        """Refuse numbers that are as many as the boxes in every sample, if a point has as many too."""
+        names = [labels_or_point(record, plan) for record in self.records.values()]
+        count = len(self.sites.dataset)
+        for index in range(0, count, count // _MOST_COUNTED + 1):
+            if not names or None in names:
+                return
+            with ignoring_errors("counting a sample's boxes"), self.monitor.fork_rng(0):
+                names.append(labels_or_point(capture.exact(index, self.files), plan))
+        if None not in names:
+            raise refusal(side, f"{names[0]} may be a label for each box, or a position that would not scale")
 
 
 def _upstream_first(evidence: dict[int, Evidence]) -> list[int]:

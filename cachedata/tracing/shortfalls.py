@@ -11,7 +11,7 @@ from ..records.decode import Decoder
 from ..records.encode import Unstorable
 from ..records.layout import Record
 from ..transforms.adapters import adapters_for
-from .plan import FOLLOWS, Cut, Plan
+from .plan import FOLLOWS, Plan
 
 MAKE_STORABLE = (
     "Use tensors that need no gradient (run a frozen model under torch.no_grad()), arrays, PIL images, "
@@ -38,9 +38,9 @@ def shortfall(plan: Plan, records: Iterable[Record]) -> str | None:
         if draws_first and _is_foreign_pipeline(cut.live[0].function):
             cause = "it holds a random step, and cannot be taken apart"
             return f"All of `{cut.live[0].name}` runs in each epoch: {cause}. {_SPLIT_IT}"
-    for record in records:
-        if loading := _loading_cut(plan, record):
-            cause = f"`{loading.live[0].name}` is given their names, and is random"
+    for record in filter(holds_only_file_names, records):
+        if not (step := plan[record.schema.children[0].meta].live[0]).mark:
+            cause = f"`{step.name}` is given their names, and is random"
             return f"The files are read in each epoch: {cause}. Load them in a step of their own."
     return None
 
@@ -53,12 +53,15 @@ def _is_foreign_pipeline(step: Any) -> bool:
     return type(held) in (list, tuple) and bool(held) and not type(held[0]).__name__.startswith("Rand")
 
 
-def _loading_cut(plan: Plan, record: Record) -> Cut | None:
-    """Return the cut of a call for which the record holds the names of files, and no data."""
+def holds_only_file_names(record: Record) -> bool:
+    """Return whether its first deferred call is given the names of files, and no data."""
     calls = record.schema.children[:-1]
     if not calls or any(node.tag in _DATA for node in calls[0].walk()):
-        return None
-    cut = plan[calls[0].meta]
-    given = pieces(Decoder.of_record(record, lambda ref: None).read(calls[0].children[0]))
-    names_file = any(isinstance(piece, str | PurePath) and os.path.isfile(piece) for piece in given)
-    return cut if names_file and not cut.live[0].mark else None
+        return False
+    return any(
+        isinstance(each, str | PurePath) and os.path.isfile(each) for each in pieces(first_input(record))
+    )
+
+
+def first_input(record: Record) -> Any:
+    return Decoder.of_record(record, lambda ref: None).read(record.schema.children[0].children[0])

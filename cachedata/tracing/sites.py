@@ -11,8 +11,9 @@ from .finding import inside_of
 
 #: Callables are traced into until there are this many sites.
 _MOST_SITES = 256
-#: The sites that are not traced into, and then `wide`, `touched`, `short_side`, `in_memory` and `quality`.
-Choice = tuple[set[int], bool, set[int], int | None, bool, int | None]
+#: The sites that are not traced into, and then `wide`, `touched`, `short_side`, `in_memory`, `quality`
+#: and `leaves_out`.
+Choice = tuple[set[int], bool, set[int], int | None, bool, int | None, bool]
 
 
 class Handler(Protocol):
@@ -62,6 +63,8 @@ class Sites:
         self.quality: int | None = None
         #: Whether the records stay in memory as they are made, and so may hold more types.
         self.in_memory = False
+        #: Whether a sample that cannot be stored gets the record UNSTORED.
+        self.leaves_out = False
         #: For each site that can be traced into: what is called in its place, and the sites in that.
         self.insides: dict[int, tuple[Any, list[int]]] = {}
         #: The longest that a probe took to make its record.
@@ -91,12 +94,15 @@ class Sites:
             self.short_side,
             self.in_memory,
             self.quality,
+            self.leaves_out,
         )
 
     @classmethod
     def like(cls, dataset: Any, choice: Choice) -> "Sites":
         sites = cls(dataset)
-        closed, wide, sites.touched, sites.short_side, sites.in_memory, sites.quality = choice
+        closed, wide, sites.touched, sites.short_side, sites.in_memory, sites.quality, sites.leaves_out = (
+            choice
+        )
         sites.choose(closed, wide)
         return sites
 

@@ -1,5 +1,6 @@
 """Watches the whole pipeline run on one sample, step by step."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
+from ..introspect.code_checks import is_guarded
 from ..introspect.naming import name_sample, sample_error
 from ..introspect.randomness import EntropyTrace, RNGMonitor, TorchDraws
 from ..introspect.values import Undo, digest, is_unread, pieces
@@ -17,7 +19,7 @@ from ..transforms.registry import is_trusted
 from ..transforms.specs import Spec, keyword_spec, spec_of
 from ..transforms.steps import Arguments, Chain, Step, steps_of
 from .batched_steps import mixes_samples
-from .plan import Unsplittable
+from .plan import Unsplittable, UnstorableSample
 from .shortfalls import MAKE_STORABLE, cannot_store
 from .sites import FileWatcher, Sites
 
@@ -62,6 +64,7 @@ class Call:
     mixing: set[int] = field(default_factory=set)
     #: Whether it has come to a step that draws or is marked stochastic, or takes the result of one.
     is_random: bool = False
+    is_guarded: bool = False
 
 
 @dataclass
@@ -115,7 +118,7 @@ class Tracer(Chain):
                     trace.sample = self._sites.read(index, self, self.files)
                 trace.digest = self._digest(index, trace.sample)
             except _Opaque as error:
-                raise Unsplittable(str(error), MAKE_STORABLE) from None
+                raise UnstorableSample(str(error), MAKE_STORABLE) from None
             except BadBatchedStep:
                 raise
             except _Nested:
@@ -236,6 +239,7 @@ class Tracer(Chain):
         seen = _see_joint(arguments, in_memory) if arguments.joint else _see(arguments.args[0], in_memory)
         self._live = False
         self._call = call = Call(site, arguments.joint, follows, [seen])
+        call.is_guarded = is_guarded(sys._getframe(), Sites.read.__code__)
         call.is_random = any(other.is_random for other in trace.calls if other.site in follows)
         call.result = self.run(steps_of(self._sites.transforms[site], arguments.joint), arguments)
         trace.calls.append(call)

@@ -26,8 +26,6 @@ _COPIED_BYTES = 16 << 20
 #: An array of this size may be a switch or a counter.
 _TINY_BYTES = 64
 _FEW = 64
-#: More than a few PIL images are read up to this many images and pixels: that is slow.
-_MOST_IMAGES, _MOST_PIXELS = 2048, 1 << 24
 #: A longer array of objects is compared by their addresses.
 _MOST_OBJECTS = 1024
 #: A `multiprocessing.Value` holds one of the last two.
@@ -52,7 +50,7 @@ def reader_of(group: list[Any]) -> Callable[[], Any] | None:
     if isinstance(first, np.ndarray):
         return _arrays([array for array in group if not _is_mapped(array)], digest)
     if isinstance(first, Image.Image):
-        return _images([image for image in group if not is_unread(image)])
+        return _images(group)
     if isinstance(first, torch.Generator):
         return lambda: [generator.initial_seed() for generator in group]
     if isinstance(first, _BUFFERS):
@@ -192,10 +190,26 @@ def _arrays(arrays: list[np.ndarray], digest: "_ArrayDigest") -> Callable[[], An
 
 
 def _images(images: list[Image.Image]) -> Callable[[], Any]:
-    if len(images) > _FEW:
-        is_slow = len(images) > _MOST_IMAGES or sum(i.width * i.height for i in images) > _MOST_PIXELS
-        images = images[:_FEW] if is_slow else images
-    return lambda: [checksum(image.tobytes()) for image in images]
+    """Read all pixels. One that was not decoded at first is unchanged for as long as it equals its file."""
+    unread = {id(image) for image in images if is_unread(image)}
+    as_in_file: dict[int, Any] = {}
+
+    def digest(image: Any) -> Any:
+        if id(image) not in unread:
+            return _pixels(image)
+        if is_unread(image) or not getattr(image, "filename", None):
+            return is_unread(image)
+        if id(image) not in as_in_file:
+            with Image.open(image.filename) as again:
+                as_in_file[id(image)] = _pixels(again)
+        return _pixels(image) == as_in_file[id(image)]
+
+    return lambda: list(map(digest, images))
+
+
+def _pixels(image: Image.Image) -> int:
+    palette = image.getpalette() if image.mode in ("P", "PA") else None
+    return checksum(image.tobytes(), hash((image.mode, image.size, *(palette or ()))) % 2**64)
 
 
 def _is_mapped(array: Any) -> bool:

@@ -235,6 +235,8 @@ def _instance(value: Any) -> Parts:
     file = next((name for name in names if isinstance(name, str) and os.path.isfile(name)), None)
     if file:
         return Parts(["handle", file, str(_quietly(value, "name"))], children, file)
+    if cls.__module__ == "sqlite3" and _quietly(_quietly(value, "connection") or value, "in_transaction"):
+        children.append((".uncommitted", _quietly(_quietly(value, "connection") or value, "total_changes")))
     return Parts("opaque", children + _named(objects.attributes(value)), opaque=True)
 
 

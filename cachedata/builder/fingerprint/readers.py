@@ -14,8 +14,8 @@ from ...introspect.libraries import is_library
 from ...tracing.sites import Sites
 from .describe import Behaviour
 from .hasher import ObjectHasher
-from .leads import Leads, may_hold_files
 from .reads import Reads
+from .source_search import SourceSearch, may_hold_files
 
 #: These open their files through Python, except in the modules and functions that `_UNSEEN` names.
 _LIBRARIES = {"torch", "torchvision", "numpy", "PIL", "pandas", "cachedata", *sys.stdlib_module_names}
@@ -92,8 +92,8 @@ class Readers:
             if label in labels and any(below not in labels for _, below in node.children)
         ]
 
-    def leads(self) -> Leads:
-        return Leads(self._values, passed_over=self._read_in_part)
+    def search(self) -> SourceSearch:
+        return SourceSearch(self._values, passed_over=self._read_in_part)
 
 
 def _opens_in_python(value: Any) -> bool:

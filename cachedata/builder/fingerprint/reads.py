@@ -19,7 +19,16 @@ from typing import Any, Generic, Literal
 
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from ...introspect.bytecode import ANY_NAME, INDEXED, Uses, code_names, readable_names, strings_in, uses_in
+from ...introspect.bytecode import (
+    ANY_NAME,
+    INDEXED,
+    Uses,
+    code_names,
+    readable_names,
+    strings_in,
+    taken_from,
+    uses_in,
+)
 from ...introspect.libraries import is_library
 from ...introspect.marks import Marked
 from ...introspect.objects import attributes, children
@@ -117,7 +126,7 @@ class Reads:
             ]
             return
         if use == "named" and isinstance(value, Dataset):
-            use = "indexed" if name in self._uses and ANY_NAME not in _taken(self._uses, name) else "any"
+            use = "indexed" if name in self._uses and ANY_NAME not in taken_from(self._uses, name) else "any"
         if use == "indexed" and (
             cls in (Subset, ConcatDataset)
             or (cls is list and all(isinstance(item, Dataset) for item in value))
@@ -149,13 +158,13 @@ class Reads:
         ]
         self.functions.update(methods)
         for code in (method.__code__ for method in methods):
-            if not code.co_argcount or ANY_NAME in _taken(uses_in(code), code.co_varnames[0]):
+            if not code.co_argcount or ANY_NAME in taken_from(uses_in(code), code.co_varnames[0]):
                 return None
         return self._names
 
     def _taken_from(self, value: Any, name: str) -> Collection[str] | None:
         """Return the settings that the code takes from a dict or a plain object, or None for all."""
-        cls, taken = type(value), _taken(self._uses, name)
+        cls, taken = type(value), taken_from(self._uses, name)
         if name not in self._uses or any(use in (ANY_NAME, INDEXED) or use[:3] == ".__" for use in taken):
             return None
         if cls in (dict, OrderedDict):
@@ -209,15 +218,3 @@ def _merged(all_uses: Iterator[Uses]) -> Uses:
         for name, taken in uses.items():
             merged[name] |= taken
     return dict(merged)
-
-
-def _taken(uses: Uses, name: str) -> set[str]:
-    """Return what is taken from `name`, and from the variables that it is assigned to."""
-    names, taken = [name], set()
-    for each in names:
-        for use in uses.get(each, ()):
-            if use[0] != "=":
-                taken.add(use)
-            elif use[1:] not in names:
-                names.append(use[1:])
-    return taken

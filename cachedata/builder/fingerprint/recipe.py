@@ -94,6 +94,13 @@ class Fingerprint:
         ]
         return [label for label in labels if not self._is_left_by_reads(label, parts)]
 
+    def unrecorded_dict(self, parts: dict[str, str]) -> str | None:
+        """Name a dict of the dataset that holds data, and that an earlier release left out as a memo."""
+        hasher = self._groups[0].hasher
+        labels = (label for label in self._read[hasher] if label in hasher.filled)
+        dicts = (label for label in labels if isinstance(hasher.values[label], dict))
+        return next((x for x in dicts if parts.keys().isdisjoint((x, x + _AT_FIRST, x + READ_NAMES))), None)
+
     def _is_left_by_reads(self, label: str, parts: dict[str, str]) -> bool:
         memo = label.removesuffix(_AT_FIRST)
         is_known = memo != label and memo in self._contents

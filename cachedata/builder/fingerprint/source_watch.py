@@ -21,8 +21,9 @@ from ...tracing.transformed_dataset import without_added_transform
 from ...transforms.registry import is_trusted
 from ...transforms.steps import steps_of
 from .file_tracker import FileTracker, is_database_lock, overhearing
-from .leads import Leads, is_data, paths_in
+from .map_trace import MapTrace
 from .readers import Readers
+from .source_search import SourceSearch, is_data, paths_in
 
 _PAUSE = 0.02
 _MOST_PROBED = 64
@@ -30,6 +31,8 @@ _MOST_PROBED = 64
 _FEWEST_ENTRIES, _ENTRIES_EACH = 20_000, 20
 #: Libraries ask the kernel small questions, such as how many cores there are.
 _FEW_BYTES = 32
+#: The read in which maps are traced. The first one imports libraries.
+_TRACED_READ = 2
 
 
 class SourceWatch(FileTracker):
@@ -70,6 +73,10 @@ class SourceWatch(FileTracker):
         #: The files that were heard of during each of the first reads, and since the latest one began.
         self._in_reads: list[set[str]] = []
         self._lately: set[str] | None = None
+        #: The files that a read has mapped only for its own length, and how many reads have begun.
+        self._briefly_mapped: set[str] = set()
+        self._reads = 0
+        self._map_trace: MapTrace | None = None
         self._events = self._unexplained = self._explained = 0
 
     @property
@@ -81,18 +88,18 @@ class SourceWatch(FileTracker):
         if not self.is_needed:
             yield
             return
-        leads = Leads([self._sites.dataset, *self._sites.transforms])
-        self.named, self._suffixes = leads.named(), leads.suffixes
+        search = SourceSearch([self._sites.dataset, *self._sites.transforms])
+        self.named, self._suffixes = search.named(), search.suffixes
         with suppress(OSError):
             self._inotify = file_use.Inotify()
         try:
-            self._follow(leads)
+            self._follow(search)
             if inotify := self._inotify:
                 for path in filter(os.path.islink, self.named):
                     inotify.add(path)
                 # One without a name is no source, but it accounts for what is read.
                 for file in file_use.open_files():
-                    if file.readable and (is_data(file.path) or leads.has_file_objects):
+                    if file.readable and (is_data(file.path) or search.has_file_objects):
                         inotify.add(file.path, file.fd)
                         self._open.add(file.path)
             with overhearing(self):
@@ -107,13 +114,13 @@ class SourceWatch(FileTracker):
             for thread in threads if self._thread else ():
                 thread.join()
 
-    def _follow(self, leads: Leads) -> None:
-        """Watch the folders that `leads` has. "" stands for the working one, for its suffixes only."""
-        found = self._folders_of(leads)
+    def _follow(self, search: SourceSearch) -> None:
+        """Watch the folders that `search` has. "" stands for the working one, for its suffixes only."""
+        found = self._folders_of(search)
         known = set(self._folders)
         for folder in (
             *(map(os.path.abspath, found) if self._absolute else found),
-            *[""] * bool(leads.suffixes),
+            *[""] * bool(search.suffixes),
         ):
             if folder not in known:
                 self._folders.append(folder)
@@ -125,8 +132,8 @@ class SourceWatch(FileTracker):
             thread.start()
             self._thread = thread.ident
 
-    def _folders_of(self, leads: Leads) -> Iterator[str]:
-        return leads.folders(_FEWEST_ENTRIES + _ENTRIES_EACH * len(self._sites.dataset))
+    def _folders_of(self, search: SourceSearch) -> Iterator[str]:
+        return search.folders(_FEWEST_ENTRIES + _ENTRIES_EACH * len(self._sites.dataset))
 
     def _drain_until_done(self) -> None:
         while not self._done.wait(_PAUSE):
@@ -151,16 +158,22 @@ class SourceWatch(FileTracker):
                         self._heard[path] = stamp_of(path)
 
     def __enter__(self) -> None:
-        self._before = None
-        if self._inotify:
+        self._before, self._reads = None, self._reads + 1
+        if self._inotify and self._reads == _TRACED_READ:  # What that reads itself would be counted below.
+            self._map_trace = MapTrace(lambda: self.owner is None)
+        elif self._inotify:
             self._drain()
             self._lately = set() if len(self._in_reads) < _MOST_PROBED else None
             counts = file_use.size_of_asking(), *file_use.bytes_transferred()
             self._before = self._events + self.opens, *counts
         self._steps_ran = False
         super().__enter__()
+        if self._map_trace:
+            self._map_trace.start()
 
     def __exit__(self, *error: object) -> None:
+        if self._map_trace:
+            self._briefly_mapped, self._map_trace = set(filter(is_data, self._map_trace.stop())), None
         super().__exit__(*error)
         if self._before is not None and not self._steps_ran:
             opens, (events, asking, read, written) = self.opens, self._before
@@ -188,23 +201,30 @@ class SourceWatch(FileTracker):
             return
         sites = self._sites
         steps = [step.function for cut in plan.values() for step in cut.cached]
-        opened, self.mapped = Leads([*sites.holders, sites.dataset, *steps]).held(
+        opened, self.mapped = SourceSearch([*sites.holders, sites.dataset, *steps]).held(
             self._folders, islice(self.paths, _MOST_PROBED)
         )
         self.mapped = [path for path in self.mapped if not is_database_lock(path) or path.endswith("-shm")]
         flush(self.mapped)
         if named := paths_in(islice(self.paths, _MOST_PROBED)):
-            self._follow(Leads(named))
+            self._follow(SourceSearch(named))
             self._indexed += named
         known = set(self._stamps)
         held = self._sources({path: self._settled_stamp(path) for path in (*opened, *self.mapped)})
         self.add(held | self.take())
         self.hidden += self._stamps.keys() - known
-        if self._unexplained > max(self._explained // 2, 1) and not self.hidden and not self._unwatched:
+        is_unexplained = self._unexplained > max(self._explained // 2, 1)
+        if (is_unexplained and not self.hidden and not self._unwatched) or self._maps_unknown_files():
             raise Unsplittable(
                 "C code reads files for it that cannot be found, so a change to them would go unseen",
                 "Keep the path of their folder in an attribute of the dataset.",
             )
+
+    def _maps_unknown_files(self) -> bool:
+        if not self._briefly_mapped:
+            return False
+        known = {os.path.realpath(path) for path in (*self.paths, *self._written, *self.unrelated.copy())}
+        return not all(map(is_database_lock, self._briefly_mapped - known))
 
     def forget(self, paths: Iterable[str]) -> None:
         """Drop the files that a worker has seen for itself."""
@@ -257,19 +277,19 @@ class SourceWatch(FileTracker):
     def _unread_folders(self) -> set[str]:
         """The folders that only unread settings lead to, and where the probes have found nothing."""
         assert self._readers
-        leads = self._readers.leads()
+        search = self._readers.search()
         read = {
-            *self._folders_of(leads),
-            *self._folders_of(Leads(self._indexed)),
-            *["."] * bool(leads.suffixes),
+            *self._folders_of(search),
+            *self._folders_of(SourceSearch(self._indexed)),
+            *["."] * bool(search.suffixes),
         }
-        used = set(map(os.path.realpath, (*read - {"."}, *leads.named(), *islice(self.paths, _MOST_PROBED))))
+        used = set(map(os.path.realpath, (*read - {"."}, *search.named(), *islice(self.paths, _MOST_PROBED))))
         heard = [set(map(os.path.realpath, paths)) for paths in self._in_reads]
         unread: set[str] = set()
         for tree in filter(os.path.isdir, self.named):
             inside = os.path.join(os.path.realpath(tree), "")
             is_used = _has_any(used, inside) or _is_usual(_has_any(paths, inside) for paths in heard)
-            (read if is_used else unread).update(self._folders_of(Leads([tree])))
+            (read if is_used else unread).update(self._folders_of(SourceSearch([tree])))
         return set(map(os.path.realpath, unread)) - set(map(os.path.realpath, read))
 
     def take_last(self) -> dict[str, Stamp]:

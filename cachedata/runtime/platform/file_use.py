@@ -93,6 +93,11 @@ def mapped_files() -> list[tuple[range, str]]:
     ]
 
 
+def mapped_pages() -> int:
+    """Return the size of all maps. That is a hundred times quicker than to list them."""
+    return sum(int(line.split()[0]) for line in _lines("/proc/self/statm"))
+
+
 def locked_inodes() -> set[int]:
     """Return the files on which this process has POSIX locks. Closing any descriptor of one drops those."""
     rows, pid = map(bytes.split, _lines("/proc/locks")), b"%d" % os.getpid()

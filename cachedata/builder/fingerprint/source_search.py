@@ -19,7 +19,7 @@ import torch
 
 from ...introspect.bytecode import strings_in
 from ...introspect.libraries import is_installed, is_library
-from ...introspect.objects import neighbours
+from ...introspect.objects import breadth_first, neighbours
 from ...runtime.log import ignoring_errors
 from ...runtime.platform.file_use import SYSTEM_FOLDERS, mapped_files, open_files
 from ...storage.files import LOCK, MARKER
@@ -33,7 +33,7 @@ _LONGEST_PATH = 1024
 _MOST_FOLDERS = 50_000
 #: So many folders side by side are taken for a sample of all that are there.
 _MANY_SIBLINGS = 8
-_NUMBERS = frozenset({int, float, bool, type(None)})
+_NUMBERS = int, float, type(None)
 #: Their objects hold no file that Python cannot see.
 _TRANSPARENT = {"torch", "torchvision", "numpy", "PIL", "cachedata", "pandas", *sys.stdlib_module_names}
 _TRANSPARENT -= {"sqlite3", "_dbm", "_gdbm", "mmap"}
@@ -43,7 +43,7 @@ _WORD = re.compile(rb"[\w./+@-]{6,}")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w{0,11}$")
 
 
-class Leads:
+class SourceSearch:
     """The strings, arrays and objects of C libraries that some objects lead to."""
 
     def __init__(self, roots: Iterable[Any], passed_over: Iterable[Any] = ()) -> None:
@@ -53,17 +53,17 @@ class Leads:
         self.has_file_objects = False
         self._opened: set[str] = set()
         seen = {id(value): value for value in passed_over}
-        queue = deque(roots)
-        while queue and len(seen) < _MOST_OBJECTS:
-            value = queue.popleft()
-            if type(value) not in _NUMBERS and id(value) not in seen:
-                seen[id(value)] = value
-                with ignoring_errors("looking for a dataset's paths"):
-                    queue.extend(self._visit(value))
+        for _ in breadth_first(roots, self._parts, seen, _MOST_OBJECTS, _NUMBERS):
+            pass
         self._strings -= {text for text in self._strings if "." in text and text in sys.modules}
         self._strings |= {os.environ[name] for name in self._strings & set(os.environ)}
         #: The endings of the files in the working folder that may be the dataset's.
         self.suffixes = tuple({m[0] for s in self._strings if "/" not in s and (m := _SUFFIX.search(s))})
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        with ignoring_errors("looking for a dataset's paths"):
+            return self._visit(value)
+        return ()
 
     def _visit(self, value: Any) -> Iterable[Any]:
         cls = type(value)
