@@ -152,24 +152,23 @@ class Wrapping:
 
     def _split_or_record(self, source: Any, rewired: bool, replaced: Any) -> None:
         """Raises Unsplittable."""
-        if self._unsplit and self._leave_split(source, self._unsplit):
+        if self._unsplit and self._pipeline.recorder and self._record(source, self._unsplit):
             return
         try:
             self._build(source, replace(self._options, may_record=self._may_record), rewired, replaced)
         except BetterRecorded as reason:
             self._drop_cache()
-            if self._record(source, str(reason)):
+            if (self._leave_split if self._unsplit else self._record)(source, str(reason)):
                 return
             self._build(source, self._options, rewired, replaced)
+        self._unsplit = None
         if skipped := self._explanation.skipped:
             say(*list_skipped(skipped))
 
     def _leave_split(self, source: Any, cause: str) -> bool:
         """Take the recorded route for good, if it caches anything."""
-        was_recorded = self._pipeline.recorder is not None
-        self._drop_cache()
         self._unsplit = cause if self._record(source, cause) else None
-        if self._unsplit and not was_recorded:
+        if self._unsplit:
             say(f"{cause}, so the dataset's code now runs in each epoch, on cached files")
         return self._unsplit is not None
 
@@ -239,6 +238,8 @@ class Wrapping:
         self._kept, self._found = kept, built.found
 
     def _build_anew(self, planner: Planner, options: Options) -> BuildResult:
+        if self._unsplit and options.may_record:
+            raise BetterRecorded(self._unsplit, "")
         if self._owed and (difference := self._owed.difference):
             if difference.is_random:
                 planner.become_wary()

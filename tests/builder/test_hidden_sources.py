@@ -109,6 +109,21 @@ def test_reads_that_no_file_accounts_for_are_not_cached(tmp_path):
     assert cached[21] == 21
 
 
+def test_a_file_that_c_code_maps_where_no_string_leads(tmp_path):
+    def get(self, index):
+        fd = ctypes.CDLL(None).open(bytes(letters), os.O_RDONLY)
+        with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as view:
+            os.close(fd)
+            return view[index]
+
+    (tmp_path / "table").write_bytes(bytes(200))
+    letters = list(os.fsencode(tmp_path / "table"))
+    with pytest.warns(CacheWarning, match="files for it that cannot be found"):
+        cached = lasting(Custom(get, range(30)), tmp_path / "root")
+    (tmp_path / "table").write_bytes(bytes(range(200)))
+    assert cached[21] == 21
+
+
 def test_rows_that_are_still_in_sqlites_log(wrap, blind, tmp_path):
     with closing(sqlite3.connect(tmp_path / "rows.db", isolation_level=None)) as database:
         database.executescript("pragma journal_mode=wal; pragma synchronous=off; create table t (x)")

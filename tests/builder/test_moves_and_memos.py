@@ -108,3 +108,17 @@ def test_a_memo_that_is_filled_beforehand(wrap, blind, getitem, empty, filled):
     first = make(empty())
     assert (wrap(first), wrap(first), wrap(first), wrap(make(empty()))) == ("", None, None, None)
     assert "dataset.memo" in wrap(make(filled()), truth=make(filled()))
+
+
+def test_a_dict_that_an_earlier_release_took_for_a_memo(wrap, blind):
+    dataset = Custom(lambda self, i: self.weights[i], range(30))
+    dataset.weights = defaultdict(int)
+    wrap(dataset, truth=False)
+    manifest = disk.read_manifest(folder := disk.folder_of(wrap.cached))
+    recipe = manifest["recipe"]
+    recipe["parts"] = {label: part for label, part in recipe["parts"].items() if "weights" not in label}
+    recipe.pop("watched", None)
+    disk.write_manifest(folder, manifest)
+    assert wrap(dataset, truth=False) is None
+    dataset.weights[21] = 5
+    assert "without a record of dataset.weights" in wrap(dataset)

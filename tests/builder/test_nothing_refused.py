@@ -31,6 +31,30 @@ def test_a_field_that_cannot_be_stored(position, workers, on_disk, tmp_path):
     cached = one_warning(match, Custom(getitem, range(60)), **options)
     assert list(cached[position]["rest"]) == list(range(position))
     assert cached[5] == {"x": 5, "rest": [5]}
+    assert cached.explain().route == ("plain" if on_disk else "split")
+
+
+@pytest.mark.parametrize(
+    ("position", "options"), [(0, {}), (37, {}), (37, {"num_workers": 2}), (0, {"max_bytes": 9000})]
+)
+def test_only_the_sample_that_cannot_be_stored_is_read_in_each_epoch(position, options):
+    def getitem(self, index):
+        self.reads.append(index)
+        return self.transform(self.items[index]), (lambda: index) if index == position else index
+
+    dataset = Custom(getitem, pictures(60), v1.Compose([v1.RandomHorizontalFlip(1), v1.PILToTensor()]))
+    cached = one_warning("Some samples are computed in each epoch", dataset, **options)
+    dataset.reads.clear()
+    (samples,) = loader(cached, 60, collate_fn=list)
+    assert "max_bytes" in options or list(dataset.reads) == [position]
+    assert [label() if callable(label) else label for _, label in samples] == list(range(60))
+    assert_same([image for image, _ in samples], [image for image, _ in dataset])
+
+
+def test_a_dataset_of_which_much_cannot_be_stored_is_not_split():
+    probes = spread(60, 4)[1:]
+    dataset = Custom(lambda self, i: i if i in probes else (lambda: i), range(60))
+    assert one_warning("runs uncached: sample 0 cannot be stored", dataset)[37]() == 37
 
 
 @pytest.mark.parametrize("as_step", [False, True])
@@ -43,10 +67,10 @@ def test_a_frozen_model_that_is_called_with_gradients(as_step):
     assert_same(list(loader(cached, 3)), list(data.DataLoader(dataset, 3)))
 
 
-def test_a_random_step_that_does_the_loading(tmp_path):
-    np.save(tmp_path / "volume.npy", np.zeros(3))
+def test_a_random_step_that_loads_what_no_route_caches(tmp_path):
+    (tmp_path / "volume").write_bytes(bytes(3))
     dataset = Listed(
-        [{"image": tmp_path / "volume.npy"}] * 4, lambda e: np.load(e["image"]) + np.random.rand()
+        [{"image": tmp_path / "volume"}] * 4, lambda e: e["image"].read_bytes()[0] + np.random.rand()
     )
     assert_same_samples(one_warning("files are read in each epoch", dataset), dataset)
 

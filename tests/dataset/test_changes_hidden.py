@@ -7,13 +7,17 @@ import operator
 import sqlite3
 from argparse import Namespace
 from collections import OrderedDict, defaultdict
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
+from cachedata import CacheWarning
+from cachedata.builder.fingerprint.state_walk import take_snapshot
 from cachedata.dataset.spot_check import SpotCheck
-from tests.support.common import Custom, cache, loader
+from tests.support.common import Custom, Listed, cache, loader
 
 
 @pytest.fixture(autouse=True)
@@ -165,13 +169,13 @@ def test_what_would_be_loaded_on_first_use_is_assigned_in_a_copy():
     assert epoch(cached) == repr([*range(99), 0])
 
 
-def test_what_reading_keeps_changing_costs_no_rebuild():
+def test_what_each_read_writes_and_a_handle_cost_no_rebuild():
     def getitem(self, index):
         if self.labels is None:
-            self.labels, self.buffer, self.handles = {}, np.zeros(2), [sqlite3.connect(":memory:")]
-        self.last, self.buffer[0] = [index], index
+            self.labels, self.handles = 2.5, [sqlite3.connect(":memory:")]
+        self.last = [index]
         self.names.append(index)
-        return self.labels.setdefault(index // 10, index // 10)
+        return self.labels
 
     cached = cache(dataset := Lazy(getitem))
     pipeline = cached._for_epoch()
@@ -179,6 +183,85 @@ def test_what_reading_keeps_changing_costs_no_rebuild():
         dataset[index]
         assert cached._for_epoch() is pipeline
     dataset.handles[0].close()
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+@pytest.mark.parametrize(("default", "other"), [(2, 3), ("a", "b")])
+def test_a_plain_value_that_is_set_on_first_use(default, other, read_first):
+    def getitem(self, index):
+        if self.labels is None:
+            self.labels = default
+        return index == 37 and self.labels
+
+    cached = cache(dataset := Lazy(getitem))
+    if read_first:
+        assert epoch(cached) == plain(dataset) == epoch(cached)
+    dataset.labels = other
+    assert epoch(cached) == plain(dataset)
+
+
+@pytest.mark.parametrize("checked_between", [False, True])
+def test_an_uncommitted_edit_through_a_connection_that_is_made_on_first_use(checked_between, tmp_path):
+    def getitem(self, index):
+        self.labels = self.labels or sqlite3.connect(tmp_path / "base")
+        return index == 37 and self.labels.execute("select y from t").fetchone()[0]
+
+    with closing(sqlite3.connect(tmp_path / "base")) as base:
+        base.executescript("create table t(y); insert into t values (1)")
+    cached = cache(dataset := Lazy(getitem))
+    dataset[0]
+    if checked_between:
+        epoch(cached)
+    dataset.labels.execute("update t set y = 2")
+    assert epoch(cached) == plain(dataset)
+    dataset.labels.close()
+
+
+@pytest.mark.parametrize("read_first", [False, True])
+def test_an_entry_of_a_memo(read_first):
+    dataset = Lazy(lambda self, i: self.memo.setdefault(i, [i])[0])
+    dataset.memo = {}
+    cached = cache(dataset)
+    if read_first:
+        assert plain(dataset) == epoch(cached)
+    dataset.memo.setdefault(37, [37])[0] = -1
+    assert epoch(cached) == plain(dataset)
+
+
+def test_one_pixel_among_thousands_of_images():
+    images = [Image.new("L", (2, 2)) for _ in range(2100)]
+    cached = cache(Custom(lambda self, i: images[-1].getpixel((1, 1)), range(1)))
+    images[-1].putpixel((1, 1), 7)
+    assert epoch(cached) == "[7]"
+
+
+def test_an_image_that_is_decoded_later_and_then_edited(tmp_path):
+    Image.new("L", (2, 2)).save(tmp_path / "image.png")
+    images = [Image.open(tmp_path / "image.png") for _ in range(2)]
+    state = take_snapshot([("images", images)])
+    assert [image.getpixel((1, 1)) for image in images] == [0, 0] and not state.changes()
+    images[1].putpixel((1, 1), 7)
+    assert state.changes() == ["images"]
+
+
+def test_settings_that_a_helper_prints_under_another_name():
+    def describe(options):
+        return repr(options)
+
+    settings, rows = Settings(), [Settings()]
+    cached = cache(dataset := Custom(lambda self, i: describe(settings) + describe(rows[0]), range(2)))
+    for each in (settings, rows[0]):
+        each.rate = 2
+        assert epoch(cached) == plain(dataset)
+
+
+def test_what_only_eval_reads():
+    knob = Knob()
+    stepped = cache(Listed(["x.level"], lambda text: eval(text, {"x": knob})))
+    with pytest.warns(CacheWarning, match="calls eval"):
+        cached = cache(Custom(lambda self, i: eval(self.items[i], {"x": knob}), ["x.level"]))
+    knob.level = 5
+    assert (epoch(cached), epoch(stepped)) == ("[5]", "[(5, 0)]")
 
 
 @dataclasses.dataclass

@@ -121,6 +121,21 @@ def test_an_attribute_that_is_set_for_the_method():
         cache(MultiScale(), only="load")
 
 
+def test_an_item_that_is_set_for_the_method():
+    class Configured(Mosaic):
+        def load(self, index):
+            return np.zeros(self.config["side"])
+
+        def __getitem__(self, index):
+            self.config["side"] = 8 if random.random() < 1e-6 else 4
+            return self.load(index)
+
+    dataset = Configured()
+    dataset.config = {"side": 4}
+    with pytest.warns(CacheWarning, match="sets `config` for `load` to read"):
+        cache(dataset, only="load")
+
+
 class Damaged(Mosaic):
     def load(self, name):
         if int(name) == 7:

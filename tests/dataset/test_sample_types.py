@@ -52,10 +52,21 @@ def test_an_object_that_samples_share_keeps_its_identity():
 
     numbers = {Category("cat"): 0, Category("dog"): 1}
     dataset = Listed([*numbers] * 10)
-    with pytest.warns(CacheWarning, match="Category that several samples share"):
+    with pytest.warns(CacheWarning, match="Category that the dataset keeps"):
         cached = cache(dataset)
     batches = loader(cached, 20, collate_fn=lambda samples: [numbers.get(kind) for kind, _ in samples])
     assert list(batches) == [[0, 1] * 10]
+
+
+def test_an_object_that_one_sample_holds_keeps_its_identity():
+    class Patient:
+        def __init__(self):
+            self.age = 3
+
+    dataset = Listed([Patient() if n == 37 else n for n in range(900)])
+    with pytest.warns(CacheWarning, match="Patient that the dataset keeps"):
+        cached = cache(dataset)
+    assert cached[37][0] is dataset.items[37] and cached.explain().route == "split"
 
 
 def test_a_tokenizers_result_keeps_its_encodings():
@@ -83,7 +94,7 @@ def test_a_local_class_that_no_probe_holds():
         def __init__(self, number):
             self.number = number
 
-    cached = cache(Listed([Rare(n) if n == 37 else n for n in range(90)]), num_workers=2)
+    cached = cache(Custom(lambda self, n: (Rare(n) if n == 37 else n, n), range(90)), num_workers=2)
     assert (type(cached[37][0]), cached[37][0].number, cached.explain().backend) == (Rare, 37, "memory")
 
 

@@ -13,7 +13,6 @@ from torchvision import datasets, models
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cachedata import CacheWarning
 from tests.support.common import (
     Custom,
     Listed,
@@ -354,7 +353,6 @@ def test_hugging_face_transforms_that_see_a_whole_batch():
     def by_column(batch):
         return {name: [torch.rand(2) for _ in batch["label"]] for name in "xy"}
 
-    with pytest.warns(CacheWarning, match="__getitems__"):
-        cached = cache(table(padded))
+    cached = cache(table(padded))
     assert next(iter(loader(cached, 4)))["ids"].shape == (4, 4)
-    assert cache(table(by_column)).explain().backend == "memory"
+    assert cached.explain().route == cache(table(by_column)).explain().route == "recorded"

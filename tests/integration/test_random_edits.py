@@ -1,6 +1,7 @@
 """Whatever is edited, and whoever reads the cache, an epoch is the plain dataset's."""
 
 import os
+import random
 import tempfile
 import warnings
 from collections import defaultdict
@@ -11,11 +12,13 @@ import torch
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from PIL import Image
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision.transforms.functional import pil_to_tensor
 
 from cachedata import CachedDataset, CacheWarning
-from tests.support.common import assert_same, loader
+from tests.support.common import assert_same, loader, pixels
 
 pytestmark = pytest.mark.slow
 
@@ -24,11 +27,14 @@ COUNT = 70
 
 
 class Editable(data.Dataset):
-    def __init__(self, holder):
+    def __init__(self, holder, folder=None):
         self.images = holder(np.random.default_rng(0).integers(0, 200, (COUNT, 3, 6, 6), np.uint8))
         self.labels, self.weights = list(range(COUNT)), defaultdict(int)
         self.config, self.mirror, self.level = {"shift": 0, "lr": 1}, False, 0
         self.transform = v1.Compose([v1.CenterCrop(5)])
+
+    def write(self, index, seed):
+        """It has no files."""
 
     def set_epoch(self, epoch):
         self.level = epoch
@@ -40,6 +46,32 @@ class Editable(data.Dataset):
         image = torch.as_tensor(self.images[index])
         numbers = self.weights[index], self.config["shift"], self.level, int(os.environ.get(VARIABLE, "0"))
         return self.transform(image.flip(2) if self.mirror else image), self.labels[index], numbers
+
+
+class FromFiles(Editable):
+    """It is split, until it has changed too often."""
+
+    def __init__(self, holder, folder):
+        super().__init__(holder)
+        self.folder = folder
+        for index in range(COUNT):
+            self.write(index, index)
+
+    def write(self, index, seed):
+        Image.fromarray(pixels(6, 6, 3, seed)).save(f"{self.folder}/{index}.png")
+
+    def __getitem__(self, index):
+        image = Image.open(f"{self.folder}/{index}.png").convert("RGB")
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.mirror else image
+        return self.transform(pil_to_tensor(image)), super().__getitem__(index)
+
+
+class Drawing(FromFiles):
+    """It takes the recorded route from the start."""
+
+    def __getitem__(self, index):
+        random.random()
+        return super().__getitem__(index)
 
 
 class Forwarding(data.Dataset):
@@ -73,6 +105,7 @@ EDITS = [
     "dataset.transform = v1.Compose([v1.CenterCrop(2 + n % 4)])",
     "dataset.transform.transforms.append(v1.RandomVerticalFlip(1))",
     "os.environ[VARIABLE] = str(n)",
+    "dataset.write(n, 1000 + n)",
 ]
 READERS = {
     "ours": lambda x: loader(x, 32),
@@ -92,13 +125,18 @@ class Training(RuleBasedStateMachine):
         self.folder = tempfile.TemporaryDirectory()
 
     @initialize(
+        kind=st.sampled_from([Editable, FromFiles, Drawing]),
         holder=st.sampled_from(HOLDERS),
         store=st.sampled_from(STORES),
         cls=st.sampled_from([CachedDataset, Subclass]),
     )
-    def wrap(self, holder, store, cls):
-        self.dataset, path = Editable(holder), self.folder.name if "backend" in store else None
-        self.cached = cls(self.dataset, path=path, num_workers=0, progress=False, **store)
+    def wrap(self, kind, holder, store, cls):
+        os.mkdir(files := f"{self.folder.name}/files")
+        self.dataset, path = kind(holder, files), f"{self.folder.name}/caches" if "backend" in store else None
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*is slower", CacheWarning)
+            self.cached = cls(self.dataset, path=path, num_workers=0, progress=False, **store)
+        assert self.cached.explain().route == ("recorded" if kind is Drawing else "split")
 
     @rule(
         edits=st.lists(st.tuples(st.sampled_from(EDITS), st.integers(0, 50)), max_size=2),
@@ -109,7 +147,7 @@ class Training(RuleBasedStateMachine):
             exec(edit, globals(), {"dataset": self.dataset, "cached": self.cached, "n": n})
         expected = READERS["indexing" if reader == "indexing" else "stock"](self.dataset)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*keeps changing", CacheWarning)
+            warnings.filterwarnings("ignore", ".*(keeps changing|is slower)", CacheWarning)
             assert_same(list(READERS[reader](self.cached)), list(expected))
 
     def teardown(self):
@@ -118,4 +156,4 @@ class Training(RuleBasedStateMachine):
 
 
 TestTraining = Training.TestCase
-TestTraining.settings = settings(max_examples=8, stateful_step_count=5, phases=[Phase.generate])
+TestTraining.settings = settings(max_examples=12, stateful_step_count=5, phases=[Phase.generate])

@@ -52,6 +52,29 @@ def test_a_constant_name_is_one_attribute():
         assert "a" in names and bytecode.ANY_NAME not in names, expression
 
 
+def test_what_is_taken_from_settings():
+    body = code("part = self.config.get('data'); return part['size'], os.getenv('A'), name.other")
+    uses = bytecode.outer_uses(body)
+    assert (uses["config"], uses["data"], uses["environ"]) == ({".get", "[data"}, {"[size"}, {"[A"})
+    assert "name" not in uses and "part" not in uses
+    assert bytecode.outer_uses(code("return os.getenv(name)"))["environ"] == {bytecode.ANY_NAME}
+
+
+def test_whether_a_call_is_inside_a_try():
+    def ask():
+        return bytecode.is_inside_try(sys._getframe(1))
+
+    with open(__file__):
+        found = [ask()]
+    try:
+        found.append(ask())
+        with open(__file__):
+            found.append(ask())
+    except OSError:
+        pass
+    assert [*found, ask()] == [False, True, True, False]
+
+
 def test_attributes_and_globals():
     body = code("global G; G = self.a = self.b(H); return [x.c for x in name], lambda: super().d")
     assert bytecode.operands(body, "STORE_ATTR") == {"a"}

@@ -167,6 +167,7 @@ def test_the_photo_is_told_from_what_lies_beside_it(wrap, sample, changed):
         (noise(2, 9), noise(3)),
         (noise(1, 80), noise(1)),
         (noise(1), noise(1).flip(1)),
+        (noise(3), noise(3).flip(1)),
         (MASK, noise(1)),
         (NORMALS, noise(3)),
         ([noise(1), noise(1, 80)], 0),

@@ -218,10 +218,17 @@ def test_what_might_not_line_up_is_refused(extra):
         cache(beside(extra), short_side=20, on_error="skip")
 
 
-@pytest.mark.parametrize("count", [2, 3])
-def test_a_label_for_each_typed_box_is_kept(count):
-    labels = torch.arange(5, 5 + count)
-    assert_same(cache(beside((boxes(count), labels)), short_side=20)[0][1][1], labels)
+@pytest.mark.parametrize("counts", [[3] * 30, [2] * 11 + [1] + [2] * 18])
+def test_a_label_for_each_typed_box_is_kept(counts):
+    image = pictures(1, (40, 60))[0]
+    cached = cache([(image, boxes(count), torch.arange(5, 5 + count)) for count in counts], short_side=20)
+    assert_same(cached[0][2], torch.arange(5, 5 + counts[0]))
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_numbers_that_are_always_as_many_as_a_point_or_a_box_has_are_refused(count):
+    with pytest.raises(CacheError, match=r"sample\[1\]\[1\] may be a label for each box, or a position"):
+        cache(beside((boxes(count), torch.arange(5, 5 + count))), short_side=20)
 
 
 def test_a_label_and_the_index_are_no_point():

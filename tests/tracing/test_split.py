@@ -91,6 +91,7 @@ def test_the_table():
         "transform ToTensor batched follows a live step",
         "target_transform double cached deterministic",
         f"50 samples, {explanation.nbytes / 1000:.1f} kB in memory",
+        "Route: split",
     ]
     assert 50 * 20 * 20 * 3 <= explanation.nbytes < 50 * 20 * 20 * 3 * 1.06
 

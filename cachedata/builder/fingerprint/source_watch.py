@@ -311,7 +311,7 @@ class SourceWatch(FileTracker):
         for path, stamp in heard.items():
             if path.endswith(("-wal", "-shm")):  # SQLite's latest rows are in a file beside the database.
                 found |= {name: stamp_of(name) for name in (path[:-4], f"{path[:-4]}-wal")}
-            elif stamp == ABSENT or stamp[0] == FOLDER or path in self._logs or is_database_lock(path):
+            elif stamp == ABSENT or stamp[0] == FOLDER or path in self._logs or is_database_lock(path) or (not stamp[0] and path in self._open):
                 continue
             elif os.path.dirname(path) != "." or "." in self._folders or path.endswith(self._suffixes):
                 found[path] = stamp
