@@ -11,12 +11,11 @@ import numpy as np
 from torchvision.datasets.vision import StandardTransform
 
 from ..builder.fingerprint.comparing import differs, is_unequal
-from ..builder.fingerprint.hasher import ObjectHasher
-from ..builder.fingerprint.snapshot import StateSnapshot
-from ..builder.fingerprint.state_walk import snapshot_beside, take_snapshot
+from ..builder.fingerprint.hasher import are_alike
+from ..builder.fingerprint.state_walk import take_snapshot
 from ..builder.options import BuildResult, Options
 from ..builder.probing import on_one_thread, probe, probe_these, recompute, stored_record
-from ..introspect.objects import ABSENT, own_dict
+from ..introspect.objects import own_dict
 from ..records.layout import Schema
 from ..runtime.log import ignoring_errors
 from ..storage.disk import DiskStore
@@ -27,7 +26,7 @@ from ..tracing.sites import Sites
 from ..tracing.transformed_dataset import TransformedDataset
 from ..transforms.adapters import unwrapped
 from ..transforms.steps import is_container, steps_of
-from .first_use import Written, filled_in, written_by
+from .first_use import LazyAttributes, Written, written_by
 from .memos import Memos, our_own_reads
 from .method_calls import MethodCalls
 from .spot_check import Difference, SpotCheck
@@ -97,7 +96,7 @@ class ChangeTracker:
             self._watched.written.extend(written_by(read, working))
         self._state.ignore((each.holder, each.name) for each in self._watched.written)
         self._state.ignore_changed()
-        self._note_written()
+        self._lazy = LazyAttributes(self._watched.written, self._state, self.spot_check)
 
     def _remember(self) -> None:
         source, transforms, called, stage, written, whole = self._watched
@@ -112,16 +111,9 @@ class ChangeTracker:
         self._steps = _steps(called)
         # A batched step is read in this process, and so must not differ from its copy in a worker.
         self._settings = [(step, dict(vars(step))) for step in self._steps if is_torchvisions(step)]
-        self._note_written()
+        self._lazy = LazyAttributes(self._watched.written, self._state, self.spot_check)
         self._note_wiring()
         self._files_checked = time.monotonic()
-
-    def _note_written(self) -> None:
-        #: The attributes that are yet to be filled in. Those that have been, with a value and a snapshot.
-        self._unfilled = [each for each in self._watched.written if each.is_lazy]
-        self._filled: list[tuple[Written, Any, StateSnapshot]] = []
-        #: Whether one has been filled in since samples were last recomputed.
-        self._is_newly_filled = False
 
     def _note_wiring(self) -> None:
         lists = [get for transform in self._watched.called for get in _step_lists(transform)]
@@ -152,24 +144,8 @@ class ChangeTracker:
             return Change(names[0], any(map(self._state.may_be_unhashed, names)))
         if self._known is None and (memo := self._memos.changed()):
             return Change(memo, is_to_memo=True)
-        return self._known or self._change_in_filled(strict)
-
-    def _change_in_filled(self, strict: bool) -> Change | None:
-        """Check the attributes that are filled on first use. At first, they must be what a read fills in."""
-        for each, value, state in self._filled:
-            if differs(each.value, value) or state.changes(strict):
-                return Change(f"dataset.{each.name}")
-        if not (new := [each for each in self._unfilled if each.is_filled()]):
-            return None
-        for each, loaded in zip(new, filled_in(self.spot_check, self._watched.written, new), strict=True):
-            name = f"dataset.{each.name}"
-            if loaded is ABSENT or not _are_alike([loaded], [each.value]):
-                self._known = Change(name)
-            else:
-                self._filled.append((each, each.value, snapshot_beside(self._state, [(name, each.value)])))
-        self._unfilled = [each for each in self._unfilled if all(each is not other for other in new)]
-        self._is_newly_filled = True
-        self._memos.note_reads()
+        if self._known is None and (name := self._lazy.changed(strict, self._memos)):
+            self._known = Change(name)
         return self._known
 
     def look_further(self, length: int) -> Change | None:
@@ -181,7 +157,7 @@ class ChangeTracker:
                 self._known = Change(file, is_unhashed=True)
                 return self._known
         # Two handles look alike whatever they lead to.
-        at_once, self._is_newly_filled = self._is_newly_filled, False
+        at_once, self._lazy.has_news = self._lazy.has_news, False
         if self.spot_check.run(length, self._state.has_blind_spots, at_once):
             self._memos.note_reads()
         if found := self.spot_check.difference:
@@ -209,7 +185,7 @@ class ChangeTracker:
         plan = planner.plan()
         before = set(map(id, self._watched.transforms))
         new = {site for site in sites.outer if id(sites.transforms[site]) not in before}
-        if new - plan.keys() - sites.traced_into or not _are_alike(self._stage, _stage(sites, plan)):
+        if new - plan.keys() - sites.traced_into or not are_alike(self._stage, _stage(sites, plan)):
             return None
         schemas: dict[Schema, Schema] = {}
         skipped = [entry.index for entry in old.skipped]
@@ -277,13 +253,3 @@ def _stage(sites: Sites, plan: Plan) -> list[Any]:
         [sites.transforms[site] for site in sorted(sites.touched)],
         sites.short_side,
     ]
-
-
-def _are_alike(*stages: list[Any]) -> bool:
-    hashers = [ObjectHasher({}) for _ in stages]
-    try:
-        for hasher, stage in zip(hashers, stages, strict=True):
-            hasher.add("stage", stage)
-    except RecursionError:
-        return False
-    return hashers[0].parts == hashers[1].parts

@@ -4,24 +4,34 @@ The cache is built from a copy, so the user's dataset gets its value later, from
 """
 
 import copy
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import cached_property
+from itertools import chain
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..builder.fingerprint.comparing import CONTAINERS, differs
+from ..builder.fingerprint.hasher import are_alike
+from ..builder.fingerprint.snapshot import StateSnapshot
 from ..builder.fingerprint.source_search import may_hold_files
+from ..builder.fingerprint.state_walk import snapshot_beside
+from ..introspect.naming import files_of
 from ..introspect.objects import ABSENT, attributes, children, own_dict, reachable
 from ..introspect.randomness import forgetting_new_generators
 from ..runtime.log import ignoring_errors
 from ..tracing.copies import Copy
-from .memos import our_own_reads
+from .memos import Memos, our_own_reads
 from .spot_check import SpotCheck
 
 #: At most so many samples are read to have an attribute filled in.
 _READS = 16
+#: More new entries of a memo than this are not checked one by one: a build has workers.
+_MOST_KEYS = 256
 
 
 class Written(NamedTuple):
@@ -37,6 +47,10 @@ class Written(NamedTuple):
     @property
     def value(self) -> Any:
         return _value(self.holder, self.name)
+
+    @property
+    def label(self) -> str:
+        return f"dataset.{self.name}"
 
     def is_filled(self) -> bool:
         return not _is_unset(self.value)
@@ -71,27 +85,101 @@ def written_by(read: Callable[[], Any], working: Copy) -> Iterator[Written]:
             yield Written(holder, name, before, is_lazy=False)
 
 
-def filled_in(check: SpotCheck, written: list[Written], wanted: list[Written]) -> list[Any]:
-    """Return what reading a fresh copy puts in each of `wanted`, or ABSENT."""
-    with ignoring_errors("reading what a dataset loads on first use"):
-        return _filled_in(check, written, wanted)
-    # It may be a handle that cannot be open twice, as lmdb's.
-    return [each.value if _holds_handle(each.value) else ABSENT for each in wanted]
+class _Filled(NamedTuple):
+    """A value that reads were shown to give. A dict's entries are kept apart, since reads may add more."""
+
+    value: Any
+    entries: dict[Any, Any]
+    state: StateSnapshot
 
 
-def _filled_in(check: SpotCheck, written: list[Written], wanted: list[Written]) -> list[Any]:
-    with our_own_reads(), forgetting_new_generators([check.dataset]), closing(check.reader()) as reader:
-        clones = {id(holder): clone for holder, clone in reader.copies}
-        for holder, name, before, _ in written:
-            if id(holder) in clones:
-                _reset(clones[id(holder)], name, before)
-        copies = [each._replace(holder=clones.get(id(each.holder))) for each in wanted]
-        last = len(check.dataset) - 1
-        for index in filter(check.has_record, sorted({n * last // (_READS - 1) for n in range(_READS)})):
-            reader.record(index, 0)
-            if all(each.is_filled() for each in copies):
-                break
-        return [each.value for each in copies]
+class LazyAttributes:
+    """Watches them on the user's dataset. What appears there must be what reading a fresh copy gives."""
+
+    def __init__(self, written: list[Written], state: StateSnapshot, check: SpotCheck) -> None:
+        self._written, self._state, self._check = written, state, check
+        #: By position in `written`.
+        self._filled: dict[int, _Filled] = {}
+        #: Set when something has been filled in.
+        self.has_news = False
+
+    def changed(self, strict: bool, memos: Memos) -> str | None:
+        """Name one that holds what no read has put there."""
+        wanted: dict[int, list[Any]] = {}
+        for number, each in enumerate(self._written):
+            if not each.is_lazy or ((filled := self._filled.get(number)) is None and not each.is_filled()):
+                continue
+            entries = list(_entries(each.value).items())
+            known = list(filled.entries.items()) if filled else []
+            if filled and (
+                differs(each.value, filled.value)
+                or differs(entries[: len(known)], known)
+                or filled.state.changes(strict)
+            ):
+                return each.label
+            if not filled or len(entries) > len(known):
+                wanted[number] = [key for key, _ in entries[len(known) :]]
+        if not wanted:
+            return None
+        loaded, self.has_news = self._loaded(wanted), True
+        memos.note_reads()
+        for number, keys in wanted.items():
+            each, value = self._written[number], loaded[number]
+            own = each.value
+            if number in self._filled:
+                value, own = ([_entries(held).get(key, ABSENT) for key in keys] for held in (value, own))
+            if value is ABSENT or not (value is own or are_alike(value, own)):
+                return each.label
+            entries = dict(_entries(each.value))
+            state = snapshot_beside(self._state, [(each.label, list(entries.values()) or each.value)])
+            self._filled[number] = _Filled(each.value, entries, state)
+        return None
+
+    def _loaded(self, wanted: dict[int, list[Any]]) -> dict[int, Any]:
+        """Return what reading a fresh copy puts in each attribute, or ABSENT. `wanted` has their new keys."""
+        with ignoring_errors("reading what a dataset loads on first use"):
+            check = self._check
+            with (
+                our_own_reads(),
+                forgetting_new_generators([check.dataset]),
+                closing(check.reader()) as reader,
+            ):
+                clones = {id(holder): clone for holder, clone in reader.copies}
+                for holder, name, before, _ in self._written:
+                    if id(holder) in clones:
+                        _reset(clones[id(holder)], name, before)
+                copies = {
+                    n: self._written[n]._replace(holder=clones[id(self._written[n].holder)]) for n in wanted
+                }
+                for index in filter(check.has_record, self._indices(list(chain(*wanted.values())))):
+                    reader.record(index, 0)
+                    if all(
+                        c.is_filled() and _entries(c.value).keys() >= set(wanted[n])
+                        for n, c in copies.items()
+                    ):
+                        break
+                return {number: each.value for number, each in copies.items()}
+        # It may be a handle that cannot be open twice, as lmdb's.
+        values = {number: self._written[number].value for number in wanted}
+        return {number: value if _holds_handle(value) else ABSENT for number, value in values.items()}
+
+    def _indices(self, keys: list[Any]) -> Iterator[int]:
+        """Yield the samples that a memo's keys stand for, as an index or a file does, and then a few others."""
+        count = len(self._check.dataset)
+        for key in keys if len(keys) <= _MOST_KEYS else ():
+            index = self._samples_by_file.get(os.fspath(key)) if isinstance(key, str | PurePath) else key
+            if isinstance(index, int | np.integer) and 0 <= index < count:
+                yield int(index)
+        yield from sorted({n * (count - 1) // (_READS - 1) for n in range(_READS)})
+
+    @cached_property
+    def _samples_by_file(self) -> dict[str, int]:
+        dataset = self._check.dataset
+        return {file: index for index in range(len(dataset)) for file in files_of(dataset, index)}
+
+
+def _entries(value: Any) -> dict[Any, Any]:
+    return value if type(value) is dict else {}
 
 
 def _value(holder: Any, name: str) -> Any:

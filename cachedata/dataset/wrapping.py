@@ -156,9 +156,12 @@ class Wrapping:
             return
         try:
             self._build(source, replace(self._options, may_record=self._may_record), rewired, replaced)
+            cause = None
         except BetterRecorded as reason:
+            cause = str(reason)
+        if cause is not None:
             self._drop_cache()
-            if (self._leave_split if self._unsplit else self._record)(source, str(reason)):
+            if (self._leave_split if self._unsplit else self._record)(source, cause):
                 return
             self._build(source, self._options, rewired, replaced)
         self._unsplit = None

@@ -34,6 +34,10 @@ class Field:
         *_, first, middle, last = self.leaf.shape
         return first in (3, 4) or (last == 3 and min(first, middle) >= _LEAST_SIDE)
 
+    @property
+    def is_normalized(self) -> bool:
+        return bool((_first_samples(self.leaf) < 0).any())
+
     @cached_property
     def look(self) -> Literal["photo", "mask", "measurements"]:
         """What the values of its first samples suggest."""
@@ -75,8 +79,10 @@ def may_be_confused(image: Field, other: Field, is_view: bool, is_lossy: bool) -
         return not image.named and (image.look, other.look) == ("measurements", "photo")
     if image.look != "photo":
         return True
-    # Of two photographs, either may be the target. One in grey is much like a depth map that was scaled.
-    return other.look == "photo" and (is_lossy or not (image.has_colours or image.transformed or image.named))
+    if image.has_colours and other.look == "photo":  # Either may be the target, unless one is normalized.
+        return is_lossy and (other.is_normalized or not image.is_normalized)
+    # A photograph in grey is much like a depth map that was scaled.
+    return other.look == "photo" and not (image.transformed or image.named)
 
 
 def _first_samples(leaf: Any) -> torch.Tensor:

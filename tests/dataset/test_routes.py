@@ -27,6 +27,9 @@ from tests.support.common import (
 )
 from tests.support.recorded import write_photos
 
+# These images are so small that recording may well cost more than it saves.
+pytestmark = pytest.mark.filterwarnings("ignore:.* is slower with its loads cached")
+
 
 @pytest.fixture
 def paths(tmp_path):
@@ -91,6 +94,23 @@ def test_handwritten_datasets(paths, getitem, own_step, route):
     assert cached.explain().route == route
     assert route == "recorded" or "ToTensor batched" in " ".join(str(cached.explain()).split())
     assert_same_samples(cached, dataset, [1, 0])
+
+
+@pytest.mark.parametrize("by_file", [False, True])
+def test_reading_the_dataset_itself_fills_its_memo_and_costs_no_rebuild(paths, by_file):
+    def getitem(self, index):
+        key = self.items[index] if by_file else index
+        return self.transform(self.memo.setdefault(key, Image.open(self.items[index]).convert("RGB")))
+
+    dataset = Custom(getitem, paths, augmentation())
+    dataset.memo = {}
+    pipeline = (cached := cache(dataset))._for_epoch()
+    for index in (7, 2, 9):
+        dataset[index]
+        assert cached._for_epoch() is pipeline
+    dataset.memo[paths[2] if by_file else 2].paste(0, (0, 0, 99, 99))
+    cached._for_epoch()
+    assert_same_samples(cached, dataset, [2])
 
 
 @pytest.mark.parametrize("by_path", [True, False])

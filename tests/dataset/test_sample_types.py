@@ -73,8 +73,12 @@ def test_a_tokenizers_result_keeps_its_encodings():
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, "a"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    encodings = [tokenizer.encode(text) for text in ("a b", "b b a")]
-    cached = cache([transformers.BatchEncoding({"ids": e.ids}, e, n_sequences=1) for e in encodings])
+
+    def getitem(self, index):
+        encoding = tokenizer.encode(self.items[index])
+        return transformers.BatchEncoding({"ids": encoding.ids}, encoding, n_sequences=1)
+
+    cached = cache(Custom(getitem, ["a b", "b b a"]))
     assert cached.explain().backend == "memory"
     assert (cached[1]["ids"], cached[1].tokens(), cached[1].n_sequences) == ([1, 1, 0], ["b", "b", "a"], 1)
 

@@ -222,6 +222,17 @@ class ObjectHasher:
         return array.shape, hasher.hexdigest()
 
 
+def are_alike(one: Any, other: Any) -> bool:
+    """Return whether two objects have the same fingerprint."""
+    hashers = ObjectHasher({}), ObjectHasher({})
+    try:
+        for hasher, value in zip(hashers, (one, other), strict=True):
+            hasher.add("value", value)
+    except RecursionError:
+        return False
+    return hashers[0].parts == hashers[1].parts
+
+
 def _is_bulk(items: Any) -> bool:
     return any(type(item) not in _PLAIN or (len(items) > _COUNTER and item not in _BLANK) for item in items)
 

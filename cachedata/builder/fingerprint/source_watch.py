@@ -311,10 +311,12 @@ class SourceWatch(FileTracker):
         for path, stamp in heard.items():
             if path.endswith(("-wal", "-shm")):  # SQLite's latest rows are in a file beside the database.
                 found |= {name: stamp_of(name) for name in (path[:-4], f"{path[:-4]}-wal")}
-            elif stamp == ABSENT or stamp[0] == FOLDER or path in self._logs or is_database_lock(path) or (not stamp[0] and path in self._open):
+            elif stamp == ABSENT or stamp[0] == FOLDER or path in self._logs or is_database_lock(path):
                 continue
             elif os.path.dirname(path) != "." or "." in self._folders or path.endswith(self._suffixes):
                 found[path] = stamp
+        # An empty file that is held open is a lock, which other processes open too.
+        others.update(path for path in self._open if path in found and not found[path][0])
         return {p: stamp for p, stamp in found.items() if is_data(p) and os.path.abspath(p) not in others}
 
 
