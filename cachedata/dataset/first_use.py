@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -92,6 +92,12 @@ class _Filled(NamedTuple):
     entries: dict[Any, Any]
     state: StateSnapshot
 
+    def is_edited(self, value: Any, strict: bool) -> bool:
+        now, old = _entries(value), self.entries
+        parts = (now, old), (now.values(), old.values())
+        is_replaced = any(differs(list(islice(ones, len(old))), list(others)) for ones, others in parts)
+        return is_replaced or differs(value, self.value) or bool(self.state.changes(strict))
+
 
 class LazyAttributes:
     """Watches them on the user's dataset. What appears there must be what reading a fresh copy gives."""
@@ -109,16 +115,11 @@ class LazyAttributes:
         for number, each in enumerate(self._written):
             if not each.is_lazy or ((filled := self._filled.get(number)) is None and not each.is_filled()):
                 continue
-            entries = list(_entries(each.value).items())
-            known = list(filled.entries.items()) if filled else []
-            if filled and (
-                differs(each.value, filled.value)
-                or differs(entries[: len(known)], known)
-                or filled.state.changes(strict)
-            ):
+            if filled and filled.is_edited(each.value, strict):
                 return each.label
-            if not filled or len(entries) > len(known):
-                wanted[number] = [key for key, _ in entries[len(known) :]]
+            keys = list(islice(_entries(each.value), len(filled.entries) if filled else 0, None))
+            if keys or not filled:
+                wanted[number] = keys
         if not wanted:
             return None
         loaded, self.has_news = self._loaded(wanted), True
@@ -164,7 +165,7 @@ class LazyAttributes:
         return {number: value if _holds_handle(value) else ABSENT for number, value in values.items()}
 
     def _indices(self, keys: list[Any]) -> Iterator[int]:
-        """Yield the samples that a memo's keys stand for, as an index or a file does, and then a few others."""
+        """Yield the samples that a memo's keys stand for, as an index or a file does, then a few others."""
         count = len(self._check.dataset)
         for key in keys if len(keys) <= _MOST_KEYS else ():
             index = self._samples_by_file.get(os.fspath(key)) if isinstance(key, str | PurePath) else key
