@@ -1,6 +1,8 @@
 """The library's own exceptions and warnings, and the escaping of all text that may reach a terminal."""
 
 import re
+import sys
+import warnings
 
 #: Control characters, line separators, the overrides that reorder text, and a file name's undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,6 +31,14 @@ class CacheWarning(UserWarning):
 
     def __str__(self) -> str:
         return printable(*self.args)
+
+
+def warn(*lines: str) -> None:
+    """Give a CacheWarning that names the line which called this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("cachedata.", "contextlib")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(CacheWarning(*lines), stacklevel=level)
 
 
 class Damaged(CacheError):

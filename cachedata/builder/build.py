@@ -2,8 +2,6 @@
 
 import pickle
 import random
-import sys
-import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import CacheWarning
+from ..errors import warn
 from ..introspect.handles import first_handle
 from ..introspect.randomness import forgetting_new_generators
 from ..records.encode import Unstorable
@@ -67,15 +65,7 @@ def planning(
         except ResultUsed:
             raise Unsplittable(KEEPS_RESULTS, "Remove that memo: the cache takes its place.") from None
         if message := planner.warning:
-            warnings.warn(message, CacheWarning, stacklevel=_users_level())
-
-
-def _users_level() -> int:
-    """Return the `stacklevel` at which the caller's warning names the line that called this package."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("cachedata.", "contextlib")):
-        frame, level = frame.f_back, level + 1
-    return level
+            warn(message)
 
 
 def build(

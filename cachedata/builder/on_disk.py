@@ -3,12 +3,11 @@
 import errno
 import os
 import shutil
-import warnings
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from ..errors import CacheError, CacheWarning, Damaged
+from ..errors import CacheError, Damaged, warn
 from ..runtime.hashing import hash_of
 from ..runtime.log import ignoring_errors
 from ..runtime.progress import say
@@ -60,7 +59,7 @@ def find_or_build(planner: Planner, options: Options, root: Path | Url) -> Build
             fingerprint.remember_memos(built.store.manifest.recipe["parts"])
     if missing := getattr(built.store.schemas, "substitutes", None):
         message = f"Some samples hold a {missing[0]}, which is not imported, so they get a substitute for it."
-        warnings.warn(f"{message} Import it before wrapping the dataset.", CacheWarning, stacklevel=5)
+        warn(f"{message} Import it before wrapping the dataset.")
     return built
 
 

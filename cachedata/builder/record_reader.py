@@ -207,8 +207,8 @@ class RecordReader:
     def _together(self, indices: Sequence[int], read: _Read) -> list[tuple[int, Record | Skipped]]:
         """Read samples until none waits for a batched step."""
         done: dict[int, Record | Skipped] = {}
-        self._capture.batch = self._careful.batch = batch = BatchedCalls(self._plan, self._monitor)
-        try:
+        batch = BatchedCalls(self._plan, self._monitor)
+        with self._capture.batching(batch), self._careful.batching(batch):
             while left := [index for index in indices if index not in done]:
                 for index in left:
                     self.check()
@@ -216,8 +216,6 @@ class RecordReader:
                         done[index] = read(index)
                 with self._files or nullcontext():
                     batch.run()
-        finally:
-            self._capture.batch = self._careful.batch = None
         if batch.unrepeatable is not None and not self._plan.freezes_randomness:
             raise _unrepeatable(batch.unrepeatable)
         return [(index, done[index]) for index in indices]

@@ -1,6 +1,5 @@
 """Checks a dataset for changes, and acts on one: builds the cache again, or takes another route."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ..batching.pipeline import Pipeline
-from ..errors import CacheError, CacheWarning
+from ..errors import CacheError, warn
 from ..runtime import machine
 from ..runtime.progress import say
 from ..tracing.plan import Plan
@@ -159,11 +158,9 @@ class Updating(Wrapping):
         if self._leave_split(self._plain_source(), cause):
             return
         size = ", at full size" if self._options.short_side else ""
-        warnings.warn(
+        warn(
             f"{type(self._wrapped).__name__} runs uncached from now on{size}: {cause}. Move what changes "
-            'into a step marked stochastic(), or cache just the loading method, with only="its_name".',
-            CacheWarning,
-            stacklevel=6,
+            'into a step marked stochastic(), or cache just the loading method, with only="its_name".'
         )
 
     def _follow_length(self) -> None:

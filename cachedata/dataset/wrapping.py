@@ -3,7 +3,6 @@
 import gc
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -24,7 +23,7 @@ from ..builder.options import BuildResult, Options
 from ..builder.probing import probe_these, spread
 from ..builder.recorded import build_recorded
 from ..builder.route import BetterRecorded
-from ..errors import CacheError, CacheWarning
+from ..errors import CacheError, warn
 from ..introspect.code_checks import catches, running
 from ..introspect.objects import reachable
 from ..records.layout import Store
@@ -130,7 +129,7 @@ class Wrapping:
                 size = ", at full size" if self._options.short_side else ""
                 skips = ", and skips no samples" if self._options.skip else ""
                 message = f"{type(dataset).__name__} runs uncached{size}{skips}: {reason}. {reason.fix}"
-                warnings.warn(message, CacheWarning, stacklevel=3)
+                warn(message)
                 self._pipeline = Pipeline(source, Plan(), None)
                 self._explanation = explain_declined(source, str(reason))
         self._build_seconds += time.perf_counter() - started
@@ -189,10 +188,9 @@ class Wrapping:
                 problem = (
                     f"{option}={value} has no effect: the code of {name} runs in each epoch, since {cause}"
                 )
-                warnings.warn(f"{problem}. Leave it out.", CacheWarning, stacklevel=4)
+                warn(f"{problem}. Leave it out.")
         if recorded.refusal:
-            lines = f"{name} is cached in memory instead.", *str(recorded.refusal).splitlines()
-            warnings.warn(CacheWarning(*lines), stacklevel=4)
+            warn(f"{name} is cached in memory instead.", *str(recorded.refusal).splitlines())
         if recorded.report.is_slower:
             say(f"{name} seems slower with its loads cached. Compare the two with `cachedata bench`")
         if skipped := recorded.loads.skipped:
@@ -231,7 +229,7 @@ class Wrapping:
         if repeats:
             store = RepeatingStore(store, repeats.places)
         if options.short_side and (message := _about_short_side(planner, built, options.short_side)):
-            warnings.warn(message, CacheWarning, stacklevel=4)
+            warn(message)
         if built.skipped:
             kept = np.delete(np.arange(len(source)), [entry.index for entry in built.skipped])
             source = Subset(source, kept)  # type: ignore[arg-type]

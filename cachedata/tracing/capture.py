@@ -1,6 +1,8 @@
 """Makes a sample's record: runs the dataset with proxies that stop at the cut."""
 
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -57,13 +59,21 @@ class Capture(Chain):
         self._poisoning = False
         self._frozen = {id(cut.steps[position]) for cut in plan.values() for position in cut.frozen}
         self._batched = set(map(id, cached_batched_steps(plan)))
-        #: While set, cached batched steps run through it, and a read may raise Waiting.
-        self.batch: BatchedCalls | None = None
+        self._batch: BatchedCalls | None = None
         #: The sites whose live steps may look at an image's other frames. Torchvision's never do.
         self._may_seek = {n for n, cut in plan.items() if not all(is_trusted(s.function) for s in cut.live)}
         self._placeholders = Placeholders()
         self._complete: set[Schema] = set()
         self._owners: dict[int, list[int]] = {}
+
+    @contextmanager
+    def batching(self, batch: BatchedCalls) -> Iterator[None]:
+        """Within the block, cached batched steps run through `batch`, and a read may raise Waiting."""
+        self._batch = batch
+        try:
+            yield
+        finally:
+            self._batch = None
 
     def record(self, index: int, files: FileWatcher | None, strict: bool = False) -> Record:
         """Return the record to store. Raises CutFails, Unstorable, Unscalable, or the dataset's error."""
@@ -145,12 +155,12 @@ class Capture(Chain):
         return CutFails(f"it goes on to use the result of `{self._plan[site].name}`{where}", site)
 
     def call(self, step: Step, arguments: Arguments) -> Any:
-        if self.batch is None or id(step) not in self._batched:
+        if self._batch is None or id(step) not in self._batched:
             return self._call_alone(step, arguments)
         number, self._batched_calls = self._batched_calls, self._batched_calls + 1
         alone = partial(self._call_alone, step, arguments)
         try:
-            return self.batch.result(self._index, number, step, arguments, alone)
+            return self._batch.result(self._index, number, step, arguments, alone)
         except Waiting as waiting:
             self._stop(waiting)
 

@@ -120,8 +120,8 @@ def test_cgroup_limits_count(tmp_path, monkeypatch, listing, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert (limits.free_memory(), machine.cores()) == (600, 3)
-    with pytest.raises(CacheError, match="only 600 B"):
-        cache(Listed(pictures()))
+    explanation = cache(Listed(pictures())).explain()
+    assert explanation.max_bytes <= 600 and explanation.computed == 12
 
 
 def cache_mappings(_):

@@ -256,12 +256,12 @@ def test_what_a_read_touches_stays_in_the_fingerprint(wrap, blind, count):
         dataset.counts, dataset.rows = np.zeros(count, int), [[n * row, "new"] for n in range(count + 5)]
         return dataset
 
-    assert wrap(make()) == ""
+    assert wrap(make(), truth=make()) == ""
     again = make()
     again.counts += 7
-    assert wrap(again) is None
-    assert "dataset.items" in wrap(make(value=1))
-    assert "dataset.rows" in wrap(make(row=1))
+    assert wrap(again, truth=make()) is None
+    assert "dataset.items" in wrap(make(value=1), truth=make(value=1))
+    assert "dataset.rows" in wrap(make(row=1), truth=make(row=1))
 
 
 @pytest.mark.parametrize(

@@ -228,6 +228,9 @@ def _instance(value: Any) -> Parts:
             if issubclass(cls, base):
                 children.append((".items", base(value) if base is not str else str.__str__(value)))
         return Parts("object", children + _named(objects.attributes(value)))
+    connection = (_quietly(value, "connection") or value) if cls.__module__ == "sqlite3" else None
+    if _quietly(connection, "in_transaction"):  # No file shows those edits.
+        children.append((".uncommitted", _quietly(connection, "total_changes")))
     if (reduced := _reduced(value)) is not None:
         return Parts("object", children + reduced)
     # A handle of a C library, such as an HDF5 file.
@@ -235,8 +238,6 @@ def _instance(value: Any) -> Parts:
     file = next((name for name in names if isinstance(name, str) and os.path.isfile(name)), None)
     if file:
         return Parts(["handle", file, str(_quietly(value, "name"))], children, file)
-    if cls.__module__ == "sqlite3" and _quietly(_quietly(value, "connection") or value, "in_transaction"):
-        children.append((".uncommitted", _quietly(_quietly(value, "connection") or value, "total_changes")))
     return Parts("opaque", children + _named(objects.attributes(value)), opaque=True)
 
 
