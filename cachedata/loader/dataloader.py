@@ -21,7 +21,7 @@ from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..runtime import machine, turns
 from ..runtime.platform import forks
-from ..runtime.processes import GUARD_MAIN, Workers, can_fork, is_bootstrapping
+from ..runtime.processes import GUARD_MAIN, Workers, is_bootstrapping
 from ..tracing.batches import reads_batches
 from . import frameworks, streams
 from .batch_splitter import ON_CPU, BatchSplitter
