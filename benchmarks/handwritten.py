@@ -23,25 +23,28 @@ SHAPES = {cls.__name__: cls for cls in handwritten_datasets.Files.__subclasses__
 _AHEAD = 2 * machine.cores() + 2
 
 
-def rate(batches, batch_size, seconds):
+def rate(batches, batch_size, seconds, device):
     for _ in range(_AHEAD):
         next(batches)
     count, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds or count % machine.cores():
         next(batches)
         count += 1
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+        elapsed = time.perf_counter() - start
     time.sleep(_AHEAD * elapsed / count)  # Its workers fill their queues.
     return count * batch_size / elapsed
 
 
-def compare(dataset, batch_size, collate_fn, rounds, seconds):
+def compare(dataset, batch_size, collate_fn, rounds, seconds, device="cpu"):
     """Return the route, the samples a second of both loaders, and their ratio."""
     cached = cachedata.CachedDataset(dataset, progress=False)
     sampler = data.RandomSampler(dataset, num_samples=200_000)
     options = {"batch_size": batch_size, "sampler": sampler, "collate_fn": collate_fn}
-    stock = iter(data.DataLoader(dataset, num_workers=machine.cores(), **options))
-    ours = iter(cachedata.DataLoader(cached, device="cpu", **options))
-    rates = [[rate(each, batch_size, seconds) for each in (stock, ours)] for _ in range(rounds)]
+    stock = iter(data.DataLoader(dataset, num_workers=machine.cores(), pin_memory=device != "cpu", **options))
+    ours = iter(cachedata.DataLoader(cached, device=device, **options))
+    rates = [[rate(each, batch_size, seconds, device) for each in (stock, ours)] for _ in range(rounds)]
     ratios = spread([after / before for before, after in rates], ".1f")
     return cached.explain().route, *map(spread, zip(*rates, strict=True)), ratios
 
@@ -53,6 +56,7 @@ def main():
     parser.add_argument("--files", type=Path, help="where to keep the datasets' files for the next run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.0, help="the least for one turn")
+    parser.add_argument("--device", default="cpu", help="for cachedata; the other loader then pins memory")
     options = parser.parse_args()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as scratch:
@@ -65,7 +69,12 @@ def main():
             shape = SHAPES[name]
             handwritten_files.write(root, shape.folder, photos)
             figures = compare(
-                shape(root), shape.batch_size, shape.collate_fn, options.rounds, options.seconds
+                shape(root),
+                shape.batch_size,
+                shape.collate_fn,
+                options.rounds,
+                options.seconds,
+                options.device,
             )
             rows.append((name, *figures))
     print(table(("Dataset", "Route", "PyTorch's loader", "cachedata", "Ratio"), rows))
