@@ -13,6 +13,9 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from cachedata.cli.bench.workloads import clouds, train_transform, with_tail, write_jpegs
+from cachedata.kernels.cpu import background
+
+background.decline()
 
 _FROM_JPEGS = "eval", "train", "jitter", "heavy", "timm", "simclr", "segmentation"
 _FROM_JPEGS += "albumentations", "albumentations-mask"

@@ -4,6 +4,8 @@ from pathlib import Path
 
 # Before torch loads. Its idle threads otherwise spin, which starves a test that runs beside this one.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# The loops themselves, and nothing that stands in for them while they compile.
+os.environ.setdefault("CACHEDATA_KERNELS", "numba")
 # Interpreters that the tests start import this tree, whichever one is installed.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     [str((Path(__file__).parent / folder).resolve()) for folder in ("..", "support/startup")]

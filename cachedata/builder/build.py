@@ -36,6 +36,7 @@ from .record_reader import (
     Unrepeatable,
     Unstored,
 )
+from .rehearsal import rehearse
 from .route import check_route
 
 _MOST_ATTEMPTS = 8
@@ -87,6 +88,7 @@ def build(
         try:
             if limit is not None:
                 plan = _check_widely(planner, plan, options.skip)
+            rehearse(planner, plan)
             if may_fork:
                 workers = WorkerPolicy.of(planner).workers(len(planner.sites.dataset), options.num_workers)
             built = _audit(

@@ -56,7 +56,8 @@ def reader_for(planner: Planner, plan: Plan, workers: int, options: Options, enc
     helpers = min(machine.cores(), _MOST_HELPERS) if options.num_workers is None else options.num_workers
     is_long = planner.seconds_per_record * len(planner.sites.dataset) > _WORTH_SPAWNING
     is_wanted = is_long and helpers > (options.num_workers is None) and not forks.IS_SAFE
-    if is_wanted and interpreters.can_start() and WorkerPolicy.of(planner).portable:
+    can_start = is_wanted and interpreters.can_start() and not interpreters.is_importing()
+    if can_start and WorkerPolicy.of(planner).portable:
         with ignoring_errors("preparing the dataset for helper processes"):
             replica = Replica.of(planner, Fingerprint(planner.sites), plan, options.short_side)
             size = max(1, min(int(_PART_SECONDS / planner.seconds_per_record), _MOST_IN_A_PART))

@@ -11,7 +11,7 @@ import torch
 from ..errors import CacheError
 from .boxes import DECODING_COST, EncodedImages, cut_out
 from .buffers import BufferPool
-from .cpu import kernel_set
+from .cpu import background, kernel_set
 from .cpu.kernel_set import RangeKernel
 from .inplace_ops import InPlaceOp
 from .param_buffer import Kernel, ParamBuffer
@@ -19,6 +19,7 @@ from .primitives import Images, Normalize, Pass, Pointwise, Window
 from .reference.inplace_ops import prepare_inplace
 from .reference.kernel_set import prepare_window
 from .stages import Stage, stages
+from .stand_ins import can_stand_in, stand_in
 from .threads import Job, ThreadPool
 
 #: Output elements below which handing work to one more thread costs more than it saves.
@@ -42,12 +43,14 @@ class Runner:
 
     #: Where the steps run that are marked `batched`.
     device = torch.device("cpu")
+    #: Whether nobody wants the output, so that a loop which is not compiled is just asked for.
+    rehearses = False
 
     def __init__(self, buffers: BufferPool, cores: int = 0, defers: bool = False) -> None:
         self.defers = defers
         #: The same for the recorded route, where that is possible under any `collate_fn`.
         self.defers_recorded = defers
-        self._fused = wants_fused()
+        self._fused, self._stands_in = wants_fused(), background.is_wanted()
         self._buffers = buffers
         self._cores = cores
         # One core is the caller's: for training, or for helping when it has to wait.
@@ -78,6 +81,8 @@ class Runner:
             rows = packed.data.view(len(packed), -1)
             into.data.view(-1, rows.shape[1])[torch.from_numpy(into.offsets // rows.shape[1])] = rows
             return into, []
+        if self._stands_in and into is None:
+            loops = [loop and self._or_stand_in(loop, stage) for loop, stage in zip(loops, held, strict=True)]
         kernels = [loop or partial(run_torch_ops, stage) for loop, stage in zip(loops, held, strict=True)]
         count, parts = len(images), sum(stage.out.data.numel() for stage in held) // _SMALLEST_PART
         together = max(1, _TOGETHER * count // max(1, out.data.numel())) if len(held) > 1 else count
@@ -86,6 +91,13 @@ class Runner:
         if not all(loops):  # Torch has threads of its own.
             parts, together = 1, count
         return out, self.share(partial(_run, decode, kernels, held, together), count, parts)
+
+    def _or_stand_in(self, loop: RangeKernel, stage: Stage) -> RangeKernel:
+        if self.rehearses:
+            return partial(background.or_else, lambda *span: None, loop)
+        if not can_stand_in(stage):
+            return loop
+        return partial(background.or_else, partial(stand_in, stage, run_torch_ops, loop), loop)
 
     def _fused_kernel(self, stage: Stage) -> RangeKernel | None:
         source, window, out, _ = stage

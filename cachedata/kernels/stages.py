@@ -67,6 +67,19 @@ def _mixing(
     ]
 
 
+def alone(images: Images) -> Images:
+    """Return packed images with no more of their buffer than they fill."""
+    start = int(images.offsets[0])
+    data = images.data[start : images.end]
+    return Images(data, images.offsets - start, images.sizes, images.channels, images.planar)
+
+
+def pixels_of(images: Images, index: int) -> torch.Tensor:
+    """View an image as CHW."""
+    one = alone(images.part(slice(index, index + 1)))
+    return one.stacked(one.data)[0]
+
+
 def _planes(images: Images, picks: np.ndarray) -> Images:
     offsets = images.offsets[:, None] + (images.sizes[0] * images.sizes[1])[:, None] * picks
     return Images(images.data, offsets.ravel(), images.sizes.repeat(picks.shape[-1], axis=1), 1, True)

@@ -1,4 +1,4 @@
-"""Helper processes for systems that cannot fork.
+"""Helper processes that are not forked.
 
 Unlike those of `multiprocessing`, they never run the program's script, so it needs no `__main__` guard. This
 module does not import torch: the first call brings what it needs.
@@ -16,24 +16,32 @@ from .platform.signals import ignore_ctrl_c
 
 #: Whatever is printed as Python starts comes before this line.
 _READY = b"cachedata is listening\n"
-_START = f"import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {__name__} import serve; serve()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {} import {} as main; main()"
 _is_helper = False
 
 
 def can_start() -> bool:
     """Return whether a helper could be started without running the program over again."""
+    return bool(sys.executable) and not (_is_helper or getattr(sys, "frozen", False))
+
+
+def is_importing() -> bool:
+    """Return whether a module is being imported. A helper that needs it would come to this very call."""
     specs = (getattr(module, "__dict__", {}).get("__spec__") for module in list(sys.modules.values()))
-    # A helper would import that module too, and so come to the very call that wants it.
-    is_importing = any(getattr(spec, "_initializing", False) for spec in specs)
-    return bool(sys.executable) and not (_is_helper or is_importing or getattr(sys, "frozen", False))
+    return any(getattr(spec, "_initializing", False) for spec in specs)
+
+
+def command(main: Callable[[], None]) -> list[str]:
+    """Return the command that calls a function in a new process, with this one's `sys.path`."""
+    start = _START.format(main.__module__, main.__name__)
+    return [sys.executable, "-c", start, *map(os.path.abspath, sys.path)]
 
 
 class Interpreter:
     """A process that makes calls one at a time, and ends when this one does."""
 
     def __init__(self) -> None:
-        command = [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)]
-        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process: Any = subprocess.Popen(command(_serve), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._has_answered = False
 
     def call(self, function: Callable[..., bytes], *arguments: Any) -> bytes:
@@ -61,8 +69,7 @@ class Interpreter:
                 pipe.close()
 
 
-def serve() -> None:
-    """Be the helper."""
+def _serve() -> None:
     global _is_helper
     _is_helper = True
     ignore_ctrl_c()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from . import self_check
 from .adapters import PipelineStep, WrappedStep, adapters_for
 from .rule import RULES, Action, NoRule, Rule, is_v2, never, nothing, register, registered, ruled_class
 from .rules.containers import CONTAINERS, children
@@ -140,7 +141,12 @@ def _bind_member(step: Any, spec: InputSpec | None) -> Action:
         raise NoRule("the kernels do not take its input")
     if spec.type in ("image", "video") and not is_v2(step) and not _is_container(step):
         raise NoRule(f"a v1 step is given a tv_tensors.{spec.type.title()}")
-    return nothing if spec.type == "plain" or (spec.is_target and not rule.targets) else rule.bind(step, spec)
+    if spec.type == "plain":
+        return nothing
+    action = nothing if spec.is_target and not rule.targets else rule.bind(step, spec)
+    if self_check.IS_NEWER and ruled_class(step).__module__.startswith("torchvision."):
+        self_check.require_agreement(step, spec, action)
+    return action
 
 
 def bind_members(step: Any, spec: JointSpec) -> list[Action]:

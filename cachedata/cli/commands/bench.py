@@ -62,9 +62,11 @@ def measure(
 ) -> dict[str, Any]:
     """Compare the loaders, which both get `settings`. Without --path, a cache on disk is a temporary one."""
     from ...dataset.cached_dataset import CachedDataset
+    from ...kernels.cpu import background
     from ...tracing.transformed_dataset import TransformedDataset
     from ..bench.compare import compare
 
+    background.decline()
     if isinstance(dataset, CachedDataset):
         dataset = dataset._pipeline.source
     if transform is not None:

@@ -19,12 +19,14 @@ def register(commands: Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ...kernels.cpu import background
     from ...loader.device import check_device, pick_device
     from ..check.report import as_lines
     from ..check.run import check, found_devices
 
     check_device(arguments.device)
     devices = found_devices() if arguments.device is None else [pick_device(arguments.device)]
+    background.decline()
     result = check(devices, progress=sys.stderr.isatty())
     show(arguments, result, *as_lines(result))
     return 0 if result["passed"] else 1

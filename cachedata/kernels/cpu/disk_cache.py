@@ -8,6 +8,7 @@ file, and a digest in the file shows that the code is whole and was compiled for
 import os
 import pickle
 import uuid
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
 from ...runtime.log import ignoring_errors
+from . import background
 
 _DIGEST_BYTES = sha256().digest_size
 
@@ -30,9 +32,14 @@ class LoopCache(FunctionCache):
         self._cache_file = _Files(Path(self.cache_path), self._impl.filename_base, stamp)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
+        if not (is_saved := partial(self._is_saved, signature, context))():
+            background.on_miss(self._py_func, signature, is_saved)
         with ignoring_errors("loading a compiled loop"):
             return super().load_overload(signature, context)
         return None
+
+    def _is_saved(self, signature: Any, context: Any) -> bool:
+        return os.path.exists(self._cache_file.path(self._index_key(signature, context.codegen())))
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with ignoring_errors("saving a compiled loop"):
@@ -47,7 +54,7 @@ class _Files:
 
     def load(self, key: Any) -> Any:
         try:
-            content = self._path(key).read_bytes()
+            content = self.path(key).read_bytes()
         except FileNotFoundError:
             return None
         digest, code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
@@ -57,11 +64,11 @@ class _Files:
         code, temporary = dumps(compiled), self._folder / f"{self._name}.{uuid.uuid4().hex[:16]}.tmp"
         try:
             temporary.write_bytes(self._digest(key, code) + code)
-            os.replace(temporary, self._path(key))
+            os.replace(temporary, self.path(key))
         finally:
             temporary.unlink(missing_ok=True)
 
-    def _path(self, key: Any) -> Path:
+    def path(self, key: Any) -> Path:
         return self._folder / f"{self._name}.{sha256(repr(key).encode()).hexdigest()[:16]}.nbc"
 
     def _digest(self, key: Any, code: bytes) -> bytes:
