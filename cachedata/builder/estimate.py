@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +29,8 @@ _SHORT_SIDES = (256, 128, 64, 32, 16)
 #: Samples are read in rounds of this many, until the standard error is this share of the mean.
 _ROUND, _ERROR = 64, 0.015
 _FEWEST, _MOST_READ, _MOST_SURVEYED = 8, 2048, 20_000
-#: For reading samples, and again for reading headers.
-_SECONDS = 3.0
+#: The most time for reading samples, and for reading headers.
+_READING_SECONDS, _SECONDS = 10.0, 3.0
 _IMAGE_SUFFIXES = ".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm"
 #: A compressed piece's frame, and its entry in the table.
 _PIECE_BYTES = 32
@@ -80,10 +81,11 @@ def _refined(
         dict.fromkeys([0, count - 1, *first, *chance.sample(range(count), min(count, _MOST_SURVEYED))])
     )
     deadline, mean, survey = math.inf, 0.0, None
+    header = cache(partial(_header, planner))
     for start in range(0, min(len(order), _MOST_READ), _ROUND):
         for index in order[start : start + _ROUND]:
             if len(sizes) >= _FEWEST:  # The first ones may have had to compile the codec.
-                deadline = min(deadline, time.perf_counter() + _SECONDS)
+                deadline = min(deadline, time.perf_counter() + _READING_SECONDS)
             if index not in sizes and time.perf_counter() < deadline:
                 with ignoring_errors("estimating the cache's size"):  # The build reports these.
                     sizes[index] = measure(index)
@@ -94,10 +96,9 @@ def _refined(
         drawn = [index for index in sizes if 0 < index < count - 1] or list(sizes)
         values = np.array([sizes[index][0] for index in drawn], float)
         if survey is None and values.std():
-            survey = _survey(planner, (index for index in order if index not in sizes))
-        rest, error = _fitted(
-            values, _survey(planner, drawn, math.inf) if survey is not None and survey.any() else None, survey
-        )
+            survey = _survey(map(header, (index for index in order if index not in sizes)))
+        own = np.array(list(map(header, drawn))) if survey is not None and survey.any() else None
+        rest, error = _fitted(values, own, survey)
         mean = (known.sum() + rest * (count - len(known))) / count
         if error <= _ERROR * rest or time.perf_counter() > deadline:
             break
@@ -118,24 +119,29 @@ def _fitted(values: np.ndarray, own: np.ndarray | None, others: np.ndarray | Non
     return float(mean), float(scatter) / math.sqrt(len(values))
 
 
-def _survey(planner: Planner, indices: Iterable[int], seconds: float = _SECONDS) -> np.ndarray:
-    """Return [sample, 2]: the pixels that would be stored of its image files, and the files' bytes."""
-    side, deadline = planner.sites.short_side or math.inf, time.perf_counter() + seconds
-    found = []
-    with warnings.catch_warnings(action="ignore"):  # The build gives these.
-        for index in indices:
-            pixels = nbytes = 0.0
-            for file in files_of(planner.sites.dataset, index):
-                if file.lower().endswith(_IMAGE_SUFFIXES) and os.path.isfile(file):
-                    with ignoring_errors("reading an image's size"), Image.open(file) as image:
-                        pixels += image.width * image.height * min(1, side / min(image.size)) ** 2
-                        nbytes += os.path.getsize(file)
-            found.append((pixels, nbytes))
-            if time.perf_counter() > deadline or (
-                len(found) == _ROUND and seconds < math.inf and not np.any(found)
-            ):
-                break
+def _survey(headers: Iterable[tuple[float, float]]) -> np.ndarray:
+    """Return as many of these as there is time for, as [sample, 2]."""
+    deadline, found = time.perf_counter() + _SECONDS, []
+    for header in headers:
+        found.append(header)
+        if time.perf_counter() > deadline or (len(found) == _ROUND and not np.any(found)):
+            break
     return np.array(found).reshape(-1, 2)
+
+
+def _header(planner: Planner, index: int) -> tuple[float, float]:
+    """Return the pixels that would be stored of a sample's image files, and the files' bytes."""
+    side, pixels, nbytes = planner.sites.short_side or math.inf, 0.0, 0.0
+    for file in files_of(planner.sites.dataset, index):
+        if file.lower().endswith(_IMAGE_SUFFIXES) and os.path.isfile(file):
+            with (
+                warnings.catch_warnings(action="ignore"),  # The build gives these.
+                ignoring_errors("reading an image's size"),
+                Image.open(file) as image,
+            ):
+                pixels += image.width * image.height * min(1, side / min(image.size)) ** 2
+                nbytes += os.path.getsize(file)
+    return pixels, nbytes
 
 
 def stored_size(compression: str | None) -> Callable[[bytes], int]:
