@@ -83,7 +83,7 @@ def forecast(planner: Planner, plan: Plan, options: Options) -> Forecast:
     size = nbytes if limit is None else min(nbytes, limit)
     stored = int(count * (size / nbytes)) if nbytes else count
     chosen = [not stays_raw(encoded, raw, share) for encoded, raw in sizes.sizes if encodes]
-    return Forecast(int(size), round(stored * np.mean(chosen or [0])), count - stored)
+    return Forecast(int(size), round(stored * np.mean(chosen or [False])), count - stored)
 
 
 def describe_mix(planner: Planner, built: BuildResult, options: Options) -> str | None:

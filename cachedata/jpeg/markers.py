@@ -97,7 +97,9 @@ class _Frame:
         _require(limit is None or height * width <= 2 * limit, "it is past PIL's limit on pixels")
         _require(count in (1, 3) and len(body) == 6 + 3 * count, "it is neither grey nor YCbCr")
         self.components = [
-            _Component(name, *(divmod(sampling, 16) if count > 1 else (1, 1)), table)
+            _Component(name, sampling >> 4, sampling & 15, table)
+            if count > 1
+            else _Component(name, 1, 1, table)
             for name, sampling, table in struct.iter_unpack("BBB", body[6:])
         ]
         luma, *chroma = self.components

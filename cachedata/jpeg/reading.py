@@ -1,6 +1,7 @@
 """The loop that decodes boxes of payloads. It stays inside a payload, whatever that holds."""
 
 import numpy as np
+from numba import int64
 from numba import uint64 as u
 
 from ..kernels.cpu.jit import Array, exact, inlined
@@ -147,7 +148,7 @@ def _chroma(
 
 @inlined
 def _short(data: Array, at: int) -> int:
-    return np.int64(data[u(at)]) | np.int64(data[u(at + 1)]) << 8
+    return int64(data[u(at)]) | int64(data[u(at + 1)]) << 8
 
 
 @exact
@@ -207,7 +208,7 @@ def _fill_table(lengths: Array, first: int, end: int, codes: Array, tables: Arra
     for code in range(_CODES):
         tables[u(table + code)] = 64 << 16
     for symbol in range(first, end):
-        length, size = np.int64(lengths[symbol]), symbol & 15
+        length, size = int64(lengths[symbol]), symbol & 15
         if 0 < length <= CODE_BITS:
             run = 64 if symbol == END_OF_BLOCK else symbol >> 4 & 15
             for code in range(codes[symbol], _CODES, 1 << length):

@@ -1,6 +1,7 @@
 """The loop that reads one scan of a JPEG file, sequential or progressive (ITU-T T.81, annexes F and G)."""
 
 import numpy as np
+from numba import int64
 from numba import uint64 as u
 
 from ..kernels.cpu.jit import Array, exact, inlined
@@ -113,7 +114,7 @@ def _fill_table(tables: _Tables, table: int) -> None:
 def _long_code(codes: Array, start: int, bits: int) -> int:
     first = before = 0
     for length in range(1, 17):
-        count, number = np.int64(codes[start + length - 1]), (bits >> 16 - length) - first
+        count, number = int64(codes[start + length - 1]), (bits >> 16 - length) - first
         if 0 <= number < count:
             return length << 8 | codes[start + 16 + min(before + number, 255)]
         first, before = 2 * (first + count), before + count
@@ -129,7 +130,7 @@ def _bits(data: Array, at: int, count: int) -> int:
 def _symbol(data: Array, at: int, tables: _Tables, table: int) -> tuple[int, int, int]:
     """Return a code's length, its symbol, and the number that follows it."""
     bits = big_endian(data, at >> 3) << (at & 7)
-    entry = np.int64(tables[0][u(table * _FAST + (bits >> 64 - _FAST_BITS & _FAST - 1))])
+    entry = int64(tables[0][u(table * _FAST + (bits >> 64 - _FAST_BITS & _FAST - 1))])
     if not entry:
         entry = _long_code(tables[1], table * TABLE_BYTES, bits >> 48 & 0xFFFF)
     length, size = entry >> 8, entry & 15

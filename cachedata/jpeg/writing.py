@@ -1,6 +1,7 @@
 """The loop that entropy-codes a plane of coefficients, with Huffman codes made for it."""
 
 import numpy as np
+from numba import int64
 from numba import uint64 as u
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
@@ -33,7 +34,7 @@ def write_plane(
                 row * stride + 64 * start, row * stride + 64 * min(start + SEGMENT, columns), 64
             ):
                 count = _tokens(blocks, block, previous, tokens, count)
-                previous = np.int64(blocks[block])
+                previous = int64(blocks[block])
             ends[segment] = count
             segment += 1
     for number in range(count):
@@ -45,9 +46,9 @@ def write_plane(
     for segment in range(len(segments)):
         before = at
         for number in range(start, ends[segment]):
-            token = np.int64(tokens[u(number)])
+            token = int64(tokens[u(number)])
             symbol, used = u(token >> 16), at & 7
-            length = np.int64(lengths[symbol])
+            length = int64(lengths[symbol])
             pending |= (codes[symbol] | (token & 0xFFFF) << length) << used
             store_word(out, at >> 3, pending)
             length += token >> 16 & 15
@@ -73,7 +74,7 @@ def _tokens(blocks: Array, block: int, previous: int, tokens: Array, count: int)
         while k - done > 16:
             tokens[u(count)] = SIXTEEN_ZEROS << 16
             count, done = count + 1, done + 16
-        tokens[u(count)] = _token(k - done - 1 << 4, np.int64(blocks[u(block + k)]))
+        tokens[u(count)] = _token(k - done - 1 << 4, int64(blocks[u(block + k)]))
         count, done, left = count + 1, k, left & left - 1
     if done < 63:
         tokens[u(count)] = END_OF_BLOCK << 16
@@ -91,7 +92,7 @@ def _choose_lengths(counts: Array, first: int, end: int, lengths: Array) -> None
     while True:
         best, most = 0, 0
         for symbol in range(first, end):
-            length = np.int64(lengths[u(symbol)])
+            length = int64(lengths[u(symbol)])
             if length > 1 and 1 << CODE_BITS - length <= room and counts[u(symbol)] << length > most:
                 best, most = symbol, counts[u(symbol)] << length
         if not most:

@@ -61,8 +61,8 @@ def _pictures(node: Schema, path: _Path, calls: list[Schema], plan: Plan) -> Ite
         if meta[0] is tv_tensors.Image:
             yield children[0], path
     elif tag == "sequence" or (tag in ("mapping", "object") and meta[0] is not Parts):
-        keys = getattr(meta, "_fields", range(len(children))) if tag == "sequence" else meta[1]
-        for key, child in zip(keys, children, strict=True):
+        names: Any = getattr(meta, "_fields", range(len(children))) if tag == "sequence" else meta[1]
+        for key, child in zip(names, children, strict=True):
             yield from _pictures(child, (*path, key), calls, plan)
 
 
@@ -74,8 +74,7 @@ def _is_photo(pixels: np.ndarray, is_the_image: bool) -> bool:
     ):
         return False
     step = max(1, int((height * width / _PIXELS_COUNTED) ** 0.5))
-    rows = pixels[::step].astype(np.int32)
-    rows = sum(rows[:, :, channel] << 8 * channel for channel in range(channels))
+    rows = pixels[::step] @ 256 ** np.arange(channels)
     # However many labels a map has, they come in regions, so one change seldom follows another.
     changes = rows[:, 1:] != rows[:, :-1]
     if np.count_nonzero(changes[:, 1:] & changes[:, :-1]) <= _GRAIN * np.count_nonzero(changes):

@@ -1,7 +1,9 @@
 """Encoded and mixed caches under everything else that reads a store. The batches are the raw cache's."""
 
+import gc
 import os
 import random
+import tracemalloc
 from unittest.mock import patch
 
 import cv2
@@ -16,7 +18,7 @@ from torchvision.datasets import ImageFolder
 from cachedata import batched, stochastic
 from tests.composition.shapes import AsDict
 from tests.support import gpu_cases
-from tests.support.common import Custom, assert_same, assert_same_samples, cache
+from tests.support.common import Custom, assert_same, assert_same_samples, cache, loader
 from tests.support.jpegs import epoch, jpeg_of, photo, training
 
 with patch.dict(os.environ, NO_ALBUMENTATIONS_UPDATE="1"):
@@ -115,3 +117,49 @@ def test_monais_crops(files):
     dataset = Custom(getitem, files, T.Compose([T.RandSpatialCropd("image", (16, 16))]))
     raw, encoded, _ = (epoch(each) for each in kinds(dataset))
     assert all(torch.equal(a["image"], b["image"]) for a, b in zip(raw, encoded, strict=True))
+
+
+def test_at_a_url(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("CACHEDATA_DIR", str(tmp_path))
+    dataset = ImageFolder(photos, training())
+    encoded = cache(dataset, path=f"memory://{tmp_path.name}", compression="jpeg")
+    assert encoded.explain().encoded == len(dataset) - 2
+    assert_same_epochs(cache(dataset), encoded)
+
+
+class Loading:
+    def __init__(self, files):
+        self.files = files
+
+    def __len__(self):
+        return len(self.files)
+
+    def load(self, index):
+        return Image.open(self.files[index]).convert("RGB")
+
+    def __getitem__(self, index):
+        return np.array(self.load(index).rotate(random.randrange(90)))
+
+
+def test_with_only(files):
+    cached = cache(Loading(files), only="load", compression="jpeg")
+    assert cached.explain().encoded == len(files)
+    assert_same_samples(cached, Loading(files))
+
+
+def test_epochs_leave_nothing_behind(photos):
+    batches = loader(cache(ImageFolder(photos, training()), compression="jpeg"), 6, True)
+
+    def held_after(epochs):
+        for _ in range(epochs):
+            list(batches)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after(2)
+    tracemalloc.start()
+    try:
+        settled = held_after(8)
+        assert held_after(16) - settled < 500_000  # An epoch decodes more than that.
+    finally:
+        tracemalloc.stop()

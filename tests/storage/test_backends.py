@@ -132,7 +132,7 @@ def test_the_default_root(tmp_path, monkeypatch):
         ({"path": 3}, "Pass a folder"),
         ({"path": "file"}, "is a file"),
         ({"path": "file/below", "backend": "zarr"}, "cannot be written"),
-        ({"path": "root", "compression": "jpeg"}, "'zstd'"),
+        ({"path": "root", "compression": "lz4"}, "'jpeg' or 'zstd'"),
         ({"path": "root", "backend": "lmdb", "compression": "zstd"}, "backend='zarr'"),
         ({"on_error": "ignore"}, "'raise' or 'skip'"),
     ],

@@ -152,11 +152,11 @@ def test_a_damaged_sample_that_is_rechecked_means_a_rebuild(tmp_path, capsys):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, capsys):
     folder = folder_of(lasting(range(3), tmp_path))
-    write_manifest(folder, {"format": 3, "cachedata": "9.0", "id": "later"})
-    with pytest.raises(CacheError, match=r"has format 3.*Upgrade cachedata"):
+    write_manifest(folder, {"format": 99, "cachedata": "9.0", "id": "later"})
+    with pytest.raises(CacheError, match=r"has format 99.*Upgrade cachedata"):
         CachedDataset.open(tmp_path)
     assert list(lasting(range(3), tmp_path)) == [0, 1, 2]
-    assert "has format 3" in capsys.readouterr().err
+    assert "has format 99" in capsys.readouterr().err
     assert main(["prune", str(tmp_path), "--all"]) == 0
     assert builds(tmp_path) == {"later"}
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
 
 from cachedata import CachedDataset, CacheError
 from cachedata.loader import lookahead
@@ -17,6 +18,7 @@ from cachedata.storage import read_ahead
 from cachedata.storage.disk import DiskStore
 from tests.support.common import Listed, assert_same, loader, pictures
 from tests.support.disk import both_backends, every_store, files_in, folder_of, lasting, on_disk, overwrite
+from tests.support.jpegs import training, write_photos
 
 resource = pytest.importorskip("resource")
 
@@ -125,6 +127,15 @@ def test_samples_are_requested_before_their_turn(tmp_path, requests, workers, mo
         leads.append(len(requests) - number - 1)
     assert len(requests) == COUNT / 2
     assert set(leads[:10]) == {2 if workers else 2 + 6}
+
+
+@both_backends
+def test_encoded_records_are_requested_before_their_turn_too(tmp_path, requests, kind):
+    dataset = ImageFolder(write_photos(tmp_path / "photos"), training())
+    batches = loader(lasting(dataset, tmp_path / "root", kind, compression="jpeg"), 2, True)
+    requests.clear()
+    next(iter(batches))
+    assert {index for request in requests for index in request} == set(range(len(dataset)))
 
 
 def test_a_sampler_of_the_users_is_not_read_earlier(tmp_path, requests):
