@@ -7,7 +7,7 @@ from ..errors import CacheError
 from ..runtime import machine
 from ..runtime.platform import limits
 from ..runtime.sizes import format_bytes
-from ..storage.memory import held_bytes
+from ..storage import keyed, memory
 
 #: Training keeps this many bytes for each rank, within these shares of the memory that caches could take.
 _RANK_BYTES, _MARGIN = 2 << 30, (0.25, 0.5)
@@ -15,6 +15,10 @@ _RANK_BYTES, _MARGIN = 2 << 30, (0.25, 0.5)
 _LEAST, _MOST = 0.1, 0.9
 #: Of the free disk space: what a cache takes if it cannot have all that it needs.
 _DISK_FALLBACK = 0.8
+
+
+def held_bytes() -> int:
+    return memory.held_bytes() + keyed.held_bytes()
 
 
 class DoesNotFit(Exception):
@@ -73,8 +77,8 @@ class MemoryBudget:
         self.limit = int(room if shared_by_ranks else room / ranks)
         self.most = int(_MOST * free)
         # The build's own workers need some of the margin.
-        self._floor = int(0.75 * (free - room))
+        self.floor = int(0.75 * (free - room))
 
     def room_now(self) -> int:
         """Return what can still be taken. Other ranks may be building caches of their own meanwhile."""
-        return limits.free_memory() - self._floor
+        return limits.free_memory() - self.floor

@@ -14,7 +14,7 @@ from .estimate import Estimate, estimate, smaller_side
 from .options import BuildResult, Options
 
 #: The share of a budget that is kept for large samples near the end. One that is left out slows all batches.
-_RESERVE = 0.02
+RESERVE = 0.02
 
 
 def may_mix(planner: Planner, options: Options) -> bool:
@@ -47,7 +47,7 @@ class Steering:
     """Spends a budget in one pass. It knows the samples to come by an estimate, and corrects as it goes."""
 
     def __init__(self, encoded: Estimate, max_bytes: int) -> None:
-        self._estimate, self._reserve = encoded, _RESERVE * max_bytes
+        self._estimate, self._reserve = encoded, RESERVE * max_bytes
         #: The bytes for a sample, if none stays raw.
         self.least = encoded.mean
 
@@ -98,23 +98,30 @@ def describe_mix(planner: Planner, built: BuildResult, options: Options) -> str 
             return None
         cause = "no 8-bit photograph" if options.quality else "no JPEG file's pixels as they were decoded"
         return f"{raw:,} of {count:,} samples stay raw, since they hold {cause}"
-    limit = built.fitted if built.fitted is not None else options.max_bytes
-    if limit is None:  # It was found, and whoever built it chose.
+    if built.fitted is None and options.max_bytes is None:  # It was found, and whoever built it chose.
         return None
-    where = "memory" if options.root is None else "disk space"
-    budget = "max_bytes" if built.fitted is None else f"the {where} that can be spared"
     kinds = (
         (raw, "stored raw"),
         (built.encoded, "stored as JPEG"),
         (computed, "read from the source in each epoch"),
     )
-    faster = [f"more {where}" if built.fitted is not None else "a larger max_bytes"]
-    if computed and options.root is None:
-        faster.append("path= on a fast disk")
-    if not options.short_side and (side := smaller_side(planner, built.plan)):
-        faster.append(f"short_side={side}, which changes the samples")
-    return (
-        f"to fit {budget} ({format_bytes(limit)}), samples are "
-        f"{', '.join(f'{how} ({number:,})' for number, how in kinds if number)}. "
-        f"Batches are the same. Faster: {', or '.join(faster)}"
+    chosen = f"samples are {', '.join(f'{how} ({number:,})' for number, how in kinds if number)}"
+    side = None if options.short_side else smaller_side(planner, built.plan)
+    return describe_fit(options, built.fitted, chosen, bool(computed), side)
+
+
+def describe_fit(
+    options: Options, fitted: int | None, chosen: str, is_partial: bool, side: int | None = None
+) -> str:
+    """Say what was `chosen` to fit `max_bytes` or else a budget of our own, and what would be faster."""
+    where = "memory" if options.root is None else "disk space"
+    budget, limit = (
+        ("max_bytes", options.max_bytes) if fitted is None else (f"the {where} that can be spared", fitted)
     )
+    faster = ["a larger max_bytes" if fitted is None else f"more {where}"]
+    if is_partial and options.root is None:
+        faster.append("path= on a fast disk")
+    if side:
+        faster.append(f"short_side={side}, which changes the samples")
+    advice = f"Batches are the same. Faster: {', or '.join(faster)}"
+    return f"to fit {budget} ({format_bytes(limit or 0)}), {chosen}. {advice}"

@@ -61,8 +61,10 @@ def _surveyed(source: Any) -> tuple[Probed, Report] | None:
         if (surveyed := probes.survey()) is None:
             return None
     recorder, report = surveyed
+    nbytes = recorder.results.store.nbytes / min(len(source), _PROBES)
+    functions = report.loaders + report.recurring
     return Probed(
-        replace(recorder, source=source), probes.plain_seconds, report.loaders + report.recurring
+        replace(recorder, source=source), probes.plain_seconds, functions, nbytes, probes.has_jpegs
     ), report
 
 
@@ -94,7 +96,7 @@ class _Probes:
         self._dataset, self._monitor = self._copy.root, RNGMonitor([source])
         self._indices = spread(len(source), _PROBES)
         self._runner = Runner(BufferPool())
-        self.plain_seconds = 0.0
+        self.plain_seconds, self.has_jpegs = 0.0, False
 
     def close(self) -> None:
         self._copy.forget()  # It may have opened what can be open only once.
@@ -124,7 +126,7 @@ class _Probes:
         if not readable or not (survey.loaders or names):
             return None
         expected, seconds = zip(*map(self._plain, readable), strict=True)
-        self.plain_seconds = statistics.median(seconds)
+        self.plain_seconds, self.has_jpegs = statistics.median(seconds), survey.has_jpegs
         for level in _LEVELS[tells_classes_apart(self._source, READING) :]:
             recorder = Recorder(self._dataset, recorder.results, recurring, level)
             if self._agrees(recorder, expected):

@@ -33,7 +33,9 @@ def forecast_unsplit(dataset: Any, reason: Unsplittable, options: Options) -> Ex
     recorded = build_recorded(some, replace(options, max_bytes=None, num_workers=0))
     if recorded is None:
         return explain_declined(dataset, f"{reason}. {reason.fix}")
-    explanation = explain_recorded(recorded, len(dataset), str(reason), options.max_bytes)
-    nbytes = explanation.nbytes * len(dataset) // len(some)
+    explanation = explain_recorded(recorded, len(dataset), str(reason), options)
+    nbytes, encoded = (
+        number * len(dataset) // len(some) for number in (explanation.nbytes, explanation.encoded)
+    )
     nbytes = nbytes if options.max_bytes is None else min(nbytes, options.max_bytes)
-    return replace(explanation, backend=None, nbytes=nbytes)
+    return replace(explanation, backend=None, nbytes=nbytes, encoded=encoded)

@@ -57,7 +57,7 @@ class Explanation:
     short_side: int | None = None
     #: The samples that are beyond `max_bytes`, and are computed in each epoch. With `only`, calls.
     computed: int = 0
-    #: The samples whose images are stored as JPEG, and are decoded in each epoch.
+    #: The samples whose images are stored as JPEG, and are decoded in each epoch. If recorded, the images.
     encoded: int = 0
     #: What the stored photographs were re-encoded at.
     quality: int | None = None
@@ -145,7 +145,8 @@ class Explanation:
         if self.path:
             summary += f" at {printable(self.path)}"
         if self.encoded and not self.quality:
-            summary += f"\n{about}{self.encoded:,} of them are kept as JPEG, with the same pixels"
+            what = "loaded images" if self._unsplit else "of them"
+            summary += f"\n{about}{self.encoded:,} {what} are kept as JPEG, with the same pixels"
         if self.computed:
             rest = "calls are made" if self._only else "samples are computed"
             summary += (
@@ -257,7 +258,8 @@ def _lines(plan: Plan) -> tuple[Line, ...]:
     return tuple(lines)
 
 
-def explain_recorded(recorded: Recorded, count: int, cause: str, max_bytes: int | None) -> Explanation:
+def explain_recorded(recorded: Recorded, count: int, cause: str, options: Options) -> Explanation:
+    max_bytes = options.max_bytes
     report, loads, store = recorded.report, recorded.loads, recorded.loads.results.store
     lines = [Line("", name, "cached", "a load") for name in report.loaders]
     lines += [Line("", name, "cached", "the same under every seed") for name in report.recurring]
@@ -273,6 +275,8 @@ def explain_recorded(recorded: Recorded, count: int, cause: str, max_bytes: int 
         _unsplit=cause,
         _forcing=report.forcing,
         backend="memory",
+        compression=options.compression if options.compression == "jpeg" else None,
+        encoded=store.encoded,
         max_bytes=max_bytes,
         skipped=tuple(loads.skipped),
         _notes=(_NOT_ALL_FITS,) if store.refused or (max_bytes is not None and not store.count) else (),
@@ -301,7 +305,8 @@ def _in_folder(explanation: Explanation, folder: Path, manifest: Manifest) -> Ex
         path=folder,
         compression=manifest.compression,
         max_bytes=explanation.max_bytes if manifest.budget is None else manifest.budget,
-        _notes=() if manifest.budget is None else (_NOT_ALL_FITS,),
+        encoded=manifest.encoded or 0,
+        _notes=() if manifest.budget is None or manifest.recipe.get("whole") else (_NOT_ALL_FITS,),
     )
 
 

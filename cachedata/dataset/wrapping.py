@@ -199,7 +199,7 @@ class Wrapping:
             source = Subset(source, self._kept.tolist())
         self._pipeline = Pipeline(source, Plan(), None, recorded.recorder)
         self._found = recorded.loads.found
-        self._explanation = explain_recorded(recorded, len(source), cause, self._options.max_bytes)
+        self._explanation = explain_recorded(recorded, len(source), cause, self._options)
         return True
 
     def _build(self, source: Any, options: Options, rewired: bool, replaced: Any) -> None:

@@ -18,7 +18,7 @@ from ..records.encode import ChangedSince, Unstorable
 from .arguments import Indescribable, arrays_in, content_of, describe, is_array, packed, unpacked
 from .context import Recording, call_site, current, unrecorded
 from .hooks import Hook
-from .results import Results, key_of
+from .results import Jpeg, Results, key_of
 from .sources import Source, of_bytes, source_of
 
 #: Other formats may keep a part of an image in a second file.
@@ -51,6 +51,7 @@ def is_worth_keeping(recording: Recording, key: bytes, source: Source, arguments
 def note_load(recording: Recording, name: str, key: bytes, source: Source, arguments: Any) -> None:
     if recording.recurring is None and (survey := recording.survey):
         survey.note_load(name, key)
+        survey.has_jpegs = survey.has_jpegs or source.jpeg() is not None
         survey.note_call(call_site(depth=3), None, repr((arguments, source.is_data or key)), key, ())
 
 
@@ -58,11 +59,13 @@ def version_of(name: str) -> Any:
     return getattr(sys.modules.get(name.partition(".")[0]), "__version__", None)
 
 
-def keep(results: Results, key: bytes, result: Any, given: list[Any], *more: Any) -> None:
+def keep(
+    results: Results, key: bytes, result: Any, given: list[Any], *more: Any, jpeg: Jpeg | None = None
+) -> None:
     """Store a call's result, if a copy of it would be the same to the caller."""
     with suppress(Unstorable, ChangedSince):
         nbytes = sum(array.nbytes for array in arrays_in(result) if type(array) is not torch.Tensor)
-        results.put(key, (*packed(result, given), *more), nbytes)
+        results.put(key, (*packed(result, given), *more), nbytes, jpeg)
 
 
 def cached_load(name: str, call: Callable[[], Any], thing: Any, arguments: Any, storage: Any = None) -> Any:
@@ -90,9 +93,8 @@ def cached_load(name: str, call: Callable[[], Any], thing: Any, arguments: Any, 
         is_kept = after is not None and after.digest == source.digest and result is not None
         is_kept = is_kept and is_worth_keeping(recording, key, source, described)
         end = None if position is None or thing.closed else thing.tell()
-        found = (storage or _Values).put(
-            recording, key, result, end, is_kept and (end is None) == (position is None)
-        )
+        is_kept = is_kept and (end is None) == (position is None)
+        found = (storage or _Values).put(recording, key, result, end, source if is_kept else None)
     elif position is not None:
         thing.seek(found[1])
     if recording.recurring is None and (survey := recording.survey):
@@ -101,7 +103,10 @@ def cached_load(name: str, call: Callable[[], Any], thing: Any, arguments: Any, 
 
 
 class _Values:
-    """How results are kept. Both methods return the result for the caller, and the file's position after."""
+    """How results are kept. Both methods return the result for the caller, and the file's position after.
+
+    `put` is given the source only if the result is to be kept.
+    """
 
     @staticmethod
     def get(recording: Recording, key: bytes) -> tuple[Any, int | None] | None:
@@ -110,9 +115,11 @@ class _Values:
         return found and (unpacked(*found[:2]), found[2])
 
     @staticmethod
-    def put(recording: Recording, key: bytes, result: Any, end: int | None, is_kept: bool) -> tuple[Any, Any]:
-        if is_kept and recording.results is not None:
-            keep(recording.results, key, result, [], end)
+    def put(
+        recording: Recording, key: bytes, result: Any, end: int | None, source: Source | None
+    ) -> tuple[Any, Any]:
+        if source and recording.results is not None:
+            keep(recording.results, key, result, [], end, jpeg=source.jpeg)
         return result, end
 
 
@@ -121,7 +128,7 @@ def _source_of(thing: Any, results: Results) -> Source | None:
         return of_bytes(thing)
     if is_array(thing):
         fits = type(thing) in _REAL and thing.ndim == 1 and thing.dtype in (np.uint8, torch.uint8)
-        return Source(content_of(thing), None) if fits and getattr(thing, "is_cpu", True) else None
+        return of_bytes(np.asarray(thing).tobytes()) if fits and getattr(thing, "is_cpu", True) else None
     return source_of(thing, results)
 
 

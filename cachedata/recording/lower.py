@@ -12,6 +12,8 @@ import torch
 from PIL import Image
 
 from ..errors import Damaged
+from ..jpeg.codec import Payloads
+from ..jpeg.layout import MOST_GAIN
 from ..kernels.primitives import Images, Pass
 from ..kernels.runner import Runner
 from ..transforms.lowering import Lowering
@@ -55,6 +57,14 @@ class Piece(NamedTuple):
         return Piece(self.pixels, self.source, self.steps + more, self.channels)
 
     @property
+    def is_sound(self) -> bool:
+        """Whether its size fits its bytes. The decoder goes on to compare it with a payload's own."""
+        count, nbytes = math.prod(self.source), self.pixels.nbytes
+        return min(self.source) >= 0 and (
+            count <= MOST_GAIN * nbytes if self.pixels.is_encoded else count == nbytes
+        )
+
+    @property
     def group(self) -> tuple[Any, ...]:
         """What images must have in common to be made together."""
         return self.source[2], *(step.kind for step in self.steps if step.kind[0] in steps.FOR_ALL)
@@ -73,19 +83,22 @@ class Work(NamedTuple):
         """Return the kernels' input. It is a copy unless all of it lies in one buffer of the cache."""
         buffer = self.pixels[0].buffer
         if buffer.flags.writeable and all(each.buffer is buffer for each in self.pixels):
-            offsets = np.array([each.offset for each in self.pixels])
-            return Images(torch.from_numpy(buffer), offsets, self.sizes, self.channels, False)
-        images = runner.allocate(self.sizes, self.channels, torch.uint8, False)
-        flat = images.data.numpy()
-        for each, offset in zip(self.pixels, images.offsets.tolist(), strict=True):
-            flat[offset : offset + each.nbytes] = each.data
-        return images
+            data, offsets = torch.from_numpy(buffer), np.array([each.offset for each in self.pixels])
+        else:
+            rows = np.array([(1, each.nbytes) for each in self.pixels]).T
+            copy = runner.allocate(rows, 1, torch.uint8, False)
+            data, offsets, flat = copy.data, copy.offsets, copy.data.numpy()
+            for each, offset in zip(self.pixels, offsets.tolist(), strict=True):
+                flat[offset : offset + each.nbytes] = each.data
+        if any(lengths := [each.is_encoded * each.nbytes for each in self.pixels]):
+            return Payloads(data, offsets, self.sizes, self.channels, False, np.array(lengths))
+        return Images(data, offsets, self.sizes, self.channels, False)
 
 
 def lower(pieces: Sequence[Piece], planar: bool = True) -> Work:
     """Return the work for pieces of one `group`."""
     sizes, channels = np.array([piece.source[:2] for piece in pieces]).T.copy(), pieces[0].source[2]
-    if any(min(each.source) < 0 or math.prod(each.source) != each.pixels.nbytes for each in pieces):
+    if not all(piece.is_sound for piece in pieces):
         raise Damaged("the size of an image does not fit its pixels")
     batch = Lowering(InputSpec("pil", torch.uint8, channels), sizes, False)
     rows, plan = [piece.steps for piece in pieces], list(_aligned([piece.steps for piece in pieces]))

@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from .context import Recording, call_site, current, unrecorded
-from .results import Pixels, key_of
+from .results import Jpeg, Pixels, key_of
 from .steps import Step
 from .survey import CallSite
 
@@ -27,7 +27,7 @@ _MOST_GROWTH = 2
 class Node:
     __slots__ = (
         *("recording", "parent", "replay", "steps", "mode", "size", "palette"),
-        *("key", "is_base", "is_kept", "origin", "sites", "tag", "_core", "_pixels"),
+        *("key", "is_base", "is_kept", "origin", "sites", "tag", "jpeg", "_core", "_pixels"),
     )
 
     def __init__(
@@ -52,6 +52,8 @@ class Node:
         self.origin, self.sites = b"", tuple[CallSite, ...]()
         #: For the degenerate image of an ImageEnhance, which one's.
         self.tag: Any = None
+        #: For the decoding of a JPEG, what returns the file.
+        self.jpeg: Jpeg | None = None
         self._core: Core = None
         self._pixels: Pixels | None = None
 
@@ -150,7 +152,12 @@ class Node:
             self._pixels = Pixels.of(data := unrecorded(lambda: _bytes_of(self._computed())))
             self._keep(data)
         assert self._pixels is not None
-        self.parent = self.replay = None  # With them goes the open file.
+        self.parent = self.replay = self.jpeg = None  # With them goes the open file.
+        return self._pixels
+
+    def raw_pixels(self) -> Pixels:
+        """Return `pixels`, which are decoded at most once however often they are looked at."""
+        self._pixels = self.pixels().raw()
         return self._pixels
 
     def compute(self) -> Core:
@@ -158,7 +165,9 @@ class Node:
         base = self.base()
         if base._find() is None and base.is_kept:
             base._computed()
-            if (results := self.recording.results) and results.has_room(base.size[0] * base.size[1]):
+            if (results := self.recording.results) and results.has_room(
+                base.size[0] * base.size[1], base.jpeg
+            ):
                 base._keep(_bytes_of(base._core))
         return self._fresh() if self._core is None else self._core.copy()
 
@@ -168,8 +177,8 @@ class Node:
         return self._core
 
     def _fresh(self) -> Core:
-        if self.is_base and (pixels := self._find()) is not None:
-            core = Image.frombytes(self.mode, self.size, pixels.data.data).im
+        if self.is_base and self._find() is not None:
+            core = Image.frombytes(self.mode, self.size, self.raw_pixels().data.data).im
             if self.palette:
                 core.putpalette(self.palette[0], *self.palette)
             return core
@@ -183,7 +192,7 @@ class Node:
 
     def _keep(self, data: bytes) -> None:
         if self.is_kept and self.key is not None and (results := self.recording.results):
-            results.put(self.key[::-1], data, len(data))
+            results.put_pixels(self.key[::-1], data, (*self.size[::-1], -1), self.jpeg)
             self._pixels = results.pixels(self.key[::-1]) or self._pixels
 
 

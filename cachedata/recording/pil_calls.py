@@ -130,7 +130,7 @@ def _as_array(original: Callable[..., Any], image: Any) -> Any:
         return original(image)
     base, lowered = chain
     if all(step.kind[0] is steps.crop for step in lowered):
-        array = base.pixels().data.reshape(*base.size[::-1], -1)
+        array = recording.forcing(base.raw_pixels).data.reshape(*base.size[::-1], -1)
         for _, (top, left, height, width) in lowered:
             array = array[top : top + height, left : left + width]
         data = recording.forcing(array.tobytes)

@@ -20,9 +20,9 @@ class PendingPlanes(PendingImages):
 
 
 class _Places(NamedTuple):
-    """For each image: the number of its buffer in the cache or else -1, its offset and its size."""
+    """For each image: the number of its buffer in the cache or else -1, its offset, size and encoding."""
 
-    numbers: list[tuple[int, int, int]]
+    numbers: list[tuple[int, int, int, bool]]
     #: The pixels that are not in the cache.
     others: torch.Tensor | None
 
@@ -59,7 +59,7 @@ def _located(part: Any, buffers: dict[int, int]) -> Any:
     numbers, others, end = [], [], 0
     for pixels in part.pixels:
         number = buffers.get(id(pixels.buffer), -1)
-        numbers.append((number, end if number < 0 else pixels.offset, pixels.nbytes))
+        numbers.append((number, end if number < 0 else pixels.offset, pixels.nbytes, pixels.is_encoded))
         if number < 0:
             others.append(pixels.data)
             end += pixels.nbytes

@@ -17,18 +17,30 @@ _YOUNG_NS = 2_500_000_000
 #: For so long, a file that was written through a memory map may have dirty pages.
 _DIRTY_NS = 60_000_000_000
 _BLOCK = 64 << 20
+_JPEG_START = b"\xff\xd8"
 
 
 class Source:
     """Content that a load is about to read."""
 
-    def __init__(self, digest: bytes, data: bytes | None, is_data: bool = False, size: int = 0) -> None:
+    def __init__(
+        self, digest: bytes, data: bytes | None, is_data: bool = False, size: int = 0, path: str | None = None
+    ) -> None:
         self.digest = digest
         #: The content, if it had to be read.
         self.data = data
         #: Whether it is a file that is older than the cache, as opposed to something made for this sample.
         self.is_data = is_data
-        self.size = size
+        self.size, self._path = size, path
+
+    def jpeg(self) -> bytes | None:
+        """Return the content if it is a JPEG. The file may have changed since, so it has to be proved."""
+        if self.data is not None:
+            return self.data if self.data.startswith(_JPEG_START) else None
+        if self._path is not None:
+            with suppress(OSError), open(self._path, "rb") as file:
+                return _JPEG_START + file.read() if file.read(2) == _JPEG_START else None
+        return None
 
 
 def source_of(thing: Any, results: Results) -> Source | None:
@@ -68,7 +80,7 @@ def _of_file(fd: int | None, path: str | None, status: os.stat_result, results: 
     changed = max(identity[-2:])
     is_data, key = changed < results.created_ns, key_of("file", path, *identity)
     if digest := results.digests.get(key):
-        return Source(digest, None, is_data, status.st_size)
+        return Source(digest, None, is_data, status.st_size, path)
     own = os.open(str(path), os.O_RDONLY) if fd is None else None
     try:
         fd, age = fd if own is None else own, time.time_ns() - changed
@@ -84,7 +96,7 @@ def _of_file(fd: int | None, path: str | None, status: os.stat_result, results: 
             os.close(own)
     if is_settled:
         results.digests.put(key, digest)
-    return Source(digest, data, is_data, status.st_size)
+    return Source(digest, data, is_data, status.st_size, path)
 
 
 def _identity(file: str | int, status: os.stat_result) -> tuple[int, ...]:

@@ -35,6 +35,7 @@ class Survey:
         self.names: dict[CallSite, str] = {}
         #: The libraries' functions that have loaded something.
         self.loaders: dict[str, None] = {}
+        self.has_jpegs = False
         #: The contents of the arrays that were loaded or were made from those, each with the sites since.
         self.made: dict[bytes, tuple[CallSite, ...]] = {}
         #: For calls on real arrays: how many more of them cost more than their hash than did not.

@@ -20,6 +20,7 @@ from .loads import loader
 from .lower import Piece, Planes
 from .pil_core import node_of
 from .results import Pixels
+from .sources import Source
 from .steps import Arithmetic, Step
 from .tensor_views import assign, constant, given, is_canvas, join, like, records, then
 from .tensors import DeferredTensor, Unfit, deferred, require, settle_now
@@ -241,10 +242,10 @@ class _DecodedImages:
             return None
         if recording.defers_tensors and recording.defers(source):
             return _decoded(recording, pixels, source), None
-        return torch.from_numpy(pixels.data.copy()).view(source).permute(2, 0, 1), None
+        return torch.from_numpy(pixels.raw().data.copy()).view(source).permute(2, 0, 1), None
 
     @staticmethod
-    def put(recording: Recording, key: bytes, image: Any, _: None, is_kept: bool) -> tuple[Any, None]:
+    def put(recording: Recording, key: bytes, image: Any, _: None, source: Source | None) -> tuple[Any, None]:
         results, fits = (
             recording.results,
             type(image) is Tensor and image.dtype == torch.uint8 and image.is_cpu,
@@ -257,9 +258,9 @@ class _DecodedImages:
         ):
             return image, None
         data = dense.numpy().tobytes()
-        if is_kept:
+        if source:
             results.put(key, tuple(dense.shape))
-            results.put(key[::-1], data, len(data))
+            results.put_pixels(key[::-1], data, dense.shape, source.jpeg)
         if recording.defers_tensors and recording.defers(dense.shape):
             return _decoded(recording, results.pixels(key[::-1]) or Pixels.of(data), tuple(dense.shape)), None
         return image, None

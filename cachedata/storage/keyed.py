@@ -22,6 +22,7 @@ from ..errors import Damaged
 from ..records.encode import Unstorable
 from ..records.extents import BadRow, Extents
 from ..records.layout import ALIGN, Record, Schema
+from ..records.transcode import raw_size
 from ..runtime.platform import descriptors, forks, limits, memory
 from ..runtime.platform.files import anonymous_file, lock, read_at, set_size, unlock, write_at
 from .schema_table import SchemaTable
@@ -31,8 +32,9 @@ KEY_BYTES = 16
 #: The next entry in its bucket, a checksum, the key, its schema's entry (0 for a schema), and the length.
 _ENTRY = struct.Struct(f"qQ{KEY_BYTES}sqq")
 #: The header's words: the number of buckets, the size that is mapped, the memory to leave free, where entries
-#: must end, where the next one goes, how many there are, and how many found no room.
-_BUCKETS, _SIZE, _SPARED, _LIMIT, _END, _COUNT, _REFUSED, _HEADER_WORDS = range(8)
+#: must end, where the next one goes, how many there are, how many found no room, how many have an encoded
+#: image, and the bytes that this saves.
+_BUCKETS, _SIZE, _SPARED, _LIMIT, _END, _COUNT, _REFUSED, _ENCODED, _SAVED, _HEADER_WORDS = range(10)
 #: Kernels may read this far past an image.
 _SPARE = 64
 #: Free memory is looked at each time that the store has grown by this much.
@@ -43,6 +45,11 @@ _SHARE = 1 / 8
 _writing = threading.Lock()
 #: The stores in memory that have kept their descriptors, oldest first.
 _open: "weakref.WeakValueDictionary[int, KeyedStore]" = weakref.WeakValueDictionary()
+
+
+def held_bytes() -> int:
+    """Return the size of this process's stores in memory, but for the oldest where there are very many."""
+    return sum(store.nbytes for ref in _open.valuerefs() if (store := ref()) is not None)
 
 
 class Entry(NamedTuple):
@@ -116,6 +123,24 @@ class KeyedStore:
     def nbytes(self) -> int:
         """The size of the entries."""
         return self._words[_END] - self._first
+
+    @property
+    def raw_nbytes(self) -> int:
+        """The same, if no image were encoded."""
+        return self.nbytes + self._words[_SAVED]
+
+    @property
+    def capacity(self) -> int:
+        return self._words[_LIMIT] - self._first
+
+    @property
+    def spared(self) -> int:
+        return self._words[_SPARED]
+
+    @property
+    def encoded(self) -> int:
+        """How many records have an encoded image."""
+        return self._words[_ENCODED]
 
     @property
     def count(self) -> int:
@@ -222,7 +247,13 @@ class KeyedStore:
             return other
         write_at(fd, struct.pack("q", self._words[bucket := self._bucket(key)]), at)
         self._words[bucket] = at
-        self._words[_COUNT] += is_record
+        if is_record:
+            schema, _, start, length, words = self.entry(at)
+            self._words[_COUNT] += 1
+            if min(words, default=0) < 0:
+                data: Any = self._bytes[start : start + length]
+                self._words[_SAVED] += (saved := raw_size(Record(schema, data)) - length)
+                self._words[_ENCODED] += saved > 0
         return at
 
     def _place(self, schema: Schema) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...errors import CacheError
 from ...introspect.handles import first_handle
+from ...jpeg.codec import load_loops
 from ...recording.results import Results
 from ...runtime import machine
 from ...runtime.log import logger
@@ -19,6 +20,7 @@ from ...storage.keyed import KeyedStore
 from ...storage.sources import Entry
 from ..fingerprint.file_tracker import FileTracker
 from ..options import Options, Skipped
+from .mix import Pace, keep_encoding, may_encode
 from .reading import Probed, SampleReader, reading
 
 _SPAN_SECONDS, _WORTH_FORKING = 0.1, 0.1
@@ -53,13 +55,15 @@ class _Span(NamedTuple):
 FileListener = Callable[[list[Entry], set[str]], None]
 
 
-def fill(probed: Probed, results: Results, options: Options, listener: FileListener | None = None) -> Filled:
-    """Read the samples, which caches what they load.
+def fill(
+    probed: Probed, results: Results, options: Options, room: int = 0, listener: FileListener | None = None
+) -> Filled:
+    """Read the samples, which caches what they load. JPEGs are encoded to fit `room`, if there is any.
 
     With a `listener` the store is for the disk, where it cannot grow later. So it is read over again for as
     long as that finds files which the samples pick at random.
     """
-    source, filler = probed.recorder.source, _Filler(probed, results, options, listener)
+    source, filler = probed.recorder.source, _Filler(probed, results, options, room, listener)
     workers = machine.cores() if options.num_workers is None else options.num_workers
     if options.num_workers is None and (workers < 2 or probed.seconds * len(source) < _WORTH_FORKING):
         workers = 0
@@ -73,20 +77,26 @@ def fill(probed: Probed, results: Results, options: Options, listener: FileListe
 
 class _Filler:
     def __init__(
-        self, probed: Probed, results: Results, options: Options, listener: FileListener | None
+        self, probed: Probed, results: Results, options: Options, room: int, listener: FileListener | None
     ) -> None:
         self._probed, self._results, self._options, self._listener = probed, results, options, listener
         self._length = len(probed.recorder.source)
+        if encodes := may_encode(probed, options, results.store):
+            load_loops()
+        self._room = room if encodes and options.compression is None else 0
 
     def run(self, workers: int) -> Filled:
         store, failed, covered = self._results.store, list[Skipped](), self._length
+        keep_encoding(self._results, self._options)
+        pace = Pace(self._results, self._room, self._length) if self._room > 0 else None
         with reading(self._probed.recorder, self._results) as reader:
             with progress_bar(self._length, self._options.progress) as bar:
                 most_idle = math.inf if self._options.skip else _MOST_IDLE
-                for span in self._pass(reader, workers, 0, most_idle):
+                for span in self._pass(reader, workers, 0, most_idle, pace):
                     bar.update(span.count)
                     failed += span.failed
                     covered = covered if span.full_at is None else min(covered, span.full_at)
+                keep_encoding(self._results, self._options)
                 if self._listener and not store.refused:
                     self._read_again(reader, workers, bar)
             if not self._options.skip:
@@ -114,11 +124,13 @@ class _Filler:
                 return
             last = added
 
-    def _pass(self, reader: SampleReader, workers: int, draw: int, most_idle: float) -> Iterator[_Span]:
+    def _pass(
+        self, reader: SampleReader, workers: int, draw: int, most_idle: float, pace: Pace | None = None
+    ) -> Iterator[_Span]:
         store, length, seconds = self._results.store, self._length, self._probed.seconds
         size = max(1, min(int(_SPAN_SECONDS / max(seconds, 1e-6)), length // (8 * max(workers, 1))))
         spans = (range(start, min(start + size, length)) for start in range(0, length, size))
-        job = partial(_read_span, reader, store, draw, length, self._listener is not None)
+        job = partial(_read_span, reader, store, draw, length, self._listener is not None, pace)
         count, idle = store.count, 0
         with _outcomes(job, spans, workers, _PATIENCE + 20 * size * seconds) as outcomes:
             for span in outcomes:
@@ -131,13 +143,21 @@ class _Filler:
 
 
 def _read_span(
-    reader: SampleReader, store: KeyedStore, draw: int, length: int, notes_files: bool, span: range
+    reader: SampleReader,
+    store: KeyedStore,
+    draw: int,
+    length: int,
+    notes_files: bool,
+    pace: Pace | None,
+    span: range,
 ) -> _Span:
     full: list[int] = []
     step = _stride(length) if draw else 1
 
     def indices() -> Iterator[int]:
         for position in span:
+            if pace:
+                pace.begin_sample()
             yield (index := position * step % length)
             if store.refused:
                 full.append(index)

@@ -12,12 +12,14 @@ from functools import cache, partial
 from pathlib import Path
 
 from ...errors import CacheError
+from ...jpeg.codec import load_loops
 from ...recording.results import Results
 from ...runtime import machine
 from ...runtime.hashing import hash_of
 from ...runtime.platform import limits, memory
 from ...runtime.progress import say
 from ...storage import files
+from ...storage.backends import BACKENDS
 from ...storage.backends.lmdb_backend import require_lmdb
 from ...storage.keyed import Entry, KeyedStore
 from ...storage.loads import StoredLoads
@@ -35,6 +37,7 @@ from ..on_disk import cannot_write
 from ..options import Options
 from .fill import Filled, fill
 from .in_memory import ENTRIES_A_SAMPLE, Loads, memory_store, taken_over
+from .mix import describe_mix, keep_encoding, may_encode
 from .reading import Probed, name_of, reading
 from .search import Found, LoadsSearch
 from .writing import Staged, publish
@@ -78,7 +81,8 @@ def _results(probed: Probed, options: Options, found: Found | None) -> Results:
         room = (
             0 if is_full else min(room, max(options.max_bytes - (found.manifest.nbytes if found else 0), 0))
         )
-    return Results(memory_store(len(probed.recorder.source), room), found and found.stored)
+    results = Results(memory_store(len(probed.recorder.source), room), found and found.stored)
+    return keep_encoding(results, options)
 
 
 def _reused(probed: Probed, options: Options, found: Found) -> Loads:
@@ -98,7 +102,8 @@ def _build(probed: Probed, options: Options, search: LoadsSearch, folder: Path) 
         if store.count:
             say("resuming an interrupted build")
         sources = _Sources(probed, folder)
-        filled = sources.watch(options, _Copying(store, search.nearest))
+        earlier = _alike(search.nearest, options, may_encode(probed, options, store))
+        filled = sources.watch(options, _Copying(store, earlier))
         staged = Staged(store, filled.covered, sources.entries, fitted)
         found = publish(probed, options, folder, staged, search)
     except CacheError:
@@ -106,6 +111,11 @@ def _build(probed: Probed, options: Options, search: LoadsSearch, folder: Path) 
         raise
     finally:
         store.unmap()
+    encoded, covered = 0, 0
+    if found and found.manifest.loads:
+        encoded, covered = found.manifest.encoded or 0, found.manifest.loads["covered"]
+    if line := describe_mix(options, fitted, encoded, len(probed.recorder.source) - covered):
+        say(line)
     loads = Loads(_results(probed, options, found), filled.skipped)
     return loads._replace(folder=found.folder, manifest=found.manifest) if found else loads
 
@@ -126,6 +136,13 @@ def _staging_store(folder: Path, options: Options, samples: int) -> tuple[KeyedS
     ) as file:
         capacity = room if options.max_bytes is None else min(room, options.max_bytes)
         return KeyedStore.in_file(file.fileno(), capacity, ENTRIES_A_SAMPLE * samples), fitted
+
+
+def _alike(earlier: StoredLoads | None, options: Options, may_encode: bool) -> StoredLoads | None:
+    """Return an earlier cache, if it keeps images as the new one is to."""
+    if earlier is None or earlier.manifest.compression == options.compression == "jpeg":
+        return earlier
+    return None if may_encode or earlier.manifest.encoded else earlier
 
 
 class _Copying(Results):
@@ -157,6 +174,10 @@ class _Sources:
     def watch(self, options: Options, results: Results) -> Filled:
         """Fill the store."""
         watch, recorder = self._watch, self._probed.recorder
+        room = results.store.capacity - BACKENDS[options.backend or "lmdb"].overhead
+        if may_encode(self._probed, options, results.store):
+            load_loops()  # Before files are watched.
+            results.raw_until = 0
         with watch.watching():
             try:
                 with reading(recorder, results, self._sites.answering_to(None)) as reader:
@@ -168,7 +189,7 @@ class _Sources:
             finally:
                 self._sites.release()
             self._add(watch.entries(), set())
-            filled = fill(self._probed, results, options, self._add)
+            filled = fill(self._probed, results, options, room, self._add)
             self._add(entries_of(watch.take_last()), set())
         # The dataset may have loaded what it names before it was wrapped.
         self._permissions.restrict_to(filter(os.path.isfile, watch.named) if self._entries else watch.named)

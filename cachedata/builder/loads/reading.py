@@ -11,7 +11,7 @@ from ...kernels.buffers import BufferPool
 from ...kernels.runner import Runner
 from ...recording.context import Recording
 from ...recording.recorder import Recorder, read
-from ...recording.results import Results, Tier
+from ...recording.results import Jpeg, Results, Tier
 from ...records.layout import Record
 from ...runtime import rng
 from ...runtime.hashing import hash_of
@@ -36,6 +36,9 @@ class Probed(NamedTuple):
     seconds: float
     #: The names of the functions whose results are cached.
     functions: tuple[str, ...]
+    #: Roughly what a sample's loads take raw, and whether any of them is of a JPEG.
+    nbytes: float
+    has_jpegs: bool
 
 
 def read_sample(recording: Recording, dataset: Any, index: int) -> Any:
@@ -92,7 +95,7 @@ class _Counting(Results):
     def digests(self) -> Results:
         return self._uncounted
 
-    def has_room(self, nbytes: int) -> bool:
+    def has_room(self, nbytes: int, jpeg: Jpeg | None = None) -> bool:
         return True
 
     def _entry(self, key: bytes) -> Entry | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...records.layout import Schema
+from ...records.transcode import raw_size, with_raw_images
 from ...runtime.hashing import hash_of
 from ...runtime.progress import progress_bar
 from ...storage import files
@@ -32,6 +33,7 @@ from ..destinations import UrlDestination
 from ..options import Options
 from ..sealing import seal
 from ..shards import Job, note_name, shards_of, span_of, write_note
+from .mix import would_fit_raw
 from .reading import Probed, wanted
 from .search import Found, LoadsSearch, hits, probes_of
 
@@ -60,6 +62,7 @@ def publish(
     assert limit is not None
     room = limit - BACKENDS[backend].overhead - len(json.dumps([staged.sources, probed.functions]))
     places, keys, nbytes = _fitting(store, room)
+    is_decoded = would_fit_raw(store, options, store.nbytes + (room - nbytes) / _PADDING)
     covered = staged.covered if len(keys) == store.count else staged.covered * nbytes // store.nbytes
     table = Keys.of(keys)
     if not (answered := hits(wanted(probed, probes_of(covered), store), table)):
@@ -77,20 +80,22 @@ def publish(
         "piece": LARGEST_PIECE if options.compression == "zstd" else None,
         "sources": staged.sources,
     }
-    name = hash_of([NEWEST_FORMAT, table.columns[:2].tobytes().hex(), backend, options.compression])
+    is_mixed = options.compression is None and store.encoded > 0 and not is_decoded
+    kind = [backend, options.compression, *([limit] if is_mixed else [])]
+    name = hash_of([NEWEST_FORMAT, table.columns[:2].tobytes().hex(), *kind])
     url = (
         options.root / f"{name}-{int(hash_of(job['id'])[:12], 16)}" if isinstance(options.root, Url) else None
     )
     writer = _writer(folder, job, url)
-    _write_shards(folder, job, writer, store, places, options.progress)
+    _write_shards(folder, job, writer, store, places, is_decoded, options.progress)
     store.unmap()
     manifest = seal(folder, job, writer, source, Plan())[0]
     manifest.files |= files.write_file(folder, files.KEYS, table.data)
     manifest.labels, manifest.classes = {}, None
     manifest.hints = {"probes": [], "needed": [], "wary": False}
     manifest.recipe = {"parts": {}, "cuts": {}, "repeatable": True, "content": name}
-    if is_partial:
-        manifest.recipe |= {"max_bytes": limit, "fitted": staged.fitted is not None}
+    if is_partial or is_mixed:
+        manifest.recipe |= {"max_bytes": limit, "fitted": staged.fitted is not None, "whole": not is_partial}
     functions = list(probed.functions)
     manifest.loads = {"samples": len(source), "covered": covered, "hits": answered, "functions": functions}
     manifest.replaces = [*search.replaced, *_contained(search.nearest, manifest, table)]
@@ -129,7 +134,13 @@ def _writer(folder: Path, job: Job, url: Url | None) -> Writer:
 
 
 def _write_shards(
-    folder: Path, job: Job, writer: Writer, store: KeyedStore, places: list[int], shown: bool
+    folder: Path,
+    job: Job,
+    writer: Writer,
+    store: KeyedStore,
+    places: list[int],
+    is_decoded: bool,
+    shown: bool,
 ) -> None:
     """Write the last shard first, so that the store can give back its room as it goes."""
     shards = shards_of(job)
@@ -137,9 +148,12 @@ def _write_shards(
         bar.unit = " shards"
         for number in reversed(shards):
             span, schemas, schema_ids, checksums = span_of(job, number), SchemaTable(), [], []
+            encoded = 0
             with closing(writer.shard(number)) as shard:
                 for at in places[span.start : span.stop]:
-                    shard.add(record := store.entry(at).record())
+                    record = store.entry(at).record()
+                    shard.add(record := with_raw_images(record) if is_decoded else record)
+                    encoded += raw_size(record) > len(record.data)
                     schema_ids.append(schemas.add(record.schema))
                     checksums.append(zlib.crc32(record.data))
                 written = shard.finish()
@@ -150,6 +164,7 @@ def _write_shards(
                 "skipped": [],
                 "files": written.files,
                 "sources": [],
+                "encoded": encoded,
             }
             write_note(folder, note_name(number), note)
             store.cut(places[span.start])
@@ -162,6 +177,7 @@ def _contained(earlier: StoredLoads | None, manifest: Manifest, keys: Keys) -> l
         return []
     old = earlier.manifest
     is_alike = (old.backend, old.compression, old.budget) == (manifest.backend, manifest.compression, None)
+    is_alike = is_alike and bool(old.encoded) == bool(manifest.encoded)
     return [old.id] if is_alike and np.isin(earlier.keys.columns[0], keys.columns[0]).all() else []
 
 
