@@ -52,7 +52,7 @@ class Node:
         self.origin, self.sites = b"", tuple[CallSite, ...]()
         #: For the degenerate image of an ImageEnhance, which one's.
         self.tag: Any = None
-        #: For the decoding of a JPEG, what returns the file.
+        #: What returns the JPEG file whose pixels it may have.
         self.jpeg: Jpeg | None = None
         self._core: Core = None
         self._pixels: Pixels | None = None
@@ -120,6 +120,8 @@ class Node:
         results, parent = self.recording.results, self.parent
         assert results is not None and parent is not None
         is_kept = parent.base().is_kept
+        if parent.mode == "L":  # The codec can give a grey file three channels.
+            self.jpeg = parent.jpeg
         if header := results.get(key):
             self.mode, self.size = header[0], header[1:]
             self.become_base(key, None, is_kept)
@@ -192,7 +194,8 @@ class Node:
 
     def _keep(self, data: bytes) -> None:
         if self.is_kept and self.key is not None and (results := self.recording.results):
-            results.put_pixels(self.key[::-1], data, (*self.size[::-1], -1), self.jpeg)
+            jpeg = self.jpeg if self.mode in ("L", "RGB") and min(self.size) else None
+            results.put_pixels(self.key[::-1], data, (*self.size[::-1], -1), jpeg)
             self._pixels = results.pixels(self.key[::-1]) or self._pixels
 
 

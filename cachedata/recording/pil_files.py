@@ -18,7 +18,7 @@ from ..runtime.platform.files import read_at
 from .context import current, unrecorded
 from .hooks import Hook
 from .loads import is_worth_keeping, note_load
-from .nodes import CHANNELS, Core, Node
+from .nodes import Core, Node
 from .pil_core import DeferredCore, real
 from .results import key_of
 from .sources import Source, descriptor_of, of_bytes, source_of
@@ -46,8 +46,7 @@ def _load(original: Callable[..., Any], image: Any) -> Any:
     key = key_of(_DECODERS, source.digest, type(image).__name__, state, ImageFile.LOAD_TRUNCATED_IMAGES)
     node = Node(recording, None, None, image.mode, image.size)
     node.origin = key
-    if image.format in ("JPEG", "MPO") and image.mode in CHANNELS:
-        node.jpeg = source.jpeg
+    node.jpeg = source.jpeg if image.format in ("JPEG", "MPO") else None
     note_load(recording, "PIL.Image.open", key, source, ())
     if (loaded := recording.results.get(key)) is not None:
         node.become_base(key, None, True)

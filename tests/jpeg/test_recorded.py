@@ -85,6 +85,7 @@ READERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The image decoding:DeprecationWarning")
 @pytest.mark.parametrize("reader", READERS)
 def test_other_readers(files, reader):
     dataset = Program(files[:3], READERS[reader])

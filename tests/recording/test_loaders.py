@@ -126,11 +126,11 @@ def test_the_ranks_of_a_machine_share_one_store(photos, monkeypatch, decodes):
 
 
 def test_a_budget_in_memory(photos, decodes):
-    cached = recorded(Crops(photos), max_bytes=30_000)
+    cached = recorded(dataset := Crops(photos, resize=(46, 46)), max_bytes=30_000)  # So none is encoded.
     decodes.clear()
     cached.__getitems__(range(12))
     assert 20_000 < cached.explain().nbytes <= 30_000 and len(decodes) == 8
-    assert_same_samples(cached, Crops(photos))
+    assert_same_samples(cached, dataset)
 
 
 class Loading(Crops):

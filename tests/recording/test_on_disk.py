@@ -283,7 +283,7 @@ def test_it_is_no_more_readable_than_its_sources(cls, workers, photos, root, tmp
 
 @both_backends
 def test_a_budget_is_kept_and_changes_no_batch(kind, tmp_path, root, decodes):
-    dataset = Crops(write_photos(tmp_path, 12, size=(100, 130)))
+    dataset = Crops(write_photos(tmp_path, 12, size=(100, 130)), resize=(125, 105))  # So none is encoded.
     cached = recorded(dataset, path=root, max_bytes=300_000, **OPTIONS[kind])
     assert 240_000 < sum(file.stat().st_size for file in files_in(root)) <= 300_000
     assert 4 <= misses(cached, decodes) == misses(cached, decodes) <= 7 and "Not all fits" in str(
