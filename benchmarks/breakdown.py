@@ -44,8 +44,9 @@ def pass_times(loader):
 
         return call
 
-    def run_timed(kernels, stages, *rest):
-        run([timed(k, _name(stage.work)) for k, stage in zip(kernels, stages, strict=True)], stages, *rest)
+    def run_timed(decode, kernels, stages, *rest):
+        kernels = [timed(k, _name(stage.work)) for k, stage in zip(kernels, stages, strict=True)]
+        run(decode and timed(decode, "decode"), kernels, stages, *rest)
 
     def share(self, work, count, parts):
         work(0, count)
