@@ -37,7 +37,7 @@ def hook(monkeypatch, tmp_path, capfd):
                 monkeypatch.setattr(cls, name, getattr(cls, name))
         with monkeypatch.context() as patch:
             patch.setattr(atexit, "register", lambda function: None)
-            finish = hooks.install(json.loads(caught.value.args[0]["CACHEDATA_RUN"]))
+            finish = hooks.install({**json.loads(caught.value.args[0]["CACHEDATA_RUN"]), "pid": os.getpid()})
         return lambda: (finish(), json.loads(capfd.readouterr().out))[1]
 
     pid, real_exit = os.getpid(), os._exit

@@ -145,6 +145,7 @@ def test_names_that_look_like_numbers_or_like_each_other():
         ("", "names no image"),
         (TABLE.upper(), "line 2: there is no file .*IMAGES/CLASS0"),
         (TABLE.replace(",class0", ",Class0", 1), r"'Class0' \(line 2\) and 'class0' \(line 3\)"),
+        (TABLE.replace(",class0", ",class0\u200b", 1), r"\(line 2\) and 'class0' \(line 3\)"),
         (TABLE.replace(",class1", ","), "line 4 has no label"),
         (TABLE.replace(",class1", ",#N/A"), "line 4 has no label"),
         (TABLE.replace(",class1", ",big,cat"), "line 4 has 3 cells"),

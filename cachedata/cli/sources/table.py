@@ -123,7 +123,8 @@ def _resolved(root: str, path: str) -> str:
 
 
 def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    words = unicodedata.normalize("NFKC", name).casefold().split()
+    return " ".join("".join(filter(str.isprintable, word)) for word in words)
 
 
 def _header_and_rows(file: str, rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
