@@ -27,10 +27,10 @@ def _container(step: Any, spec: InputSpec) -> Action:
     return CONTAINERS[ruled_class(step)](step, actions)
 
 
-def is_customized(step: Any) -> bool:
+def is_customized(step: Any, holds: str | None = None) -> bool:
     """Whether calling this object runs more than its class's code: hooks, or a method set on the instance."""
     hooked = isinstance(step, torch.nn.Module) and (step._forward_hooks or step._forward_pre_hooks)
-    return bool(hooked) or any(map(callable, vars(step).values()))
+    return bool(hooked) or any(callable(value) for name, value in vars(step).items() if name != holds)
 
 
 def _rule_of_class(step: Any) -> Rule | None:
@@ -46,7 +46,7 @@ def _is_container(step: Any) -> bool:
 
 def _required_rule(step: Any) -> Rule:
     rule = _rule_of_class(step)
-    if rule is None or is_customized(step):
+    if rule is None or is_customized(step, rule.holds):
         known = rule or isinstance(step, tuple(RULES))
         raise NoRule(
             "it is a subclass with code of its own, or has hooks" if known else "it has no batched rule"
@@ -57,7 +57,7 @@ def _required_rule(step: Any) -> Rule:
 def rule_for(step: Any) -> Rule | None:
     """Return the step's rule, which may still refuse its settings. None if it or a step inside has none."""
     rule = _rule_of_class(step)
-    if rule is None or is_customized(step):
+    if rule is None or is_customized(step, rule.holds):
         return None
     return None if _is_container(step) and not all(map(rule_for, children(step))) else rule
 

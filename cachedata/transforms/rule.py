@@ -37,6 +37,8 @@ class Rule(NamedTuple):
     frames: bool
     #: Whether it goes by the sample's one set of boxes.
     needs_boxes: bool
+    #: The attribute in which the step keeps another, which `bind` looks into.
+    holds: str | None
 
 
 _METHODS = FunctionType, staticmethod, classmethod
@@ -57,6 +59,7 @@ def register(
     keeps_spec: Callable[[Any, InputSpec], bool] = lambda step, spec: True,
     frames: bool = True,
     needs_boxes: bool = False,
+    holds: str | None = None,
 ) -> Callable[[Binder], Binder]:
     """Make a function the rule of these classes, and of those whose `plain_base` is one of them.
 
@@ -64,7 +67,7 @@ def register(
     """
 
     def add(bind: Binder) -> Binder:
-        rule = Rule(bind, free, targets, copies_pil, keeps_spec, frames, needs_boxes)
+        rule = Rule(bind, free, targets, copies_pil, keeps_spec, frames, needs_boxes, holds)
         RULES.update({cls: rule for cls in classes if isinstance(cls, type)})
         RULES_BY_NAME.update({name: rule for name in classes if isinstance(name, str)})
         return bind
@@ -89,7 +92,9 @@ def plain_base(cls: type, has_rule: Callable[[type], Any]) -> type | None:
 
 
 def registered(cls: type | None) -> Rule | None:
-    return cls and (RULES.get(cls) or RULES_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}"))
+    return (
+        None if cls is None else RULES.get(cls) or RULES_BY_NAME.get(f"{cls.__module__}.{cls.__qualname__}")
+    )
 
 
 def ruled_class(step: Any) -> Any:
