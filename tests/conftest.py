@@ -18,6 +18,7 @@ import tests.support.startup.sitecustomize  # noqa: F401
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from PIL import Image
 
 from cachedata.builder import probing
 from tests.support.common import write_image_folder
@@ -79,3 +80,11 @@ def kernels(request, monkeypatch):
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return write_image_folder(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """A list that gets an item for each JPEG that PIL decodes in this process."""
+    calls, decoder = [], Image.core.jpeg_decoder
+    monkeypatch.setattr(Image.core, "jpeg_decoder", lambda *args: calls.append(args) or decoder(*args))
+    return calls

@@ -62,7 +62,11 @@ class Pipeline:
 
     @property
     def unrecorded(self) -> "Pipeline":
-        return self if self.recorder is None else Pipeline(self.source, self.plan, self.store)
+        return self if self.recorder is None else self._without_recorder
+
+    @cached_property
+    def _without_recorder(self) -> "Pipeline":
+        return Pipeline(self.source, self.plan, self.store)
 
     @property
     def is_recorded(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
+from ..recording.context import Recording
 from ..records.layout import Schema, Store
 from ..storage.rewrite import with_call
 from ..tracing.plan import Cut, Plan
@@ -17,16 +18,18 @@ _PICTURES = "pil", "tensor", "typed", "array"
 
 
 class SharedPipeline(Pipeline):
-    """`places` are its samples' indices in `inner`. All the steps of the added transform's `cut` are live."""
+    """`places` are its samples' indices in `inner`. All the steps of the added transform's `cut` are live.
+
+    On the recorded route there is no cut, and it has a `recorder` of its own on the results of `inner`'s.
+    """
 
     def __init__(self, inner: Pipeline, places: np.ndarray, transform: Any, cut: Cut | None) -> None:
         source: Any = Subset(inner.source, places.tolist())
         self.inner, self.places, self.cut, self._site = inner, places, cut, max(inner.plan, default=-1) + 1
-        if cut is None:
-            super().__init__(source, inner.plan, inner.store)
-        else:
-            plan = Plan({**inner.plan, self._site: cut})
-            super().__init__(TransformedDataset(source, transform), plan, inner.store)
+        plan = inner.plan if cut is None else Plan({**inner.plan, self._site: cut})
+        super().__init__(
+            source if transform is None else TransformedDataset(source, transform), plan, inner.store
+        )
 
     @cached_property
     def may_retry(self) -> bool:
@@ -54,11 +57,16 @@ class SharedPipeline(Pipeline):
         makes_picture = not (sample.meta.path or cut.joint or any(cut.fallback_reasons[cut.at :]))
         return makes_picture and given.tag in (*_PICTURES, "hole") and self._shows_input(record, given)
 
-    def _sample(self, index: Any, store: Store | None) -> tuple[Any, bool]:
+    def _sample(
+        self, index: Any, store: Store | None, recording: Recording | None = None
+    ) -> tuple[Any, bool]:
+        if self.is_recorded:
+            return super()._sample(index, store, recording)
         if (own := super().normalize_indices([index])) is None:
             return self.source[index], False
-        sample, refused = self.inner._sample(int(self.places[own[0]]), store)
-        if (cut := self.cut) is None:
+        cut = self.cut
+        sample, refused = self.inner._sample(int(self.places[own[0]]), store, None if cut else recording)
+        if cut is None:
             return sample, refused
         chain = Chain()
         try:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import CacheError
-from ..introspect.code_checks import READING, keeps_state, running
+from ..introspect.code_checks import READING
 from ..introspect.handles import first_handle
-from ..introspect.randomness import RNGMonitor, forgetting_new_generators, reads_worker_seed
+from ..introspect.randomness import RNGMonitor, forgetting_new_generators
 from ..introspect.values import digest
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
@@ -88,6 +88,14 @@ def build_recorded(source: Any, options: Options, earlier: Recorder | None = Non
     return Recorded(replace(probed.recorder, results=loads.results), report, loads, refusal)
 
 
+def share_recorded(source: Any, owner: Recorder) -> Recorded | None:
+    """Record a dataset that reads another's, on that one's cache. Further recurring work is added in use."""
+    if (surveyed := _surveyed(source)) is None:
+        return None
+    probed, report = surveyed
+    return Recorded(replace(probed.recorder, results=owner.results), report, Loads(owner.results, [], True))
+
+
 class _Probes:
     """A few samples, read from a shallow copy of the dataset with every generator put back afterwards."""
 
@@ -156,7 +164,8 @@ class _Probes:
     def _agrees(self, recorder: Recorder, expected: tuple[Any, ...]) -> bool:
         with ignoring_errors("proving the recorded route"):
             for index, truth in zip(self._indices, expected, strict=True):
-                if truth is not None and digest(self._read(index, 0, recorder, None)) != truth:
+                differs = truth is not None and digest(self._read(index, 0, recorder, None)) != truth
+                if differs and self._plain(index)[0] == truth:  # Else the dataset's state has moved on.
                     return False
                 self._read(index, 0, recorder, self._runner, None)
             return True
@@ -178,9 +187,7 @@ class _Probes:
         return tuple((line, min(spent / sum(seconds), 1)) for line, spent in longest_first)
 
     def _keeps_no_state(self) -> bool:
-        """Return whether nothing would be lost, or be different, if workers read the samples."""
-        if keeps_state(self._source, READING) or reads_worker_seed(running([self._source], READING)):
-            return False
+        """Return whether nothing that the probes show would be lost if workers read the samples."""
         return (
             next(self._copy.changes(), None) is None and first_handle([self._source, self._dataset]) is None
         )

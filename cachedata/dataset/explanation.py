@@ -229,6 +229,12 @@ def explain_shared(owner: Explanation, pipeline: SharedPipeline) -> Explanation:
     return replace(owner, _lines=owner._lines + lines, _count=count, skipped=(), computed=computed)
 
 
+def explain_shared_loads(owner: Explanation, recorded: Recorded, count: int) -> Explanation:
+    """Do the same on the recorded route."""
+    own = explain_recorded(recorded, count, "", None)
+    return replace(owner, _lines=own._lines, _forcing=own._forcing, _count=count, skipped=())
+
+
 def explain_only(method: str, results: Explanation, count: int) -> Explanation:
     """Explain a dataset under `only=`. `results` explains the cache of the method's calls."""
     first = Line("", method, "cached", "named in only=")

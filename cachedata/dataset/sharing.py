@@ -12,15 +12,17 @@ from ..batching.shared_pipeline import SharedPipeline
 from ..builder.build import planning
 from ..builder.fingerprint.comparing import differs
 from ..builder.probing import probe, spread
+from ..builder.recorded import share_recorded
 from ..composition.structure import Member, behind_subsets, look_up, own_readers
 from ..introspect.randomness import RNGMonitor
+from ..recording.context import current
 from ..runtime.log import ignoring_errors
 from ..tracing.plan import Cut
 from ..tracing.transformed_dataset import TransformedDataset
 from ..transforms.adapters import unwrapped
 from ..transforms.steps import steps_of
 from .change_tracker import is_torchvisions
-from .explanation import explain_shared
+from .explanation import Explanation, explain_shared, explain_shared_loads
 from .updating import Updating
 from .wrapping import is_busy
 
@@ -38,16 +40,14 @@ class Sharing(Updating, Member):
         options, (owner, subsets) = self._options, _owner_of(dataset)
         is_lossy = options.skip or options.short_side or options.quality
         wants_own = options.root or is_lossy or options.max_bytes is not None
-        if owner is None or wants_own or (inner := owner._pipeline).store is None:
+        if owner is None or wants_own or ((inner := owner._pipeline).store is None and not inner.recorder):
             return False
         with ignoring_errors("sharing a cache"):  # A build of its own says what is wrong.
             places = _places(subsets, np.arange(len(dataset)))
             inner.normalize_indices(places)
-            cut = None if transform is None else _live_cut(inner, places, transform)
-            if transform is not None and cut is None:
+            if (shared := _shared(owner, places, transform)) is None:
                 return False
-            self._pipeline = SharedPipeline(inner, places, transform, cut)
-            self._explanation = explain_shared(owner._explanation, self._pipeline)
+            self._pipeline, self._explanation = shared
             self._shared_steps = [(step, dict(getattr(step, "__dict__", {}))) for step in _steps(transform)]
             self._kept, self._found, self._change_tracker = None, True, None
             return True
@@ -71,6 +71,11 @@ class Sharing(Updating, Member):
         self._follow_owner(None, settings)
 
     def _for_reading(self, indices: Sequence[Any] | None) -> Pipeline:
+        pipeline = self._up_to_date(indices)
+        # A dataset on the recorded route that holds this one has cached its loads, and records its calls.
+        return pipeline.unrecorded if (outer := current()) and outer.results else pipeline
+
+    def _up_to_date(self, indices: Sequence[Any] | None) -> Pipeline:
         if type(self._pipeline) is SharedPipeline and not is_busy():
             self._follow_original()
             if (owner := self._owner()) is not None:
@@ -125,6 +130,21 @@ def _owner_of(dataset: Any) -> tuple[Sharing | None, list[Any]]:
     """Return the cache behind any Subsets and the indices of those, unless that bypasses a user's code."""
     dataset, subsets = behind_subsets(dataset)
     return dataset if issubclass(type(dataset), Sharing) and not own_readers(dataset) else None, subsets
+
+
+def _shared(owner: Sharing, places: np.ndarray, transform: Any) -> tuple[Pipeline, Explanation] | None:
+    inner, explanation = owner._pipeline, owner._explanation
+    if inner.recorder is None:
+        cut = None if transform is None else _live_cut(inner, places, transform)
+        if transform is not None and cut is None:
+            return None
+        pipeline = SharedPipeline(inner, places, transform, cut)
+        return pipeline, explain_shared(explanation, pipeline)
+    pipeline = SharedPipeline(inner, places, transform, None)
+    if (recorded := share_recorded(pipeline.source, inner.recorder)) is None:
+        return None
+    pipeline.recorder = recorded.recorder
+    return pipeline, explain_shared_loads(explanation, recorded, pipeline.length)
 
 
 def _places(subsets: list[Any], indices: np.ndarray) -> np.ndarray:

@@ -21,7 +21,10 @@ from .objects import attributes, breadth_first, children, neighbours, reachable
 READING = ("__getitem__", "__call__")
 _CHANGING = {
     f".{name}"
-    for name in ["append", "appendleft", "extend", "add", "add_", "update", "pop", "popleft", "insert", "put"]
+    for name in (
+        *("append", "appendleft", "extend", "add", "add_", "update", "pop", "popleft", "insert", "put"),
+        *("setdefault", "remove", "discard", "clear", "popitem", "rotate", "reverse"),
+    )
 }
 
 

@@ -1,13 +1,17 @@
 """How many workers run the user's code when `num_workers` is not given. Batches do not depend on it."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..batching.pipeline import Pipeline
+from ..builder.fingerprint.state_walk import take_snapshot
 from ..composition.composition import Composition
+from ..introspect.bytecode import code_names
 from ..introspect.code_checks import READING, keeps_state, running
 from ..introspect.handles import first_handle
+from ..introspect.objects import MOST_ITEMS, reachable
 from ..introspect.randomness import RNGMonitor, reads_worker_seed
 from ..introspect.values import digest
 from ..runtime import machine, rng
@@ -21,15 +25,59 @@ _CALLING = "__call__", "forward"
 
 #: The seconds that the user's code takes for a sample, or 0 if it has to run in this process.
 _seconds: WeakKeyDictionary[Pipeline, float] = WeakKeyDictionary()
+_states: "WeakKeyDictionary[Pipeline, _State]" = WeakKeyDictionary()
+
+
+class _State:
+    """What the user's code reads, as forked workers have it. Large containers count only as a whole."""
+
+    def __init__(self, pipeline: Pipeline, collate_fn: Any) -> None:
+        roots = [*drawers(pipeline), collate_fn]
+        self.collate_fn = collate_fn
+        #: Whether the code keeps nothing that workers would lose or reseed, and cannot tell them apart.
+        self.suits_workers = not (
+            any(keeps_state(root, (*READING, *_CALLING)) for root in roots)
+            or any("get_worker_info" in code_names(code) for code in running(roots, (*READING, *_CALLING)))
+            or any(hasattr(type(obj), "__next__") for obj in reachable(roots))
+            or RNGMonitor(roots).has_own_generators
+        )
+        roots += [pipeline.source] if isinstance(pipeline, Composition) else []
+        containers = (obj for obj in reachable(roots) if issubclass(type(obj), list | tuple | dict | set))
+        large = [container for container in containers if len(container) > MOST_ITEMS]
+        self._snapshot = take_snapshot([("dataset", root) for root in roots], large)
+
+    def has_changed(self) -> bool:
+        snapshot = self._snapshot
+        return snapshot.quick_check() or any(each.get() is not each.value for each in snapshot.stopped)
 
 
 def default_workers(pipeline: Pipeline, samples: int, collate_fn: Any) -> int:
     if not pipeline.runs_python or (cores := machine.cores()) < 2 or not can_fork():
         return 0
     seconds = _seconds_a_sample(pipeline) * samples
-    if seconds < _WORTH_WORKERS or keeps_state(collate_fn, _CALLING):
+    if seconds < _WORTH_WORKERS:
         return 0
-    return min(cores, _MOST_WORKERS, 1 + int(seconds / _WORTH_WORKERS))
+    with ignoring_errors("noting what the user's code reads"):
+        state = _states.get(pipeline)
+        if state is None or state.collate_fn is not collate_fn or state.has_changed():
+            state = _states[pipeline] = _State(pipeline, collate_fn)
+        return min(cores, _MOST_WORKERS, 1 + int(seconds / _WORTH_WORKERS)) if state.suits_workers else 0
+    return 0
+
+
+def change_check(pipeline: Pipeline) -> Callable[[], bool]:
+    """Return a test of whether the program has changed something since `default_workers` was last asked."""
+    return _states[pipeline].has_changed
+
+
+def drawers(pipeline: Pipeline) -> list[Any]:
+    """Return what may draw in an epoch."""
+    if isinstance(pipeline, Composition):
+        return [drawer for member in pipeline.pipelines for drawer in drawers(member)]
+    # A sample beyond a budget may have to run as written. A frozen step must draw as it did in the build.
+    as_written = pipeline.partial and not pipeline.plan.freezes_randomness
+    steps = [step.function for step in pipeline.plan.live]
+    return [pipeline.source] if as_written or not pipeline.store else steps
 
 
 def forbid_workers(pipeline: Pipeline) -> None:
@@ -64,9 +112,9 @@ def _measure(pipeline: Pipeline) -> float:
     return (time.perf_counter() - start) / 8  # That was two samples, most of whose work goes to the kernels.
 
 
-def _is_repeatable(pipeline: Pipeline, drawers: list[Any] | None = None) -> bool:
+def _is_repeatable(pipeline: Pipeline, steps: list[Any] | None = None) -> bool:
     """Return whether the global generators settle a sample. Workers would reseed any other."""
-    if RNGMonitor(drawers or [pipeline.source]).has_own_generators:
+    if RNGMonitor(steps or [pipeline.source]).has_own_generators:
         return False
     digests = []
     for _ in range(2):

@@ -28,7 +28,7 @@ from ..recording.sending import Sent, receive
 from ..runtime.platform.signals import ignore_ctrl_c
 from ..runtime.processes import Failure, Workers, WorkersLost
 from .clock import Clock, timed_collate
-from .default_workers import forbid_workers
+from .default_workers import change_check, drawers, forbid_workers
 from .epoch_state import EpochState
 from .transport import SharedRecords, set_up_transport
 
@@ -38,16 +38,6 @@ def may_change_dataset(init: Callable[[int], None] | None) -> bool:
     codes = [] if init is None else running([init], ["__call__"])
     names = {name for code in codes for name in code_names(code)}
     return bool(stored(codes) or names & {"dataset", "environ", "setattr"}) or any(map(sets_globals, codes))
-
-
-def _drawers(pipeline: Pipeline) -> list[Any]:
-    """Return what may draw in an epoch."""
-    if isinstance(pipeline, Composition):
-        return [drawer for member in pipeline.pipelines for drawer in _drawers(member)]
-    # A sample beyond a budget may have to run as written. A frozen step must draw as it did in the build.
-    as_written = pipeline.partial and not pipeline.plan.freezes_randomness
-    steps = [step.function for step in pipeline.plan.live]
-    return [pipeline.source] if as_written or not pipeline.store else steps
 
 
 @dataclass
@@ -74,7 +64,7 @@ class WorkerJob:
         # A worker_init_fn expects to find the loader's dataset there, not our job.
         object.__setattr__(info, "dataset", self.dataset)
         # Copies of a step's own generator would repeat one stream in every worker and every epoch.
-        RNGMonitor(_drawers(self.pipeline)).reseed(info.seed)
+        RNGMonitor(drawers(self.pipeline)).reseed(info.seed)
         if self.user_init is not None:
             before = None if self.cached is None else self.cached._pipeline
             self.user_init(worker)
@@ -132,6 +122,9 @@ class WorkerProducer:
         self._job, self._runner, self._seed, self._options, self._idle = job, runner, seed, options, idle
         self._queue = _TaskQueue(tasks)
         self._workers: Workers | None = None
+        self._has_changed = change_check(job.pipeline) if job.is_unasked else bool
+        #: Once the workers have been given up, the tasks that are left.
+        self._left: Iterator[Task] | None = None
 
     @property
     def exhausted(self) -> bool:
@@ -140,11 +133,11 @@ class WorkerProducer:
     def next(self) -> Any:
         job, queue, clock = self._job, self._queue, self._epoch.clock
         try:
-            if self._workers is None:
+            if self._workers is None and self._left is None:
                 self._workers = self._idle.pop() if self._idle else Workers(job, job.init, **self._options)
                 clock.timed("start", self._workers.start, queue.restart(), self._seed)
             before = clock.seconds["steps"]
-            number, result = clock.timed("dataset" if job.only_records else "steps", self._workers.receive)
+            number, result = clock.timed("dataset" if job.only_records else "steps", self._receive)
         except StopIteration:
             error, queue.error = queue.error, None
             if error is None:
@@ -160,7 +153,7 @@ class WorkerProducer:
             ) from error
         task = queue.sent.pop(number)
         self._epoch.mark_arrived(task)
-        if isinstance(result, Failure) and job.is_unasked:
+        if result is None or (isinstance(result, Failure) and job.is_unasked):
             return self._make_here(task)
         if isinstance(result, Failure):
             raise result.to_exception()
@@ -172,6 +165,18 @@ class WorkerProducer:
             return clock.timed("kernels", receive, content, job.pipeline.batch_recorder.buffers, self._runner)
         stage = "steps" if job.only_records and job.pipeline.runs_python else "kernels"
         return content if finished else clock.timed(stage, self._finish, task, *content)
+
+    def _receive(self) -> tuple[int, Any]:
+        """Return a task's number with its result, or with None if it is left to this process."""
+        if self._workers is not None:
+            received = self._workers.receive()
+            if not self._has_changed():
+                return received
+            self.pause()  # The program has not asked for them, and expects its change to show at once.
+            self._left = self._queue.restart()
+        assert self._left is not None
+        list(itertools.islice(self._left, 2 - len(self._queue.sent)))  # The second shows if this is the last.
+        return next(iter(self._queue.sent)), None
 
     def _make_here(self, task: Task) -> Any:
         """What fails in a worker, such as pickling or CUDA, may work in this process."""
@@ -219,6 +224,9 @@ class _TaskQueue:
     def restart(self) -> Iterator[Task]:
         self._tasks = itertools.chain(list(self.sent.values()), self._tasks)
         self.sent, self.ended = {}, False
+        return self._numbered()
+
+    def _numbered(self) -> Iterator[Task]:
         try:
             for number, task in enumerate(self._tasks):
                 self.sent[number] = task

@@ -8,7 +8,7 @@ import torch
 from xxhash import xxh3_128_digest
 
 from ..introspect.libraries import is_library
-from ..introspect.tree import Tree, children, leaves
+from ..introspect.tree import Tree, children, is_not_builtin, leaves
 from ..records.encode import Unstorable
 
 _PLAIN = type(None), bool, int, float, complex, str, bytes, slice, range, torch.dtype, torch.device
@@ -22,22 +22,29 @@ class Indescribable(Exception):
 def describe(value: Any) -> Any:
     """Return plain values that are equal only for arguments that have the same effect."""
     cls = type(value)
-    if cls in _PLAIN or isinstance(value, enum.Enum | np.dtype | np.generic):
+    if cls in _PLAIN or value is ... or isinstance(value, enum.Enum | np.dtype | np.generic):
         return value
     if cls in (tuple, list, torch.Size):
         return cls.__name__, *map(describe, value)
     if cls is dict:
         return {describe(key): describe(item) for key, item in value.items()}
-    if cls is np.ndarray and not value.dtype.hasobject:
-        return value.dtype, value.shape, value.strides, content_of(value)
-    if cls is torch.Tensor and value.is_cpu and value.layout == torch.strided and not value.requires_grad:
-        return value.dtype, value.shape, value.stride(), content_of(value)
+    if is_hashable(value):
+        strides = value.strides if cls is np.ndarray else value.stride()
+        return value.dtype, value.shape, strides, content_of(value)
     if isinstance(value, type) and is_library(value.__module__):
         return value
     is_module = cls.__module__.startswith("torchaudio.") and isinstance(value, torch.nn.Module)
     if is_module and not (value._forward_hooks or value._forward_pre_hooks):
         return cls, describe({name: item for name, item in vars(value).items() if name not in _MODULE_STATE})
     raise Indescribable
+
+
+def is_hashable(value: Any) -> bool:
+    """Return whether it is an array that `content_of` takes, and no more than that."""
+    if type(value) is not torch.Tensor:
+        return type(value) is np.ndarray and not value.dtype.hasobject
+    is_dense = value.is_cpu and value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+    return is_dense and not value.requires_grad and not vars(value)
 
 
 def content_of(array: Any) -> bytes:
@@ -51,7 +58,8 @@ def is_array(value: Any) -> bool:
 
 
 def arrays_in(value: Any) -> list[Any]:
-    return [leaf for _, leaf in leaves(value, is_array) if is_array(leaf)]
+    """Return those in its lists, tuples and dicts. An archive would load its items."""
+    return [leaf for _, leaf in leaves(value, is_not_builtin) if is_array(leaf)]
 
 
 def packed(result: Any, given: list[Any]) -> tuple[Any, list[Any]]:
@@ -59,16 +67,15 @@ def packed(result: Any, given: list[Any]) -> tuple[Any, list[Any]]:
 
     Raises Unstorable unless a copy is as good as the result: it must share no memory, within or with `given`.
     """
-    if any(
-        children(value) is not None and type(value) not in (tuple, list, dict) for value in _nodes(result)
-    ):
-        raise Unstorable("a container of another class")
+    changeable = [id(container) for container in _containers(result) if type(container) is not tuple]
+    if len(set(changeable)) < len(changeable):
+        raise Unstorable("a container that occurs twice")
     tree = Tree(result, is_array)
     owners = [_owner(array) for array in given]
     layouts = []
     for array in tree.leaves:
-        if type(array) not in (np.ndarray, torch.Tensor) or (owner := _owner(array)) in owners:
-            raise Unstorable("an array that shares its memory")
+        if not is_hashable(array) or (owner := _owner(array)) in owners:
+            raise Unstorable("an unusual array, or one that shares its memory")
         owners.append(owner)
         is_numpy = type(array) is np.ndarray
         strides = array.strides if is_numpy else array.stride()
@@ -87,13 +94,13 @@ def unpacked(result: Any, layouts: list[Any]) -> Any:
     return tree.unflatten(arrays)
 
 
-def _nodes(value: Any, depth: int = 0) -> list[Any]:
+def _containers(value: Any, depth: int = 0) -> list[Any]:
     if depth > 16:
         raise Unstorable("a result that is nested too deeply")
     if not (is_array(value) or type(value) in _PLAIN or isinstance(value, np.generic)):
-        if (items := children(value)) is None:
+        if type(value) not in (tuple, list, dict):
             raise Unstorable("an object")
-        return [value, *(node for _, item in items for node in _nodes(item, depth + 1))]
+        return [value, *(each for _, item in children(value) or () for each in _containers(item, depth + 1))]
     return []
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._C import DisableTorchFunctionSubclass
+from torch.utils._pytree import tree_leaves
 
 from .context import FEWEST_PIXELS, Recording
 from .hooks import Hook
@@ -23,17 +24,23 @@ from .tensors import RECORDED, Unfit, deferred, require
 Tensor = torch.Tensor
 _VIEWS = {Tensor.permute, Tensor.transpose, Tensor.unsqueeze, Tensor.squeeze, Tensor.__getitem__}
 _VIEWS |= {torch.permute, torch.transpose, torch.unsqueeze, torch.squeeze}
+#: `Parameter` compares the class of `detach`'s result with its input's.
+_NAMING_THE_CLASS = {Tensor.__repr__, Tensor.__format__, Tensor.detach}
 
 
 class ArrayTensor(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(each is not cls and each is not Tensor for each in types):
-            return NotImplemented
         recording, kwargs = deferring() if args and type(args[0]) is cls else None, kwargs or {}
+        is_alone = all(each is cls or each is Tensor for each in types)
+        if not is_alone or function in _NAMING_THE_CLASS:
+            held = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
+            for tensor in held:
+                tensor.__class__ = Tensor
+            return function(*args, **kwargs) if held else NotImplemented
         with DisableTorchFunctionSubclass():
             if recording and function in COPYING:
-                with suppress(Unfit):
+                with suppress(Unfit, TypeError):
                     copy = _stand_in(recording, args[0])
                     if (result := RECORDED[function](function, copy, *args[1:], **kwargs)) is not copy:
                         return result

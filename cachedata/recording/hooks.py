@@ -125,7 +125,19 @@ class HookSet:
                     hook._uninstall(places)
 
 
+class _PartialsFunction:
+    """A descriptor for the function of a `functools.partial`, which is otherwise read-only."""
+
+    def __get__(self, bound: Any) -> Any:
+        return bound.func
+
+    def __set__(self, bound: Any, function: Any) -> None:
+        bound.__setstate__((function, bound.args, bound.keywords, vars(bound)))
+
+
 def _refs(obj: Any) -> list[Child]:
+    if type(obj) is partial:
+        return [Child("wrapped", "func", obj.func, obj, _PartialsFunction())]
     return [] if issubclass(type(obj), ModuleType) else children(obj)
 
 

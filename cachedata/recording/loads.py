@@ -15,7 +15,7 @@ import torch
 from PIL import Image, ImageFile
 
 from ..records.encode import ChangedSince, Unstorable
-from .arguments import Indescribable, arrays_in, content_of, describe, is_array, packed, unpacked
+from .arguments import Indescribable, arrays_in, content_of, describe, is_array, is_hashable, packed, unpacked
 from .context import Recording, call_site, current, unrecorded
 from .hooks import Hook
 from .results import Jpeg, Results, key_of
@@ -37,7 +37,6 @@ _WHOLE_IMAGES = [
     ".tif",
     ".tiff",
 ]
-_REAL = np.ndarray, torch.Tensor
 
 
 def is_worth_keeping(recording: Recording, key: bytes, source: Source, arguments: Any) -> bool:
@@ -64,8 +63,8 @@ def keep(
 ) -> None:
     """Store a call's result, if a copy of it would be the same to the caller."""
     with suppress(Unstorable, ChangedSince):
-        nbytes = sum(array.nbytes for array in arrays_in(result) if type(array) is not torch.Tensor)
-        results.put(key, (*packed(result, given), *more), nbytes, jpeg)
+        dense, layouts = packed(result, given)
+        results.put(key, (dense, layouts, *more), sum(array.nbytes for array in arrays_in(dense)), jpeg)
 
 
 def cached_load(name: str, call: Callable[[], Any], thing: Any, arguments: Any, storage: Any = None) -> Any:
@@ -87,22 +86,22 @@ def cached_load(name: str, call: Callable[[], Any], thing: Any, arguments: Any, 
         name, version_of(name), PIL.__version__, settings, source.digest, suffixes, position, described
     )
     note_load(recording, name, key, source, described)
-    if (found := (storage or _Values).get(recording, key)) is None:
+    if (found := (storage or Values).get(recording, key)) is None:
         result = unrecorded(call)
-        after = source if isinstance(thing, bytes) else _source_of(thing, results)
+        after = source if source.data is thing else _source_of(thing, results)
         is_kept = after is not None and after.digest == source.digest and result is not None
         is_kept = is_kept and is_worth_keeping(recording, key, source, described)
         end = None if position is None or thing.closed else thing.tell()
         is_kept = is_kept and (end is None) == (position is None)
-        found = (storage or _Values).put(recording, key, result, end, source if is_kept else None)
+        found = (storage or Values).put(recording, key, result, end, source if is_kept else None)
     elif position is not None:
         thing.seek(found[1])
     if recording.recurring is None and (survey := recording.survey):
-        survey.made.update({unrecorded(content_of, a): () for a in arrays_in(found[0]) if type(a) in _REAL})
+        survey.made.update({content_of(array): () for array in arrays_in(found[0]) if is_hashable(array)})
     return found[0]
 
 
-class _Values:
+class Values:
     """How results are kept. Both methods return the result for the caller, and the file's position after.
 
     `put` is given the source only if the result is to be kept.
@@ -124,11 +123,11 @@ class _Values:
 
 
 def _source_of(thing: Any, results: Results) -> Source | None:
-    if type(thing) is bytes:
-        return of_bytes(thing)
+    if type(thing) is bytes:  # Some libraries take them for a path, in which there is no null.
+        return of_bytes(thing) if b"\0" in thing else source_of(os.fsdecode(thing), results)
     if is_array(thing):
-        fits = type(thing) in _REAL and thing.ndim == 1 and thing.dtype in (np.uint8, torch.uint8)
-        return of_bytes(np.asarray(thing).tobytes()) if fits and getattr(thing, "is_cpu", True) else None
+        fits = is_hashable(thing) and thing.ndim == 1 and thing.dtype in (np.uint8, torch.uint8)
+        return of_bytes(np.asarray(thing).tobytes()) if fits else None
     return source_of(thing, results)
 
 
@@ -166,8 +165,8 @@ def _is_unmapped(*_: Any, mmap: Any = None, **__: Any) -> bool:
     return not mmap
 
 
-def _is_path(thing: Any, *_: Any, **__: Any) -> bool:
-    return isinstance(thing, str | os.PathLike)
+def _is_read_whole(thing: Any, *_: Any, **__: Any) -> bool:
+    return isinstance(thing, str | os.PathLike | io.BytesIO)
 
 
 def _archive_member(original: Callable[..., Any], archive: Any, name: Any) -> Any:
@@ -180,11 +179,10 @@ def _archive_member(original: Callable[..., Any], archive: Any, name: Any) -> An
 
 def _volume(original: Callable[..., Any], proxy: Any, slicer: Any) -> Any:
     call = partial(original, proxy, slicer)
-    if type(slicer) is not tuple or slicer or not isinstance(proxy.file_like, str):
+    if not isinstance(proxy.file_like, str):
         return call()
-    return cached_load(
-        "nibabel.load", call, proxy.file_like, (proxy.shape, proxy.dtype, proxy.offset, proxy.order)
-    )
+    layout = proxy.shape, proxy.dtype, proxy.offset, proxy.order
+    return cached_load("nibabel.load", call, proxy.file_like, (*layout, slicer))
 
 
 def _torch_load(file: Any, map_location: Any, pickle_module: Any, *args: Any, **kwargs: Any) -> bool:
@@ -200,8 +198,8 @@ HOOKS = [
     loader("tifffile:imread", _is_whole_image),
     loader("matplotlib.image:imread", _is_whole_image),
     loader("numpy:load", _is_unmapped_array),
-    loader("numpy:loadtxt", _is_path),
-    loader("numpy:genfromtxt", _is_path),
+    loader("numpy:loadtxt", _is_read_whole),
+    loader("numpy:genfromtxt", _is_read_whole),
     Hook("numpy.lib.npyio:NpzFile.__getitem__", _archive_member),
     loader("torch:load", _torch_load),
     loader("soundfile:read", _has_no_output),

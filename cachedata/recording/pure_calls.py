@@ -9,7 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from .arguments import Indescribable, arrays_in, content_of, describe, is_array, unpacked
+from .arguments import Indescribable, arrays_in, content_of, describe, is_hashable, unpacked
 from .context import Recording, call_site, current, unrecorded
 from .hooks import Hook
 from .loads import keep, version_of
@@ -32,7 +32,7 @@ def _pure(name: str, is_random: Callable[..., Any] | None = None) -> Hook:
             return call()
         start = perf_counter()
         try:
-            key = key_of(shown, version_of(shown), describe((args, kwargs)))
+            key = _key(shown, call)
         except Indescribable:
             return call()
         if is_random and is_random(*args, **kwargs):
@@ -42,10 +42,15 @@ def _pure(name: str, is_random: Callable[..., Any] | None = None) -> Hook:
         if found := results.get(key):
             return unpacked(*found)
         result = unrecorded(call)
-        keep(results, key, result, arrays_in((args, kwargs)))
+        if _key(shown, call) == key:  # Else it has written to an argument.
+            keep(results, key, result, arrays_in((args, kwargs)))
         return result
 
     return Hook(name, handler)
+
+
+def _key(name: str, call: partial[Any]) -> bytes:
+    return key_of(name, version_of(name), describe((call.args, call.keywords)))
 
 
 def _surveyed(
@@ -62,7 +67,7 @@ def _surveyed(
     start = perf_counter()
     result = unrecorded(call)
     survey.note_cost(site, name, perf_counter() - start > _WORTHWHILE * hashing)
-    if after is not None and is_array(result):
+    if after is not None and is_hashable(result):
         survey.made[content_of(result)] = *after, site
     return result
 

@@ -58,13 +58,15 @@ class BatchRecorder:
         Without a `runner`, the libraries compute everything, so that samples are the dataset's bit for bit.
         """
         recording = self._start(runner, survey)
-        with self._installed():
-            try:
-                yield recording
-            finally:
-                settle_sample(recording)
-        states, recording.tensors[:] = recording.tensors[:], []
-        settle(states, runner)
+        try:
+            with self._installed():
+                try:
+                    yield recording
+                finally:
+                    settle_sample(recording)
+        finally:  # After an error too, since the dataset may have kept some.
+            states, recording.tensors[:] = recording.tensors[:], []
+            settle(states, runner)
 
     def collate(self, recording: Recording, function: Callable[[Any], T], samples: Any) -> T:
         if vars(self).get("_collate_fn", (None,))[0] is not function:

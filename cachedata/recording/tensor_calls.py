@@ -16,10 +16,10 @@ from ..transforms.specs import MASK_DTYPES, TENSOR_DTYPES
 from . import steps
 from .context import Recording, current
 from .hooks import Hook
-from .loads import loader
+from .loads import Values, loader
 from .lower import Piece, Planes
 from .pil_core import node_of
-from .results import Pixels
+from .results import Pixels, key_of
 from .sources import Source
 from .steps import Arithmetic, Step
 from .tensor_views import assign, constant, given, is_canvas, join, like, records, then
@@ -72,7 +72,7 @@ def _finished(value: Planes, operation: Any, dtype: torch.dtype) -> Planes:
 
 @records(*_CASTS, "to", "type")
 def _cast(function: Any, tensor: Any, *args: Any, dtype: Any = None, **others: Any) -> Any:
-    value = given(tensor, *args[1:], **others)
+    value = given(tensor, *args[dtype is None :], **others)
     dtype = _CASTS.get(function.__name__) if not args and dtype is None else dtype or args[0]
     require(isinstance(dtype, torch.dtype))
     return tensor if dtype == value.dtype else like(tensor, _finished(value, Convert(dtype, "none"), dtype))
@@ -235,17 +235,17 @@ class _DecodedImages:
     """Keeps what torchvision decodes as pixels that the kernels can read where they lie."""
 
     @staticmethod
-    def get(recording: Recording, key: bytes) -> tuple[Any, None] | None:
+    def get(recording: Recording, key: bytes) -> tuple[Any, int | None] | None:
         results = recording.results
         assert results is not None
         if (pixels := results.pixels(key[::-1])) is None or (source := results.get(key)) is None:
-            return None
+            return Values.get(recording, key_of(key))
         if recording.defers_tensors and recording.defers(source):
             return _decoded(recording, pixels, source), None
         return torch.from_numpy(pixels.raw().data.copy()).view(source).permute(2, 0, 1), None
 
     @staticmethod
-    def put(recording: Recording, key: bytes, image: Any, _: None, source: Source | None) -> tuple[Any, None]:
+    def put(recording: Recording, key: bytes, image: Any, _: None, source: Source | None) -> tuple[Any, Any]:
         results, fits = (
             recording.results,
             type(image) is Tensor and image.dtype == torch.uint8 and image.is_cpu,
@@ -256,7 +256,7 @@ class _DecodedImages:
             or image.ndim != 3
             or not (dense := image.permute(1, 2, 0)).is_contiguous()
         ):
-            return image, None
+            return Values.put(recording, key_of(key), image, None, source)
         data = dense.numpy().tobytes()
         if source:
             results.put(key, tuple(dense.shape))

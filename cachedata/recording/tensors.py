@@ -87,7 +87,7 @@ class DeferredTensor(torch.Tensor):
             with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         if (record := RECORDED.get(function)) and all(each is cls for each in types):
-            with DisableTorchFunctionSubclass(), suppress(Unfit):
+            with DisableTorchFunctionSubclass(), suppress(Unfit, TypeError):  # Or it has other arguments.
                 return record(function, *args, **kwargs)
         held = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
         if not held:  # They are in a container of another class.

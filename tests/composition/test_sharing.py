@@ -19,6 +19,7 @@ from tests.support.common import (
     loader,
     pictures,
 )
+from tests.support.recorded import Crops, assert_same_batches, recorded, write_photos
 
 FOLD = [7, 2, 9, 3, 11]
 
@@ -132,3 +133,39 @@ def test_errors():
         cache(data.Subset(whole, [0, 99]), validation())
     with pytest.raises(IndexError):
         cache(data.Subset(whole, torch.tensor(FOLD)), validation())[len(FOLD)]
+
+
+@pytest.fixture
+def crops(tmp_path):
+    (tmp_path / "data").mkdir()
+    return Crops(write_photos(tmp_path / "data", 12, size=(110, 130)), side=100)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_folds_use_the_cache_of_the_recorded_route(crops, on_disk, tmp_path, decodes):
+    whole = recorded(crops, **({"path": tmp_path / "root"} if on_disk else {}))
+    indices, transform, nbytes = list(FOLD), v1.Compose([v1.RandomCrop(8)]), whole.explain().nbytes
+    fold = recorded(data.Subset(whole, indices), transform=transform)
+    inner = recorded(data.Subset(fold, [3, 1]))
+    assert inner._pipeline.recorder.results is whole._pipeline.recorder.results
+    assert (fold.explain().path, fold.explain().nbytes) == (whole.explain().path, nbytes)
+    decodes.clear()
+    ours = [list(loader(fold, 2, seed=1, num_workers=workers)) for workers in (0, 1)]
+    inner[0], fold.__getitems__([0, 1])
+    assert not decodes and torch.cat([labels for _, labels in ours[0]]).tolist() == FOLD
+    assert_same(*ours)
+    expected = plain(crops, transform, indices)
+    for change in (lambda: None, indices.reverse, lambda: transform.transforms.append(v1.Pad(1))):
+        change()
+        assert_same_samples(fold, expected)
+        assert_same_batches(inner, data.Subset(expected, [3, 1]))
+    whole.side = 9
+    assert_same_samples(pickle.loads(pickle.dumps(fold)), plain(Crops(crops.paths, 9), transform, indices))
+
+
+def test_a_recorded_cache_inside_another_is_read_through_the_outer_one(crops, decodes):
+    outer = recorded(data.ConcatDataset([recorded(crops, max_bytes=0)]))
+    decodes.clear()
+    list(loader(outer, 4)), outer[3]
+    assert not decodes
+    assert_same_batches(outer, crops)

@@ -1,16 +1,8 @@
 import pytest
-from PIL import Image
 
+from cachedata.loader import default_workers
 from cachedata.recording import context
 from tests.support.recorded import write_photos
-
-
-@pytest.fixture
-def decodes(monkeypatch):
-    """A list that gets an item for each JPEG that PIL decodes in this process."""
-    calls, decoder = [], Image.core.jpeg_decoder
-    monkeypatch.setattr(Image.core, "jpeg_decoder", lambda *args: calls.append(args) or decoder(*args))
-    return calls
 
 
 @pytest.fixture
@@ -27,3 +19,9 @@ def root(tmp_path):
 @pytest.fixture(autouse=True)
 def small_images_are_recorded(monkeypatch):
     monkeypatch.setattr(context, "FEWEST_PIXELS", 1)
+
+
+@pytest.fixture
+def eager_workers(monkeypatch):
+    monkeypatch.setattr(default_workers, "_WORTH_WORKERS", 1e-9)
+    monkeypatch.setattr(default_workers.machine, "cores", lambda: 2)

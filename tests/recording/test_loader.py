@@ -12,7 +12,6 @@ from torchvision import transforms as T
 from torchvision.transforms import functional as F
 
 from cachedata import CacheError, DataLoader
-from cachedata.loader import default_workers
 from cachedata.recording import lower
 from tests.support.common import assert_same, cache
 from tests.support.recorded import Program, assert_same_batches, recorded, smooth, write_photos
@@ -173,12 +172,6 @@ def test_a_composition_of_recorded_caches_is_batched(photos, launches, workers):
     launches.clear()
     assert_same(list(loader), list(data.DataLoader(Forwarding(data.ConcatDataset(parts)), 6)), LEVEL)
     assert workers or launches == [6]
-
-
-@pytest.fixture
-def eager_workers(monkeypatch):
-    monkeypatch.setattr(default_workers, "_WORTH_WORKERS", 1e-9)
-    monkeypatch.setattr(default_workers.machine, "cores", lambda: 2)
 
 
 def collating_process(samples):

@@ -46,13 +46,14 @@ def test_the_stock_loader_gives_the_plain_datasets_batches(kind, workers, photos
 
 
 @pytest.mark.parametrize("kind", ["memory", "zarr"])
-def test_workers_that_are_not_forked(kind, photos, root):
+def test_workers_that_are_not_forked(kind, tmp_path, root):
     """A fork server's children get everything by pickle, as spawned ones do."""
 
     def run(make, dataset, context="forkserver", **options):
         seed_all(5)
         return list(make(dataset, 4, shuffle=True, num_workers=1, multiprocessing_context=context, **options))
 
+    photos = write_photos(tmp_path, 8, size=(110, 130))  # There, small ones are left to the libraries.
     dataset = Crops(photos, resize=(30, 30))
     assert_same(run(data.DataLoader, stored(dataset, root, kind)), run(data.DataLoader, dataset, "fork"))
     cached = stored(Resized(photos), root, kind)
