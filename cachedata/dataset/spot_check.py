@@ -145,6 +145,7 @@ class _Reader:
     @property
     def copies(self) -> list[tuple[Any, Any]]:
         """The dataset and the holders in it, each with the copy that is read."""
+        self._sites.answering_to(self._capture)  # Later, that would undo what is done to their callables.
         return self._sites.working().pairs
 
     def record(self, index: int, attempt: int) -> Record | None:

@@ -200,6 +200,19 @@ def test_a_plain_value_that_is_set_on_first_use(default, other, read_first):
     assert epoch(cached) == plain(dataset)
 
 
+@pytest.mark.parametrize("name", ["tokenizer", "transform"])
+def test_a_callable_that_is_made_on_first_use(name):
+    def getitem(self, index):
+        if getattr(self, name) is None:
+            setattr(self, name, functools.partial(operator.add, 1))
+        return index == 37 and getattr(self, name)(index)
+
+    setattr(dataset := Lazy(getitem), name, None)
+    cached = cache(dataset)
+    setattr(dataset, name, functools.partial(operator.add, 2))
+    assert epoch(cached) == plain(dataset)
+
+
 @pytest.mark.parametrize("checked_between", [False, True])
 def test_an_uncommitted_edit_through_a_connection_that_is_made_on_first_use(checked_between, tmp_path):
     def getitem(self, index):
