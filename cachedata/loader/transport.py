@@ -5,49 +5,43 @@ no such limit.
 """
 
 import io
-import os
 from functools import partial
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing import get_sharing_strategy, reductions
+from torch.multiprocessing import get_sharing_strategy
 
 from ..batching.partial import ComputedRecords
 from ..records.layout import Record, Schema
 from ..runtime.platform.descriptors import sendable
-from ..runtime.platform.files import HAS_MEMORY_FILES, anonymous_file, free_shared_memory
-from ..runtime.platform.memory import map_writable
+from ..runtime.platform.files import HAS_MEMORY_FILES, anonymous_file
+from ..runtime.processes import Pickled
+from .shared_buffers import Receiver, Sender, mapped
 
-#: With this many bytes free, torch's shared memory is used: it spares a collated batch one copy.
-ROOMY = 4 << 30
 #: Up to this many bytes go through the pipe. A process can have only so many maps.
 _SMALL = 4096
 
 
-def set_up_transport() -> None:
+def set_up_transport(receiver: Receiver) -> None:
     """Decide how tensors are sent. Call this in a worker only: it changes the whole process."""
-    if get_sharing_strategy() == "file_system":  # The program's choice, which takes no descriptors.
-        return
-    roomy = not HAS_MEMORY_FILES or free_shared_memory() >= ROOMY
-    ForkingPickler.register(torch.UntypedStorage, partial(_reduce_storage, roomy))
-    if not roomy:  # In a worker `default_collate` allocates there too, and a user's collate_fn may call it.
-        torch.UntypedStorage._new_shared = torch.UntypedStorage  # type: ignore[method-assign, assignment]
+    # That strategy is the program's choice, and takes no descriptors.
+    if HAS_MEMORY_FILES and get_sharing_strategy() != "file_system":
+        sender = Sender(receiver)
+        Pickled.reducers[torch.UntypedStorage] = partial(_reduce_storage, sender)
+        # In a worker `default_collate` allocates with this, and a user's collate_fn may call it.
+        torch.UntypedStorage._new_shared = staticmethod(partial(_new_storage, sender))  # type: ignore[method-assign, assignment]
 
 
-def _reduce_storage(roomy: bool, storage: torch.UntypedStorage) -> tuple[Any, ...]:
+def _new_storage(sender: Sender, size: int, *, device: Any = "cpu") -> torch.UntypedStorage:
+    is_shared = size > _SMALL and torch.device(device).type == "cpu"
+    return sender.allocate(size) if is_shared else torch.UntypedStorage(size, device=device)
+
+
+def _reduce_storage(sender: Sender, storage: torch.UntypedStorage) -> tuple[Any, ...]:
     if not storage.nbytes():
         return torch.UntypedStorage, ()
-    if roomy and storage.nbytes() > _SMALL:
-        rebuild, arguments = reductions.reduce_storage(storage)
-        is_descriptor = rebuild is reductions.rebuild_storage_fd
-        return (_rebuild_storage, (arguments[1],)) if is_descriptor else (rebuild, arguments)
-    data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy().data
-    if len(data) <= _SMALL:
-        return _copied_storage, (bytes(data),)
-    with io.BufferedWriter(anonymous_file("cachedata-batch")) as file:
-        file.write(data)
-        return _rebuild_storage, (sendable(file.fileno()),)
+    data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    return (_copied_storage, (data.tobytes(),)) if len(data) <= _SMALL else sender.reduce(data)
 
 
 def _copied_storage(data: bytes) -> torch.UntypedStorage:
@@ -81,20 +75,10 @@ def _same(made: ComputedRecords | None) -> ComputedRecords | None:
 def _rebuild_records(
     descriptor: Any, outline: dict[int, tuple[Schema, int] | None], violation: str | None
 ) -> ComputedRecords:
-    data: Any = (
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(_rebuild_storage(descriptor)).numpy().data
-    )
+    data: Any = mapped(descriptor).data
     records: dict[int, Record | None] = dict.fromkeys(outline)
     for position, entry in outline.items():
         if entry:
             schema, length = entry
             records[position], data = Record(schema, data[:length]), data[length:]
     return ComputedRecords(records, violation)
-
-
-def _rebuild_storage(descriptor: Any) -> torch.UntypedStorage:
-    fd = descriptor.detach()
-    try:
-        return torch.frombuffer(map_writable(fd), dtype=torch.uint8).untyped_storage()
-    finally:
-        os.close(fd)

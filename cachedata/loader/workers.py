@@ -25,11 +25,13 @@ from ..introspect.randomness import RNGMonitor
 from ..kernels.buffers import BufferPool
 from ..kernels.runner import Runner
 from ..recording.sending import Sent, receive
+from ..runtime.platform.memory import keep_freed_memory
 from ..runtime.platform.signals import ignore_ctrl_c
 from ..runtime.processes import Failure, Workers, WorkersLost
 from .clock import Clock, timed_collate
 from .default_workers import change_check, drawers, forbid_workers
 from .epoch_state import EpochState
+from .shared_buffers import Receiver
 from .transport import SharedRecords, set_up_transport
 
 
@@ -51,6 +53,7 @@ class WorkerJob:
     #: Whether it only makes the records that a partial cache lacks, and leaves all else to the loader.
     only_records: bool = False
     buffers: BufferPool = field(default_factory=BufferPool)
+    receiver: Receiver = field(default_factory=Receiver)
     #: A worker that is not forked would not know it.
     sharing_strategy: str = field(default_factory=get_sharing_strategy)
     cached: CachedDataset | None = None
@@ -74,7 +77,8 @@ class WorkerJob:
                 self.cached._update(settings=True)
                 if self.cached._pipeline is not before:
                     self.pipeline = self.cached._pipeline
-        set_up_transport()  # Last, since that may have set the strategy.
+        set_up_transport(self.receiver)  # Last, since that may have set the strategy.
+        keep_freed_memory()
 
     def __call__(self, task: Task) -> tuple[bool, Any, float]:
         """Return whether the batch is finished, the batch or its progress, and `collate_fn`'s time share."""
@@ -202,6 +206,7 @@ class WorkerProducer:
         workers, self._workers = self._workers, None
         if workers is not None:
             workers.close()
+            self._job.receiver.maps.clear()
         self._runner.stop()
 
     def close(self) -> None:

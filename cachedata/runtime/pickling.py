@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
@@ -29,10 +29,12 @@ def is_packing() -> bool:
     return getattr(_state, "packing", False)
 
 
-def dumps(value: Any, between_processes: bool = False) -> bytes:
+def dumps(value: Any, reducers: Mapping[type, Any] | None = None) -> bytes:
     """Pickle for `pickle.loads`: code that can be imported by its name, and other code by value."""
     with _packing(), io.BytesIO() as file:
-        _Pickler(file, between_processes or get_spawning_popen() is not None).dump(value)
+        if reducers is None:  # With multiprocessing's, tensors and shared values stay shared.
+            reducers = {} if get_spawning_popen() is None else ForkingPickler(file).dispatch_table
+        _Pickler(file, reducers).dump(value)
         return file.getvalue()
 
 
@@ -77,10 +79,8 @@ def _mapped(file: str, cls: type, shape: _Ints, dtype: np.dtype, start: int, str
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, between_processes: bool) -> None:
-        # With these, tensors and shared values stay shared.
-        sharing = ForkingPickler(file).dispatch_table if between_processes else {}
-        self.dispatch_table = ChainMap(dict(sharing), cloudpickle.Pickler.dispatch_table)
+    def __init__(self, file: io.BytesIO, reducers: Mapping[type, Any]) -> None:
+        self.dispatch_table = ChainMap(dict(reducers), cloudpickle.Pickler.dispatch_table)
         super().__init__(file)
 
     def reducer_override(self, value: Any) -> Any:

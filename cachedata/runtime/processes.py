@@ -13,9 +13,9 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from io import FileIO
+from io import BytesIO, FileIO
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -191,13 +191,19 @@ def _load_job(descriptor: Any, size: int) -> _Job:
 class Pickled:
     """A result pickled at once. An error on the queue's thread is only printed, and the parent would hang."""
 
+    #: For results alone, in place of the reducers that multiprocessing has.
+    reducers: ClassVar[dict[type, Any]] = {}
+
     def __init__(self, value: Any) -> None:
+        pickler = ForkingPickler(file := BytesIO())
+        pickler.dispatch_table.update(self.reducers)  # type: ignore[attr-defined]
         try:
-            self._bytes = bytes(ForkingPickler.dumps(value))
+            pickler.dump(value)
+            self._bytes = file.getvalue()
         except (pickle.PicklingError, AttributeError):
             if not _Job.in_spawned_worker:  # There it may hold a class that was pickled by value.
                 raise
-            self._bytes = pickling.dumps(value, between_processes=True)
+            self._bytes = pickling.dumps(value, pickler.dispatch_table)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._bytes,)

@@ -18,7 +18,6 @@ from torchvision import transforms as v1
 
 from cachedata import CacheError, stochastic
 from cachedata.builder import in_memory
-from cachedata.loader import transport
 from tests.support.common import Listed, as_kind, assert_same, augmentation, cache, loader, pictures, pixels
 
 fork = multiprocessing.get_context("fork")
@@ -188,7 +187,6 @@ def test_workers_do_without_a_small_shared_memory(monkeypatch, collate):
 
     cached = cache(Listed(pictures(), v1.Compose([stochastic(lambda picture: picture), augmentation()])))
     expected = list(loader(cached, 4, seed=1, collate_fn=collate))
-    monkeypatch.setattr(transport, "ROOMY", float("inf"))
     for name in ("_share_fd_cpu_", "_new_using_fd_cpu"):
         monkeypatch.setattr(torch.UntypedStorage, name, refuse)
     assert_same(list(loader(cached, 4, seed=1, collate_fn=collate, num_workers=1)), expected)

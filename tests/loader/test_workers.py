@@ -2,27 +2,60 @@
 
 import multiprocessing
 import os
+import sys
 
 import psutil
 import pytest
 import torch
 from torch.utils import data
 
-from cachedata.loader import transport
+from cachedata.loader import shared_buffers
+from cachedata.runtime.platform.files import HAS_MEMORY_FILES
 from tests.support.common import assert_same, cache, loader
 
 SAMPLES = [torch.full((2000,), float(n)) for n in range(12)]
 
 
-@pytest.mark.parametrize("roomy", [0, float("inf")])
 @pytest.mark.parametrize("collate", [torch.stack, lambda samples: samples[0][:3].clone()])
-def test_kept_batches_hold_no_descriptors(monkeypatch, roomy, collate):
-    monkeypatch.setattr(transport, "ROOMY", roomy)
+def test_kept_batches_hold_no_descriptors(collate):
     cached = cache(SAMPLES)
     before = psutil.Process().num_fds()
     kept = list(loader(cached, num_workers=1, collate_fn=collate))
     assert psutil.Process().num_fds() < before + len(kept) // 2
     assert_same([batch.add_(1) - 1 for batch in kept], list(data.DataLoader(SAMPLES, collate_fn=collate)))
+
+
+def stacked_by_torch(samples):
+    return data.default_collate(samples)
+
+
+@pytest.mark.skipif(not HAS_MEMORY_FILES, reason="elsewhere torch sends the batches")
+@pytest.mark.parametrize("collate", [torch.stack, stacked_by_torch])
+def test_only_the_memory_of_dropped_batches_is_filled_again(collate):
+    order = list(range(12)) * 8
+    batches = loader(cache(SAMPLES), sampler=order, num_workers=1, collate_fn=collate)
+    kept, addresses = {}, []
+    for position, batch in enumerate(batches):
+        assert_same(batch[0], SAMPLES[order[position]])
+        addresses.append(batch.data_ptr())
+        if position % 16 == 0:
+            kept[position] = batch.numpy()[0, 5:]
+    assert len(set(addresses)) < 16
+    assert [set(part) for part in kept.values()] == [{order[position]} for position in kept]
+
+
+@pytest.mark.skipif(not HAS_MEMORY_FILES, reason="elsewhere torch sends the batches")
+def test_a_forked_process_keeps_its_batch():
+    batches = iter(loader(cache(SAMPLES), num_workers=1, collate_fn=torch.stack))
+    context, held = multiprocessing.get_context("fork"), [next(batches)]
+    go = context.Event()
+    child = context.Process(target=lambda: go.wait() and sys.exit(int(held[0].numpy().any())))
+    child.start()
+    held.clear()
+    assert sum(1 for _ in batches) == 11
+    go.set()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_a_sharing_strategy_that_is_set_in_the_worker_holds(monkeypatch):
@@ -32,8 +65,7 @@ def test_a_sharing_strategy_that_is_set_in_the_worker_holds(monkeypatch):
     def init(_):
         torch.multiprocessing.set_sharing_strategy("file_system")
 
-    monkeypatch.setattr(transport, "ROOMY", float("inf"))
-    monkeypatch.setattr(transport, "sendable", refuse)
+    monkeypatch.setattr(shared_buffers, "sendable", refuse)
     batches = loader(cache(SAMPLES), 6, num_workers=1, collate_fn=torch.stack, worker_init_fn=init)
     assert_same(list(batches), list(data.DataLoader(SAMPLES, 6)))
 

@@ -3,7 +3,6 @@
 import ctypes
 import io
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -48,11 +47,6 @@ def user_cache_folder() -> str:
     import platformdirs
 
     return platformdirs.user_cache_dir("cachedata", appauthor=False)
-
-
-def free_shared_memory() -> int:
-    """Return the free bytes in the folder through which torch's workers send tensors. Linux only."""
-    return shutil.disk_usage("/dev/shm").free
 
 
 def note_later_writes(fd: int) -> None:
