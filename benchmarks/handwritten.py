@@ -21,6 +21,8 @@ from cachedata.runtime import machine
 SHAPES = {cls.__name__: cls for cls in handwritten_datasets.Files.__subclasses__()}
 #: More batches than any loader makes ahead while another has its turn.
 _AHEAD = 2 * machine.cores() + 2
+#: Files that a dataset picks at random are cached as they come.
+_WARMING_EPOCHS = 2
 
 
 def rate(batches, batch_size, seconds, device):
@@ -40,6 +42,9 @@ def rate(batches, batch_size, seconds, device):
 def compare(dataset, batch_size, collate_fn, rounds, seconds, device="cpu"):
     """Return the route, the samples a second of both loaders, and their ratio."""
     cached = cachedata.CachedDataset(dataset, progress=False)
+    for _ in range(_WARMING_EPOCHS):
+        for _ in cachedata.DataLoader(cached, batch_size, collate_fn=collate_fn, device=device):
+            pass
     sampler = data.RandomSampler(dataset, num_samples=200_000)
     options = {"batch_size": batch_size, "sampler": sampler, "collate_fn": collate_fn}
     stock = iter(data.DataLoader(dataset, num_workers=machine.cores(), pin_memory=device != "cpu", **options))

@@ -2,13 +2,14 @@
 
 import statistics
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import CacheError
-from ..introspect.code_checks import READING
+from ..introspect.code_checks import READING, first_use_attributes
 from ..introspect.handles import first_handle
 from ..introspect.randomness import RNGMonitor, forgetting_new_generators
 from ..introspect.values import digest
@@ -109,8 +110,14 @@ class _Probes:
     def close(self) -> None:
         self._copy.forget()  # It may have opened what can be open only once.
 
+    @contextmanager
+    def _seeded(self, index: int, run: int) -> Iterator[None]:
+        with self._monitor.fork_rng(seed := index * _SEEDS + run):
+            self._monitor.reseed(seed)
+            yield
+
     def _read(self, index: int, run: int, recorder: Recorder | None, *how: Any) -> Any:
-        with self._monitor.fork_rng(index * _SEEDS + run):
+        with self._seeded(index, run):
             if recorder is None:
                 return self._dataset[index]
             with recorder.recording(*how) as recording:
@@ -154,7 +161,7 @@ class _Probes:
         with ignoring_errors("reading a sample without recording"):
             for _ in range(2):
                 start = time.perf_counter()
-                with self._monitor.fork_rng(index * _SEEDS):
+                with self._seeded(index, 0):
                     batches = reads_batches(self._dataset)
                     sample = self._dataset.__getitems__([index]) if batches else self._dataset[index]
                 seconds.append(time.perf_counter() - start)
@@ -176,7 +183,7 @@ class _Probes:
         for index in self._indices:
             with (
                 ignoring_errors("timing a sample"),
-                self._monitor.fork_rng(index * _SEEDS + 1),
+                self._seeded(index, 0),
                 recorder.recording(self._runner, survey) as recording,
             ):
                 start = time.perf_counter()
@@ -188,6 +195,5 @@ class _Probes:
 
     def _keeps_no_state(self) -> bool:
         """Return whether nothing that the probes show would be lost if workers read the samples."""
-        return (
-            next(self._copy.changes(), None) is None and first_handle([self._source, self._dataset]) is None
-        )
+        is_unchanged = next(self._copy.changes(), None) is None or first_use_attributes(self._source, READING)
+        return bool(is_unchanged) and first_handle([self._source, self._dataset]) is None

@@ -115,6 +115,22 @@ def sets_globals(code: CodeType) -> bool:
     return bool(operands(code, "STORE_GLOBAL"))
 
 
+@lru_cache(maxsize=4096)
+def without_first_use(code: CodeType) -> tuple[CodeType, frozenset[str]]:
+    """Blank the blocks of the form `if a.b is None: ...; a.b = ...`. Return that code, and each such `b`."""
+    ops, blanked, names = read_operations(code), bytearray(code.co_code), set()
+    jumps = [op for op in ops if re.search("JUMP|FOR_ITER", op.name)]
+    for test, jump in pairwise(ops):
+        if test.name == "LOAD_ATTR" and jump.name.endswith("IF_NOT_NONE"):
+            block = [op for op in ops if jump.offset < op.offset < jump.value]
+            is_entered = any(op not in block and jump.offset < op.value < jump.value for op in jumps)
+            if not is_entered and any(op[:2] == ("STORE_ATTR", test.value) for op in block):
+                first, end = block[0].offset, jump.value
+                blanked[first:end] = bytes((dis.opmap["NOP"], 0)) * ((end - first) // 2)
+                names.add(test.value)
+    return code.replace(co_code=bytes(blanked)) if names else code, frozenset(names)
+
+
 def asks_for_class(code: CodeType) -> bool:
     """Return whether it takes the exact class of something, other than to word an error."""
     for ops in map(read_operations, nested_code(code)):
@@ -139,6 +155,8 @@ def items_set_in(code: CodeType) -> set[str]:
             # The container is loaded after the value, unless the statement reads the item too, as `+=` does.
             if not any(op.name == "SWAP" for op in statement):
                 statement = statement[:_TARGET_OPS]
+            elif statement[-1].name == "LOAD_FAST" and statement[-2].name != "LOAD_ATTR":
+                continue  # The container is a local variable.
             found |= {op.value for op in statement if op.name in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")}
     return found
 

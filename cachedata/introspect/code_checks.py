@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from inspect import getattr_static
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -14,9 +15,10 @@ from .bytecode import (
     sets_globals,
     tests_for_none,
     uses_in,
+    without_first_use,
 )
-from .libraries import is_installed, is_users
-from .objects import attributes, breadth_first, children, neighbours, reachable
+from .libraries import is_installed, is_library, is_users
+from .objects import ABSENT, attributes, breadth_first, children, neighbours, reachable, users_functions
 
 READING = ("__getitem__", "__call__")
 _CHANGING = {
@@ -73,16 +75,47 @@ def loaded(codes: Iterable[CodeType]) -> set[str]:
     return {name for code in codes for name in operands(code, "LOAD_ATTR")}
 
 
+def first_use_attributes(root: Any, entries: Iterable[str]) -> set[str]:
+    """Return the attributes that the code sets up if they are None."""
+    return {name for code in running([root], entries) for name in without_first_use(code)[1]}
+
+
 def keeps_state(root: Any, entries: Iterable[str]) -> bool:
-    """Return whether the code may change something that outlasts the call. In a worker that is lost."""
-    codes = running([root], entries)
-    held = {name for obj in reachable(root) for name in attributes(obj)}
+    """Return whether the code may change something that outlasts the call. In a worker that is lost.
+
+    What it sets up at first use counts until it has done so. Other libraries' functions do not count.
+    """
+    libraries = library_functions(root)
+    objects = list(reachable(root, libraries))
+    held = {name for obj in objects for name in attributes(obj)}
+    codes = [_once_set_up(code, objects) for code in running([root], entries, libraries)]
     held |= {name for code in codes for name in (*code.co_freevars, *operands(code, "LOAD_GLOBAL"))}
     held -= {"np", "numpy", "torch", "cv2"}
     if stored(codes) & held or any(map(sets_globals, codes)):
         return True
     changed = {name for code in codes for name, uses in uses_in(code).items() if uses & _CHANGING}
     return bool(held & changed.union(*map(items_set_in, codes)))
+
+
+def _once_set_up(code: CodeType, objects: list[Any]) -> CodeType:
+    later, names = without_first_use(code)
+    for name in names:
+        values = [getattr_static(obj, name, ABSENT) for obj in objects if not issubclass(type(obj), type)]
+        if any(value is None for value in values) or all(value is ABSENT for value in values):
+            return code
+    return later
+
+
+def library_functions(root: Any) -> list[FunctionType]:
+    """Return the plain functions that the code calls in installed packages, other than its own package."""
+    own = str(type(root).__module__).partition(".")[0]
+    return [
+        function
+        for function in users_functions([root])
+        if "." not in function.__qualname__
+        and is_library(function.__module__)
+        and function.__module__.partition(".")[0] != own
+    ]
 
 
 def evaluates_text(codes: Iterable[CodeType]) -> bool:

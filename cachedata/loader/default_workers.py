@@ -9,7 +9,7 @@ from ..batching.pipeline import Pipeline
 from ..builder.fingerprint.state_walk import take_snapshot
 from ..composition.composition import Composition
 from ..introspect.bytecode import code_names
-from ..introspect.code_checks import READING, keeps_state, running
+from ..introspect.code_checks import READING, keeps_state, library_functions, running
 from ..introspect.handles import first_handle
 from ..introspect.objects import MOST_ITEMS, reachable
 from ..introspect.randomness import RNGMonitor, reads_worker_seed
@@ -33,12 +33,12 @@ class _State:
 
     def __init__(self, pipeline: Pipeline, collate_fn: Any) -> None:
         roots = [*drawers(pipeline), collate_fn]
-        self.collate_fn = collate_fn
+        self.collate_fn, libraries = collate_fn, [f for root in roots for f in library_functions(root)]
         #: Whether the code keeps nothing that workers would lose or reseed, and cannot tell them apart.
         self.suits_workers = not (
             any(keeps_state(root, (*READING, *_CALLING)) for root in roots)
             or any("get_worker_info" in code_names(code) for code in running(roots, (*READING, *_CALLING)))
-            or any(hasattr(type(obj), "__next__") for obj in reachable(roots))
+            or any(hasattr(type(obj), "__next__") for obj in reachable(roots, libraries))
             or RNGMonitor(roots).has_own_generators
         )
         roots += [pipeline.source] if isinstance(pipeline, Composition) else []

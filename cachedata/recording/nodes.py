@@ -5,6 +5,7 @@ the end of work that recurs. The kernels start from a base. Which nodes are base
 alone, and never on what the cache holds, so batches are the same under any budget.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,6 @@ Core = Any
 Palette = tuple[str, bytes]
 #: The modes that the kernels take.
 CHANNELS = {"L": 1, "P": 1, "RGB": 3}
-#: Recurring work is not stored if that takes over this many times the pixels of its input.
-_MOST_GROWTH = 2
 
 
 class Node:
@@ -87,13 +86,8 @@ class Node:
         steps = steps if self.mode in CHANNELS and (self.is_base or self.steps is not None) else None
         node = Node(self.recording, self, replay, mode or self.mode, size or self.size)
         node.steps = steps
-        grows = node.size[0] * node.size[1] > _MOST_GROWTH * self.size[0] * self.size[1]
-        if (
-            self.key is not None
-            and not grows
-            and self._recurs(node, name, arguments, is_cheap, always_recurs)
-        ):
-            node.key = key_of(self.key, self.palette, name, arguments)
+        if self.key is not None and self._recurs(node, name, arguments, is_cheap, always_recurs):
+            node.key = key_of(self.key, self.palette, name, _plain(arguments))
             if steps is None or not is_cheap:
                 node._make_base(node.key)
                 return node
@@ -109,7 +103,10 @@ class Node:
             return site in recording.recurring
         survey = recording.survey
         assert survey is not None
-        survey.note_call(site, (self.mode, self.size), repr((name, arguments)), self.origin, self.sites)
+        survey.note_call(
+            site, (self.mode, self.size), repr((name, _plain(arguments))), self.origin, self.sites
+        )
+        survey.note_pixels(site, math.prod(self.size), math.prod(node.size))
         if not is_cheap:
             survey.names[site] = name
         node.sites = (*self.sites, site)
@@ -197,6 +194,13 @@ class Node:
             jpeg = self.jpeg if self.mode in ("L", "RGB") and min(self.size) else None
             results.put_pixels(self.key[::-1], data, (*self.size[::-1], -1), jpeg)
             self._pixels = results.pixels(self.key[::-1]) or self._pixels
+
+
+def _plain(value: Any) -> Any:
+    """Return arguments in a form whose `repr` is whole. That of a long array is not."""
+    if isinstance(value, tuple | list):
+        return value if len(value) > 16 and type(value[0]) is int else tuple(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def palette_of(core: Core) -> Palette:

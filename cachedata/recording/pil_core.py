@@ -88,9 +88,12 @@ class DeferredCore:
             return lambda *arguments: self._call(name, arguments, None)
         return getattr(self.force(), name)
 
-    def _call(self, name: str, arguments: tuple[Any, ...], lowered: Any, **more: Any) -> Core:
+    def _call(
+        self, name: str, arguments: tuple[Any, ...], lowered: Any, telling: int | None = None, **more: Any
+    ) -> Core:
+        """If the first `telling` arguments imply the others, those alone name the call."""
         replay = methodcaller(name, *(tuple(each) if type(each) is list else each for each in arguments))
-        node = self.node and self.node.derive(name, _plain(arguments), replay, lowered, **more)
+        node = self.node and self.node.derive(name, arguments[:telling], replay, lowered, **more)
         return DeferredCore(node) if node else replay(self.force())
 
     @property
@@ -115,10 +118,10 @@ class DeferredCore:
     def resize(self, size: Any, resample: Any, box: Any) -> Core:
         if not _fits(size):
             return self.force().resize(size, resample, box)
-        size, lowered = (int(size[0]), int(size[1])), None
-        if resample in _FILTERS and tuple(box) == (0, 0, *self.size):
+        size, lowered, is_whole = (int(size[0]), int(size[1])), None, tuple(box) == (0, 0, *self.size)
+        if resample in _FILTERS and is_whole:
             lowered = (Step((steps.resize, _FILTERS[resample]), size[::-1]),)
-        return self._call("resize", (size, resample, tuple(box)), lowered, size=size)
+        return self._call("resize", (size, resample, tuple(box)), lowered, 2 if is_whole else 3, size=size)
 
     def transpose(self, method: Any) -> Core:
         if method in _FLIPS:
@@ -282,13 +285,6 @@ def _are_numbers(values: Any, count: int) -> bool:
     kinds: Any = int, float, np.integer, np.floating
     fits = isinstance(values, tuple | list | np.ndarray) and len(values) == count
     return fits and all(isinstance(value, kinds) and abs(value) < 2**30 for value in values)
-
-
-def _plain(value: Any) -> Any:
-    """Return arguments in a form whose `repr` is whole. That of a long array is not."""
-    if isinstance(value, tuple | list):
-        return value if len(value) > 16 and type(value[0]) is int else tuple(map(_plain, value))
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _channels(colour: Any) -> tuple[float, ...]:

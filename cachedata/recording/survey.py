@@ -10,6 +10,8 @@ from ..introspect.libraries import is_library
 CallSite = int
 #: With no input that came twice, so many equal calls show that a site's arguments are constant.
 _FEWEST_CALLS = 3
+#: Recurring work is not stored if that takes over this many times the pixels of its input.
+_MOST_GROWTH = 2
 
 
 class Call(NamedTuple):
@@ -40,6 +42,8 @@ class Survey:
         self.made: dict[bytes, tuple[CallSite, ...]] = {}
         #: For calls on real arrays: how many more of them cost more than their hash than did not.
         self._worth: Counter[CallSite] = Counter()
+        #: For calls on images: by how many pixels their results exceed what may be stored.
+        self._excess: Counter[CallSite] = Counter()
         #: Seconds by line of the user's code.
         self.forcing: dict[str, float] = defaultdict(float)
 
@@ -51,6 +55,9 @@ class Survey:
         self, site: CallSite, given: Hashable, arguments: Hashable, origin: bytes, after: tuple[CallSite, ...]
     ) -> None:
         self._calls[site].append(Call(site, self.sample, self.run, given, arguments, origin, after))
+
+    def note_pixels(self, site: CallSite, before: int, after: int) -> None:
+        self._excess[site] += after - _MOST_GROWTH * before
 
     def note_cost(self, site: CallSite, name: str, is_costly: bool) -> None:
         self.names[site] = name
@@ -70,7 +77,9 @@ class Survey:
 
     def recurring(self) -> frozenset[CallSite]:
         """Return the sites whose calls, and all that led to them, do not depend on the seed."""
-        steady = {site for site, calls in self._calls.items() if self._repeats(calls)}
+        steady = {
+            site for site, calls in self._calls.items() if self._excess[site] <= 0 and self._repeats(calls)
+        }
         sites = (site for site in steady if self._worth[site] >= 0)
         return frozenset(s for s in sites if all(steady.issuperset(call.after) for call in self._calls[s]))
 
@@ -85,4 +94,10 @@ class Survey:
         repeated = [list(by_run.values()) for by_run in made.values() if len(by_run) > 1]
         if repeated:
             return all(each == first for first, *others in repeated for each in others)
+        # Its files are picked at random. Calls on other files of one size can stand for repeated ones.
+        alike: dict[Hashable, list[Hashable]] = defaultdict(list)
+        for call in calls:
+            alike[call.given].append(call.arguments)
+        if sum(len(arguments) - 1 for arguments in alike.values()) >= _FEWEST_CALLS - 1:
+            return all(len(set(arguments)) == 1 for arguments in alike.values())
         return len(calls) >= _FEWEST_CALLS and len({call.arguments for call in calls}) == 1

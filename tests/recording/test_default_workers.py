@@ -94,3 +94,35 @@ def test_a_change_within_an_epoch_shows_in_the_next_batch(photos, composed):
     assert torch.cat(labels(seen)).tolist() == [100 * (index // 4) + index for index in range(12)]
     assert os.getpid() not in processes(seen[:2]) and processes(seen[2:]) == {os.getpid()}
     assert len(list(batches)) == 6
+
+
+def opening(self, index):
+    if self.state is None:
+        self.state = {"first": index}
+    return self.state["first"]
+
+
+def reopening(self, index):
+    if index == 5 or self.state is None:
+        self.state = (self.state or 0) + 1
+    return self.state
+
+
+def tallying(self, index):
+    tally = np.zeros(2)
+    tally[self.state[index % 2]] += 1
+    return tally
+
+
+@pytest.mark.parametrize(("function", "starts"), [(opening, True), (reopening, False)])
+def test_they_start_once_what_is_set_up_at_first_use_is_there(photos, function, starts):
+    cached = recorded(dataset := Stateful(photos, function, None))
+    dataset.state, order = None, {"batch_size": 2, "sampler": [3, 1, 5, 0, 2, 4]}
+    ours, stock = loader(cached, **order), data.DataLoader(Stateful(photos, function, None), **order)
+    for epoch in range(3):
+        assert_same(labels(batches := list(ours)), labels(stock))
+        assert (os.getpid() not in processes(batches)) == (starts and epoch > 0)
+
+
+def test_a_count_in_a_local_array_is_no_state(photos):
+    assert os.getpid() not in processes(loader(recorded(Stateful(photos, tallying, [1, 0])), 2))
