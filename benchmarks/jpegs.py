@@ -71,6 +71,10 @@ def epochs(files, options, scratch):
         Contender("FFCV, JPEGs of short side 256 and quality 90", "ffcv", "ffcv", arguments=(90,)),
         *(Contender(name, "ours", arguments=("memory", own)) for name, own in caches(files).items()),
         Contender('`compression="zstd"`', "ours", arguments=("zarr", {"compression": "zstd"})),
+        *(
+            Contender(f"{name}, recorded", "ours", arguments=("memory", own, "recorded"))
+            for name, own in list(caches(files).items())[:3]
+        ),
     ]
     with ExitStack() as stack:
         processes = {}
