@@ -14,12 +14,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import Dataset
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
 import cachedata
 
 #: Set for the run with bounds checks. Each kind of image compiles the loops again, from the same source.
 FEW_KINDS = bool(os.environ.get("FEW_KINDS"))
+HAS_KEY_POINTS = hasattr(tv_tensors, "KeyPoints")
 
 
 class Listed(Dataset):
@@ -80,6 +82,11 @@ def as_kind(array, kind):
 
 def pictures(count=12, size=(12, 14), kind="pil", channels=3):
     return [as_kind(pixels(*size, channels, seed), kind) for seed in range(count)]
+
+
+def key_points(data, size):
+    """Before torchvision 0.23 there are none."""
+    return tv_tensors.KeyPoints(data, canvas_size=size) if HAS_KEY_POINTS else "no key points"
 
 
 def write_image_folder(root, count=24):

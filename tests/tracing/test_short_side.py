@@ -26,6 +26,7 @@ from tests.support.common import (
     assert_same,
     assert_same_samples,
     cache,
+    key_points,
     loader,
     pictures,
     pixels,
@@ -100,7 +101,7 @@ def test_typed_targets_scale_as_under_resize(through):
                 [[3.0, 6, 30 + n, 21]] * 2, format="XYXY", canvas_size=(40, 60)
             ),
             "labels": torch.tensor([7, 9]),
-            "points": tv_tensors.KeyPoints([[[12.0, 30]]], canvas_size=(40, 60)),
+            "points": key_points([[[12.0, 30]]], (40, 60)),
             "masks": tv_tensors.Mask(pixels(40, 60, 2, n).transpose(2, 0, 1) // 128),
         }
         return as_kind(pixels(40, 60, 3, n), "pil"), target

@@ -14,7 +14,7 @@ from cachedata import stochastic
 from cachedata.batching.pipeline import Pipeline
 from cachedata.transforms.registry import RULES
 from tests.support.catalogue import CASES, Numbers, numbers_for, photo
-from tests.support.common import Custom, as_kind, assert_same, cache, loader
+from tests.support.common import HAS_KEY_POINTS, Custom, as_kind, assert_same, cache, key_points, loader
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -39,7 +39,7 @@ def annotated(number, size, kind="typed"):
         "objects": tv_tensors.Mask(torch.randint(0, 2, (count, *size), generator=generator).byte()),
         "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=size),
         "whole": tv_tensors.BoundingBoxes([[2, 3, 9, 8]], format="XYWH", canvas_size=size),
-        "points": tv_tensors.KeyPoints(torch.rand(2, 3, 2, generator=generator) * 19, canvas_size=size),
+        "points": key_points(torch.rand(2, 3, 2, generator=generator) * 19, size),
         "name": f"sample {number}",
     }
 
@@ -184,16 +184,15 @@ def test_a_detection_recipe(numbered):
     assert_same(ours, theirs, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "step",
-    [
-        v2.ClampBoundingBoxes("hard"),
-        v2.ClampKeyPoints(),
-        v2.ConvertBoundingBoxFormat("CXCYWH"),
-        v2.RandomApply([v2.SetClampingMode("hard")]),
-    ],
-)
-def test_clean_ups_of_boxes_and_key_points(numbered, step):
+@pytest.mark.skipif(not HAS_KEY_POINTS, reason="needs torchvision 0.23")
+@pytest.mark.parametrize("name", ["boxes", "points", "format", "mode"])
+def test_clean_ups_of_boxes_and_key_points(numbered, name):
+    step = {
+        "boxes": v2.ClampBoundingBoxes("hard"),
+        "points": v2.ClampKeyPoints(),
+        "format": v2.ConvertBoundingBoxFormat("CXCYWH"),
+        "mode": v2.RandomApply([v2.SetClampingMode("hard")]),
+    }[name]
     steps = v2.Compose([v2.SetClampingMode(None), v2.RandomCrop(9), step, v2.RandomHorizontalFlip()])
     items = [annotated(*pair) for pair in enumerate(SIZES)]
     ours, theirs, explanation = both(jointly, items, steps, Numbers(False))

@@ -14,9 +14,11 @@ from ..rule import Action, NoRule, nothing, register
 from ..specs import InputSpec
 from .settings import number_range, require_image
 
+#: Since torchvision 0.23.
+_NEWER = [getattr(v2, name) for name in ("SetClampingMode", "ClampKeyPoints") if hasattr(v2, name)]
 
-@register(v2.ClampBoundingBoxes, v2.ConvertBoundingBoxFormat, v2.SetClampingMode, targets=True)
-@register(v2.ClampKeyPoints, targets=True)
+
+@register(v2.ClampBoundingBoxes, v2.ConvertBoundingBoxFormat, *_NEWER, targets=True)
 def _clean_up(step: Any, spec: InputSpec) -> Action:
     def change(batch: Any, rng: BatchRNG) -> None:
         batch.call(step)
