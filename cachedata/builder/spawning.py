@@ -50,14 +50,24 @@ _PATIENCE, _TIMES_SLOWEST = 20.0, 50
 _reader: RecordReader
 
 
+def is_worth_helpers(seconds: float) -> bool:
+    return seconds > _WORTH_SPAWNING
+
+
+def helper_count(options: Options) -> int:
+    """Return how many helpers a long build gets."""
+    if forks.IS_SAFE or not interpreters.can_start() or interpreters.is_importing():
+        return 0
+    if options.num_workers is not None:
+        return options.num_workers
+    return min(machine.cores(), _MOST_HELPERS) if machine.cores() > 1 else 0
+
+
 def reader_for(planner: Planner, plan: Plan, workers: int, options: Options, encodes: bool) -> RecordReader:
     """Return the reader for a build's pass over the dataset. `workers` are those that can be forked."""
     arguments = planner.sites, planner.monitor, plan, workers, options.skip
-    helpers = min(machine.cores(), _MOST_HELPERS) if options.num_workers is None else options.num_workers
-    is_long = planner.seconds_per_record * len(planner.sites.dataset) > _WORTH_SPAWNING
-    is_wanted = is_long and helpers > (options.num_workers is None) and not forks.IS_SAFE
-    can_start = is_wanted and interpreters.can_start() and not interpreters.is_importing()
-    if can_start and WorkerPolicy.of(planner).portable:
+    is_long = is_worth_helpers(planner.seconds_per_record * len(planner.sites.dataset))
+    if is_long and (helpers := helper_count(options)) and WorkerPolicy.of(planner).portable:
         with ignoring_errors("preparing the dataset for helper processes"):
             replica = Replica.of(planner, Fingerprint(planner.sites), plan, options.short_side)
             size = max(1, min(int(_PART_SECONDS / planner.seconds_per_record), _MOST_IN_A_PART))

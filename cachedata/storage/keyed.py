@@ -71,7 +71,8 @@ class KeyedStore:
     def __init__(self, fd: int) -> None:
         """Take over the descriptor of a store's file."""
         self._fd = fd
-        self._buckets, size = struct.unpack("2q", read_at(fd, 16))
+        with _locked(fd):  # Windows refuses to read a file's first byte while another process has the lock.
+            self._buckets, size = struct.unpack("2q", read_at(fd, 16))
         self.buffer = np.frombuffer(memory.map_writable(fd, size), np.uint8)
         self._bytes, self._words = self.buffer.data, self.buffer.data.cast("q")
         self._first = _first_entry(self._buckets)

@@ -5,14 +5,17 @@ import time
 
 import pytest
 import torch
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import Dataset
 
 from cachedata import CacheError
 from cachedata.builder import spawning
+from cachedata.builder.loads import helpers
 from cachedata.dataset.spot_check import SpotCheck
 from cachedata.runtime.platform import forks
 from tests.support.common import assert_same_samples, cache, loader, run_python
 from tests.support.disk import lasting
+from tests.support.recorded import Crops, assert_same_batches, recorded, write_photos
 
 pytestmark = pytest.mark.slow  # Each helper imports torch.
 COUNT, UNPROBED = 61, 43
@@ -97,6 +100,35 @@ def test_a_samples_error_is_raised_as_in_one_process(tmp_path, taken):
     with pytest.raises(CacheError, match=f"(?s){UNPROBED}.*bad sample"):
         cache(Numbers(tmp_path / "files", fail), num_workers=1)
     assert taken
+
+
+class Elsewhere(Crops):
+    """In a helper, every sample is the first."""
+
+    def open(self, path):
+        return super().open(path if os.getpid() == self.driver else self.paths[0])
+
+
+@pytest.mark.parametrize(("cls", "compression"), [(Crops, None), (Crops, "jpeg"), (Elsewhere, None)])
+def test_helpers_decode_for_the_recorded_route(tmp_path, taken, monkeypatch, cls, compression):
+    decoded, read = set(), JpegImageFile.load_read
+
+    def counting(image, count):
+        decoded.add(image.size)
+        return read(image, count)
+
+    monkeypatch.setattr(JpegImageFile, "load_read", counting)
+    monkeypatch.setattr(helpers, "_TRIAL", 0)
+    dataset = cls(write_photos(tmp_path, 24, size=(130, 150)))
+    dataset.driver = os.getpid()
+    cached = recorded(dataset, num_workers=1, compression=compression, path=compression and tmp_path / "root")
+    assert (cached.explain().nbytes < 24 * 130 * 150) == bool(compression)
+    assert sum(map(len, taken)) > 16
+    assert len(decoded) < 16 if cls is Crops else len(decoded) == 24
+    decoded.clear()
+    list(loader(cached, 8, num_workers=0))
+    assert not decoded
+    assert_same_batches(cached, dataset)
 
 
 UNGUARDED = """

@@ -1,4 +1,4 @@
-"""Fills a store by reading the samples, in forked workers where that pays."""
+"""Fills a store by reading the samples, in forked workers or with helpers where that pays."""
 
 import math
 import os
@@ -20,6 +20,8 @@ from ...storage.keyed import KeyedStore
 from ...storage.sources import Entry
 from ..fingerprint.file_tracker import FileTracker
 from ..options import Options, Skipped
+from ..spawning import helper_count
+from .helpers import Offered
 from .mix import Pace, keep_encoding, may_encode
 from .reading import Probed, SampleReader, reading
 
@@ -81,6 +83,7 @@ class _Filler:
     ) -> None:
         self._probed, self._results, self._options, self._listener = probed, results, options, listener
         self._length = len(probed.recorder.source)
+        self._offered = Offered(results, helpers) if (helpers := helper_count(options)) else None
         if encodes := may_encode(probed, options, results.store):
             load_loops()
         self._room = room if encodes and options.compression is None else 0
@@ -89,7 +92,7 @@ class _Filler:
         store, failed, covered = self._results.store, list[Skipped](), self._length
         keep_encoding(self._results, self._options)
         pace = Pace(self._results, self._room, self._length) if self._room > 0 else None
-        with reading(self._probed.recorder, self._results) as reader:
+        with reading(self._probed.recorder, self._offered or self._results) as reader:
             with progress_bar(self._length, self._options.progress) as bar:
                 most_idle = math.inf if self._options.skip else _MOST_IDLE
                 for span in self._pass(reader, workers, 0, most_idle, pace):
@@ -131,8 +134,10 @@ class _Filler:
         size = max(1, min(int(_SPAN_SECONDS / max(seconds, 1e-6)), length // (8 * max(workers, 1))))
         spans = (range(start, min(start + size, length)) for start in range(0, length, size))
         job = partial(_read_span, reader, store, draw, length, self._listener is not None, pace)
-        count, idle = store.count, 0
-        with _outcomes(job, spans, workers, _PATIENCE + 20 * size * seconds) as outcomes:
+        count, idle, patience = store.count, 0, _PATIENCE + 20 * size * seconds
+        if self._offered and not draw:
+            spans = self._offered.helped(self._probed.recorder, spans, patience)
+        with closing(spans), _outcomes(job, spans, workers, patience) as outcomes:
             for span in outcomes:
                 if self._listener:
                     self._listener(span.sources, span.written)
