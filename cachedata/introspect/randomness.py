@@ -110,6 +110,10 @@ class RNGMonitor:
                 (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(own)
 
 
+def has_generators(root: Any, ignoring: Iterable[Any]) -> bool:
+    return any(_generator_of(obj) is not None for obj in reachable(root, ignoring))
+
+
 def _generator_of(obj: Any) -> Any:
     """Return what holds the state of a generator, or None if `obj` is not one that has state."""
     if issubclass(type(obj), np.random.Generator):

@@ -12,11 +12,12 @@ from ..introspect.bytecode import code_names
 from ..introspect.code_checks import READING, keeps_state, library_functions, running
 from ..introspect.handles import first_handle
 from ..introspect.objects import MOST_ITEMS, reachable
-from ..introspect.randomness import RNGMonitor, reads_worker_seed
+from ..introspect.randomness import RNGMonitor, has_generators, reads_worker_seed
 from ..introspect.values import digest
 from ..runtime import machine, rng
 from ..runtime.log import ignoring_errors
 from ..runtime.processes import can_fork
+from ..transforms.adapters import adapters_for
 
 #: An epoch whose Python takes fewer seconds than this would spend longer on starting workers.
 _WORTH_WORKERS = 0.25
@@ -34,12 +35,14 @@ class _State:
     def __init__(self, pipeline: Pipeline, collate_fn: Any) -> None:
         roots = [*drawers(pipeline), collate_fn]
         self.collate_fn, libraries = collate_fn, [f for root in roots for f in library_functions(root)]
+        held = list(reachable(roots, libraries))
+        unseeded = [g for obj in held for adapter in adapters_for(type(obj)) for g in adapter.unseeded(obj)]
         #: Whether the code keeps nothing that workers would lose or reseed, and cannot tell them apart.
         self.suits_workers = not (
             any(keeps_state(root, (*READING, *_CALLING)) for root in roots)
             or any("get_worker_info" in code_names(code) for code in running(roots, (*READING, *_CALLING)))
-            or any(hasattr(type(obj), "__next__") for obj in reachable(roots, libraries))
-            or RNGMonitor(roots).has_own_generators
+            or any(hasattr(type(obj), "__next__") for obj in held)
+            or has_generators(roots, unseeded)
         )
         roots += [pipeline.source] if isinstance(pipeline, Composition) else []
         containers = (obj for obj in reachable(roots) if issubclass(type(obj), list | tuple | dict | set))

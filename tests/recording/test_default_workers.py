@@ -126,3 +126,15 @@ def test_they_start_once_what_is_set_up_at_first_use_is_there(photos, function, 
 
 def test_a_count_in_a_local_array_is_no_state(photos):
     assert os.getpid() not in processes(loader(recorded(Stateful(photos, tallying, [1, 0])), 2))
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_albumentations_has_them_unless_it_is_seeded(photos, seed):
+    library = pytest.importorskip("albumentations")
+    steps = library.Compose([library.RandomCrop(1, 1)], seed=seed)
+    numbers = np.arange(250_000, dtype=np.float32).reshape(500, 500)
+    cached = recorded(Stateful(photos, lambda self, _: self.state(image=numbers)["image"].item(), steps))
+    batches = loader(cached, 2)
+    drawn = [*batches, *batches]
+    assert len(torch.cat(labels(drawn)).unique()) > 20
+    assert (os.getpid() in processes(drawn)) == (seed is not None)

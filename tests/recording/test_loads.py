@@ -14,8 +14,9 @@ import pytest
 import torch
 from cv2 import imread as read_with_opencv
 from numpy import load as load_array
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 from torchvision import io as tv
+from torchvision.transforms.functional import to_tensor
 
 from cachedata.recording import loads, pure_calls, sources
 from tests.support.common import assert_same, assert_same_samples
@@ -123,7 +124,7 @@ LOADS = {
     "np.loadtxt": (".txt", lambda path: np.loadtxt(path, np.float32, usecols=(0, 2), unpack=True)),
     "np.loadtxt, bytes": (".txt", lambda path: np.loadtxt(in_memory(path))),
     "np.genfromtxt": (".txt", np.genfromtxt),
-    "torch.load": (".pt", lambda path: (loaded := torch.load(path, "cpu"), loaded["x"].stride())),
+    "torch.load": (".pt", lambda path: (held := torch.load(path, "cpu"), held["x"].stride())),
     "torch.load, bytes": (".pt", lambda path: torch.load(in_memory(path))),
     "soundfile": (".flac", lambda path: library("soundfile").read(path, dtype="float32")),
     "soundfile, bytes": (".flac", lambda path: library("soundfile").read(in_memory(path), start=9)),
@@ -134,11 +135,11 @@ LOADS = {
 
 
 def outcome(function, path):
-    """What a dataset's own `try` sees. An error's text may have an address in it."""
+    """What a dataset's own `try` sees. A call of `type` would keep its tensors from being put off."""
     try:
         return function(path)
     except Exception as error:
-        return type(error)
+        return repr(error).partition("(")[0]
 
 
 @pytest.fixture
@@ -185,6 +186,52 @@ def test_a_load_is_cached_and_follows_its_file(name, tmp_path, misses, decodes):
     assert_same_samples(cached, dataset)
 
 
+def loaded(path):
+    (image := Image.open(path)).load()
+    return image
+
+
+def second_frame(path):
+    (image := loaded(path)).seek(1)
+    return np.array(image)
+
+
+def drafted(path):
+    (image := Image.open(path)).draft("L", (8, 8))
+    return np.array(image)
+
+
+def saved_again(path):
+    (image := loaded(path)).save(file := io.BytesIO(), image.format)
+    return file.getvalue()
+
+
+WITH_PIL = [
+    lambda path: (image := loaded(path), image.info, image.readonly, dict(image.getexif())),
+    lambda path: ImageOps.exif_transpose(Image.open(path)).convert("RGBA"),
+    lambda path: to_tensor(ImageOps.expand(Image.open(path), 3).convert("RGB")),
+    second_frame,
+    drafted,
+    saved_again,
+]
+
+
+def test_pil_on_unusual_files(tmp_path):
+    image, turned = Image.fromarray(smooth(20, 24, 3)), Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    for suffix in ("jpg", "png", "tif", "webp"):
+        image.save(tmp_path / f"turned.{suffix}", exif=turned)
+    for suffix in ("mpo", "png", "tif", "webp"):
+        image.save(tmp_path / f"frames.{suffix}", save_all=True, append_images=[image.rotate(9)])
+    for mode, suffix in (("CMYK", "jpg"), ("1", "png"), ("F", "tif"), ("P", "bmp"), ("L", "pgm")):
+        image.convert(mode).save(tmp_path / f"{mode}.{suffix}")
+    image.quantize(4).save(tmp_path / "clear.png", bits=2, transparency=b"\0\x80")
+    dataset = Program(sorted(tmp_path.iterdir()), lambda path: [outcome(each, path) for each in WITH_PIL])
+    cached = recorded(dataset)
+    assert_same_samples(cached, dataset)
+    assert_same_batches(cached, dataset, collate=list)
+
+
 def test_a_function_that_the_dataset_holds(tmp_path, misses):
     cached = recorded(dataset := Program(write(tmp_path, ".png"), cv2.imread))
     misses.clear()
@@ -209,9 +256,9 @@ def test_torchaudio(tmp_path, misses, monkeypatch):
 
 def test_a_result_belongs_to_its_caller(tmp_path):
     def spoil(path):
-        loaded = torch.load(path)
-        loaded["y"].append(loaded["x"].add_(1).sum().item())
-        return loaded
+        held = torch.load(path)
+        held["y"].append(held["x"].add_(1).sum().item())
+        return held
 
     dataset = Program(write(tmp_path, ".pt"), spoil)
     assert_same_batches(recorded(dataset), dataset, collate=list)
@@ -240,8 +287,8 @@ def test_unusual_results_cost_neither_their_meaning_nor_the_other_loads(name, tm
     torch.save(make(), tmp_path / "unusual.pt")
 
     def function(path):
-        edit(loaded := torch.load(tmp_path / "unusual.pt", weights_only=False))
-        return np.load(path), repr(loaded), getattr(loaded, "unit", None)
+        edit(held := torch.load(tmp_path / "unusual.pt", weights_only=False))
+        return np.load(path), repr(held), getattr(held, "unit", None)
 
     dataset = Program(write(tmp_path, ".npy"), function)
     assert_same_batches(recorded(dataset), dataset, collate=list)

@@ -35,6 +35,8 @@ class Adapter(NamedTuple):
     pipeline_steps: Callable[[Any], Sequence["PipelineStep"] | None] | None = None
     #: Returns the `collate_fn` of the library's loader, for a dataset or a step whose samples need it.
     collate: Callable[[Any], Callable[[Any], Any] | None] = lambda value: None
+    #: Returns the generators that an object has seeded from the system, so that no program can count on them.
+    unseeded: Callable[[Any], Sequence[Any]] = lambda value: ()
 
 
 class WrappedStep:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...introspect.objects import attributes
 from ...runtime import rng
 from ..arrays import Note, blank
 from ..rule import Action, NoRule
@@ -231,4 +232,10 @@ class _OnDemand:
         return getattr(self._generator, name)
 
 
-ADAPTER = Adapter(transform_modules=("albumentations.",), keyword_steps=_steps)
+def _unseeded(transform: Any) -> list[Any]:
+    own = attributes(transform)
+    is_unseeded = "py_random" in own and own.get("seed") is None
+    return [own["py_random"], own["random_generator"]] if is_unseeded else []
+
+
+ADAPTER = Adapter(transform_modules=("albumentations.",), keyword_steps=_steps, unseeded=_unseeded)
