@@ -9,8 +9,10 @@ from torch.utils.data import default_collate
 from torch.utils.data._utils import collate as torch_collate
 from torchvision.tv_tensors import TVTensor
 
+from ..kernels.primitives import Convert, Window
+from ..records.conversions import cast_by
 from ..records.decode import Decoder
-from ..records.layout import RecordBatch, Schema
+from ..records.layout import RecordBatch, ResultRef, Schema
 from .batch_plan import leaf_key
 from .joint_batch import Fields, JointFieldBatch
 
@@ -48,6 +50,8 @@ def collate(
     if tag == "mapping":
         items = [collate(child, rows, fields, list, joined) for child in children]
         return meta[0](zip(meta[1], items, strict=True))
+    if tag == "hole" and any(pick.arguments is not None for pick in meta.path):
+        return _converted(meta, rows, fields, container)
     owner = fields[meta.call] if tag == "hole" else None
     if isinstance(owner, JointFieldBatch) and (part := owner.part_at(meta.path)):
         return collate(part[0], rows, part[1], container, joined)
@@ -57,6 +61,25 @@ def collate(
     elif tag in ("tensor", "array", "scalar"):
         batch = _from_store(schema, rows)
     return default_collate(container(separate(schema, rows, fields))) if batch is None else batch
+
+
+def _converted(ref: ResultRef, rows: RecordBatch, fields: Fields, container: type) -> Any:
+    """Collate a result that the dataset converts. The other members of its call stay in the kernels."""
+    first = next(n for n, pick in enumerate(ref.path) if pick.arguments is not None)
+    schema, rest = Schema("hole", ResultRef(ref.call, ref.path[:first])), ResultRef(0, ref.path[first:])
+    owner = fields[ref.call]
+    if isinstance(owner, JointFieldBatch) and (part := owner.part_at(schema.meta.path)):
+        schema, fields = part
+    (name, _, arguments), *others = rest.path
+    dtype, key = None if others else cast_by(str(name), arguments or ()), _field_key(schema, fields)
+    if dtype is None or key is None or (batch := fields[key].stacked()) is None:
+        return default_collate(container(map(rest.select, separate(schema, rows, fields))))
+    if isinstance(batch, torch.Tensor):
+        return batch.to(dtype)
+    if dtype == batch.dtype:
+        return batch
+    cast = Window.copy_of(batch.last_window.size, batch.dtype).then(Convert(dtype, "none"))
+    return batch._replace(passes=[*batch.passes, cast])
 
 
 def separate(schema: Schema, rows: RecordBatch, fields: Fields) -> list[Any]:

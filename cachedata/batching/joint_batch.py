@@ -84,7 +84,7 @@ class JointFieldBatch(FieldBatch):
         """Return the schema of a part of the finished values, and the members that its result refs name."""
         if not self.members or (schema := self.members.schema) is None:
             return None
-        for key, length in path:
+        for key, length, _ in path:
             keys: Any = schema.meta[1] if schema.tag == "mapping" else range(len(schema.children))
             unpacks = length is None or (schema.tag, length) == ("sequence", len(keys))
             if schema.tag not in _CONTAINERS or key not in keys or not unpacks:

@@ -139,7 +139,7 @@ def transform_results(pipeline: Pipeline) -> dict[Path, Any]:
             name = pipeline.plan[site].name
             if not (roles.TARGET_NAMES.search(name) or roles.MAP_NAMES.search(name)):
                 results[path] = site, node.meta.path
-            keys = tuple(pick.key for pick in node.meta.path)
+            keys = tuple(pick.key for pick in node.meta.path if pick.arguments is None)
             for inner, leaf in _leaves(given.children[0] if pipeline.plan[site].joint else given, ()):
                 if leaf.tag == "typed" and leaf.meta[0] is tv_tensors.Mask and inner[: len(keys)] == keys:
                     results[path + inner[len(keys) :]] = tv_tensors.Mask

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..jpeg.codec import undecodable
+from .conversions import convert
 
 ALIGN = 8
 
@@ -63,11 +64,13 @@ make_schema: Callable[[tuple[Any, ...]], Schema] = partial(tuple.__new__, Schema
 class Pick(NamedTuple):
     """One step into a result: `result[key]`, or the `key`th of `length` values that the dataset unpacked.
 
-    A string with a `length` is one of the keys of a dict that has so many.
+    A string with a `length` is one of the keys of a dict that has so many. With `arguments`, it is the name
+    of one of the methods in conversions.py.
     """
 
     key: int | str
     length: int | None = None
+    arguments: tuple[int | str, ...] | None = None
 
 
 class ResultRef(NamedTuple):
@@ -78,7 +81,10 @@ class ResultRef(NamedTuple):
 
     def select(self, value: Any) -> Any:
         """Return the part of the call's result that this refers to."""
-        for key, length in self.path:
+        for key, length, arguments in self.path:
+            if arguments is not None:
+                value = convert(value, str(key), arguments)
+                continue
             if length is not None:
                 value = value if type(key) is str else tuple(value)
                 if len(value) != length:

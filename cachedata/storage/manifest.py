@@ -93,7 +93,7 @@ class Manifest:
         content = {
             name: value for name, value in content.items() if value is not None or name not in _FORMAT_3
         }
-        if content.keys().isdisjoint(_FORMAT_3):
+        if content.keys().isdisjoint(_FORMAT_3) and not _has_conversions(self.forms):
             content["format"] = 2
             if all(content[name] is None for name in _FORMAT_2):
                 content = {name: value for name, value in content.items() if name not in _FORMAT_2}
@@ -249,6 +249,11 @@ def checksum(content: dict[str, Any]) -> int:
 
 def unreadable(folder: Path, error: OSError) -> CacheError:
     return CacheError(f"The cache {folder} cannot be read: {error}. Check the folder and its permissions.")
+
+
+def _has_conversions(forms: dict[str, Any]) -> bool:
+    """Return whether a result ref calls a method, which takes format 3."""
+    return any(type(pick[1]) is list for tag, meta, _ in forms["nodes"] if tag == "hole" for pick in meta[1])
 
 
 def _text(content: dict[str, Any]) -> bytes:

@@ -84,7 +84,7 @@ def _without_calls(schema: Schema, joint: Collection[int]) -> Schema:
             args, kwargs = (_picked(value, Pick(position)) for position in (0, 1))
             value = args if len(args.children) > 1 else args.children[0] if args.children else kwargs
         for pick in node.meta.path:
-            value = _picked(value, pick)
+            value = _picked(value, pick) if pick.arguments is None else value  # Like a live step.
         return value
 
     return resolved(sample, 0)

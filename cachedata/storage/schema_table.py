@@ -68,7 +68,10 @@ class SchemaTable:
         if tag in ("mapping", "object", "typed"):
             return [name_class(meta[0], self._classes), [self._constant(key) for key in meta[1]]]
         if tag == "hole":
-            return [meta.call, [list(pick) for pick in meta.path]]
+            return [
+                meta.call,
+                [[key, length] if given is None else [key, list(given)] for key, length, given in meta.path],
+            ]
         return None if tag in ("record", "bytes") else meta
 
     def _constant(self, value: Any) -> Any:

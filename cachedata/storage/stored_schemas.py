@@ -14,6 +14,7 @@ import torch
 
 from ..errors import Damaged
 from ..records import pil
+from ..records.conversions import is_allowed
 from ..records.layout import Pick, ResultRef, Schema
 from .classes import KNOWN, find_class, is_substitute, kind_of
 from .manifest import FORMS, Manifest, conforms
@@ -116,8 +117,13 @@ class StoredSchemas(Sequence[Schema]):
         if tag in ("scalar", "array", "tensor"):
             return self._dense(tag, self._constant(meta[0]), *meta[1:])
         if tag == "hole":
-            _require(conforms(meta, (int, [(lambda key: type(key) in (int, str), {int, None})])))
-            return ResultRef(meta[0], tuple(Pick(*pick) for pick in meta[1]))
+            _require(conforms(meta, (int, [(lambda key: type(key) in (int, str), {int, None, list})])))
+            _require(all(is_allowed(key, more) for key, more in meta[1] if type(more) is list))
+            picks = (
+                Pick(key, None, tuple(more)) if type(more) is list else Pick(key, more)
+                for key, more in meta[1]
+            )
+            return ResultRef(meta[0], tuple(picks))
         if tag == "pil":
             _require(type(meta) is str and pil.bits_per_pixel(meta) > 0)
         elif tag == "numbers":

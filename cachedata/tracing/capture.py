@@ -124,6 +124,8 @@ class Capture(Chain):
         # Asked even after a clean return, since a bare `except:` swallows anything.
         if used := self._placeholders.used:
             self._problem = self._problem or self.uses_result(used[0], f" ({used[1]})")
+        for call in self._placeholders.asked:
+            self._problem = self._problem or self.uses_result(call)
         if isinstance(self._problem, CutFails):
             self._problem.inside = self._inside
         if self._problem:
@@ -221,6 +223,10 @@ class Capture(Chain):
                 self._undo.keep(arguments)
         if cut.at == len(cut.steps):
             return self.run(cut.cached, arguments)
+        if (
+            self._placeholders.converted is not None
+        ):  # It is replayed after this call, which may edit its input.
+            self._placeholders.refuse(self._placeholders.converted)
         if cut.at:
             arguments = cut.cached[-1].hands_on(self.run(cut.cached, arguments))
         value = tuple(arguments) if cut.joint else arguments.args[0]

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NoReturn
 
+from ..records.conversions import DIVISION, METHODS, stored_arguments
 from ..records.layout import Pick, ResultRef
 
 
@@ -18,6 +20,10 @@ class Placeholders:
         self.refs: dict[int, ResultRef] = {}
         #: The call whose result was used, and the line. Set even if the dataset swallows ResultUsed.
         self.used: tuple[int, str] | None = None
+        #: The calls of whose results a method was looked up and not yet called, as `hasattr` does it.
+        self.asked: list[int] = []
+        #: The first call whose result was converted.
+        self.converted: int | None = None
         self._alive: list[Placeholder] = []
 
     def make(
@@ -31,7 +37,8 @@ class Placeholders:
     def clear(self) -> None:
         self.refs.clear()
         self._alive.clear()
-        self.used = None
+        self.asked.clear()
+        self.used = self.converted = None
 
     def refuse(self, call: int) -> NoReturn:
         frame = sys._getframe(1)
@@ -45,7 +52,7 @@ _NOT_THE_USERS = ("cachedata.", "torch.", "torchvision.transforms.", "numpy.", "
 
 
 class Placeholder:
-    """A future result. Only what can be replayed is allowed: indexing, unpacking, `items()`."""
+    """A future result. Only what can be replayed is allowed: indexing, unpacking, `items()`, conversions."""
 
     __slots__ = ("_state",)
 
@@ -62,11 +69,17 @@ class Placeholder:
         return _refuse(self) if length is None else (_pick(self, Pick(i, length)) for i in range(length))
 
     def __getattribute__(self, name: str) -> Any:
-        """Refuse all but `items`. This also catches isinstance, which asks for `__class__`."""
-        keys = object.__getattribute__(self, "_state")[3]
+        """Refuse all other names. This also catches isinstance, which asks for `__class__`."""
+        owner, ref, _, keys = object.__getattribute__(self, "_state")
+        if name in METHODS:
+            owner.asked.append(ref.call)
+            return partial(_convert, self, name)
         if name != "items" or not keys or any(type(key) is not str for key in keys):
             _refuse(self)
         return {key: _pick(self, Pick(key, len(keys))) for key in keys}.items
+
+    def __truediv__(self, divisor: Any) -> "Placeholder":
+        return Placeholder.__getattribute__(self, DIVISION)(divisor)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> None:
@@ -80,16 +93,26 @@ def _pick(placeholder: Placeholder, pick: Pick) -> Placeholder:
     return owner.make(ResultRef(ref.call, (*ref.path, pick)))
 
 
+def _convert(placeholder: Placeholder, name: str, /, *args: Any, **kwargs: Any) -> Placeholder:
+    owner, ref, *_ = object.__getattribute__(placeholder, "_state")
+    if kwargs or ref.call not in owner.asked or (arguments := stored_arguments(name, args)) is None:
+        _refuse(placeholder)
+    owner.asked.remove(ref.call)
+    owner.converted = ref.call if owner.converted is None else owner.converted
+    return _pick(placeholder, Pick(name, None, arguments))
+
+
 def _refuse(placeholder: Placeholder, *args: Any, **kwargs: Any) -> NoReturn:
     owner, ref, *_ = object.__getattribute__(placeholder, "_state")
     Placeholders.refuse(owner, ref.call)
 
 
 # Python looks these up on the class.
-_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
+_OPERATORS = "add sub mul matmul floordiv mod divmod pow lshift rshift and xor or"
 _OTHERS = (
     "setattr setitem delitem contains len reversed call bool hash eq ne lt le gt ge neg pos abs "
-    "invert int float complex index round trunc floor ceil str repr format bytes fspath enter exit"
+    "invert int float complex index round trunc floor ceil str repr format bytes fspath enter exit "
+    "rtruediv itruediv"
 )
 for _name in (*_OTHERS.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):
     setattr(Placeholder, f"__{_name}__", _refuse)

@@ -240,6 +240,21 @@ def test_a_transform_that_is_not_cut(whole):
 @pytest.mark.parametrize("returns", [lambda r: r, lambda r: (r["image"], r["mask"], r["image"])])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_batches_are_collated_as_torch_does_it(tail, returns, workers):
+    assert_collated(tail, returns, workers)
+
+
+@pytest.mark.parametrize(
+    ("tail", "returns"),
+    [
+        ([], lambda r: (r["image"].transpose(2, 0, 1) / 255, r["mask"].astype(np.int64), r["mask"])),
+        ([A.ToTensorV2()], lambda r: (r["image"].float() / 255.0, r["mask"].long(), r["mask"].unsqueeze(0))),
+    ],
+)
+def test_results_that_the_dataset_converts(tail, returns):
+    assert_collated(tail, returns, 0)
+
+
+def assert_collated(tail, returns, workers):
     compose, items = A.Compose([A.RandomCrop(12, 17), A.VerticalFlip(), *tail]), items_of(mask=classes)
     expected = default_collate([*map(returns, by_library(compose, items))])
     cached = cache(Custom(lambda self, index: returns(call(self, index)), items, compose))
@@ -262,13 +277,19 @@ def test_a_sample_does_not_depend_on_the_rest_of_its_batch():
         assert torch.equal(whole[0][key], torch.cat([batch[key] for batch in apart]))
 
 
-def test_the_kernels_run_on_the_gpu(monkeypatch):
-    cached = cache(Custom(call, items_of(mask=classes), recipe(16)))
+def with_long_mask(self, index):
+    result = call(self, index)
+    return {"image": result["image"].float(), "mask": result["mask"].long()}
+
+
+@pytest.mark.parametrize("getitem", [call, with_long_mask])
+def test_the_kernels_run_on_the_gpu(monkeypatch, getitem):
+    cached = cache(Custom(getitem, items_of(mask=classes), recipe(16)))
     expected, gpu = next(iter(loader(cached, 8, seed=0))), gpus.Late(monkeypatch)
     monkeypatch.setattr(Runner, "launch", None)
     batch = gpu.read(next(iter(loader(cached, 8, seed=0, device=gpu.device))))
     gpu.synchronize()
-    assert torch.equal(batch["mask"], expected["mask"])
+    assert_same(batch["mask"], expected["mask"])
     assert ((batch["image"] - expected["image"]).abs() > 1e-5).float().mean() < 0.05
 
 
