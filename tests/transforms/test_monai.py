@@ -202,6 +202,6 @@ def test_code_that_was_not_tested_is_not_taken_apart(cases, monkeypatch):
     execute = T.compose.execute_compose
     monkeypatch.setattr(T.compose, "execute_compose", lambda *args, **kwargs: execute(*args, **kwargs))
     dataset = training(cases)
-    with pytest.warns(CacheWarning, match="in each epoch"):
-        cached = cache(dataset)
+    cached = cache(dataset)
+    assert cached.explain().route == "recorded"
     assert_same_samples(cached, dataset)

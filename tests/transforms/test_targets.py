@@ -255,7 +255,7 @@ def test_views_are_batched_one_by_one(numbered, getitem, transform):
     items = [image for image, _ in pairs()]
     cached, numbers = cache(Custom(getitem, items, transform)), Numbers(False)
     with numbers.ours():
-        ours = next(iter(loader(cached, 8)))
+        ours = next(iter(loader(cached, 8, num_workers=0)))
     with numbers.theirs(Custom(getitem, items, transform).__getitem__) as call:
         assert_same(ours, default_collate([call(n, n) for n in range(8)]))
 
@@ -299,7 +299,7 @@ def test_a_view_sees_what_the_one_before_wrote_into_their_image(step):
 
     dataset = Custom(fresh_twice, [torch.ones(3, 20, 20)] * 4, step)
     with patch.object(Pipeline, "sample", autospec=True, side_effect=Pipeline.sample) as whole:
-        one, other = next(iter(loader(cache(dataset), 4)))
+        one, other = next(iter(loader(cache(dataset), 4, num_workers=0)))
     assert whole.call_count == 4
     assert torch.equal(one, other)
 
