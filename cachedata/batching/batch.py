@@ -203,16 +203,15 @@ class Batch:
         with recorder.recording(self._runner) as recording:
             self._complete(recording)
             if any(state.ref() is not None for state in recording.tensors):  # The last step made stand-ins.
-                samples, self._groups, self._singles = self.samples(), [], {}
-                with self._collating(), rng.fork_rng(combine(self._task.key, self._task.position)):
-                    batch = recorder.collate(recording, collate_fn, samples)
-                del samples
-                return (
-                    sending.send(batch, recorder.buffers)
-                    if sends
-                    else sending.with_pending(batch, self._runner)
-                )
+                if sends:  # No variable may hold a stand-in when the recording ends, or it is computed here.
+                    return sending.send(self._collate_recorded(recording, collate_fn), recorder.buffers)
+                return sending.with_pending(self._collate_recorded(recording, collate_fn), self._runner)
         return self._collated(collate_fn)
+
+    def _collate_recorded(self, recording: Recording, collate_fn: Callable[[list[Any]], Any]) -> Any:
+        samples, self._groups, self._singles = self.samples(), [], {}
+        with self._collating(), rng.fork_rng(combine(self._task.key, self._task.position)):
+            return self._pipeline.batch_recorder.collate(recording, collate_fn, samples)
 
     @contextmanager
     def _collating(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from torchvision import transforms as T
 from torchvision.transforms import functional as F
 
 from cachedata import CacheError, DataLoader
+from cachedata.kernels.runner import Runner
 from cachedata.recording import lower
 from tests.support.common import assert_same, cache
 from tests.support.recorded import Program, assert_same_batches, recorded, smooth, write_photos
@@ -150,6 +151,28 @@ def test_a_split_pipelines_own_steps_are_recorded_to_the_end(photos, tmp_path, l
     )
     assert workers or launches.count(6) == 2
     assert_same(list(data.DataLoader(cached, 6)), list(data.DataLoader(dataset, 6)), 1e-6)
+
+
+@pytest.mark.parametrize("route", ["recorded", "split"])
+@pytest.mark.parametrize("collate", [padded, data.default_collate])
+def test_workers_leave_the_kernels_to_the_loader(photos, monkeypatch, route, collate):
+    def launch(*arguments, real=Runner.launch):
+        assert data.get_worker_info() is None
+        return real(*arguments)
+
+    class Images(Pairs):
+        def __getitem__(self, index):
+            return self.transforms(Image.open(self.paths[index]).convert("RGB"))
+
+    def shifted(image):
+        return F.to_tensor(image.crop((left := random.randrange(1), 0, left + 100, 100)))
+
+    dataset = Program(photos, centre) if route == "recorded" else Images(photos, T.Compose([shifted]))
+    cached = cache(dataset)
+    assert cached.explain().route == route
+    monkeypatch.setattr(Runner, "launch", launch)
+    ours = DataLoader(cached, 3, num_workers=1, collate_fn=collate, device="cpu")
+    assert_same(list(ours), list(data.DataLoader(dataset, 3, collate_fn=collate)), LEVEL)
 
 
 class Forwarding(data.Dataset):
