@@ -3,6 +3,7 @@
 import random
 import shutil
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
@@ -15,7 +16,12 @@ from torchvision.transforms import functional as F
 from cachedata.cli import main
 from cachedata.jpeg import codec
 from cachedata.recording import context
+from cachedata.recording.results import Results
 from cachedata.runtime.platform import limits
+from cachedata.storage.keyed import KeyedStore
+from cachedata.storage.loads import StoredLoads
+from cachedata.storage.manifest import Manifest
+from tests.golden.fixtures import make
 from tests.support.common import assert_same, assert_same_samples
 from tests.support.disk import both_backends, builds, files_in, find_bytes, overwrite
 from tests.support.jpegs import epoch, write_photos
@@ -109,15 +115,15 @@ def test_each_budget_gets_the_fastest_mix(many, tmp_path, kind, workers, capsys)
     expected = epoch(raw, num_workers=0)
     for share in (1.1, 0.6, 0.12):
         limit = int(share * raw.explain().nbytes)
-        make = partial(stored, dataset, tmp_path, kind, max_bytes=limit, num_workers=workers)
-        found.append(explanation := (cached := make()).explain())
+        wrap = partial(stored, dataset, tmp_path, kind, max_bytes=limit, num_workers=workers)
+        found.append(explanation := (cached := wrap()).explain())
         assert_same(epoch(cached, num_workers=0), expected)
         assert explanation.nbytes <= limit
         assert sum(file.stat().st_size for file in files_in(explanation.path or tmp_path)) <= limit
         said = capsys.readouterr().err
         assert said.count("Faster: a larger max_bytes") == (share < 1)
         assert ("from the source" in said) == ("Not all fits" in str(explanation)) == (share < 0.2)
-        assert kind == "memory" or make().explain().path == explanation.path
+        assert kind == "memory" or wrap().explain().path == explanation.path
     whole, mixed, little = found
     assert whole.encoded == 0 and 15 < mixed.encoded < 35 and little.encoded >= 8
     assert mixed.nbytes > 0.5 * raw.explain().nbytes
@@ -168,3 +174,14 @@ def test_a_damaged_payload_is_read_from_the_source(files, tmp_path, kind, capsys
     overwrite(file, at + 100, bytes(50))
     assert_same_batches(stored(dataset, tmp_path, kind, compression="jpeg"), dataset)
     assert "does not match its checksum" in capsys.readouterr().err
+
+
+def test_the_fixture_of_format_3():
+    """Its keys depend on the libraries' versions, so what is checked is what it holds."""
+    folder = Path(make.__file__).parent / "3-loads-jpeg"
+    loads = StoredLoads(folder, Manifest.read(folder))
+    results = Results(KeyedStore.create(0, 0), loads)
+    found = filter(None, (results.pixels(halves.tobytes()) for halves in loads.keys.columns[:2].T))
+    decoded = {pixels.raw().data.tobytes() for pixels in found if pixels.is_encoded}
+    assert decoded == {Image.open(file).tobytes() for file in make.Photos().files if file[-3:] != "png"}
+    assert main(["verify", str(folder)]) == 0
