@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from . import finishes
+from .cpu.bicubic import FEWEST_BITS, MOST_BITS
+from .cpu.kernel_set import in_fixed_point
 from .inplace_ops import Backend, Colour, Interpolation, Op, Patch, Sharpen, Warp
 from .primitives import SUPPORTS, Filter, Window
 from .stages import Stage, alone, pixels_of
@@ -74,8 +76,10 @@ def _resample(source: torch.Tensor, window: Window, out: torch.Tensor) -> None:
         return
     (top, left), (height, width) = window.geometry[:2, :, 0]
     box = source.numpy()[:, top : top + height, left : left + width].transpose(1, 0, 2)
-    tall = _blend(np.ascontiguousarray(box), *_taps(window, 0), 0.0)
-    wide = _blend(np.ascontiguousarray(tall.transpose(2, 1, 0)), *_taps(window, 1), 0.5)
+    blend = _blend_in_fixed_point if in_fixed_point(window, source.dtype).any() else _blend
+    wide = blend(
+        np.ascontiguousarray(blend(np.ascontiguousarray(box), window, 0).transpose(2, 1, 0)), window, 1
+    )
     levels = torch.from_numpy(wide.clip(0, 255).astype(np.uint8)).permute(1, 2, 0)
     if window.finish:
         table = finishes.table(window.finish, len(levels))
@@ -84,7 +88,7 @@ def _resample(source: torch.Tensor, window: Window, out: torch.Tensor) -> None:
 
 
 def _taps(window: Window, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each output's source pixels and their weights, as `cpu.resample` works them out."""
+    """Return each output's source pixels and their weights in any scale, as the loops work them out."""
     _, extent, scaled, origin, step, size = window.geometry[:, axis, 0].tolist()
     ratio = extent / scaled
     stretch = max(ratio, 1.0)
@@ -100,12 +104,21 @@ def _taps(window: Window, axis: int) -> tuple[np.ndarray, np.ndarray]:
         far = np.minimum(((2.5 - 0.5 * x) * x - 4) * x + 2, 0)
         weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)
     weights *= pixels < np.minimum((centres + reach + 0.5).astype(int), extent)
-    inverse = 1 / weights.cumsum(axis=1)[:, -1:]
-    return np.minimum(pixels, extent - 1), weights.astype(np.float32) * inverse.astype(np.float32)
+    return np.minimum(pixels, extent - 1), weights
 
 
-def _blend(rows: np.ndarray, pixels: np.ndarray, weights: np.ndarray, start: float) -> np.ndarray:
-    total = np.full((len(pixels), *rows.shape[1:]), start, np.float32)
+def _blend_in_fixed_point(rows: np.ndarray, window: Window, axis: int) -> np.ndarray:
+    (pixels, weights), (extent, scaled) = _taps(window, axis), window.geometry[1:3, axis, 0].tolist()
+    bits = min(FEWEST_BITS + max(extent // scaled, 1).bit_length() - 1, MOST_BITS)
+    weights = np.rint(weights * ((1 << bits) / weights.cumsum(axis=1)[:, -1:])).astype(np.int32)
+    terms = (rows[picks] * shares[:, None, None] for picks, shares in zip(pixels.T, weights.T, strict=True))
+    return sum(terms, np.array(1 << (bits - 1), np.int32)) >> bits
+
+
+def _blend(rows: np.ndarray, window: Window, axis: int) -> np.ndarray:
+    pixels, weights = _taps(window, axis)
+    weights = weights.astype(np.float32) * (1 / weights.cumsum(axis=1)[:, -1:]).astype(np.float32)
+    total = np.full((len(pixels), *rows.shape[1:]), 0.5 * axis, np.float32)
     for picks, shares in zip(pixels.T, weights.T, strict=True):
         total = fused(rows[picks], shares[:, None, None], total)
     return total

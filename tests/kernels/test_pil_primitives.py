@@ -26,7 +26,7 @@ from tests.transforms.test_contract import SETS
 pytestmark = pytest.mark.usefixtures("one_thread")
 launch, sets = test_contract.launch, test_contract.sets
 
-FILTERS = [("LANCZOS", 2), ("BOX", 1), ("HAMMING", 1)]
+FILTERS = [("BICUBIC", 2), ("LANCZOS", 2), ("BOX", 1), ("HAMMING", 1)]
 
 
 @pytest.fixture
@@ -72,6 +72,20 @@ def test_resizing_between_flips(lowered, name, levels):
 
     for ours in lowered(items, lower):
         assert off_by(ours, [*map(by_pil, items, after.tolist(), flips)]) <= levels
+
+
+def test_bicubic_rounding_does_not_depend_on_the_batch_or_the_layout(lowered):
+    """The first image is scaled along one axis, which takes another loop than the second does."""
+
+    def first(items):
+        results = next(lowered(items, lambda batch: batch.resample(np.array([[60], [47]]), Filter.BICUBIC)))
+        return results[0]
+
+    images = noise([(60, 83), (71, 90)])
+    planes = [as_kind(np.array(image), "chw") for image in images]
+    alone = np.array(first(images[:1]))
+    assert np.array_equal(first(images), alone)
+    assert np.array_equal(first(planes).permute(1, 2, 0), alone)
 
 
 def test_halving_with_a_box_is_exact(lowered):

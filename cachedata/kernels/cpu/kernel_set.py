@@ -12,7 +12,7 @@ from ..blends import Blend
 from ..elastic import Elastic
 from ..inplace_ops import Blur, BoxBlur, Colour, InPlaceOp, Interpolation, Lookup, Patch, Sharpen, Warp
 from ..opencv_ops import ShiftHSV, WarpAffine
-from ..primitives import Border, Fill, Finish, Images, Window
+from ..primitives import Border, Fill, Filter, Finish, Images, Window
 from . import (
     bicubic,
     blend,
@@ -38,6 +38,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.float32, 8: torch.int64}
 _STREAMED = 8 << 20
 #: Whether to write those past the caches. A Skylake Xeon core does that at 60% of the speed of plain stores.
 STREAMS = get_host_cpu_name() not in ("skylake-avx512", "cascadelake", "cooperlake")
+_NONE = np.zeros(0, bool)
 
 
 def prepare_window(source: Images, window: Window, out: Images) -> RangeKernel | None:
@@ -63,18 +64,31 @@ def prepare_window(source: Images, window: Window, out: Images) -> RangeKernel |
         border = _colour(fill._replace(finish=()))
         return partial(gather.gather_padded, *reading, border, finish[0], target, out.offsets)
     table = taps.tabulated(window) if window.filter in taps.TABULATED else np.empty((0,) * 4, np.float32)
-    return partial(
+    writing = *finish, target, out.offsets, planar, streams and window.border == Border.NONE
+    general = partial(
         partial(resample.resample, table) if window.filter.blends else gather.gather,
         *reading,
         int(window.filter),
         int(window.border),
         _colour(fill) if fill else np.empty(0, target.dtype),
-        *finish,
-        target,
-        out.offsets,
-        planar,
-        streams and window.border == Border.NONE,
+        *writing,
     )
+    if not (quick := in_fixed_point(window, dtype)).any():
+        return general
+    one_axis = partial(bicubic.resample, *reading, *writing)
+    return one_axis if quick.all() else partial(_either, quick, one_axis, general)
+
+
+def in_fixed_point(window: Window, dtype: torch.dtype) -> np.ndarray:
+    """Return which samples `bicubic.resample` takes. It rounds in another way, so each decides for itself."""
+    if window.filter != Filter.BICUBIC or dtype != torch.uint8:
+        return _NONE
+    return (window.geometry[1] == window.geometry[2]).any(axis=0)
+
+
+def _either(chosen: np.ndarray, one: RangeKernel, other: RangeKernel, first: int, last: int) -> None:
+    for sample in range(first, last):
+        (one if chosen[sample] else other)(sample, sample + 1)
 
 
 def prepare_inplace(images: Images, op: InPlaceOp) -> RangeKernel:
