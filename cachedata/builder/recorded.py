@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import CacheError
-from ..introspect.code_checks import READING, first_use_attributes
+from ..introspect.code_checks import READING, first_use_attributes, keeps_state
 from ..introspect.handles import first_handle
 from ..introspect.randomness import RNGMonitor, forgetting_new_generators
 from ..introspect.values import digest
@@ -58,9 +58,13 @@ class Recorded(NamedTuple):
 
 
 def _surveyed(source: Any) -> tuple[Probed, Report] | None:
-    with forgetting_new_generators([source]), closing(_Probes(source)) as probes:
-        if (surveyed := probes.survey()) is None:
-            return None
+    # A dataset that keeps its latest samples loads nothing for those that the planner has just read.
+    for shift in (0, len(source) // 3) if keeps_state(source, READING) else (0,):
+        with forgetting_new_generators([source]), closing(_Probes(source, shift)) as probes:
+            if surveyed := probes.survey():
+                break
+    else:
+        return None
     recorder, report = surveyed
     nbytes = recorder.results.store.nbytes / min(len(source), _PROBES)
     functions = report.loaders + report.recurring
@@ -100,10 +104,10 @@ def share_recorded(source: Any, owner: Recorder) -> Recorded | None:
 class _Probes:
     """A few samples, read from a shallow copy of the dataset with every generator put back afterwards."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, shift: int) -> None:
         self._source, self._copy = source, Copy(source, set())
         self._dataset, self._monitor = self._copy.root, RNGMonitor([source])
-        self._indices = spread(len(source), _PROBES)
+        self._indices = [(index + shift) % len(source) for index in spread(len(source), _PROBES)]
         self._runner = Runner(BufferPool())
         self.plain_seconds, self.has_jpegs = 0.0, False
 

@@ -1,7 +1,7 @@
 """Reads the user's code for what happens too rarely to show in the probes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from inspect import getattr_static
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -93,8 +93,13 @@ def keeps_state(root: Any, entries: Iterable[str]) -> bool:
     held -= {"np", "numpy", "torch", "cv2"}
     if stored(codes) & held or any(map(sets_globals, codes)):
         return True
+    return bool(held & edited(codes))
+
+
+def edited(codes: Collection[CodeType]) -> set[str]:
+    """Return the names of the containers that the code may change in place."""
     changed = {name for code in codes for name, uses in uses_in(code).items() if uses & _CHANGING}
-    return bool(held & changed.union(*map(items_set_in, codes)))
+    return changed.union(*map(items_set_in, codes))
 
 
 def _once_set_up(code: CodeType, objects: list[Any]) -> CodeType:

@@ -2,15 +2,15 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import cycle
 from typing import Any, TypeVar
 
-from ..introspect.code_checks import READING, evaluates_text, loaded, run_on, running, stored
+from ..introspect.code_checks import READING, edited, evaluates_text, loaded, run_on, running, stored
 from ..introspect.contention import others_may_draw
 from ..introspect.naming import name_sample, sample_error
-from ..introspect.objects import names_attribute, reachable
+from ..introspect.objects import attributes, names_attribute, reachable
 from ..introspect.randomness import RNGMonitor, holds_stochastic, reads_worker_seed
 from ..records.encode import Unstorable
 from ..records.layout import Record
@@ -309,6 +309,7 @@ class Planner:
                 cause = "its own code calls eval or exec, which may read anything"
                 raise Unsplittable(cause, "Parse data with ast.literal_eval or json.loads.", site)
         self._check_steps_leave_nothing(plan)
+        self._check_reads_leave_nothing(plan)
         if not plan.freezes_randomness:
             proof = Proof(self.sites, self.monitor, self._tracer, plan)
             proof.check(self._traces, self.records, self.wary or bool(self._counting))
@@ -329,6 +330,24 @@ class Planner:
                 if names := stored(run_on(holder, step.function)) & loaded(reading):
                     cause = f"it reads `{min(names)}`, which the step `{step.name}` sets"
                     raise Unsplittable(cause, "Make the step return that with its result.")
+
+    def _check_reads_leave_nothing(self, plan: Plan) -> None:
+        """Refuse live steps that read what the dataset fills, such as a mosaic's buffer of recent images."""
+        if not (steps := [step for step in plan.live if not is_trusted(step.function)]):
+            return
+        for holder, _ in self.sites.working().pairs:
+            names = edited(running([holder], READING, self._transforms_and_steps()))
+            filled = {
+                n: v for n, v in attributes(holder).items() if n in names and issubclass(type(v), Collection)
+            }
+            for step in steps if filled else ():
+                read, held = (
+                    loaded(run_on(holder, step.function)),
+                    set(map(id, reachable(step.function, [holder]))),
+                )
+                if name := next((name for name in filled if name in read or id(filled[name]) in held), None):
+                    cause = f"it changes `{name}`, which the step `{step.name}` reads"
+                    raise Unsplittable(cause, "Pass that as an argument.")
 
     def unproved_plan(self) -> Plan:
         """Return the plan that the probes suggest, for a caller who will cache nothing."""
