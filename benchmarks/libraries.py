@@ -7,7 +7,6 @@ import argparse
 import copy
 import os
 import shutil
-import statistics
 import tempfile
 import time
 from functools import partial
@@ -16,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import workloads
-from figures import spread, table, times
+from figures import spread, table
 from torch.utils import data
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
@@ -214,13 +213,13 @@ def measure(name, options):
     rounds = [[rate(loader, options.seconds) for loader in loaders.values()] for _ in range(options.rounds)]
     for column, (label, loader) in enumerate(loaders.items()):
         rates = [each[column] for each in rounds]
-        ratio = statistics.median(each[column] / each[0] for each in rounds)
+        ratios = [each[column] / each[0] for each in rounds]
         yield (
             name,
             label,
             loader.num_workers,
             spread(rates, ",.0f" if min(rates) > 20 else ".1f"),
-            times(ratio),
+            spread(ratios, ".1f"),
         )
 
 

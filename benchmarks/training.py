@@ -7,6 +7,7 @@ dataset to having the model, with the kernels compiled. It needs Debian's datase
 import argparse
 import gzip
 import itertools
+import random
 import statistics
 import sys
 import time
@@ -16,6 +17,7 @@ from pathlib import Path
 import figures
 import numpy as np
 import torch
+import workloads
 from PIL import Image
 from torch import nn
 from torch.utils import data
@@ -205,7 +207,26 @@ def no_gain(options):
     return results, f"One epoch of {len(tensors):,} ready tensors, build included.\n\n{runs_table(results)}"
 
 
-PARTS = {"whole": whole, "threads": threads, "no-gain": no_gain}
+def timm_recipe(options):
+    """Compare only what is learnt, under timm's crop, flip, RandAugment and erasing."""
+    from timm.data import create_transform
+
+    settings = {"interpolation": "bicubic", "re_prob": 0.25, "mean": (0.286,), "std": (0.353,)}
+    recipe = create_transform(28, is_training=True, auto_augment=workloads.POLICY, **settings)
+    dataset = Fashion(options.folder, "train", options.samples, recipe)
+    held_out = list(data.DataLoader(Fashion(options.folder, "t10k", None, transforms.Compose(TAIL)), 500))
+    sides = {"PyTorch's DataLoader": torch_loader(0), "cachedata": our_loader}
+    results = {name: [] for name in sides}
+    for seed, (name, make_loader) in itertools.product(range(options.seeds), sides.items()):
+        random.seed(seed)
+        np.random.seed(seed)
+        _, learner = train(make_loader, dataset, 16, options.epochs, 1, seed)
+        results[name].append(100 * float(learner.accuracy(held_out)))
+    rows = [[name, figures.spread(each, ".1f", statistics.fmean)] for name, each in results.items()]
+    return results, figures.table(["Loader, with timm's recipe", "Accuracy, %"], rows)
+
+
+PARTS = {"whole": whole, "timm": timm_recipe, "threads": threads, "no-gain": no_gain}
 
 
 def main():

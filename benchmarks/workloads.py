@@ -102,6 +102,7 @@ def _mask_file(image_file):
 def write_masks(folder):
     for file in Path(folder).glob("*/*.jpg"):
         image = Image.open(file).convert("L")
+        image.info.clear()  # A colour profile does not suit a grey PNG.
         blurred = image.reduce(32).resize(image.size, Image.Resampling.BILINEAR)
         blurred.point(lambda level: level // 13).save(_mask_file(file), "PNG")
 

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from importlib import import_module
-from types import CodeType
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ from ..rule import Action, NoRule
 from ..specs import KeywordSpec
 
 _LIBRARIES = frozenset(module.name for module in pkgutil.iter_modules(__path__))
+#: By the ids of some code, whose hash is too slow for each batch: its checksum, and the code, to keep those.
+_checked: dict[tuple[int, ...], tuple[int | None, list[Any]]] = {}
 
 
 class Adapter(NamedTuple):
@@ -102,12 +104,14 @@ def require_tested(functions: Iterable[Any], checksums: Collection[int]) -> None
 
     So a release that changes them runs as written, and so does a function that the user has patched.
     """
-    if _checksum(tuple(getattr(function, "__code__", None) for function in functions)) not in checksums:
+    codes = [*map(getattr, functions, repeat("__code__"), repeat(None))]
+    if (key := tuple(map(id, codes))) not in _checked:
+        _checked[key] = _checksum(codes), codes
+    if _checked[key][0] not in checksums:
         raise NoRule("its code is not a version that the batched rule was tested against")
 
 
-@cache
-def _checksum(codes: tuple[CodeType, ...]) -> int | None:
+def _checksum(codes: list[Any]) -> int | None:
     try:
         return zlib.crc32("".join(map(inspect.getsource, codes)).encode())
     except (OSError, TypeError):  # It has no source, or is no function.

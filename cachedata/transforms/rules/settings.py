@@ -68,8 +68,14 @@ def per_channel(
     return values * (spec.channels // len(values))
 
 
+#: The abstract class is slow to ask.
+_REAL = float, int, Real
+
+
 def number_range(values: Any, least: float = -inf, most: float = inf) -> tuple[float, float]:
     is_pair = isinstance(values, list | tuple) and len(values) == 2
-    if not (is_pair and all(isinstance(v, Real) for v in values) and least <= values[0] <= values[1] <= most):
+    if not (
+        is_pair and all(isinstance(v, _REAL) for v in values) and least <= values[0] <= values[1] <= most
+    ):
         raise NoRule(f"{values!r} is not a range that it can draw from")
     return float(values[0]), float(values[1])

@@ -4,6 +4,7 @@ import builtins
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import repeat
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -58,12 +59,12 @@ def require_tested_class(cls: type, held: Sequence[Any]) -> None:
 
 
 def functions_of(cls: type, held: Sequence[Any]) -> list[Any]:
-    return [*held, *(getattr(owner, name, None) for owner, name in _reached(cls, tuple(held)))]
+    return [*held, *map(getattr, *_reached(cls, tuple(held)), repeat(None))]
 
 
 @cache
-def _reached(cls: type, held: tuple[Any, ...]) -> list[tuple[Any, str]]:
-    """Return where each function is looked up, so that one which is patched later is noticed too."""
+def _reached(cls: type, held: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """Return the functions' owners and their names, so that one which is patched later is noticed too."""
     found: dict[tuple[str, str], tuple[Any, str]] = {}
 
     def visit(owner: Any, name: str) -> None:
@@ -91,7 +92,7 @@ def _reached(cls: type, held: tuple[Any, ...]) -> list[tuple[Any, str]]:
     for function in held:
         if isinstance(function, FunctionType):
             follow(function)
-    return [found[place] for place in sorted(found)]
+    return [*zip(*(found[place] for place in sorted(found)), strict=True)] or [(), ()]
 
 
 def _module_of(function: FunctionType) -> Any:
