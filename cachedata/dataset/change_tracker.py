@@ -23,7 +23,7 @@ from ..storage.rewrite import SchemaView
 from ..tracing.plan import Plan, replay_record
 from ..tracing.planner import Planner
 from ..tracing.sites import Sites
-from ..tracing.transformed_dataset import TransformedDataset
+from ..tracing.transformed_dataset import TransformedDataset, without_added_transform
 from ..transforms.adapters import unwrapped
 from ..transforms.steps import is_container, steps_of
 from .first_use import LazyAttributes, Written, written_by
@@ -252,4 +252,5 @@ def _stage(sites: Sites, plan: Plan) -> list[Any]:
         [sites.working(site).root for site in sorted(sites.traced_into)],
         [sites.transforms[site] for site in sorted(sites.touched)],
         sites.short_side,
+        sites.tested_classes(without_added_transform(sites.dataset)),
     ]

@@ -7,14 +7,21 @@ that was a read of the dataset or an edit.
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from ..builder.fingerprint.comparing import differs
 from ..builder.fingerprint.snapshot import Place, StateSnapshot
 from ..builder.fingerprint.state_walk import snapshot_beside
+from ..introspect.libraries import is_library
+from ..introspect.objects import reachable
 
 #: Those of all datasets, which may have a memo in common.
 _in_use: "WeakSet[Memos]" = WeakSet()
+#: The `functools.lru_cache`s that only our own reads have filled, each with its count of misses.
+_filled_by_us: "WeakKeyDictionary[Any, int]" = WeakKeyDictionary()
+#: So few results may be models or handles. More are samples.
+_FEW_RESULTS = 3
 
 
 class Memos:
@@ -58,13 +65,28 @@ class Memos:
 def our_own_reads() -> Iterator[None]:
     """Accept what the block writes to the memos of any dataset."""
     unchanged = [memos for memos in list(_in_use) if not memos.changed()] if _is_alone() else []
+    for function, misses in list(_filled_by_us.items()):
+        if function.cache_info().misses != misses:
+            _filled_by_us.pop(function, None)
     try:
         yield
     finally:
+        for function in list(_filled_by_us) if _is_alone() else ():
+            _filled_by_us[function] = function.cache_info().misses
         for memos in unchanged:
             if memos._difference():
                 memos._changed = None
                 memos._remember()
+
+
+def forget_memoized_samples(dataset: Any) -> None:
+    """Take what our own reads have left out of its `functools.lru_cache`s, since a fingerprint has those."""
+    for function in reachable(dataset, forward=False):
+        if type(function).__name__ == "_lru_cache_wrapper" and not is_library(function.__module__):
+            if function in _filled_by_us and function.cache_info().currsize > _FEW_RESULTS:
+                function.cache_clear()
+            if not function.cache_info().currsize:
+                _filled_by_us[function] = function.cache_info().misses
 
 
 def _is_alone() -> bool:

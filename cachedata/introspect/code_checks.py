@@ -17,10 +17,12 @@ from .bytecode import (
     uses_in,
     without_first_use,
 )
+from .indirect import computes_environment_key
 from .libraries import is_installed, is_library, is_users
 from .objects import ABSENT, attributes, breadth_first, children, neighbours, reachable, users_functions
 
 READING = ("__getitem__", "__call__")
+_CALENDAR = {"now", "utcnow", "today", "localtime", "gmtime"}
 _CHANGING = {
     f".{name}"
     for name in (
@@ -123,10 +125,23 @@ def library_functions(root: Any) -> list[FunctionType]:
     ]
 
 
-def evaluates_text(codes: Iterable[CodeType]) -> bool:
-    """Return whether code that is no library's calls `eval` or `exec`, which may read anything."""
-    own = (code for code in codes if not is_installed(code.co_filename))
-    return any(not operands(code, "LOAD_GLOBAL").isdisjoint(("eval", "exec")) for code in own)
+def unwatchable_read(codes: Iterable[CodeType]) -> str | None:
+    """Say what code that is no library's reads in a way that no snapshot or fingerprint can follow."""
+    for code in (code for code in codes if not is_installed(code.co_filename)):
+        names = code_names(code)
+        if called := operands(code, "LOAD_GLOBAL") & {"eval", "exec", "globals"}:
+            return f"calls {min(called)}, which may read anything"
+        if "import_module" in names or {"sys", "modules"} <= names:
+            return "looks up a module by its name"
+        if computes_environment_key(code):
+            return "reads an environment variable by a computed name"
+        if names & _CALENDAR and names & {"datetime", "date", "time"}:
+            return "reads the date"
+    return None
+
+
+def asks_for_classes(codes: Iterable[CodeType]) -> bool:
+    return any(not code_names(code).isdisjoint(("isinstance", "type", "__class__")) for code in codes)
 
 
 def is_guarded(frame: FrameType | None, top: CodeType) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..introspect.code_checks import evaluates_text, running
+from ..introspect.code_checks import running, unwatchable_read
 from ..introspect.randomness import holds_stochastic, reads_worker_seed
 from ..runtime.log import logger
 from ..transforms.adapters import PipelineStep, unwrapped
@@ -116,8 +116,8 @@ def _sign_of_randomness(step: Step, index: int, seen: Evidence, wary: bool) -> s
         return None
     if reads_worker_seed(codes := running([unwrapped(step.function)], ["__call__"])):
         return "reads the worker's seed"
-    if evaluates_text(codes):
-        return "calls eval or exec, which may read anything"
+    if read := unwatchable_read(codes):
+        return read
     if holds_stochastic(unwrapped(step.function)):
         return "holds a step marked stochastic"
     return "the build saw randomness that may be this step's" if wary else None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import cycle
 from typing import Any, TypeVar
 
-from ..introspect.code_checks import READING, edited, evaluates_text, loaded, run_on, running, stored
+from ..introspect.code_checks import READING, edited, loaded, run_on, running, stored, unwatchable_read
 from ..introspect.contention import others_may_draw
 from ..introspect.naming import name_sample, sample_error
 from ..introspect.objects import attributes, names_attribute, reachable
@@ -38,6 +38,7 @@ MOVE_RANDOMNESS = (
     f"Move everything random into the dataset's `transform`, or into CachedDataset's `transform=`. {_OR_ONLY}"
 )
 _MOVE_CODE = f"Move that code into the transform, and return the transform's result as it is. {_OR_ONLY}"
+_READ_EARLIER = "Do that in `__init__`, and keep the result in an attribute."
 #: For how many seconds other threads are given the chance to draw: at the start, and before any blame.
 _BRIEFLY, _AT_LENGTH = 0.02, 0.3
 #: So many samples are searched for another number of boxes.
@@ -305,9 +306,8 @@ class Planner:
                 raise Unsplittable("its own code calls something marked stochastic", MOVE_RANDOMNESS, site)
             if reads_worker_seed(codes := running([code], READING, others)):
                 raise Unsplittable("its own code reads the worker's seed", MOVE_RANDOMNESS, site)
-            if evaluates_text(codes):
-                cause = "its own code calls eval or exec, which may read anything"
-                raise Unsplittable(cause, "Parse data with ast.literal_eval or json.loads.", site)
+            if read := unwatchable_read(codes):
+                raise Unsplittable(f"its own code {read}", _READ_EARLIER, site)
         self._check_steps_leave_nothing(plan)
         self._check_reads_leave_nothing(plan)
         if not plan.freezes_randomness:

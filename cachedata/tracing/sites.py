@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Protocol
 
+from ..introspect.code_checks import READING, asks_for_classes, running
 from ..introspect.objects import reachable
 from ..transforms.steps import Arguments, is_container, steps_of
 from .copies import Copy, Slot
@@ -142,6 +143,13 @@ class Sites:
             return dataset[index]
         with files:
             return dataset[index]
+
+    def tested_classes(self, dataset: Any) -> list[str]:
+        """Name the classes of a dataset's transforms if its code may test them, which no proxy notices."""
+        if not asks_for_classes(running([dataset], READING, [self.transforms[site] for site in self.outer])):
+            return []
+        classes = (type(slot.transform) for slot in Copy(dataset, set()).slots)
+        return [f"{cls.__module__}.{cls.__qualname__}" for cls in classes]
 
     def uses(self, transform: Any) -> int:
         """Return in how many places the dataset keeps a transform."""

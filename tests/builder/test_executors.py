@@ -31,6 +31,7 @@ from tests.support.disk import (
     on_read,
     read_manifest,
     snapshot,
+    unseen_variable,
     write_files,
 )
 from tests.support.remote import first_time, logged
@@ -194,7 +195,7 @@ def test_a_pool_that_loses_a_worker_leaves_a_build_that_resumes(tmp_path, capsys
 
 
 def in_pool():
-    return "in_pool".upper() in os.environ  # No fingerprint has a variable whose name is computed.
+    return unseen_variable("in_pool") == "1"
 
 
 def test_a_broken_sample_is_named_or_skipped(tmp_path):

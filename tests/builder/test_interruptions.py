@@ -35,6 +35,7 @@ from tests.support.disk import (
     on_read,
     read_manifest,
     rewrite_unnoticed,
+    unseen_variable,
     write_files,
 )
 
@@ -235,7 +236,7 @@ def test_a_file_that_changes_between_two_attempts(tmp_path, root, kind):
 
 
 def test_an_unseen_change_between_two_attempts(dataset, root, monkeypatch):
-    dataset.transform = lambda picture: picture.rotate(int(os.environ["angle".upper()]))
+    dataset.transform = lambda picture: picture.rotate(int(unseen_variable("angle")))
     monkeypatch.setenv("ANGLE", "10")
     interrupt(dataset, root, "zarr")
     monkeypatch.setenv("ANGLE", "20")

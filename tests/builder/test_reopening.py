@@ -37,6 +37,7 @@ from tests.support.disk import (
     lasting,
     on_read,
     rewrite_unnoticed,
+    unseen_variable,
     write_files,
 )
 
@@ -180,7 +181,7 @@ def test_listed_files_count_whoever_opens_them(wrap, blind, tmp_path):
 @both_backends
 def test_the_recheck_notices_what_the_fingerprint_cannot(wrap, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(reuse, "RECHECK_SECONDS", 60)
-    dataset = Custom(lambda self, i: os.environ.get(f"SAMPLE_{i}"), range(12))
+    dataset = Custom(lambda self, i: unseen_variable(f"sample_{i}"), range(12))
     wrap(dataset, kind)
     for index in range(12):  # Probed or not.
         monkeypatch.setenv(f"SAMPLE_{index}", "changed")
@@ -189,7 +190,7 @@ def test_the_recheck_notices_what_the_fingerprint_cannot(wrap, tmp_path, monkeyp
 
 
 def test_a_refuted_cache_stays_so_if_its_rebuild_fails(wrap, tmp_path, monkeypatch):
-    dataset = Logged(NUMBERS, lambda x: x + int(os.environ["shift".upper()]), tmp_path / "log")
+    dataset = Logged(NUMBERS, lambda x: x + int(unseen_variable("shift")), tmp_path / "log")
     monkeypatch.setenv("SHIFT", "1")
     wrap(dataset)
     monkeypatch.setenv("SHIFT", "2")

@@ -170,7 +170,7 @@ def test_a_tokenizer():
     [
         lambda: os.environ["ODD_ONE"],
         lambda: os.getenv("ODD_ONE", "0"),
-        lambda name="ODD_ONE": os.getenv(name),
+        (lambda name: lambda: os.getenv(name))("ODD_ONE"),
     ],
 )
 @pytest.mark.parametrize("on_disk", [False, True])

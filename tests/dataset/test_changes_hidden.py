@@ -2,17 +2,22 @@
 
 import copy
 import dataclasses
+import datetime
 import functools
 import operator
+import os
 import sqlite3
+import sys
 from argparse import Namespace
 from collections import OrderedDict, defaultdict
 from contextlib import closing
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torchvision import transforms as v1
 
 from cachedata import CacheWarning
 from cachedata.builder.fingerprint.state_walk import take_snapshot
@@ -275,6 +280,73 @@ def test_what_only_eval_reads():
         cached = cache(Custom(lambda self, i: eval(self.items[i], {"x": knob}), ["x.level"]))
     knob.level = 5
     assert (epoch(cached), epoch(stepped)) == ("[5]", "[(5, 0)]")
+
+
+LEVEL, KEY = 1, "cachedata_level"
+
+
+@pytest.mark.parametrize(
+    ("read", "cause"),
+    [
+        (lambda: globals()["level".upper()], "calls globals"),
+        (lambda: sys.modules[__name__].LEVEL, "looks up a module"),
+        (lambda: os.environ.get(KEY.upper()), "variable by a computed name"),
+        (lambda: os.getenv(f"{KEY}_{LEVEL}", "0"), "variable by a computed name"),
+        (lambda: datetime.date.today().year, "reads the date"),
+    ],
+)
+def test_a_read_that_nothing_could_watch_is_not_cached(read, cause):
+    with pytest.warns(CacheWarning, match=cause):
+        assert cache(Custom(lambda self, i: read(), range(2))).explain().route == "plain"
+    assert cause in " ".join(str(cache(Listed([0], lambda _: read() or 0)).explain()).split())
+
+
+def test_a_modules_attribute_by_a_computed_name():
+    settings = ModuleType("settings")
+    settings.level = 1
+    cached = cache(dataset := Custom(lambda self, i: getattr(settings, "LEVEL".lower()), range(2)))
+    settings.level = 2
+    assert epoch(cached) == plain(dataset) and cached.explain().route == "split"
+
+
+def test_what_a_later_run_changes_for_one_sample(tmp_path, monkeypatch):
+    """No sample is computed again, which would find these by luck."""
+
+    def run(text, variable, transform):
+        @functools.cache
+        def load(number):
+            return (tmp_path / "text").read_text()
+
+        def getitem(self, index):
+            rare = index == 37 and (load(7), os.environ[KEY], isinstance(self.transform, v1.RandomErasing))
+            return self.transform(torch.zeros(1, 2, 2)), rare
+
+        (tmp_path / "text").write_text(text)
+        monkeypatch.setenv(KEY, variable)
+        list(map(load, range(9)))
+        cached = cache(Custom(getitem, range(100), transform), path=tmp_path / "caches")
+        assert cached[37][1] == (text, variable, type(transform) is v1.RandomErasing)
+        return cached
+
+    monkeypatch.setattr("cachedata.builder.reuse.RECHECK_SECONDS", 0)
+    assert (
+        run("a", "1", v1.RandomErasing()).explain().path == run("a", "1", v1.RandomErasing(1)).explain().path
+    )
+    run("b", "1", v1.RandomErasing())
+    run("b", "2", v1.RandomErasing())
+    cached = run("b", "2", v1.RandomVerticalFlip())
+    assert cached.explain().route == "split"
+
+
+def test_a_swapped_transform_whose_class_one_sample_tests():
+    def getitem(self, index):
+        return self.transform(torch.zeros(1, 2, 2)), index == 37 and isinstance(
+            self.transform, v1.RandomErasing
+        )
+
+    cached = cache(dataset := Custom(getitem, range(100), v1.RandomErasing()))
+    dataset.transform = v1.RandomVerticalFlip()
+    assert epoch(cached) == plain(dataset)
 
 
 @dataclasses.dataclass

@@ -27,9 +27,6 @@ from tests.support.common import (
 )
 from tests.support.recorded import write_photos
 
-# These images are so small that recording may well cost more than it saves.
-pytestmark = pytest.mark.filterwarnings("ignore:.* is slower with its loads cached")
-
 
 @pytest.fixture
 def paths(tmp_path):
@@ -184,6 +181,20 @@ def test_a_memo_outside_the_dataset(paths, make, monkeypatch):
     with warnings.catch_warnings(action="ignore", category=CacheWarning):
         for cached, part in zip(caches, parts, strict=True):
             assert next(iter(loader(cached, 12))).tolist() == list(part)
+
+
+def test_two_datasets_with_one_lru_cache_add_no_cache_in_a_second_run(paths, tmp_path_factory):
+    root = tmp_path_factory.mktemp("caches")
+
+    def run():
+        load = functools.cache(lambda path: Image.open(path).convert("RGB"))
+        parts = [Custom(lambda self, i: load(self.items[i]), part) for part in (paths[:6], paths[6:])]
+        caches = [cache(part, path=root, num_workers=0) for part in parts]
+        for cached, part in zip(caches, parts, strict=True):
+            assert_same_samples(cached, part)
+        return [(cached.explain().route, cached.explain().path) for cached in caches]
+
+    assert (first := run()) == run() and [route for route, _ in first] == ["split"] * 2
 
 
 def test_a_none_inside_a_result_is_answered_by_the_dataset():

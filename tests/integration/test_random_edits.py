@@ -133,9 +133,7 @@ class Training(RuleBasedStateMachine):
     def wrap(self, kind, holder, store, cls):
         os.mkdir(files := f"{self.folder.name}/files")
         self.dataset, path = kind(holder, files), f"{self.folder.name}/caches" if "backend" in store else None
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*is slower", CacheWarning)
-            self.cached = cls(self.dataset, path=path, num_workers=0, progress=False, **store)
+        self.cached = cls(self.dataset, path=path, num_workers=0, progress=False, **store)
         assert self.cached.explain().route == ("recorded" if kind is Drawing else "split")
 
     @rule(
@@ -147,7 +145,7 @@ class Training(RuleBasedStateMachine):
             exec(edit, globals(), {"dataset": self.dataset, "cached": self.cached, "n": n})
         expected = READERS["indexing" if reader == "indexing" else "stock"](self.dataset)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(keeps changing|is slower)", CacheWarning)
+            warnings.filterwarnings("ignore", ".*keeps changing", CacheWarning)
             assert_same(list(READERS[reader](self.cached)), list(expected))
 
     def teardown(self):

@@ -3,7 +3,6 @@
 import errno
 import functools
 import http.server
-import os
 import random
 import shutil
 import socket
@@ -24,7 +23,16 @@ from cachedata.storage.remote import RemoteRoot
 from tests.builder.test_executors import UNPROBED, processes
 from tests.support import remote
 from tests.support.common import Custom, Listed, assert_same_samples, augmentation, cache, pictures
-from tests.support.disk import exit_code, files_in, folder_of, forked, on_read, overwrite, write_files
+from tests.support.disk import (
+    exit_code,
+    files_in,
+    folder_of,
+    forked,
+    on_read,
+    overwrite,
+    unseen_variable,
+    write_files,
+)
 from tests.support.remote import first_time, logged
 
 machine, plain, command = remote.machine, remote.plain, remote.command
@@ -77,9 +85,8 @@ def test_offline_the_latest_copy_is_opened(plain, machine, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("fetched", [True, False])
 def test_a_sample_that_differs_refutes_the_cache_for_all(plain, machine, monkeypatch, capsys, fetched):
-    shift = "shift"  # No fingerprint has a variable whose name is computed.
     dataset = Custom(
-        lambda self, index: torch.full((9,), index + int(os.environ[shift.upper()])), list(range(24))
+        lambda self, index: torch.full((9,), index + int(unseen_variable("shift"))), list(range(24))
     )
     monkeypatch.setenv("SHIFT", "0")
     cache(dataset, path=plain[0])

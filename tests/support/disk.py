@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import zlib
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -100,27 +101,24 @@ class Logged(Listed):
 
 
 class _Hook:
-    """Stands for what happens to a process from outside, so it keeps out of the fingerprint's sight."""
+    """Stands for what happens to a process from outside. No fingerprint looks into a library's module."""
 
     @staticmethod
     def run(index):
-        globals()["_action"](index)
+        if hasattr(os, "action_on_read"):
+            os.action_on_read(index)
 
 
 HOOK = _Hook()
 
 
-def _action(index):
-    pass
+def unseen_variable(name):
+    """Its value, or else its name after a dollar sign. No fingerprint has what a library reads."""
+    return os.path.expandvars(f"${name.upper()}")
 
 
-@contextmanager
 def on_read(action):
-    before, globals()["_action"] = _action, action
-    try:
-        yield
-    finally:
-        globals()["_action"] = before
+    return patch.object(os, "action_on_read", action, create=True)
 
 
 class Files(Dataset):

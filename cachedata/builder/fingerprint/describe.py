@@ -36,7 +36,6 @@ _STATELESS = (logging.Logger, random.Random, np.random.Generator, np.random.Rand
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 #: The walker unwraps these too, but to hash them in that way would rebuild caches.
 _HASHED_AS_OBJECTS = (BuiltinFunctionType, weakref.ref, *weakref.ProxyTypes)
-_FEW_RESULTS = 3
 #: The module and name under which fingerprints hold our own classes. A change here rebuilds users' caches.
 _STORED_NAMES = {
     "Arguments": ("cachedata.split.steps", "Arguments"),
@@ -119,11 +118,8 @@ def _wrapped(value: Any) -> Children | None:
 
 
 def _memo(wrapper: Any) -> list[Any]:
-    """Return what a function of the user's has remembered, if that is a few results, such as files.
-
-    A function that will not open its file again is known by those. More would be a memo of samples.
-    """
-    if not 0 < wrapper.cache_info().currsize <= _FEW_RESULTS or is_library(wrapper.__module__):
+    """Return what a function of the user's has remembered. It will not open those files again."""
+    if not wrapper.cache_info().currsize or is_library(wrapper.__module__):
         return []
     own = wrapper.__wrapped__, vars(wrapper)
     held = (obj for obj in gc.get_referents(wrapper) if not any(obj is part for part in own))

@@ -1,6 +1,7 @@
 """Hashes all that an object leads to, part by part, so that a difference can be named."""
 
 import hashlib
+import os
 import pickle
 from collections import OrderedDict, defaultdict, deque
 from pathlib import PurePath
@@ -50,7 +51,7 @@ class ObjectHasher:
         self.roots: list[str] = []
         self.values: dict[str, Any] = {}
         #: The strings that look like the names of environment variables.
-        self.capitals: set[str] = set()
+        self.variable_names: set[str] = set()
         self.nodes: dict[str, Node] = {}
         #: The user's functions that are inside a part, as in a long list.
         self.unlabelled_functions: list[FunctionType] = []
@@ -81,8 +82,8 @@ class ObjectHasher:
 
     def _hash(self, value: Any, label: str | None) -> str:
         cls = type(value)
-        if cls is str and value.isupper() and value.isidentifier():
-            self.capitals.add(value)
+        if cls is str and value.isidentifier() and (value.isupper() or value in os.environ):
+            self.variable_names.add(value)
         if cls in _PLAIN:
             return hash_of(hashlib.sha256(value).digest() if cls is bytes else self._moved(value))
         if issubclass(cls, PurePath):

@@ -100,7 +100,7 @@ class Reads:
         """Return a part for each environment variable that the code may read."""
         codes = [f.__code__ for f in self.functions if not _ENVIRONMENT.isdisjoint(code_names(f.__code__))]
         names = {text for code in codes for text in strings_in(code) if text.isidentifier()}
-        names |= self._hasher.capitals if codes else set()
+        names |= self._hasher.variable_names if codes else set()
         return {f"the environment variable {name}": hash_of(os.environ.get(name)) for name in sorted(names)}
 
     def _visit(self, label: str, name: str, use: _Use) -> None:

@@ -249,7 +249,9 @@ class Fingerprint:
         dataset = self._sites.with_proxies()
         if self._chains is None:
             own = dataset if self._added is None else dataset.dataset
-            return {"dataset": own, "the number of samples": len(dataset)}
+            names = self._sites.tested_classes(without_added_transform(self._sites.dataset))
+            classes = {"the classes of its transforms": " ".join(names)} if names else {}
+            return {"dataset": own, "the number of samples": len(dataset), **classes}
         folder = without_added_transform(dataset)
         rest = object.__new__(type(folder))
         vars(rest).update({name: value for name, value in vars(folder).items() if name not in _FOLDER_OWN})

@@ -118,8 +118,10 @@ class StateSnapshot:
         return not self.names.isdisjoint((name, ANY_NAME))
 
     def is_read(self, owner: Any, name: str) -> bool:
-        is_whole = ANY_NAME in self.names or id(owner) in self.whole
-        named = name in self.names or (is_whole and _is_plain_data(owner, name)) or _is_special(owner, name)
+        is_whole = id(owner) in self.whole or (ANY_NAME in self.names and not isinstance(owner, ModuleType))
+        named = (
+            name in self.names or (is_whole and not str(name).startswith("__")) or _is_special(owner, name)
+        )
         return named and (id(owner), name) not in self.ignored
 
     def ignore(self, attributes: Iterable[tuple[Any, str]]) -> None:
@@ -193,7 +195,3 @@ def _key(now: list[Any], old: list[Any]) -> str:
         return ""
     keys = (k for k, value in old[0].items() if differs(dict.get(now[0], k, ABSENT), value))
     return next((f"[{key!r}]" for key in keys), "")
-
-
-def _is_plain_data(owner: Any, name: str) -> bool:
-    return not isinstance(owner, ModuleType) and not str(name).startswith("__")

@@ -82,6 +82,8 @@ class _Walk:
         self._environment: set[str] = set()
         #: Bindings that hold a container or settings, each with its name and the uses that were followed.
         self._holders: list[tuple[str, Binding, set[str]]] = []
+        #: The user's modules, each with a name that the code has for it.
+        self._modules: list[tuple[str, ModuleType]] = []
         self._roots: set[int] = set()
         self._seen: dict[int, Any] = {}
         self._queue: deque[tuple[str, list[Any]]] = deque()
@@ -267,6 +269,8 @@ class _Walk:
         if name == "__match_args__":
             self._name(binding.value)
         cls = type(binding.value)
+        if cls is ModuleType and not is_library(binding.value.__name__):
+            self._modules.append((name, binding.value))
         if cls in CONTAINERS or _is_plain_dict(binding.value) or _is_settings(cls):
             self._holders.append((name, binding, set()))
         elif name != "environ" or binding.value is not os.environ:
@@ -278,6 +282,11 @@ class _Walk:
         What they lead to may bring more code.
         """
         has_news = False
+        for name, module in self._modules if ANY_NAME in self._snapshot.names else ():
+            # It is handed on, as to `getattr`.
+            if ANY_NAME in self._uses.get(name, ()) and id(module) not in self._snapshot.whole:
+                has_news = True
+                self._watch_whole(module)
         for name, (label, _, _, value), followed in self._holders:
             is_any = ANY_NAME in self._snapshot.names or name not in self._uses
             for use in sorted(({ANY_NAME} if is_any else self._uses[name]) - followed):
