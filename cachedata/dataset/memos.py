@@ -65,28 +65,30 @@ class Memos:
 def our_own_reads() -> Iterator[None]:
     """Accept what the block writes to the memos of any dataset."""
     unchanged = [memos for memos in list(_in_use) if not memos.changed()] if _is_alone() else []
-    for function, misses in list(_filled_by_us.items()):
-        if function.cache_info().misses != misses:
-            _filled_by_us.pop(function, None)
     try:
         yield
     finally:
-        for function in list(_filled_by_us) if _is_alone() else ():
-            _filled_by_us[function] = function.cache_info().misses
         for memos in unchanged:
             if memos._difference():
                 memos._changed = None
                 memos._remember()
 
 
-def forget_memoized_samples(dataset: Any) -> None:
-    """Take what our own reads have left out of its `functools.lru_cache`s, since a fingerprint has those."""
+@contextmanager
+def forgetting_memoized_samples(dataset: Any) -> Iterator[None]:
+    """Empty its `functools.lru_cache`s of what earlier blocks alone put there, which differs in each run."""
+    ours = []
     for function in reachable(dataset, forward=False):
         if type(function).__name__ == "_lru_cache_wrapper" and not is_library(function.__module__):
-            if function in _filled_by_us and function.cache_info().currsize > _FEW_RESULTS:
-                function.cache_clear()
-            if not function.cache_info().currsize:
-                _filled_by_us[function] = function.cache_info().misses
+            info = function.cache_info()
+            if not info.currsize or _filled_by_us.get(function) == info.misses:
+                ours.append(function)
+                if info.currsize > _FEW_RESULTS:
+                    function.cache_clear()
+    try:
+        yield
+    finally:
+        _filled_by_us.update({function: function.cache_info().misses for function in ours if _is_alone()})
 
 
 def _is_alone() -> bool:

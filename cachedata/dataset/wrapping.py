@@ -49,7 +49,7 @@ from .explanation import (
     list_skipped,
     with_options,
 )
-from .memos import forget_memoized_samples, our_own_reads
+from .memos import forgetting_memoized_samples, our_own_reads
 from .method_calls import MethodCachedDataset, calls_of
 from .opened import Stored, open_pipeline
 from .repeats import RepeatingStore, repeats_in
@@ -122,7 +122,8 @@ class Wrapping:
                 elif self._only is not None:
                     self._build_only(dataset, transform, self._loaded if rewired else None)
                 elif not self._share(dataset, transform):
-                    self._split_or_record(source, rewired, replaced)
+                    with forgetting_memoized_samples(source if self._options.root else None):
+                        self._split_or_record(source, rewired, replaced)
         except Unsplittable as reason:
             self._kept, self._found, self._change_tracker, self._loaded = None, False, None, None
             if not self._record(source, str(reason)):
@@ -207,8 +208,6 @@ class Wrapping:
         dataset = without_added_transform(source)
         # A cache on disk, a budget and a list of skipped samples all count in the dataset's own indices.
         may_share = options.root is None and options.max_bytes is None and not options.skip
-        if options.root is not None:
-            forget_memoized_samples(source)
         stored = source
         if repeats := repeats_in(dataset) if may_share else None:
             stored = repeats.distinct
