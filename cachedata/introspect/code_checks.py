@@ -127,7 +127,7 @@ def library_functions(root: Any) -> list[FunctionType]:
 
 def unwatchable_read(codes: Iterable[CodeType]) -> str | None:
     """Say what code that is no library's reads in a way that no snapshot or fingerprint can follow."""
-    for code in (code for code in codes if not is_installed(code.co_filename)):
+    for code in _not_installed(codes):
         names = code_names(code)
         if called := operands(code, "LOAD_GLOBAL") & {"eval", "exec", "globals"}:
             return f"calls {min(called)}, which may read anything"
@@ -141,7 +141,11 @@ def unwatchable_read(codes: Iterable[CodeType]) -> str | None:
 
 
 def asks_for_classes(codes: Iterable[CodeType]) -> bool:
-    return any(not code_names(code).isdisjoint(("isinstance", "type", "__class__")) for code in codes)
+    return any(code_names(code) & {"isinstance", "type", "__class__"} for code in _not_installed(codes))
+
+
+def _not_installed(codes: Iterable[CodeType]) -> Iterator[CodeType]:
+    return (code for code in codes if not is_installed(code.co_filename))
 
 
 def is_guarded(frame: FrameType | None, top: CodeType) -> bool:

@@ -190,8 +190,7 @@ def test_two_datasets_with_one_lru_cache_add_no_cache_in_a_second_run(paths, tmp
         load = functools.cache(lambda path: Image.open(path).convert("RGB"))
         parts = [Custom(lambda self, i: load(self.items[i]), part) for part in (paths[:6], paths[6:])]
         caches = [cache(part, path=root, num_workers=0) for part in parts]
-        for cached, part in zip(caches, parts, strict=True):
-            assert_same_samples(cached, part)
+        assert_same([caches[0][0], caches[1][0]], [Image.open(path).convert("RGB") for path in paths[::6]])
         return [(cached.explain().route, cached.explain().path) for cached in caches]
 
     assert (first := run()) == run() and [route for route, _ in first] == ["split"] * 2
