@@ -15,7 +15,7 @@ from ..builder.fingerprint.hasher import are_alike
 from ..builder.fingerprint.state_walk import take_snapshot
 from ..builder.options import BuildResult, Options
 from ..builder.probing import on_one_thread, probe, probe_these, recompute, stored_record
-from ..introspect.objects import own_dict
+from ..introspect.objects import Unsearched, own_dict
 from ..records.layout import Schema
 from ..runtime.log import ignoring_errors
 from ..storage.disk import DiskStore
@@ -60,7 +60,7 @@ class _Watched(NamedTuple):
     whole: Any
 
 
-class ChangeTracker:
+class ChangeTracker(Unsearched):
     def __init__(self, planner: Planner, built: BuildResult, whole: Any = None) -> None:
         sites, plan = planner.sites, built.plan
         self._built: BuildResult | None = built

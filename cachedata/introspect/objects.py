@@ -23,6 +23,12 @@ from .marks import Marked
 Kind = Literal["attribute", "slot", "member", "item", "cell", "global", "default", "wrapped"]
 #: What a getter returns once its attribute, item or variable is gone.
 ABSENT = object()
+
+
+class Unsearched:
+    """A base for our own notes on the user's objects. They lead to whole modules, which no read runs."""
+
+
 #: `reachable` stops at these. A logger leads to every handler, and to the records that those keep.
 LEAVES = (
     str,
@@ -35,6 +41,7 @@ LEAVES = (
     torch.Tensor,
     os.PathLike,
     logging.Logger,
+    Unsearched,
 )
 MOST_OBJECTS = 5000
 #: Longer containers hold data, and only their start is searched.
