@@ -231,8 +231,8 @@ def explain_shared(owner: Explanation, pipeline: SharedPipeline) -> Explanation:
 
 def explain_shared_loads(owner: Explanation, recorded: Recorded, count: int) -> Explanation:
     """Do the same on the recorded route."""
-    own = explain_recorded(recorded, count, "", None)
-    return replace(owner, _lines=own._lines, _forcing=own._forcing, _count=count, skipped=())
+    lines, forcing = _recorded_lines(recorded), recorded.report.forcing
+    return replace(owner, _lines=lines, _forcing=forcing, _count=count, skipped=())
 
 
 def explain_only(method: str, results: Explanation, count: int) -> Explanation:
@@ -264,9 +264,8 @@ def _lines(plan: Plan) -> tuple[Line, ...]:
     return tuple(lines)
 
 
-def explain_recorded(recorded: Recorded, count: int, cause: str, options: Options) -> Explanation:
-    max_bytes = options.max_bytes
-    report, loads, store = recorded.report, recorded.loads, recorded.loads.results.store
+def _recorded_lines(recorded: Recorded) -> tuple[Line, ...]:
+    report = recorded.report
     lines = [Line("", name, "cached", "a load") for name in report.loaders]
     lines += [Line("", name, "cached", "the same under every seed") for name in report.recurring]
     lines.append(Line("", "__getitem__", "per sample", "runs as written"))
@@ -274,8 +273,14 @@ def explain_recorded(recorded: Recorded, count: int, cause: str, options: Option
         lines.append(Line("", "its pixel calls", "batched", "recorded, and run in the kernels"))
     for line, share in report.forcing:
         lines.append(Line("", line, "per sample", f"needs the pixels: {share:.0%} of a sample's time"))
+    return tuple(lines)
+
+
+def explain_recorded(recorded: Recorded, count: int, cause: str, options: Options) -> Explanation:
+    max_bytes = options.max_bytes
+    report, loads, store = recorded.report, recorded.loads, recorded.loads.results.store
     explanation = Explanation(
-        tuple(lines),
+        _recorded_lines(recorded),
         count,
         store.nbytes,
         _unsplit=cause,
