@@ -27,6 +27,7 @@ from tests.support.common import (
 )
 
 
+@pytest.mark.linux
 def test_the_build_uses_every_core(tmp_path, monkeypatch):
     def getitem(self, index):
         (tmp_path / str(os.getpid())).touch()
@@ -107,6 +108,7 @@ CGROUPS = {
 }
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(("listing", "files"), CGROUPS.values(), ids=list(CGROUPS))
 def test_cgroup_limits_count(tmp_path, monkeypatch, listing, files):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))

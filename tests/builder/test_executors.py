@@ -108,6 +108,7 @@ def test_threads_leave_the_generators_alone_and_need_no_pickle(tmp_path):
         cache(dataset, path=tmp_path / "other", executor=pool)
 
 
+@pytest.mark.linux
 def test_another_threads_draws_are_not_taken_for_the_datasets(tmp_path):
     class Noisy(ThreadPoolExecutor):
         def submit(self, function, *arguments):
@@ -166,6 +167,7 @@ def test_no_pixels_come_back_and_a_large_dataset_is_sent_once(tmp_path):
     assert 1 <= sum(task[2] is not None for task in executor.tasks) <= 2 < len(executor.tasks) - 4
 
 
+@pytest.mark.linux
 def test_a_crash_is_tried_again_but_not_for_ever(tmp_path):
     dataset, driver = logged(tmp_path), os.getpid()
 

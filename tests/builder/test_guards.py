@@ -101,6 +101,7 @@ def test_a_step_that_works_in_place_is_not_taken_for_noise():
     assert [cached[n][0][0] for n in range(60)] == list(range(1, 61))
 
 
+@pytest.mark.linux
 def test_workers_have_their_own_position_in_a_writable_descriptor(tmp_path):
     def getitem(self, index):
         os.lseek(fd, index, os.SEEK_SET)
@@ -180,6 +181,7 @@ def test_workers_that_hang_are_given_up(monkeypatch):
     assert list(cached) == list(range(0, 40, 2))
 
 
+@pytest.mark.linux
 def test_a_connection_that_is_made_on_first_use_keeps_the_workers(tmp_path):
     def getitem(self, index):
         self.base = self.base or sqlite3.connect(tmp_path / "base")

@@ -28,11 +28,11 @@ from tests.support.common import Custom, write_image_folder
 from tests.support.disk import Files, folder_of, lasting, on_read, rewrite_unnoticed, write_files
 
 blind, wrap = disk.blind, disk.wrap
-pytestmark = pytest.mark.linux
+open_in_c = ctypes.CDLL(None).open if os.name == "posix" else ctypes.CDLL("ucrtbase")._open
 
 
 def read_in_c(path):
-    fd = ctypes.CDLL(None).open(os.fsencode(path), os.O_RDONLY)
+    fd = open_in_c(os.fsencode(path), os.O_RDONLY)
     try:
         return os.read(fd, 999)
     finally:
@@ -82,7 +82,7 @@ def test_a_file_that_only_another_file_names(wrap, blind, data, tmp_path):
 def test_a_file_that_c_code_maps_for_one_sample_and_keeps(wrap, blind, data):
     def get(self, index):
         if index == 21:
-            fd = ctypes.CDLL(None).open(os.fsencode(data / "masks" / "21.txt"), os.O_RDONLY)
+            fd = open_in_c(os.fsencode(data / "masks" / "21.txt"), os.O_RDONLY)
             self.kept = mmap.mmap(fd, 0, access=mmap.ACCESS_READ)
             os.close(fd)
         return index == 21 and self.kept[:]
@@ -100,6 +100,7 @@ def test_without_inotify_all_files_in_the_folders_count(wrap, blind, data, monke
     assert "21.txt has changed" in wrap(dataset)
 
 
+@pytest.mark.linux
 def test_reads_that_no_file_accounts_for_are_not_cached(tmp_path):
     (tmp_path / "table").write_bytes(bytes(200))
     letters = list(os.fsencode(tmp_path / "table"))
@@ -109,9 +110,10 @@ def test_reads_that_no_file_accounts_for_are_not_cached(tmp_path):
     assert cached[21] == 21
 
 
+@pytest.mark.linux
 def test_a_file_that_c_code_maps_where_no_string_leads(tmp_path):
     def get(self, index):
-        fd = ctypes.CDLL(None).open(bytes(letters), os.O_RDONLY)
+        fd = open_in_c(bytes(letters), os.O_RDONLY)
         with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as view:
             os.close(fd)
             return view[index]
@@ -228,6 +230,7 @@ def for_a_group():
     os.umask(before)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("name", "mode", "expected"),
     [
@@ -247,6 +250,7 @@ def test_a_cache_is_as_private_as_its_sources(for_a_group, data, tmp_path, name,
         assert stat.S_IMODE(folder.stat().st_mode) == expected
 
 
+@pytest.mark.posix
 def test_a_build_is_private_from_its_first_private_file(for_a_group, data, tmp_path):
     def look(index):
         modes[index] = [stat.S_IMODE(entry.stat().st_mode) for entry in os.scandir(root)]

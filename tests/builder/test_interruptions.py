@@ -329,6 +329,7 @@ def test_prune_spares_a_build_in_this_process_or_another(dataset, root, capsys):
     assert_only_a_cache(root, cached)
 
 
+@pytest.mark.linux
 @both_backends
 def test_a_worker_that_dies(dataset, root, kind, capsys):
     def action(index):

@@ -132,6 +132,7 @@ def test_exactly_the_first_samples_that_fit_are_cached_by_any_number_of_workers(
         assert list(cached) == dataset
 
 
+@pytest.mark.linux
 def test_with_default_arguments_only_the_cached_stage_leaves_the_process(monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 2)
     monkeypatch.setattr(build, "_WORTH_FORKING", 0)

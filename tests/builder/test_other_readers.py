@@ -12,7 +12,8 @@ from cachedata.builder.fingerprint.source_watch import SourceWatch
 from tests.builder.test_hidden_sources import built, read_in_c
 from tests.support.disk import rewrite_unnoticed, write_files
 
-pytestmark = pytest.mark.linux
+#: Elsewhere nothing tells which files C code reads, so all count that its settings lead to.
+LINUX = pytest.mark.linux
 
 
 class InPython(Dataset):
@@ -39,7 +40,8 @@ class OnceInC(InPython):
 
 @pytest.mark.parametrize("on_disk", [False, True])
 @pytest.mark.parametrize(
-    ("cls", "logs"), [(InPython, "runs"), (InPython, "data"), (InC, "runs"), (OnceInC, "runs")]
+    ("cls", "logs"),
+    [(InPython, "runs"), (InPython, "data"), *(pytest.param(c, "runs", marks=LINUX) for c in (InC, OnceInC))],
 )
 def test_a_log_that_another_program_shows(tmp_path, monkeypatch, cls, logs, on_disk):
     data = write_files(tmp_path / "data", 30).folder
@@ -58,7 +60,7 @@ def test_a_log_that_another_program_shows(tmp_path, monkeypatch, cls, logs, on_d
 def test_a_descriptor_that_was_opened_before(tmp_path):
     class Held(InPython):
         def __getitem__(self, index):
-            return index == 21 and os.pread(self.fd, 5, 0)
+            return index == 21 and (os.lseek(self.fd, 0, os.SEEK_SET), os.read(self.fd, 5))
 
     dataset = Held(write_files(tmp_path / "data", 30).folder, "")
     dataset.fd = os.open(tmp_path / "data" / "21.txt", os.O_RDONLY)

@@ -90,6 +90,7 @@ def test_persistent_workers_and_a_long_array_in_shared_memory(no_spare_checks):
     assert values(batches) == [0, 4, 0, 0, 0, 0]
 
 
+@pytest.mark.linux
 def test_what_a_worker_init_fn_sets():
     def init(worker):
         data.get_worker_info().dataset.offset = 100 * (worker + 1)

@@ -98,6 +98,7 @@ def joined(ranks):
     return [one + other for one, other in zip(*ranks, strict=True)]
 
 
+@pytest.mark.linux
 def test_ranks(run):
     """One test, because every process of pytest-xdist that got one would launch ranks of its own."""
     for job, log in (("memory", "memory.log"), ("disk", "disk.log"), ("first_rank_first", "first.log")):

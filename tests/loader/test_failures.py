@@ -89,6 +89,7 @@ def test_a_broken_file_stops_the_build(tmp_path, broken, workers):
     assert isinstance(caught.value.__cause__, OSError)
 
 
+@pytest.mark.linux
 def test_an_error_that_is_pickled_with_its_traceback_keeps_nothing_open(folder, monkeypatch):
     """Dask has every error pickled so, once it has been imported."""
     support = pytest.importorskip("tblib.pickling_support")
@@ -114,6 +115,7 @@ def test_a_dataset_that_fails_only_in_workers_is_built_here():
     assert (cached.explain().backend, list(cached)) == ("memory", [1] * 50)
 
 
+@pytest.mark.linux
 def test_a_worker_that_dies_in_the_build():
     def getitem(self, index):
         return os.kill(os.getpid(), signal.SIGKILL) if data.get_worker_info() and index == 30 else index
@@ -175,6 +177,7 @@ def test_errors_in_collation_and_samplers_keep_their_type(folder, workers):
         assert len(seen) == 2
 
 
+@pytest.mark.linux
 def test_a_result_that_cannot_leave_its_worker():
     with pytest.raises((AttributeError, pickle.PicklingError), match=r"(?i)pickle|local object"):
         next(iter(loader(cache(range(4)), num_workers=1, collate_fn=lambda samples: lambda: 0)))
@@ -201,6 +204,7 @@ def test_timeout(folder):
         list(batches)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("workers", [0, 2])
 def test_every_way_out_of_an_epoch_cleans_up(folder, workers):
     batches = loader(failing(folder, None), 2, sampler=range(20), num_workers=workers)
@@ -226,6 +230,7 @@ def test_ctrl_c_inside_next(folder):
         list(batches)
 
 
+@pytest.mark.linux
 def test_persistent_workers_last_as_long_as_their_loader():
     cached = cache(Listed(pictures(), stochastic(lambda _: os.getpid())))
     with nothing_left():

@@ -23,5 +23,7 @@ def small_images_are_recorded(monkeypatch):
 
 @pytest.fixture
 def eager_workers(monkeypatch):
+    if not default_workers.can_fork():
+        pytest.skip("only forked workers start unasked")
     monkeypatch.setattr(default_workers, "_WORTH_WORKERS", 1e-9)
     monkeypatch.setattr(default_workers.machine, "cores", lambda: 2)

@@ -55,11 +55,12 @@ def test_workers_that_are_not_forked(kind, tmp_path, root):
 
     photos = write_photos(tmp_path, 8, size=(110, 130))  # There, small ones are left to the libraries.
     dataset = Crops(photos, resize=(30, 30))
-    assert_same(run(data.DataLoader, stored(dataset, root, kind)), run(data.DataLoader, dataset, "fork"))
+    assert_same(run(data.DataLoader, stored(dataset, root, kind)), run(data.DataLoader, dataset))
     cached = stored(Resized(photos), root, kind)
     assert_same(run(loader, cached, seed=3), list(loader(cached, 4, shuffle=True, seed=3, num_workers=0)))
 
 
+@pytest.mark.linux
 def test_a_seed_fixes_the_batches_whatever_the_workers_the_back_end_and_the_budget(tmp_path, root):
     dataset = Resized(write_photos(tmp_path, 12, size=(64, 80)))
     caches = [stored(dataset, root / kind, kind) for kind in ("memory", "zarr")]

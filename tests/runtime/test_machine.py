@@ -16,6 +16,7 @@ def cgroup(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("own", "launcher", "quota", "expected"),
     [

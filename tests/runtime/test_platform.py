@@ -14,8 +14,9 @@ import pytest
 from torchvision.transforms import v2
 
 from cachedata import CachedDataset
+from cachedata.builder.fingerprint.source_search import is_data
 from cachedata.runtime import platform
-from cachedata.runtime.platform import files, memory
+from cachedata.runtime.platform import file_use, files, memory
 from cachedata.storage import local, lock
 from tests.support.common import Listed, assert_same_samples, augmentation, pictures, run_python
 from tests.support.disk import blind as blind
@@ -68,6 +69,24 @@ def test_a_nameless_file_is_read_and_written_by_offset(monkeypatch):
         assert bytes(memory.map_writable(fd)[-len(text) :]) == text
         if platform.IS_LINUX:
             assert os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:cachedata")
+
+
+def test_the_files_that_are_open_or_mapped_are_known(tmp_path):
+    for name in "rwm":
+        (tmp_path / name).write_bytes(bytes(100))
+    view = np.memmap(tmp_path / "m", mode="r")
+    with (
+        open(tmp_path / "r") as read,
+        open(tmp_path / "w", "a") as log,
+        files.anonymous_file("cachedata") as own,
+    ):
+        found = {file.fd: file[1:] for file in file_use.open_files()}
+        assert found[read.fileno()] == (str(tmp_path / "r"), True, False)
+        assert found[log.fileno()] == (str(tmp_path / "w"), False, True)
+        assert own.fileno() not in found or not is_data(found[own.fileno()][0])
+    assert any(
+        view.ctypes.data in span and path == str(tmp_path / "m") for span, path in file_use.mapped_files()
+    )
 
 
 def test_a_folder_stays_locked_against_another_process_until_its_holder_is_killed(tmp_path):

@@ -15,6 +15,8 @@ _get_context = multiprocessing.get_context
 def pytest_configure(config):
     config.addinivalue_line("markers", "linux: needs fork, /proc or the like, and is skipped elsewhere")
     config.addinivalue_line("markers", "posix: needs signals, permissions or the like, which Windows lacks")
+    if not hasattr(torch.jit, "interface"):
+        sys.modules["monai"] = None  # Its import needs that. This makes `importorskip` skip.
     if platform.IS_LINUX:
         # A fork server's children get everything by pickle, as spawned ones do, and need not import torch.
         multiprocessing.set_forkserver_preload(["tests.support.common"])
@@ -28,7 +30,7 @@ def pytest_configure(config):
 
 def _context_or_skip(method=None):
     if method == "fork" and sys._getframe(1).f_globals["__name__"].startswith("tests."):
-        pytest.skip("needs fork")
+        pytest.skip("needs fork", allow_module_level=True)
     return _get_context(method)
 
 

@@ -62,6 +62,8 @@ class SourceWatch(FileTracker):
         self._suffixes: tuple[str, ...] = ()
         #: The folders whose events may be missing.
         self._unwatched: list[str] = []
+        #: What workers have told of since the last `take`, while there are such folders.
+        self._told: set[str] = set()
         self._heard: dict[str, Stamp] = {}
         #: The files that were written before they were read, and those that were written after that too.
         self._fresh: set[str] = set()
@@ -232,6 +234,8 @@ class SourceWatch(FileTracker):
             self._drain()
             for path in paths:
                 self._heard.pop(path, None)
+                if self._unwatched:
+                    self._told.add(os.path.abspath(path))
 
     def disregard(self) -> None:
         """Drop what was heard of since the last `take`, which was read for no record."""
@@ -245,9 +249,11 @@ class SourceWatch(FileTracker):
         with self._lock:
             heard, self._heard = self._heard, {}
             unwatched, self._unwatched = self._unwatched, []
+        told, self._told = self._told, set()
         for folder in unwatched:  # Any of its files may have been read.
             with suppress(OSError), os.scandir(folder or ".") as entries:
-                heard = {entry.path: stamp_of(entry.path) for entry in entries} | heard
+                untold = (entry.path for entry in entries if os.path.abspath(entry.path) not in told)
+                heard = {path: stamp_of(path) for path in untold} | heard
         return self._without_foreign(self._sources(heard))
 
     def _without_foreign(self, found: dict[str, Stamp]) -> dict[str, Stamp]:

@@ -5,6 +5,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pickle import PicklingError
 from typing import Any
 
 import torch
@@ -139,8 +141,10 @@ def _best_workers(make: Callable[[int], data.DataLoader], device: torch.device) 
         # Long enough to use up what the workers fetched ahead.
         return samples_per_second(loader, device, _LEAST / 2, _MOST / 2)
 
-    cores = machine.cores()
-    return max(sorted({0, cores // 4, cores // 2, cores}), key=rate)
+    cores, rates = machine.cores(), {0: rate(0)}
+    with suppress(PicklingError, AttributeError):  # Spawned workers cannot be sent a lambda or a local class.
+        rates.update((workers, rate(workers)) for workers in sorted({cores // 4, cores // 2, cores} - {0}))
+    return max(rates, key=rates.__getitem__)
 
 
 def _figures(rates: list[float], workers: int, memory: int) -> dict[str, Any]:

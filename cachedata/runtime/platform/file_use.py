@@ -1,4 +1,4 @@
-"""What the system tells of the files that are read or held. Only Linux tells; elsewhere, all is empty."""
+"""What the system tells of the files that are read or held. Only Linux tells of reads."""
 
 import ctypes
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from . import IS_LINUX
+from . import IS_LINUX, system
 
 #: The kinds of event: a file was read, or closed by a reader; it was written; the queue overflowed.
 READ, WRITTEN, LOST = 0x1 | 0x10, 0x2, 0x4000
@@ -66,6 +66,8 @@ class OpenFile(NamedTuple):
 
 def open_files() -> list[OpenFile]:
     """Return the regular files that this process has open."""
+    if not IS_LINUX:
+        return [OpenFile(*file) for file in system.open_files()]
     found = []
     with suppress(OSError):
         for name in os.listdir("/proc/self/fd"):
@@ -79,6 +81,8 @@ def open_files() -> list[OpenFile]:
 
 def mapped_files() -> list[tuple[range, str]]:
     """Return the addresses and the path of each map of a file that still exists and is not a program."""
+    if not IS_LINUX:
+        return system.mapped_files()
     found, programs = [], set()
     for line in _lines("/proc/self/maps"):
         if b" /" in line and not line.endswith(b" (deleted)"):
@@ -100,6 +104,8 @@ def mapped_pages() -> int:
 
 def locked_inodes() -> set[int]:
     """Return the files on which this process has POSIX locks. Closing any descriptor of one drops those."""
+    if not IS_LINUX:
+        return system.locked_inodes()
     rows, pid = map(bytes.split, _lines("/proc/locks")), b"%d" % os.getpid()
     return {int(row[5].rpartition(b":")[2]) for row in rows if row[1] == b"POSIX" and row[4] == pid}
 

@@ -10,8 +10,11 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 T = TypeVar("T")
 
@@ -150,6 +153,36 @@ def blocks_read() -> int:
 def most_open() -> int:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
+
+
+def open_files() -> list[tuple[int, str, bool, bool]]:
+    """Return each open regular file's descriptor and path, and whether that can read and can write."""
+    found = []
+    for file in psutil.Process().open_files():
+        with suppress(OSError):
+            access = fcntl.fcntl(file.fd, fcntl.F_GETFL) & os.O_ACCMODE
+            found.append((file.fd, file.path, access != os.O_WRONLY, access != os.O_RDONLY))
+    return found
+
+
+def mapped_files() -> list[tuple[range, str]]:
+    """Return the files that may be mapped, each with the addresses at which it may lie.
+
+    macOS does not list maps, but Python's and lmdb's keep their files open. One that can be written may be
+    anybody's database, so no array is taken to lie in it.
+    """
+    files = ((path, writable) for _, path, readable, writable in open_files() if readable)
+    return [(range(0 if writable else 1 << 63), path) for path, writable in files]
+
+
+def locked_inodes() -> set[int]:
+    """Return the open files of SQLite and lmdb, on which this process may have locks."""
+    found = set()
+    for fd, path, *_ in open_files():
+        with suppress(OSError):
+            if path.endswith(("-shm", "lock.mdb", "-lock")) or read_at(fd, 16) == b"SQLite format 3\0":
+                found.add(os.fstat(fd).st_ino)
+    return found
 
 
 def sendable(fd: int) -> Any:

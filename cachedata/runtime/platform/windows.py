@@ -11,6 +11,7 @@ import mmap
 import msvcrt
 import os
 import signal
+import stat
 import subprocess
 import tempfile
 import time
@@ -18,10 +19,12 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from ctypes import c_int64, c_size_t, c_void_p
-from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPWSTR
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+
+import psutil
 
 T = TypeVar("T")
 
@@ -36,12 +39,15 @@ _PATIENCE = 5.0
 #: A longer folder leaves too few of a path's 260 characters for a cache's names.
 _LONGEST_ROOT = 140
 _ATTEMPTS = 8
+_LONGEST_PATH, _LARGEST_GAP = 32768, 256
+_TEMPORARY = "cachedata-unnamed-"
 _FILE_TIME_OF_1970 = 116_444_736_000_000_000
 
 _FILE_READ_ATTRIBUTES, _FILE_SHARE_ALL, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS = 0x80, 7, 3, 0x0200_0000
 _FILE_BASIC_INFO, _FILE_END_OF_FILE_INFO, _FSCTL_SET_SPARSE = 0, 6, 0x900C4
 _MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _MEM_TOP_DOWN = 0x1000, 0x2000, 0x8000, 0x10_0000
 _PAGE_NOACCESS, _PAGE_READONLY, _PAGE_READWRITE, _FILE_MAP_READ = 1, 2, 4, 4
+_FILE_READ_DATA, _FILE_WRITE_OR_APPEND = 1, 2 | 4
 _ERROR_HANDLE_EOF, _ERROR_INVALID_ADDRESS = 38, 487
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -72,6 +78,9 @@ _free = _declared("VirtualFree", BOOL, c_void_p, c_size_t, DWORD)
 _create_mapping = _declared("CreateFileMappingW", HANDLE, HANDLE, c_void_p, DWORD, DWORD, DWORD, LPCWSTR)
 _map_view = _declared("MapViewOfFileEx", c_void_p, HANDLE, DWORD, DWORD, DWORD, c_size_t, c_void_p)
 _unmap_view = _declared("UnmapViewOfFile", BOOL, c_void_p)
+_final_path = _declared("GetFinalPathNameByHandleW", DWORD, HANDLE, LPWSTR, DWORD, DWORD)
+_query_object = ctypes.WinDLL("ntdll").NtQueryObject
+_query_object.argtypes = HANDLE, DWORD, c_void_p, DWORD, c_void_p
 
 
 class _Overlapped(ctypes.Structure):
@@ -84,7 +93,7 @@ def register_at_fork(**hooks: Callable[[], object]) -> None:
 
 def temporary_file() -> int:
     # O_SHORT_LIVED keeps its pages off the disk for as long as there is memory.
-    name = os.path.join(tempfile.gettempdir(), f"cachedata-{os.getpid()}-{time.time_ns()}-{next(_numbers)}")
+    name = os.path.join(tempfile.gettempdir(), f"{_TEMPORARY}{os.getpid()}-{time.time_ns()}-{next(_numbers)}")
     return os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED)
 
 
@@ -199,6 +208,43 @@ def blocks_read() -> int:
 
 def most_open() -> int:
     return 8192  # The C runtime's limit.
+
+
+def open_files() -> list[tuple[int, str, bool, bool]]:
+    # The C runtime's descriptors. Those of psutil lack their access, which tells a log from a source.
+    found, name, basic, last = [], ctypes.create_unicode_buffer(_LONGEST_PATH), (DWORD * 14)(), 0
+    for fd in range(most_open()):
+        if fd > last + _LARGEST_GAP:
+            break
+        with suppress(OSError):
+            handle, last = msvcrt.get_osfhandle(fd), fd
+            if stat.S_ISREG(os.fstat(fd).st_mode) and not _query_object(handle, 0, basic, 56, None):
+                _final_path(handle, name, len(name), 0)
+                path = name.value.replace("\\\\?\\UNC", "\\", 1).removeprefix("\\\\?\\")
+                found.append(
+                    (fd, path, bool(basic[1] & _FILE_READ_DATA), bool(basic[1] & _FILE_WRITE_OR_APPEND))
+                )
+    return [file for file in found if _is_users(file[1])]
+
+
+def mapped_files() -> list[tuple[range, str]]:
+    maps = psutil.Process().memory_maps(grouped=False)
+    programs = {each.path for each in maps if "x" in each.perms}
+    files = (
+        (int(each.addr, 16), each) for each in maps if each.path not in programs and _is_users(each.path)
+    )
+    return [(range(start, start + each.rss), each.path) for start, each in files]
+
+
+def locked_inodes() -> set[int]:
+    """Return none: closing one handle leaves the locks of another alone."""
+    return set()
+
+
+def _is_users(path: str) -> bool:
+    return _TEMPORARY not in path and not Path(path).is_relative_to(
+        os.environ.get("SYSTEMROOT", "C:\\Windows")
+    )
 
 
 class _Handle(NamedTuple):

@@ -25,7 +25,7 @@ def _simulate_macos():
     from cachedata.runtime import platform
 
     platform.IS_LINUX = False
-    for name in "fork", "memfd_create", "sched_getaffinity", "sched_setaffinity", "listxattr":
+    for name in "fork", "memfd_create", "sched_getaffinity", "sched_setaffinity":
         vars(os).pop(name, None)
     contexts = context._concrete_contexts
     contexts["forkserver"] = context._default_context._default_context = contexts["spawn"]
