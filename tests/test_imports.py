@@ -38,7 +38,7 @@ def allowed(layer):
 def imports(file):
     """The names directly under `cachedata` that a file imports, inside functions too."""
     package = ".".join(file.relative_to(ROOT.parent).parts[:-1])
-    for node in ast.walk(ast.parse(file.read_text())):
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or "")
             prefix = resolve_name(module, package) + "." if module else ""
@@ -63,5 +63,5 @@ def test_imports_go_one_way(layer):
 
 def test_only_the_platform_folder_depends_on_the_operating_system():
     calls = r"import (fcntl|resource|signal)\b|sys\.platform|/proc/|os\.(\w*fork|memfd|pwrite|sched_)"
-    files = {file.parent for file in ROOT.rglob("*.py") if re.search(calls, file.read_text())}
+    files = {file.parent for file in ROOT.rglob("*.py") if re.search(calls, file.read_text("utf-8"))}
     assert files == {ROOT / "runtime" / "platform"}

@@ -110,7 +110,7 @@ def test_links_and_files_exist(page):
         target = page.parent / file if file else page
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
-    named = re.findall(r"\b(?:benchmarks|examples|tests)/\w+\.py\b", page.read_text())
+    named = re.findall(r"\b(?:benchmarks|examples|tests)/\w+\.py\b", page.read_text("utf-8"))
     assert broken + [file for file in named if not (ROOT / file).exists()] == []
 
 
@@ -121,4 +121,4 @@ def test_the_readme_lists_every_page():
 def test_the_site_builds(tmp_path):
     """It is strict: a broken link or anchor, or a page that the menu lacks, is an error."""
     build(load_config(str(ROOT / "mkdocs.yml"), site_dir=str(tmp_path)))
-    assert "First use" in (tmp_path / "index.html").read_text()
+    assert "First use" in (tmp_path / "index.html").read_text("utf-8")

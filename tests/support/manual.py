@@ -77,13 +77,13 @@ class _WithLoadImage(datasets.ImageFolder):
 
 def blocks(page, *languages):
     """The number of each block's first line, and its text."""
-    text = page.read_text()
+    text = page.read_text("utf-8")
     found = (match for match in _FENCE.finditer(text) if match[1] in languages)
     return [(text.count("\n", 0, match.start(2)) + 1, match[2]) for match in found]
 
 
 def prose(page):
-    return _FENCE.sub("", page.read_text())
+    return _FENCE.sub("", page.read_text("utf-8"))
 
 
 def anchors(page):
