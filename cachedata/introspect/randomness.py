@@ -53,7 +53,10 @@ class RNGMonitor:
 
     @property
     def has_own_generators(self) -> bool:
-        return bool(self._private)
+        """A function that is imported by name, such as numpy's `randint`, leads to a global generator."""
+        shared: Any = random.random, np.random.random
+        known = torch.default_generator, np.random.get_bit_generator(), *(each.__self__ for each in shared)
+        return not set(map(id, known)).issuperset(map(id, self._private))
 
     def listen(self, seconds: float) -> bool:
         """Wait for other threads to draw, and return whether they did from a generator not known for it.

@@ -138,3 +138,9 @@ def test_albumentations_has_them_unless_it_is_seeded(photos, seed):
     drawn = [*batches, *batches]
     assert len(torch.cat(labels(drawn)).unique()) > 20
     assert (os.getpid() in processes(drawn)) == (seed is not None)
+
+
+@pytest.mark.parametrize("draw", [random.randint, np.random.randint])
+def test_a_function_that_is_imported_by_name_is_no_private_generator(photos, draw):
+    dataset = Stateful(photos, lambda self, _: self.state(0, 9), draw)
+    assert os.getpid() not in processes(loader(recorded(dataset), 2))

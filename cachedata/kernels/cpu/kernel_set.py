@@ -20,6 +20,7 @@ from . import (
     colour,
     elastic,
     gather,
+    interleave,
     lookup,
     opencv,
     patch,
@@ -52,6 +53,8 @@ def prepare_window(source: Images, window: Window, out: Images) -> RangeKernel |
     target, planar, fill = _bits(out.data), out.planar or out.channels == 1, window.fill
     streams = STREAMS and finish[0] is not None and target.nbytes > _STREAMED
     offsets, sizes, geometry = map(np.ascontiguousarray, (source.offsets, source.sizes, window.geometry))
+    if source.planes == 3 and not planar and dtype == torch.uint8 and _only_copies(window, sizes):
+        return partial(interleave.interleave, _bits(source.data), offsets, sizes.prod(0), target, out.offsets)
     reading = _bits(source.data), offsets, sizes, source.planes, (0,) * source.pixel_stride, geometry
     if (
         streams
@@ -77,6 +80,10 @@ def prepare_window(source: Images, window: Window, out: Images) -> RangeKernel |
         return general
     one_axis = partial(bicubic.resample, *reading, *writing)
     return one_axis if quick.all() else partial(_either, quick, one_axis, general)
+
+
+def _only_copies(window: Window, sizes: np.ndarray) -> bool:
+    return not window.finish and np.array_equal(window.geometry, Window.copy_of(sizes, window.dtype).geometry)
 
 
 def in_fixed_point(window: Window, dtype: torch.dtype) -> np.ndarray:
