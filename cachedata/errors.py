@@ -1,8 +1,11 @@
 """The library's own exceptions and warnings, and the escaping of all text that may reach a terminal."""
 
+import copyreg
 import re
 import sys
 import warnings
+from functools import cache
+from typing import Any
 
 #: Control characters, line separators, the overrides that reorder text, and a file name's undecodable bytes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,6 +27,31 @@ class CacheError(RuntimeError):
 
     def add_note(self, note: str) -> None:
         super().add_note(printable(*note.split("\n")))
+
+
+class _WithCause(type):
+    """The metaclass of a CacheError that is an exception of another class too."""
+
+
+@cache
+def _with_cause(cause: Any) -> Any:
+    namespace = {"__module__": __name__, "__init__": CacheError.__init__, "__reduce__": CacheError.__reduce__}
+    return _WithCause("CacheError", (CacheError, cause), namespace)
+
+
+copyreg.pickle(_WithCause, lambda cls: (_with_cause, cls.__bases__[1:]))
+
+
+def catchable_as(cause: BaseException, error: CacheError) -> CacheError:
+    """Return the error in a class that code written for a missing or damaged file's own exception catches."""
+    is_of_reading = isinstance(cause, OSError | ValueError | EOFError | KeyError)
+    if not is_of_reading or isinstance(cause, RuntimeError) or type(type(cause)) is not type:
+        return error
+    cls: Any = type(cause)
+    both = _with_cause(cls)(*error.args)
+    for name in ("errno", "strerror", "filename") if isinstance(cause, OSError) else ():
+        setattr(both, name, getattr(cause, name))
+    return both
 
 
 class CacheWarning(UserWarning):

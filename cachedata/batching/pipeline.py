@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CacheError, Damaged
+from ..errors import CacheError, Damaged, catchable_as
 from ..introspect.code_checks import READING, asks_for_none, catches, running
 from ..introspect.naming import name_samples, sample_error
 from ..kernels.buffers import BufferPool
@@ -247,7 +247,7 @@ class Pipeline:
             raise
 
     def error(self, index: Any, step: str | None, cause: BaseException) -> CacheError:
-        return sample_error(self.source, int(index), step, cause)
+        return catchable_as(cause, sample_error(self.source, int(index), step, cause))
 
 
 class _NoneTrackingChain(Chain):

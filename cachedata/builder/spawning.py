@@ -79,7 +79,7 @@ def reader_for(planner: Planner, plan: Plan, workers: int, options: Options, enc
 class _SpawningReader(RecordReader):
     def __init__(self, replica: Replica, helpers: int, size: int, *arguments: Any, encodes: bool) -> None:
         """`size` is that of the parts in which helpers read a span."""
-        super().__init__(*arguments, encodes=encodes)
+        super().__init__(*arguments, encodes=encodes)  # type: ignore[misc]
         self._setup = pickle.dumps((replica, self._skip, encodes))
         self._count, self._size = helpers, size
 

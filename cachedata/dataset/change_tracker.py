@@ -101,7 +101,7 @@ class ChangeTracker(Unsearched):
     def _remember(self) -> None:
         source, transforms, called, stage, written, whole = self._watched
         names, unused = source.reach() if type(source) is MethodCalls else ((), [])
-        ignored = {(id(holder), name) for holder, name, *_ in (*written, *unused)}
+        ignored: set[tuple[int, Any]] = {(id(holder), name) for holder, name, *_ in (*written, *unused)}
         root = source.dataset if type(source) is TransformedDataset else source
         # What is reached first gives its name to a change, and the user knows nothing of MethodCalls.
         inner = [("dataset", source.dataset)] if type(source) is MethodCalls else []

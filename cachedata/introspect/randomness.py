@@ -51,13 +51,6 @@ class RNGMonitor:
         """The global generators that other threads draw from. A forked process has no such threads."""
         return self._own.contended if self._own.contended and os.getpid() == self._pid else set()
 
-    @property
-    def has_own_generators(self) -> bool:
-        """A function that is imported by name, such as numpy's `randint`, leads to a global generator."""
-        shared: Any = random.random, np.random.random
-        known = torch.default_generator, np.random.get_bit_generator(), *(each.__self__ for each in shared)
-        return not set(map(id, known)).issuperset(map(id, self._private))
-
     def listen(self, seconds: float) -> bool:
         """Wait for other threads to draw, and return whether they did from a generator not known for it.
 
@@ -113,8 +106,11 @@ class RNGMonitor:
                 (generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed)(own)
 
 
-def has_generators(root: Any, ignoring: Iterable[Any]) -> bool:
-    return any(_generator_of(obj) is not None for obj in reachable(root, ignoring))
+def has_generators(root: Any, ignoring: Iterable[Any] = ()) -> bool:
+    """Return whether `root` leads to a private generator. `randint`, imported by name, has a global one."""
+    bound: Any = random.random, np.random.random
+    shared = torch.default_generator, *(method.__self__ for method in bound)
+    return any(_generator_of(obj) is not None for obj in reachable(root, (*shared, *ignoring)))
 
 
 def _generator_of(obj: Any) -> Any:

@@ -51,7 +51,7 @@ def stand_in(
         for index in range(len(out)):
             _resample(pixels_of(source, index), work.part(slice(index, index + 1)), pixels_of(out, index))
     elif isinstance(work, Warp):
-        for index in np.flatnonzero(work.chosen):
+        for index in np.flatnonzero(work.chosen).tolist():
             _warp(pixels_of(out, index).numpy(), work.numbers[index], work.fill)
     elif isinstance(work, Colour) and not (
         np.isin(work.numbers[..., 0], _EXACT_OPS).all() and out.sizes.prod(axis=0).max() <= _LARGEST_AREA

@@ -12,7 +12,7 @@ from ..introspect.bytecode import code_names
 from ..introspect.code_checks import READING, keeps_state, library_functions, running
 from ..introspect.handles import first_handle
 from ..introspect.objects import MOST_ITEMS, reachable
-from ..introspect.randomness import RNGMonitor, has_generators, reads_worker_seed
+from ..introspect.randomness import has_generators, reads_worker_seed
 from ..introspect.values import digest
 from ..runtime import machine, rng
 from ..runtime.log import ignoring_errors
@@ -117,7 +117,7 @@ def _measure(pipeline: Pipeline) -> float:
 
 def _is_repeatable(pipeline: Pipeline, steps: list[Any] | None = None) -> bool:
     """Return whether the global generators settle a sample. Workers would reseed any other."""
-    if RNGMonitor(steps or [pipeline.source]).has_own_generators:
+    if has_generators(steps or [pipeline.source]):
         return False
     digests = []
     for _ in range(2):

@@ -36,7 +36,7 @@ class ArrayTensor(Tensor):
         if not is_alone or function in _NAMING_THE_CLASS:
             held = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is cls]
             for tensor in held:
-                tensor.__class__ = Tensor
+                _unmark(tensor)
             return function(*args, **kwargs) if held else NotImplemented
         with DisableTorchFunctionSubclass():
             if recording and function in COPYING:
@@ -48,11 +48,11 @@ class ArrayTensor(Tensor):
             return _marked(recording, result) if recording and function in _VIEWS else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self.__class__ = Tensor
+        _unmark(self)
         return self.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        self.__class__ = Tensor
+        _unmark(self)
         return self.__deepcopy__(memo)
 
 
@@ -63,10 +63,14 @@ def _marked(recording: Recording, tensor: Any) -> Any:
     return tensor
 
 
+def _unmark(tensor: Any) -> None:
+    tensor.__class__ = Tensor
+
+
 def settle_arrays(recording: Recording) -> None:
     while recording.arrays:
         if type(tensor := recording.arrays.pop()()) is ArrayTensor:
-            tensor.__class__ = Tensor
+            _unmark(tensor)
 
 
 def _stand_in(recording: Recording, tensor: Tensor) -> Any:

@@ -41,7 +41,8 @@ def stored_arguments(name: str, given: Sequence[Any]) -> tuple[int | str, ...] |
             key for key, own in spellings if any(only is each for each in own) or (is_named and only == key)
         )
         return next(((key,) for key in found), None)
-    axes = tuple(only if type(only) in (tuple, list) and name in ("permute", "transpose") else given)
+    is_listed = type(only) in (tuple, list) and name in ("permute", "transpose")
+    axes = tuple(given[0] if is_listed else given)
     return axes if is_allowed(name, axes) else None
 
 

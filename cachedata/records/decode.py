@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Decoder:
         self._damaged: Callable[[], Exception] = codec.undecodable
 
     @classmethod
-    def of_row(cls, rows: RecordBatch, row: int, resolve: Resolver | None = None) -> "Decoder":
+    def of_row(cls, rows: RecordBatch, row: int, resolve: Resolver | None = None) -> Self:
         decoder = cls(rows.data[(start := rows.starts[row]) :], rows.words[:, row].tolist(), resolve)
         decoder._damaged = lambda: rows.damaged(start)
         return decoder

@@ -114,7 +114,9 @@ class KeyedStore:
                 if not place:
                     self._schema(at)
                 else:
-                    Extents(self._schemas[place]).checked(self.buffer, *np.array([[start], [length]]), {})
+                    Extents(self._schemas[place]).checked(
+                        self.buffer, np.array([start]), np.array([length]), {}
+                    )
                 self._link(fd, key, at, bool(place))
                 at = start + _padded(length)
         self._words[_END] = at

@@ -29,7 +29,7 @@ class Waiting(BaseException):
 
 
 class _Call(NamedTuple):
-    index: int
+    sample: int
     step: Step
     arguments: Arguments
     digest: Any
@@ -64,7 +64,7 @@ class BatchedCalls:
         """Return the result of a read's `number`th call, or raise Waiting. `alone` runs a batch of one."""
         answered = self._answered.get(index, [])
         if number >= len(answered):
-            if all(call.index != index for call in self._waiting):  # A bare `except:` may have gone on.
+            if all(call.sample != index for call in self._waiting):  # A bare `except:` may have gone on.
                 self._waiting.append(_Call(index, step, copied(arguments), digest(arguments)))
             raise Waiting
         call, result = answered[number]
@@ -77,10 +77,10 @@ class BatchedCalls:
         waiting, self._waiting = self._waiting, []
         for key in dict.fromkeys(id(call.step) for call in waiting):
             calls = [call for call in waiting if id(call.step) == key]
-            with self._monitor.fork_rng(calls[0].index) if key in self._frozen else nullcontext():
+            with self._monitor.fork_rng(calls[0].sample) if key in self._frozen else nullcontext():
                 results = _results(calls)
             for call, result in zip(calls, results, strict=True):
-                self._answered.setdefault(call.index, []).append((call, result))
+                self._answered.setdefault(call.sample, []).append((call, result))
 
 
 def _results(calls: list[_Call]) -> list[Any]:

@@ -70,7 +70,7 @@ class Batched(Marked):
 
     def each(self, calls: Sequence[Call], device: torch.device) -> list[Any]:
         """Return each call's result, on the CPU. Samples that cannot be stacked go in separate batches."""
-        results, device = {}, self.device_for(device)
+        results, device = dict[int, Any](), self.device_for(device)
         for rows in stackable_rows(calls):
             result = self.whole(stack([calls[row] for row in rows], device), device)
             with self.checking_length(len(rows)):

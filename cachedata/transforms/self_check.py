@@ -108,7 +108,10 @@ def _excess(a: np.ndarray, b: np.ndarray, margin: float) -> float:
 
 
 def _is_close(a: torch.Tensor, b: torch.Tensor, tolerance: float) -> bool:
-    return a.shape == b.shape and 1 - ((a.float() - b.float()).abs() <= tolerance).float().mean() <= _STRAYS
+    return (
+        a.shape == b.shape
+        and 1 - float(((a.float() - b.float()).abs() <= tolerance).float().mean()) <= _STRAYS
+    )
 
 
 def _image_for(step: Any, spec: InputSpec) -> torch.Tensor:
@@ -116,8 +119,8 @@ def _image_for(step: Any, spec: InputSpec) -> torch.Tensor:
     side = max(int(np.max(getattr(step, "size", None) or 0)), 32)
     height, width = side + side // 4, side + side // 2 + 1
     noise = np.random.default_rng(0).integers(0, 96, (spec.channels, height, width))
-    levels = noise + 16 + np.linspace(0, 64, height)[:, None] + np.linspace(0, 64, width)
-    levels = torch.from_numpy(levels.astype(np.uint8))
+    sloped = noise + 16 + np.linspace(0, 64, height)[:, None] + np.linspace(0, 64, width)
+    levels = torch.from_numpy(sloped.astype(np.uint8))
     if spec.dtype == torch.bool:
         return levels > 128
     return (levels / 255 if spec.dtype.is_floating_point else levels).to(spec.dtype)

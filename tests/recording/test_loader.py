@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, UnidentifiedImageError
 from torch.utils import data
 from torchvision import transforms as T
 from torchvision.transforms import functional as F
@@ -235,6 +235,26 @@ def test_an_error_names_its_sample(tmp_path, workers):
     with pytest.raises(CacheError, match="sample 3") as caught:
         list(DataLoader(cached, 2, collate_fn=list, num_workers=workers))
     assert isinstance(caught.value.__cause__, FileNotFoundError)
+
+
+class Forgiving(Forwarding):
+    def __getitem__(self, index):
+        try:
+            return self.inner[index].shape[1], 0
+        except FileNotFoundError as error:
+            return -1, error.errno
+        except UnidentifiedImageError:
+            return -2, 0
+
+
+@pytest.mark.parametrize("loader", [DataLoader, data.DataLoader])
+def test_a_wrapper_catches_what_the_library_raises(tmp_path, loader):
+    cached = recorded(dataset := Program(paths := write_photos(tmp_path), ragged))
+    paths[3].unlink()
+    paths[4].write_bytes(b"no image")
+    assert_same(list(loader(Forgiving(cached), 2)), list(data.DataLoader(Forgiving(dataset), 2)))
+    with pytest.raises(FileNotFoundError, match="sample 3"):
+        list(loader(cached, num_workers=1, timeout=60))
 
 
 def test_code_after_the_transform_keeps_the_cache(photos):

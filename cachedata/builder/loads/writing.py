@@ -107,7 +107,7 @@ def publish(
 
 def _fitting(store: KeyedStore, room: int) -> tuple[list[int], list[bytes], int]:
     """Return the places and keys of the first entries that fit, and their size, or `room` if some do not."""
-    places, keys, nbytes, described = [], [], 0.0, 0
+    places, keys, nbytes, described = list[int](), list[bytes](), 0.0, 0
     schemas: set[Schema] = set()
     for at, key in store.listing():
         entry, text = store.entry(at), 0

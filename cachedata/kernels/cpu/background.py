@@ -40,7 +40,7 @@ class _Thread(threading.local):
 
 class _Helper:
     def __init__(self) -> None:
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        quiet: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._popen: Any = subprocess.Popen(interpreters.command(_serve), 0, stdin=subprocess.PIPE, **quiet)
         self._process, self._lock = psutil.Process(self._popen.pid), threading.Lock()
         self.asked = 0

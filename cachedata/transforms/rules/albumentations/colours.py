@@ -94,7 +94,7 @@ def _hue_saturation_value(step: Any, target: Target) -> Action:
 
     def shift(batch: ArrayLowering, rng: BatchRNG) -> None:
         shifts = np.array([draw(rng.of(number)) for number, draw in enumerate(draws)])
-        _shift_hsv(batch, shifts.any(axis=0), shifts[0], shifts[1:])
+        _shift_hsv(batch, np.any(shifts, axis=0), shifts[0], shifts[1:])
 
     return shift
 

@@ -184,7 +184,7 @@ def _resized_crop(
         corner, box = draw(batch.size, rng)
         note(batch, step, lambda row: _crop_params(corner, box, row))
         batch.crop(corner, box)
-        resize(batch, size, (box > size).any(axis=0))
+        resize(batch, size, np.any(box > size, axis=0))
 
     return crop
 
@@ -213,7 +213,7 @@ def _resize(step: Any, target: Target) -> Action:
 
     def run(batch: ArrayLowering, rng: BatchRNG) -> None:
         note(batch, step, lambda row: {})
-        resize(batch, size, (batch.size > size).any(axis=0))
+        resize(batch, size, np.any(batch.size > size, axis=0))
 
     return run
 
