@@ -4,13 +4,13 @@ Boxes and key points are moved by the library, sample by sample, with the parame
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
 
-from ..kernels.primitives import Images, PendingImages, common_size
+from ..kernels.primitives import Images, Pass, PendingImages, common_size
 from ..kernels.runner import Runner
 from ..records.decode import Decoder, Outline
 from ..records.layout import RecordBatch, Schema
@@ -44,27 +44,72 @@ class _Lowered(NamedTuple):
     steps: list[tuple[list[Note], np.ndarray]]
 
 
+class _Work(NamedTuple):
+    """One member's passes, and the arrays or tensors that they make."""
+
+    passes: list[Pass]
+    size: np.ndarray
+    spec: ArraySpec
+    channels_first: bool
+    is_tensor: bool
+
+    @classmethod
+    def of(cls, batch: ArrayLowering) -> "_Work":
+        return cls(batch.passes(), batch.size, batch.array_spec, batch.channels_first, batch.is_tensor)
+
+    def part(self, rows: slice) -> "_Work":
+        return self._replace(passes=[work.part(rows) for work in self.passes], size=self.size[:, rows])
+
+
+@dataclass
 class KeywordFieldBatch(JointFieldBatch):
+    #: If all steps were drawn for ahead of the launch: each stored member, and its work.
+    _ahead: tuple[dict[str, ArraySpec], dict[str, _Work]] | None = None
+
+    def part(self, rows: slice) -> Self:
+        part = super().part(rows)
+        if self._ahead:
+            part._ahead = self._ahead[0], {key: work.part(rows) for key, work in self._ahead[1].items()}
+        return part
+
     def lower(self, runner: Runner) -> None:
-        return None
+        """Draw ahead, if the kernels do it all. Where they stop may depend on the samples of a batch."""
+        if self._ahead or not self._is_stored() or self.finished or self._step(0).runs_python:
+            return
+        spec, members = self._members()
+        if members and (sources := self._stored(members)):
+            lowered = self._lower_members(spec, sources.images)
+            if len(lowered.steps) == len(self.plan.steps):
+                self._ahead = members, {key: _Work.of(batch) for key, batch in lowered.batches.items()}
 
     def launch(self, runner: Runner) -> None:
         if self.finished or self.state.computed:
             return
-        values, first = self.state.values, self.state.done
-        spec = keyword_spec(values[0] if values else Outline.of_row(self.rows, 0).read(self.plan.source))
-        if not (members := {key: spec.arrays[key] for key in self._bound(first, spec)}):
+        if self._ahead and self._is_stored() and (sources := self._stored(self._ahead[0])):
+            return self._start(sources, self._ahead[1], len(self.plan.steps), runner)
+        (spec, members), first = self._members(), self.state.done
+        if not members:
             return
-        sources = (values is None and self._stored(members)) or self._packed(members, runner)
+        sources = (self.state.values is None and self._stored(members)) or self._packed(members, runner)
         if sources is None or not (lowered := self._lower_members(spec, sources.images)).steps:
             return
-        done, (images, rebuild, schema) = first + len(lowered.steps), sources
-        annotates = self._step(first).runs_python
-        may_defer = done == len(self.plan.steps) and schema is not None and not annotates
-        fields = [ArrayBatch(images[key], lowered.batches[key], runner, may_defer) for key in members]
-        if annotates:
-            rebuild, schema = _from_values(self._annotated(sources, lowered), [*members]), None
-        self.members = Members(dict(enumerate(fields)), rebuild, schema)
+        if self._step(first).runs_python:
+            sources = _Sources(sources.images, _from_values(self._annotated(sources, lowered), [*members]))
+        works = {key: _Work.of(batch) for key, batch in lowered.batches.items()}
+        self._start(sources, works, first + len(lowered.steps), runner)
+
+    def _is_stored(self) -> bool:
+        return self.state.done == 0 and self.state.values is None
+
+    def _members(self) -> tuple[KeywordSpec, dict[str, ArraySpec]]:
+        values = self.state.values
+        spec = keyword_spec(values[0] if values else Outline.of_row(self.rows, 0).read(self.plan.source))
+        return spec, {key: spec.arrays[key] for key in self._bound(self.state.done, spec)}
+
+    def _start(self, sources: _Sources, works: dict[str, _Work], done: int, runner: Runner) -> None:
+        may_defer = done == len(self.plan.steps) and sources.schema is not None
+        fields = [ArrayBatch(sources.images[key], work, runner, may_defer) for key, work in works.items()]
+        self.members = Members(dict(enumerate(fields)), sources.rebuild, sources.schema)
         self.state = replace(self.state, done=done, values=None, computed=True)
 
     def _call(self, position: int, value: Any) -> Any:
@@ -149,11 +194,11 @@ def _from_values(values: list[dict[str, Any]], keys: list[str]) -> Callable[[int
 class ArrayBatch:
     """One member in the kernels."""
 
-    def __init__(self, source: Images, batch: ArrayLowering, runner: Runner, may_defer: bool) -> None:
-        self._batch, self._size = batch, common_size(batch.size)
-        leading = (len(source),) if batch.dimensions == 2 else None
-        can_defer = bool(self._size and (leading or batch.channels_first))
-        pending = PendingImages(source, batch.passes(), leading)
+    def __init__(self, source: Images, work: _Work, runner: Runner, may_defer: bool) -> None:
+        self._work, self._size = work, common_size(work.size)
+        leading = (len(source),) if work.spec.dimensions == 2 else None
+        can_defer = bool(self._size and (leading or work.channels_first))
+        pending = PendingImages(source, work.passes, leading)
         self._launch = KernelLaunch(pending, runner, may_defer and can_defer and runner.defers)
         self._values: list[Any] | None = None
         self._taken = False
@@ -169,11 +214,11 @@ class ArrayBatch:
             images = self._launch.output()
             parts = images.data.split((images.sizes.prod(axis=0) * images.channels).tolist())
             tensors = [*map(torch.Tensor.view, parts, map(self._shape, *images.sizes.tolist()))]
-            self._values = tensors if self._batch.is_tensor else [tensor.numpy() for tensor in tensors]
+            self._values = tensors if self._work.is_tensor else [tensor.numpy() for tensor in tensors]
         return self._values
 
     def _shape(self, height: int, width: int) -> tuple[int, ...]:
-        channels = self._batch.spec.channels
-        if self._batch.channels_first:
+        channels = self._work.spec.channels
+        if self._work.channels_first:
             return channels, height, width
-        return (height, width, channels)[: self._batch.dimensions]
+        return (height, width, channels)[: self._work.spec.dimensions]

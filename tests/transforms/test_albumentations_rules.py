@@ -272,7 +272,7 @@ def recipe(side):
 
 def test_a_sample_does_not_depend_on_the_rest_of_its_batch():
     cached = cache(Custom(call, items_of(SIZES * 2, mask=classes), recipe(16)))
-    whole, apart = ([*loader(cached, size, seed=0)] for size in (16, 1))
+    whole, apart = ([*loader(cached, size, seed=0)] for size in (16, 1))  # Those are drawn for in groups.
     for key in ("image", "mask"):
         assert torch.equal(whole[0][key], torch.cat([batch[key] for batch in apart]))
 
