@@ -6,8 +6,11 @@ import numpy as np
 from numba import float32, int32, uint32
 
 from ..primitives import Border
-from .jit import Array, clamp, entry_point, exact, holds_bytes, inlined, stored
-from .warp import channel_of, fetch, frame_of, interpolate
+from .jit import Array, clamp, contracted, entry_point, exact, holds_bytes, inlined, stored
+from .warp import _within, channel_of, fetch, frame_of, interpolate
+
+#: Along a longer side, float32 positions could be off by a tenth of a level.
+_LONGEST_IN_FLOAT32 = 2048
 
 
 @entry_point
@@ -15,7 +18,7 @@ def warp_affine(
     data: Array, offsets: Array, sizes: Array, channels: int, chosen: Array, matrices: Array,
     bilinear: bool, border: int, fill: Array, fixed_point: bool, like: Array, first: int, last: int,
 ) -> None:  # fmt: skip
-    together = 4 if holds_bytes(data) else 1
+    together, is_simple = 4 if holds_bytes(data) else 1, border == Border.CONSTANT and not fixed_point
     for b in range(first, last):
         height, width, m = sizes[0, b], sizes[1, b], matrices[b]
         area, image = height * width, data[offsets[b] :]
@@ -27,9 +30,14 @@ def warp_affine(
         columns, rows, indices = np.empty(width), np.empty(width), np.empty(width, np.uint32)
         parts, taps = np.ones((3, width), np.float32), np.empty((4, width), like.dtype)
         for y in range(height):
-            _locate(columns, m[0], m[1] * y + m[2], width, bilinear, border, fixed_point)
-            _locate(rows, m[3], m[4] * y + m[5], height, bilinear, border, fixed_point)
-            _split(columns, rows, indices, parts[0], parts[1])
+            if is_simple and not bilinear:
+                _locate_nearest(m, y, height, indices)
+            elif is_simple and max(height, width) <= _LONGEST_IN_FLOAT32:
+                _locate_between(m, y, height, indices, parts[0], parts[1])
+            else:
+                _locate(columns, m[0], m[1] * y + m[2], width, bilinear, border, fixed_point)
+                _locate(rows, m[3], m[4] * y + m[5], height, bilinear, border, fixed_point)
+                _split(columns, rows, indices, parts[0], parts[1])
             for c in range(channels):
                 if c % together == 0:
                     fetch(frames[c // together], indices, width, width + 3, bilinear, taps)
@@ -39,6 +47,27 @@ def warp_affine(
                 else:
                     for i in range(width):
                         out[i] = channel_of(taps[0, i], shift) if holds_bytes(data) else taps[0, i]
+
+
+@exact
+def _locate_nearest(m: Array, y: int, height: int, indices: Array) -> None:
+    """Do as `_locate` and `_split` do for a constant border, in one pass."""
+    width, across, down, left, top = len(indices), m[0], m[3], m[1] * y + m[2], m[4] * y + m[5]
+    for i in range(width):
+        column = _within(np.floor(across * int32(i) + left + 0.5) + 1, 0.0, width + 1.0)
+        row = _within(np.floor(down * int32(i) + top + 0.5) + 1, 0.0, height + 1.0)
+        indices[i] = int32(row * (width + 3.0) + column)
+
+
+@contracted
+def _locate_between(m: Array, y: int, height: int, indices: Array, right: Array, below: Array) -> None:
+    width, across, down, zero = len(indices), float32(m[0]), float32(m[3]), float32(0)
+    left, top = float32(m[1] * y + m[2] + 1), float32(m[4] * y + m[5] + 1)
+    for i in range(width):
+        column = _within(across * float32(int32(i)) + left, zero, float32(width + 1))
+        row = _within(down * float32(int32(i)) + top, zero, float32(height + 1))
+        right[i], below[i] = column - np.floor(column), row - np.floor(row)
+        indices[i] = int32(np.floor(row) * float32(width + 3) + np.floor(column))
 
 
 @exact
