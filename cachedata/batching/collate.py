@@ -73,7 +73,9 @@ def _converted(ref: ResultRef, rows: RecordBatch, fields: Fields, container: typ
     (name, _, arguments), *others = rest.path
     dtype, key = None if others else cast_by(str(name), arguments or ()), _field_key(schema, fields)
     if dtype is None or key is None or (batch := fields[key].stacked()) is None:
-        return default_collate(container(map(rest.select, separate(schema, rows, fields))))
+        return default_collate(
+            container(rest.select(x, may_share=True) for x in separate(schema, rows, fields))
+        )
     if isinstance(batch, torch.Tensor):
         return batch.to(dtype)
     if dtype == batch.dtype:

@@ -14,8 +14,8 @@ import torch
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves
 
+from ..introspect.hooks import Hook
 from .context import FEWEST_PIXELS, Recording
-from .hooks import Hook
 from .lower import Piece, Planes
 from .results import Pixels
 from .tensor_calls import COPYING, deferring

@@ -14,10 +14,10 @@ import PIL
 import torch
 from PIL import Image, ImageFile
 
+from ..introspect.hooks import Hook
 from ..records.encode import ChangedSince, Unstorable
 from .arguments import Indescribable, arrays_in, content_of, describe, is_array, is_hashable, packed, unpacked
 from .context import Recording, call_site, current, unrecorded
-from .hooks import Hook
 from .results import Jpeg, Results, key_of
 from .sources import Source, of_bytes, source_of
 

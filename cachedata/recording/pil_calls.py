@@ -6,11 +6,11 @@ from typing import Any
 
 from PIL import Image, ImageEnhance, ImageFilter, ImageStat
 
+from ..introspect.hooks import Hook
 from ..kernels.inplace_ops import Op
 from ..kernels.primitives import Border
 from . import steps
 from .context import current
-from .hooks import Hook
 from .lower import Piece, array_of
 from .nodes import CHANNELS, Core, Node, image_of
 from .pil_core import DeferredCore, node_of

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from ..introspect.hooks import Hook
 from ..kernels.inplace_ops import Op
 from ..kernels.primitives import Filter
 from . import steps
 from .context import Recording, current, unrecorded
-from .hooks import Hook
 from .nodes import CHANNELS, Core, Node, Palette, palette_of
 from .steps import Step
 

@@ -13,10 +13,10 @@ from typing import Any
 from PIL import ExifTags, Image, ImageFile
 
 from ..errors import CacheError
+from ..introspect.hooks import Hook
 from ..introspect.libraries import settings
 from ..runtime.platform.files import read_at
 from .context import current, unrecorded
-from .hooks import Hook
 from .loads import is_worth_keeping, note_load
 from .nodes import Core, Node
 from .pil_core import DeferredCore, real

@@ -9,9 +9,9 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from ..introspect.hooks import Hook
 from .arguments import Indescribable, arrays_in, content_of, describe, is_hashable, unpacked
 from .context import Recording, call_site, current, unrecorded
-from .hooks import Hook
 from .loads import keep, version_of
 from .results import key_of
 from .survey import CallSite

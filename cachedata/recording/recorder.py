@@ -11,10 +11,10 @@ from torch.utils.data import default_collate
 
 from ..introspect.bytecode import asks_for_class
 from ..introspect.code_checks import running
+from ..introspect.hooks import HookSet
 from ..kernels.runner import Runner
 from . import array_tensors, loads, pil_calls, pil_core, pil_files, pure_calls, tensor_calls
 from .context import Recording, current
-from .hooks import HookSet
 from .pil_core import settle_images
 from .results import Results
 from .survey import CallSite, Survey

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..introspect.hooks import Hook
 from ..introspect.libraries import is_users
 from ..kernels.primitives import Convert, Filter, Normalize
 from ..transforms.specs import MASK_DTYPES, TENSOR_DTYPES
 from . import steps
 from .context import Recording, current
-from .hooks import Hook
 from .loads import Values, loader
 from .lower import Piece, Planes
 from .pil_core import node_of

@@ -1,4 +1,4 @@
-"""The methods that a dataset may call on a live transform's result, as in `mask.long()`.
+"""The methods and functions that a dataset may call on a live transform's result, as in `mask.long()`.
 
 A record names them, and so the list is closed. Each leaves its object as it is.
 """
@@ -26,6 +26,8 @@ _OF_AXES = "squeeze", "unsqueeze", "permute", "transpose"
 #: No other divisor is allowed: one that differs between samples would give each a schema of its own.
 DIVISION, _WHITE = "__truediv__", 255
 METHODS = frozenset({*_CASTS, *_DTYPES, *_OF_AXES, "contiguous", DIVISION})
+#: Torch's functions that make a tensor of their argument.
+FUNCTIONS = "from_numpy", "as_tensor", "tensor"
 _MOST_AXES = 8
 
 
@@ -34,6 +36,8 @@ def stored_arguments(name: str, given: Sequence[Any]) -> tuple[int | str, ...] |
     only = given[0] if len(given) == 1 else None
     if name == DIVISION:
         return (_WHITE,) if type(only) in (int, float) and only == _WHITE else None
+    if name in FUNCTIONS:
+        return stored_arguments("to", given) if given else ()
     if name in _DTYPES:
         spellings = ((key, (dtype, getattr(dtype, "type", dtype))) for key, dtype in _DTYPES[name].items())
         is_named = name == "astype" and type(only) is str
@@ -47,6 +51,8 @@ def stored_arguments(name: str, given: Sequence[Any]) -> tuple[int | str, ...] |
 
 
 def is_allowed(name: Any, stored: Sequence[Any]) -> bool:
+    if name in FUNCTIONS:
+        return not stored or (name != "from_numpy" and is_allowed("to", stored))
     if name in _DTYPES:
         return len(stored) == 1 and type(stored[0]) is str and stored[0] in _DTYPES[name]
     if name in _OF_AXES:
@@ -54,7 +60,14 @@ def is_allowed(name: Any, stored: Sequence[Any]) -> bool:
     return name in METHODS and list(stored) == [_WHITE] * (name == DIVISION)
 
 
-def convert(value: Any, name: str, stored: Sequence[Any]) -> Any:
+def convert(value: Any, name: str, stored: Sequence[Any], may_share: bool = False) -> Any:
+    """With `may_share`, an array is not copied for the sake of it."""
+    may_share = may_share and type(value) is np.ndarray and value.flags.writeable
+    if name in FUNCTIONS:
+        function = getattr(torch, "as_tensor" if may_share and name == "tensor" else name)
+        return function(value, dtype=_TORCH_DTYPES[stored[0]]) if stored else function(value)
+    if may_share and name == "astype":
+        return value.astype(stored[0], copy=False)
     return getattr(value, name)(*([_DTYPES[name][stored[0]]] if name in _DTYPES else stored))
 
 

@@ -79,11 +79,11 @@ class ResultRef(NamedTuple):
     call: int
     path: tuple[Pick, ...] = ()
 
-    def select(self, value: Any) -> Any:
+    def select(self, value: Any, may_share: bool = False) -> Any:
         """Return the part of the call's result that this refers to."""
         for key, length, arguments in self.path:
             if arguments is not None:
-                value = convert(value, str(key), arguments)
+                value = convert(value, str(key), arguments, may_share)
                 continue
             if length is not None:
                 value = value if type(key) is str else tuple(value)

@@ -2,15 +2,19 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
 from torch.utils.data import get_worker_info
 
+from ..introspect.bytecode import code_names
+from ..introspect.code_checks import READING, running
+from ..introspect.hooks import HookSet
 from ..introspect.randomness import RNGMonitor
 from ..introspect.values import Undo, pieces
 from ..records.approximate import ApproximateRecord
+from ..records.conversions import FUNCTIONS
 from ..records.encode import ChangedSince, Encoder, Unstorable
 from ..records.layout import Pick, Record, ResultRef, Schema, make_schema
 from ..transforms.registry import is_trusted
@@ -18,7 +22,7 @@ from ..transforms.steps import Arguments, Chain, Step
 from .batched_steps import BatchedCalls, Waiting, cached_batched_steps
 from .downscale import downscaled
 from .lossy import degraded
-from .placeholder import Placeholders, ResultUsed
+from .placeholder import HOOKS, Placeholders, ResultUsed
 from .plan import UNSTORED, Plan
 from .sites import FileWatcher, Sites
 
@@ -63,6 +67,8 @@ class Capture(Chain):
         #: The sites whose live steps may look at an image's other frames. Torchvision's never do.
         self._may_seek = {n for n, cut in plan.items() if not all(is_trusted(s.function) for s in cut.live)}
         self._placeholders = Placeholders()
+        names = (name for code in running([sites.dataset], READING) for name in code_names(code))
+        self._hooked: Any = HookSet(HOOKS).installed if set(FUNCTIONS).intersection(names) else nullcontext
         self._complete: set[Schema] = set()
         self._owners: dict[int, list[int]] = {}
 
@@ -112,7 +118,8 @@ class Capture(Chain):
         self._placeholders.clear()
         self._encoder = Encoder(self._placeholders.refs, self._sites.in_memory)
         try:
-            sample = self._add(self._sites.read(index, self, files), None)
+            with self._hooked():
+                sample = self._add(self._sites.read(index, self, files), None)
         except (Exception, ResultUsed) as error:
             if not self._problem and not self._placeholders.used:
                 if isinstance(error, ResultUsed):  # A placeholder from an earlier capture.

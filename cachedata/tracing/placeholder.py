@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
-from ..records.conversions import DIVISION, METHODS, stored_arguments
+from ..introspect.hooks import Hook
+from ..records.conversions import DIVISION, FUNCTIONS, METHODS, is_allowed, stored_arguments
 from ..records.layout import Pick, ResultRef
 
 
@@ -100,6 +101,21 @@ def _convert(placeholder: Placeholder, name: str, /, *args: Any, **kwargs: Any) 
     owner.asked.remove(ref.call)
     owner.converted = ref.call if owner.converted is None else owner.converted
     return _pick(placeholder, Pick(name, None, arguments))
+
+
+def _as_tensor(name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's function would not ask a placeholder for anything, but raise a TypeError."""
+    if not args or type(placeholder := args[0]) is not Placeholder:
+        return original(*args, **kwargs)
+    arguments = stored_arguments(name, list(kwargs.values()))
+    if args[1:] or kwargs.keys() - {"dtype"} or arguments is None or not is_allowed(name, arguments):
+        _refuse(placeholder)
+    owner, ref, *_ = object.__getattribute__(placeholder, "_state")
+    owner.asked.append(ref.call)
+    return _convert(placeholder, name, *kwargs.values())
+
+
+HOOKS = [Hook(f"torch:{name}", partial(_as_tensor, name)) for name in FUNCTIONS]
 
 
 def _refuse(placeholder: Placeholder, *args: Any, **kwargs: Any) -> NoReturn:

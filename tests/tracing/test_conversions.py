@@ -28,6 +28,9 @@ def converting(convert, last=None):
         (lambda x: x.permute((1, 2, 0)).contiguous().double() / 255, None),
         (lambda x: x.unsqueeze(0).transpose(-1, 1).squeeze()[2], None),
         (lambda x: (x.astype(np.float32) / 255.0, x.astype("int64"), x.astype(np.dtype("bool"))), np.array),
+        (lambda x: torch.tensor(x.astype(np.uint8).transpose(2, 0, 1)).float(), np.array),
+        (lambda x: (torch.from_numpy(x).long(), torch.tensor(x), x, torch.tensor(3)), np.array),
+        (lambda x: torch.as_tensor(np.transpose(x, (2, 0, 1)), dtype=torch.float32) / 255, np.array),
     ],
 )
 def test_samples_and_batches(convert, last):
@@ -71,6 +74,7 @@ def divides_in_place(x):
         divides_in_place,
         lambda x: (x, hasattr(x, "astype")),
         lambda x: x / 2,
+        lambda x: torch.as_tensor(x, device="cpu"),
         lambda x: x.to("cpu"),
         lambda x: x.squeeze(dim=0),
     ],

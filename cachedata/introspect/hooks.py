@@ -1,4 +1,4 @@
-"""Intercepts libraries' functions, under whatever name they are called, while any thread records.
+"""Intercepts libraries' functions, under whatever name they are called, while any thread wants that.
 
 A function written in Python gets other code, so that every reference to it leads to its hook. One written in
 C is replaced where the program refers to it. Hooks pass the calls of other threads through.
@@ -13,8 +13,8 @@ from functools import partial, wraps
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ..introspect.objects import Child, children, reachable
 from ..runtime.platform import forks
+from .objects import Child, children, reachable
 
 #: It is given the library's own function, and then the call's arguments, with defaults filled in if the
 #: function is written in Python.
