@@ -76,9 +76,10 @@ def test_a_file_that_only_another_file_names(wrap, blind, data, tmp_path):
     dataset = Custom(lambda self, i: read_in_c((notes / f"{i}.txt").read_text()), range(30))
     assert (wrap(dataset), wrap(dataset)) == ("", None)
     rewrite_unnoticed(data / "masks" / "21.txt", b"99999")
-    assert "masks/21.txt has changed" in wrap(dataset)
+    assert f"masks{os.sep}21.txt has changed" in wrap(dataset)
 
 
+@pytest.mark.posix
 def test_a_file_that_c_code_maps_for_one_sample_and_keeps(wrap, blind, data):
     def get(self, index):
         if index == 21:
@@ -132,7 +133,7 @@ def test_rows_that_are_still_in_sqlites_log(wrap, blind, tmp_path):
         database.executemany("insert into t values (?)", [[n] for n in range(30)])
         dataset = Custom(lambda self, i: database.execute("select x from t").fetchall()[i][0], range(30))
         assert (wrap(dataset), wrap(dataset)) == ("", None)
-        assert (tmp_path / "rows.db").stat().st_ino in file_use.locked_inodes()
+        assert (tmp_path / "rows.db").stat().st_ino in file_use.locked_inodes() or os.name == "nt"
         database.execute("update t set x = 0 where x = 21")
         assert "rows.db-wal has changed" in wrap(dataset)
 

@@ -99,7 +99,9 @@ def test_ctrl_c(dataset, root, kind, capsys):
 
 
 @both_backends
-@pytest.mark.parametrize(("workers", "how"), [(0, signal.SIGKILL), (2, signal.SIGKILL), (2, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("workers", "how"), [(0, 9), (2, 9), (2, signal.SIGINT)]
+)  # 9 is SIGKILL, which Windows lacks.
 @pytest.mark.slow
 def test_a_signal(dataset, root, tmp_path, kind, workers, how, capsys):
     def build():

@@ -17,6 +17,7 @@ from torchvision.datasets import ImageFolder
 
 from cachedata import CacheError, CacheWarning, deterministic, stochastic
 from cachedata.builder import reuse
+from cachedata.runtime.platform.files import read_at
 from cachedata.storage import sources
 from tests.support import common, disk
 from tests.support.common import (
@@ -140,9 +141,7 @@ def test_other_ways_to_depend_on_files(wrap, blind, tmp_path, getitem):
 )
 def test_a_file_that_is_held_open(wrap, blind, tmp_path, hold):
     def getitem(self, index):
-        return (
-            int(self.held[index]) if hasattr(self.held, "shape") else os.pread(self.held.fileno(), 1, index)
-        )
+        return int(self.held[index]) if hasattr(self.held, "shape") else read_at(self.held.fileno(), 1, index)
 
     dataset = Custom(getitem, range(40))
     (tmp_path / "data").write_bytes(bytes(50))
@@ -170,6 +169,7 @@ def read_in_c(path):
         os.close(fd)
 
 
+@pytest.mark.posix
 def test_listed_files_count_whoever_opens_them(wrap, blind, tmp_path):
     paths = sorted(write_files(tmp_path / "files", 100).folder.iterdir())
     dataset = Custom(lambda self, i: read_in_c(self.items[i]), paths)
@@ -178,6 +178,7 @@ def test_listed_files_count_whoever_opens_them(wrap, blind, tmp_path):
     assert paths[61].name in wrap(dataset)
 
 
+@pytest.mark.posix
 @both_backends
 def test_the_recheck_notices_what_the_fingerprint_cannot(wrap, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(reuse, "RECHECK_SECONDS", 60)

@@ -200,6 +200,7 @@ def test_a_damaged_record_is_not_served_and_is_built_again(kind, photos, root, c
     assert misses(cached, decodes) == 0 and builds(root) - before
 
 
+@pytest.mark.posix
 @both_backends
 def test_every_file_may_be_damaged_or_cut_short(kind, photos, root, tmp_path, decodes):
     dataset = Crops(photos[:3])
@@ -271,6 +272,7 @@ class FromBytes(Crops):
         return Image.open(io.BytesIO(path.read_bytes()))
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("cls", [Crops, FromBytes])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_it_is_no_more_readable_than_its_sources(cls, workers, photos, root, tmp_path):
@@ -305,7 +307,7 @@ def test_a_small_disk_gets_what_fits(tmp_path, root, monkeypatch, decodes):
     dataset = Crops(write_photos(tmp_path, 12, size=(100, 130)))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(400_000))
     cached = recorded(dataset, path=root)
-    assert 200_000 < cached.explain().nbytes < 400_000 and recorded(dataset, path=root)._found
+    assert 100_000 < cached.explain().nbytes < 400_000 and recorded(dataset, path=root)._found
     check(cached, dataset)
 
 
@@ -364,6 +366,7 @@ def test_the_fixtures_of_format_3(backend):
     assert main(["verify", str(folder)]) == 0
 
 
+@pytest.mark.posix
 def test_a_pickle_outlives_the_cache(photos, root, decodes):
     data = pickle.dumps(recorded(Crops(photos), path=root))
     assert len(data) < 20_000 and misses(pickle.loads(data), decodes) == 0

@@ -97,6 +97,7 @@ def test_a_field_that_lies_elsewhere_in_records_of_one_size(tmp_path, kind, make
     assert_same_samples(lasting(items, tmp_path, kind), items)
 
 
+@pytest.mark.posix
 @needs("numcodecs")
 def test_compression_saves_room_and_is_a_cache_of_its_own(tmp_path):
     dataset = Listed([Image.new("RGB", (90 + n, 100), (n, 2, 3)) for n in range(30)], augmentation())
@@ -115,6 +116,7 @@ def test_without_lmdb(tmp_path, monkeypatch):
     assert list(lasting(range(3), tmp_path, "zarr")) == [0, 1, 2]
 
 
+@pytest.mark.linux
 def test_the_default_root(tmp_path, monkeypatch):
     monkeypatch.delenv("CACHEDATA_DIR", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)

@@ -56,6 +56,7 @@ def test_a_flipped_bit_is_an_error_and_then_a_rebuild(tmp_path, kind, field, cap
     assert "damaged" in capsys.readouterr().err
 
 
+@pytest.mark.posix
 @both_backends
 def test_a_flipped_bit_in_a_partial_cache(tmp_path, kind):
     dataset = noisy(80)
@@ -66,6 +67,7 @@ def test_a_flipped_bit_in_a_partial_cache(tmp_path, kind):
         list(loader(cached, 80, collate_fn=list))
 
 
+@pytest.mark.posix
 def test_damage_in_a_replaced_build_does_not_condemn_the_new_one(tmp_path):
     dataset = noisy()
     cached = lasting(dataset, tmp_path)
@@ -120,6 +122,7 @@ def test_a_file_that_another_machine_removed(tmp_path, monkeypatch):
         cached[2]
 
 
+@pytest.mark.posix
 def test_lmdb_pages_may_be_smaller_than_the_systems(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     writer = LmdbWriter(tmp_path, {})

@@ -70,7 +70,7 @@ def test_any_file_missing_or_truncated(tmp_path, kind, harm, capsys):
     folder = folder_of(lasting(dataset, tmp_path, kind))
     for path in files_in(folder):
         harm(path)
-        with pytest.raises(CacheError, match=f"damaged: {path.relative_to(folder)}"):
+        with pytest.raises(CacheError, match=f"damaged: {path.relative_to(folder).as_posix()}"):
             CachedDataset.open(tmp_path)
         assert not verified(folder, capsys)["ok"]
         assert_same_samples(lasting(dataset, tmp_path, kind), dataset)
@@ -78,6 +78,7 @@ def test_any_file_missing_or_truncated(tmp_path, kind, harm, capsys):
         assert os.listdir(tmp_path) == [folder.name]
 
 
+@pytest.mark.posix
 @on_disk
 def test_a_file_that_is_truncated_while_in_use(tmp_path, kind):
     cached = lasting(Listed(pictures(8, (90, 90)), augmentation()), tmp_path, kind)

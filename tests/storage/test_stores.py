@@ -222,6 +222,7 @@ def test_several_datasets_share_a_cache(tmp_path, kind, duplicate):
     assert_same(next(iter(loader(third, 4, seed=0))), batch)
 
 
+@pytest.mark.linux
 @both_backends
 def test_a_dropped_cache_leaves_no_descriptor_or_mapping(tmp_path, kind):
     lasting(range(5), tmp_path / "warm-up", kind)

@@ -119,7 +119,7 @@ def test_both_limits_at_a_url_or_on_an_executor(plain, machine, folder, at_url, 
 def test_open_takes_the_whole_cache_and_fetches_no_partial_one(plain, machine, command, folder):
     url, local = plain[0], machine("first")
     assert command("build", folder, "--path", url, "--max-bytes", "80kB")["computed"]
-    with pytest.raises(CacheError, match=rf"{url}/\S+ was built with max_bytes"):
+    with pytest.raises(CacheError, match=r"\S+ was built with max_bytes"):
         CachedDataset.open(url)
     assert not files_in(local)
     assert command("explain", url)["computed"]

@@ -39,7 +39,7 @@ _TRANSPARENT = {"torch", "torchvision", "numpy", "PIL", "cachedata", "pandas", *
 _TRANSPARENT -= {"sqlite3", "_dbm", "_gdbm", "mmap"}
 _CACHE_FOLDER = re.compile(rf"(?<![^/]){FOLDER_NAME.pattern}/")
 _START = 1 << 16
-_WORD = re.compile(rb"[\w./+@-]{6,}")
+_WORD = re.compile(rb"(?:\b[A-Za-z]:)?[\w./%s+@-]{6,}" % re.escape(os.fsencode(os.sep)))
 _SUFFIX = re.compile(r"\.[A-Za-z]\w{0,11}$")
 
 
@@ -185,7 +185,7 @@ def paths_in(files: Iterable[str]) -> list[str]:
     found: set[str] = set()
     for path in unlocked(filter(os.path.isfile, files)):
         with suppress(OSError), open(path, "rb") as file:
-            words = (word for word in _WORD.findall(file.read(_START)) if b"/" in word)
+            words = (word for word in _WORD.findall(file.read(_START)) if os.path.dirname(word))
             found.update(filter(os.path.isfile, map(os.fsdecode, islice(words, _MOST_ITEMS))))
     return sorted(found)
 

@@ -1,7 +1,7 @@
 """`cachedata ls`: the caches in a root."""
 
 import argparse
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from ...errors import printable
@@ -69,7 +69,7 @@ def _describe(cache: Cache[Any], nbytes: int) -> dict[str, Any]:
         "quality": manifest and manifest.quality,
         "encoded": manifest and (manifest.encoded or 0),
         "skipped": manifest and len(manifest.all_skipped),
-        "created": manifest and datetime.fromtimestamp(manifest.created).astimezone().isoformat(),
+        "created": manifest and datetime.fromtimestamp(manifest.created, UTC).astimezone().isoformat(),
         "dataset": manifest and manifest.dataset,
         "source": manifest and manifest.source,
         "cached": [step for entry in manifest.transforms for step in entry["cached"]] if manifest else [],

@@ -112,6 +112,8 @@ def locked_inodes() -> set[int]:
 
 def is_in_memory(path: str) -> bool:
     """Return whether a file is on a tmpfs, where a write through a map may leave its times alone."""
+    if not IS_LINUX:
+        return False
     with suppress(OSError):
         device = os.stat(path).st_dev
         number = b" %d:%d " % (os.major(device), os.minor(device))
