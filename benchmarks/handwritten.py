@@ -45,7 +45,7 @@ def compare(dataset, batch_size, collate_fn, rounds, seconds, device="cpu"):
     for _ in range(_WARMING_EPOCHS):
         for _ in cachedata.DataLoader(cached, batch_size, collate_fn=collate_fn, device=device):
             pass
-    sampler = data.RandomSampler(dataset, num_samples=200_000)
+    sampler = data.RandomSampler(dataset, num_samples=10**8)
     options = {"batch_size": batch_size, "sampler": sampler, "collate_fn": collate_fn}
     stock = iter(data.DataLoader(dataset, num_workers=machine.cores(), pin_memory=device != "cpu", **options))
     ours = iter(cachedata.DataLoader(cached, device=device, **options))

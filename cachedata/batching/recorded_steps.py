@@ -1,6 +1,8 @@
 """Records the calls of a live step that has no rule, so that its pixel work is batched all the same."""
 
+import copy
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -44,8 +46,18 @@ class RecordingDecoder(Decoder):
             pixels = Pixels(data := self.decoded(schema), 0, len(data))
         else:
             pixels = Pixels(self._buffer, self._start + offset, nbytes)
-        model = pil.unpack(schema.meta, (1, 1), np.zeros(3, np.uint8), self._extras(schema))
-        return _stand_in(self._recording, pixels, model, (width, height))
+        extras = self._extras(schema)
+        image = _stand_in(self._recording, pixels, _model(schema.meta, extras), (width, height))
+        image.info |= {
+            key: copy.deepcopy(x) for key, x in image.info.items() if isinstance(x, list | dict | tuple)
+        }
+        return image
+
+
+@lru_cache(maxsize=16)
+def _model(mode: str, extras: bytes) -> Image.Image:
+    """Masks mostly have one palette, which takes longer to parse than their calls take to record."""
+    return pil.unpack(mode, (1, 1), np.zeros(3, np.uint8), extras)
 
 
 def _stand_in(recording: Recording, pixels: Pixels, model: Image.Image, size: tuple[int, int]) -> Image.Image:

@@ -54,11 +54,11 @@ def assign(tensor: Any, value: Planes) -> Any:
 
 
 def _view(tensor: Any, select: Callable[[Planes], Planes | None], view: Callable[[Tensor], Tensor]) -> Any:
-    value, base = select(given(tensor)), state_of(tensor)
+    value, base = select(whole := given(tensor)), state_of(tensor)
     require(value)
     assert value is not None
-    state = State(base.recording, None)
-    state.base, state.select, state.view = base, select, view
+    state = State(base.recording, value)
+    state.base, state.selected_from, state.select, state.view = base, whole, select, view
     base.views += 1
     return DeferredTensor.of(state, value.shape, value.dtype)
 

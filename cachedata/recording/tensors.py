@@ -36,6 +36,8 @@ class State:
         #: How a view is taken of its base's value, and of the real tensor.
         self.select: Callable[[Planes], Planes | None]
         self.view: Callable[[torch.Tensor], torch.Tensor]
+        #: For a view: the base's value that its own was taken of.
+        self.selected_from: Planes | None = None
         self.views = 0
         self.real: torch.Tensor | None = None
         #: In the loader's process, what a worker has made of the value.
@@ -49,7 +51,9 @@ class State:
         if self.real is not None or self.base is None:
             return self.value if self.real is None else None
         whole = self.base.current()
-        return whole and self.select(whole)
+        if whole is not self.selected_from:
+            self.selected_from, self.value = whole, whole and self.select(whole)
+        return self.value
 
     def independent(self) -> Planes | None:
         """Return the value, if no other tensor shares its memory."""
@@ -68,7 +72,7 @@ class State:
             else:
                 assert self.base is not None
                 self.real = self.view(self.base.compute(runner))
-            self.value = self.lowered = None
+            self.value = self.lowered = self.selected_from = None
         return self.real
 
 
