@@ -32,7 +32,9 @@ from .method_calls import MethodCalls
 from .spot_check import Difference, SpotCheck
 
 #: Source files are checked for this share of the time, and at least so many of them in each check.
-_FILES_SHARE, _FEWEST_FILES = 0.015, 128
+_FILES_SHARE, _FEWEST_FILES = 0.015, 16
+#: Up to this many are all checked each time, whatever that takes.
+_FEW_FILES = 256
 
 
 class Change(NamedTuple):
@@ -152,7 +154,8 @@ class ChangeTracker(Unsearched):
         """Go on with the checks that are too slow to finish at once. `length` is an epoch's."""
         if self._sources is not None:
             seconds = _FILES_SHARE * (time.monotonic() - self._files_checked)
-            file, self._files_checked = self._sources.first_changed(seconds, _FEWEST_FILES), time.monotonic()
+            fewest = _FEW_FILES if len(self._sources) <= _FEW_FILES else _FEWEST_FILES
+            file, self._files_checked = self._sources.first_changed(seconds, fewest), time.monotonic()
             if file is not None:
                 self._known = Change(file, is_unhashed=True)
                 return self._known

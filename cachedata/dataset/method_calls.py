@@ -14,8 +14,7 @@ from torch.utils.data import Dataset, Subset
 from ..batching.pipeline import Pipeline
 from ..builder.probing import spread
 from ..errors import CacheError, CacheWarning, Damaged
-from ..introspect.bytecode import items_set_in
-from ..introspect.code_checks import loaded, run_on, running, stored
+from ..introspect.code_checks import edited, loaded, run_on, running, stored
 from ..introspect.naming import sample_error
 from ..introspect.objects import attributes
 from ..introspect.randomness import RNGMonitor, forgetting_new_generators
@@ -131,9 +130,8 @@ def calls_of(dataset: Any, name: Any) -> MethodCalls:
             "__getitem__ calls. For a Subset, wrap the dataset inside it and take the Subset of that."
         )
     rest = running([type(dataset)], ["__getitem__", "__getitems__"], without=name)
-    if names := stored(rest).union(*map(items_set_in, rest)) & loaded(
-        run_on(dataset, getattr(dataset, name))
-    ):
+    written = stored(rest) | (edited(rest) & loaded(rest))
+    if names := written & loaded(run_on(dataset, getattr(dataset, name))):
         raise Unsplittable(f"it sets `{min(names)}` for `{name}` to read", "Pass that as an argument.")
     working, monitor = Copy(dataset, set()).root, RNGMonitor([dataset])
     with monitor.fork_rng(0), forgetting_new_generators([dataset]):

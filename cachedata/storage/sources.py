@@ -67,6 +67,9 @@ class SourceFiles:
             if (size := stamp_of(path)[0]) <= _BLOCK or is_in_memory(path):
                 self._blocks += [(path, start, _checksum(path, start)) for start in range(0, size, _BLOCK)]
 
+    def __len__(self) -> int:
+        return sum(len(hashes) for _, hashes in self._groups) + len(self._pending) + len(self._blocks)
+
     def first_changed(self, seconds: float, fewest: int = 1) -> str | None:
         """Return the path of a file that has changed, or None if `seconds` pass or all have been checked.
 

@@ -11,6 +11,7 @@ The proof: under equal seeds, each probe must replay to the dataset's own sample
 the same state. Freezing a random step with `deterministic` skips it. While another thread draws, only the
 reading thread's draws count, unless the dataset holds a thread or a pool.
 
-A `__getitems__` is compared with `__getitem__` on eight samples. If it draws in another order, only sizes and
-a batch of one are compared. A None inside a live step's result is handed on as it is, and causes no retry.
+A `__getitems__` is compared with `__getitem__` on eight samples, under equal seeds.
+
+In doubt, nothing is split: `Unsplittable` leads to the recorded route.
 """

@@ -121,7 +121,8 @@ def test_an_attribute_that_is_set_for_the_method():
         cache(MultiScale(), only="load")
 
 
-def test_an_item_that_is_set_for_the_method():
+@pytest.mark.parametrize("by_update", [False, True])
+def test_an_item_that_is_set_for_the_method(by_update):
     class Configured(Mosaic):
         def load(self, index):
             return np.zeros(self.config["side"])
@@ -130,7 +131,14 @@ def test_an_item_that_is_set_for_the_method():
             self.config["side"] = 8 if random.random() < 1e-6 else 4
             return self.load(index)
 
-    dataset = Configured()
+    class Updated(Configured):
+        def __getitem__(self, index):
+            self.config.update(side=8 if random.random() < 1e-6 else 4)
+            return self.load(index)
+
+    if by_update:
+        del Configured.__getitem__
+    dataset = Updated() if by_update else Configured()
     dataset.config = {"side": 4}
     with pytest.warns(CacheWarning, match="sets `config` for `load` to read"):
         cache(dataset, only="load")

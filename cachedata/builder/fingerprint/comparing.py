@@ -32,9 +32,13 @@ class Containers:
     def __init__(self, label: str, now: list[Any]) -> None:
         self.label, self.now, self.old = label, now, list(map(_copy, now))
         self._layout = self._layout_now()
+        #: Each torch module has a dozen such.
+        self._were_empty = not any(self.old) and all(type(each) in (*CONTAINERS, OrderedDict) for each in now)
 
     def are_edited(self) -> bool:
         """Return whether they differ from their copies by more than what looking into them adds."""
+        if self._were_empty:
+            return any(self.now)
         if self._is_one_list():
             return is_edited(self.now[0], self.old[0])
         layout = self._layout_now()
