@@ -12,7 +12,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from cachedata.batching.packing import pack, unpack
 from cachedata.kernels.buffers import BufferPool
-from cachedata.kernels.inplace_ops import Lookup
+from cachedata.kernels.inplace_ops import Backend, Grid, Interpolation, Lookup, Warp
 from cachedata.kernels.primitives import Border, Convert, Filter, Images, Normalize, Window
 from cachedata.kernels.runner import Runner
 from cachedata.transforms.lowering import BadSample, Lowering
@@ -181,3 +181,21 @@ def test_any_pointwise_finish(monkeypatch, sets, source, finish):
         monkeypatch.setenv("CACHEDATA_KERNELS", variable)
         out = launch(Runner(BufferPool()), images, batch.passes())[0]
         torch.testing.assert_close(out.stacked(out.data), expected, rtol=0, atol=0)
+
+
+def test_warps_that_only_shift_rows(lowered):
+    """Some rows leave the image on each side. Sixteenths are exact in PIL's fixed point."""
+    random, fill = np.random.default_rng(0), (9, 99, 200)
+    items = noise(sizes := random.integers(1, 40, (200, 2)))
+    shear, right, down, zoom = random.integers(-16, 17, (4, 200)) * [[1 / 8], [2.75], [1.25], [1 / 8]]
+    rows = [(1, s, r + 1 / 32, 0, z, d + 1 / 32) for s, r, d, z in zip(shear, right, down, zoom, strict=True)]
+    expected = [
+        item.transform(item.size, Image.Transform.AFFINE, row, fillcolor=fill)
+        for item, row in zip(items, rows, strict=True)
+    ]
+    # PIL's matrices take a pixel's centre, and ours its number.
+    centred = [(a, b, c + (a + b) / 2, d, e, f + e / 2, 0, 0, 1) for a, b, c, d, e, f in rows]
+    numbers = np.hstack([centred, sizes, sizes])
+    op = Warp(np.ones(200, bool), numbers, Interpolation.NEAREST, Grid.NONE, Backend.PIL, fill, False)
+    for ours in lowered(items, lambda batch: batch.add_inplace(op)):
+        assert off_by(ours, expected) == 0

@@ -36,6 +36,11 @@ def warp(
         if not chosen[b] or min(height, width, out_height, out_width) == 0:
             continue
         stride, area, image = sizes[1, b], sizes[0, b] * sizes[1, b], data[offsets[b] :]
+        if not (bilinear or grid) and _shifts_rows(matrix):
+            before = np.empty(area, data.dtype)
+            for c in range(channels):
+                _shift_rows(image[c * area :], stride, matrix, fill[c], before)
+            continue
         frames = np.empty((words, (height + 3) * (width + 3)), like.dtype)
         for word in range(words):
             c, border = word * together, black if bilinear else fill
@@ -67,6 +72,36 @@ def warp(
                 else:
                     for i in range(count):
                         out[i] = channel_of(taps[0, i], shift) if holds_bytes(data) else taps[0, i]
+
+
+@exact
+def _shifts_rows(m: Array) -> bool:
+    """Return whether `_locate_nearest` would find neighbours side by side, as for a horizontal shear."""
+    if not (m[0] == m[8] == 1 and m[3] == m[6] == m[7] == 0):
+        return False
+    for y in range(int(m[11])):
+        start = m[1] * y + m[2]
+        if not start - np.floor(start) < 1 - 1e-6:  # Further along the row, it might round up.
+            return False
+    return True
+
+
+@exact
+def _shift_rows(plane: Array, stride: int, m: Array, fill: Any, before: Array) -> None:
+    height, width, count = m[9], m[10], int(m[12])
+    for i in range(u(len(before))):
+        before[i] = plane[i]
+    for y in range(int(m[11])):
+        row = int(_within(m[4] * y + m[5], -1.0, height) + 1) - 1
+        shift = int(np.floor(_within(m[1] * y + m[2], -m[12], width)))
+        begin = max(-shift, 0)
+        end = max(min(int(width) - shift, count), begin) if 0 <= row < height else begin
+        out = plane[y * stride : y * stride + count]
+        for x in range(u(count)):
+            out[x] = fill
+        at, to = u(row * stride + shift + begin), u(begin)
+        for x in range(u(end - begin)):
+            out[to + x] = before[at + x]
 
 
 @inlined
