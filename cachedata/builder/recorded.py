@@ -199,5 +199,5 @@ class _Probes:
 
     def _keeps_no_state(self) -> bool:
         """Return whether nothing that the probes show would be lost if workers read the samples."""
-        is_unchanged = next(self._copy.changes(), None) is None or first_use_attributes(self._source, READING)
-        return bool(is_unchanged) and first_handle([self._source, self._dataset]) is None
+        changed = {name for _, name in self._copy.changes()} - first_use_attributes(self._source, READING)
+        return not changed and first_handle([self._source, self._dataset]) is None

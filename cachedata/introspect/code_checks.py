@@ -78,8 +78,10 @@ def loaded(codes: Iterable[CodeType]) -> set[str]:
 
 
 def first_use_attributes(root: Any, entries: Iterable[str]) -> set[str]:
-    """Return the attributes that the code sets up if they are None."""
-    return {name for code in running([root], entries) for name in without_first_use(code)[1]}
+    """Return the attributes that the code sets or fills, but only while it finds one to be None."""
+    codes = list(running([root], entries))
+    later = [without_first_use(code)[0] for code in codes]
+    return (stored(codes) | edited(codes)) - (stored(later) | edited(later))
 
 
 def keeps_state(root: Any, entries: Iterable[str]) -> bool:

@@ -124,6 +124,19 @@ def test_they_start_once_what_is_set_up_at_first_use_is_there(photos, function, 
         assert (os.getpid() not in processes(batches)) == (starts and epoch > 0)
 
 
+def opening_and_remembering(self, index):
+    previous = vars(self).get("last", -1)
+    vars(self).update(last=index)
+    return opening(self, 0) + (previous if index == 6 else 0)
+
+
+def test_setting_up_at_first_use_hides_no_other_state(photos):
+    cached = recorded(Stateful(photos, opening_and_remembering, None))
+    ours, stock = loader(cached, 2), data.DataLoader(Stateful(photos, opening_and_remembering, None), 2)
+    for _ in range(2):
+        assert_same(labels(list(ours)), labels(stock))
+
+
 def test_a_count_in_a_local_array_is_no_state(photos):
     assert os.getpid() not in processes(loader(recorded(Stateful(photos, tallying, [1, 0])), 2))
 
