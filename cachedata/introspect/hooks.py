@@ -30,8 +30,8 @@ class Hook:
     def __init__(self, name: str, handler: Handler) -> None:
         self.module, _, self._path = name.partition(":")
         self._handler = handler
-        #: How many blocks want it installed.
-        self._users = 0
+        #: A token for each block that wants it installed. Ctrl-C would leave a count wrong for good.
+        self._users: set[object] = set()
         #: The library's function, once its module is there.
         self.function: Any = None
         self._codes: tuple[CodeType, CodeType] | None = None
@@ -69,19 +69,19 @@ class Hook:
             return
         self.function = function
 
-    def _install(self, places: list[Child]) -> None:
-        self._users += 1
+    def _install(self, user: object, places: list[Child]) -> None:
+        self._users.add(user)
         if self._codes is None:
             self._exchange(places, self.function, self._replacement)
-        elif self._users == 1:
+        elif self.function.__code__ is not self._codes[1]:
             self.function.__code__ = self._codes[1]
 
-    def _uninstall(self, places: list[Child]) -> None:
-        self._users -= 1
+    def _uninstall(self, user: object, places: list[Child]) -> None:
+        self._users.discard(user)
         if self._codes is None:
-            places = places if self._users == 0 else [place for place in places if place is not self.home]
+            places = [place for place in places if place is not self.home] if self._users else places
             self._exchange(places, self._replacement, self.function)
-        elif self._users == 0:
+        elif not self._users:
             self.function.__code__ = self._codes[0]
 
     @staticmethod
@@ -110,19 +110,25 @@ class HookSet:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        done = []
+        user = object()
         try:
             with _lock:
                 if self._modules != len(sys.modules):
                     self._look()
                 for hook, places in self._places.items():
-                    done.append((hook, places))
-                    hook._install(places)
+                    hook._install(user, places)
             yield
         finally:
-            with _lock:
-                for hook, places in done:
-                    hook._uninstall(places)
+            try:
+                self._uninstall(user)
+            except KeyboardInterrupt:
+                self._uninstall(user)
+                raise
+
+    def _uninstall(self, user: object) -> None:
+        with _lock:
+            for hook, places in self._places.items():
+                hook._uninstall(user, places)
 
 
 class _PartialsFunction:

@@ -68,9 +68,10 @@ def _unmark(tensor: Any) -> None:
 
 
 def settle_arrays(recording: Recording) -> None:
-    while recording.arrays:
-        if type(tensor := recording.arrays.pop()()) is ArrayTensor:
+    for reference in recording.arrays:
+        if type(tensor := reference()) is ArrayTensor:
             _unmark(tensor)
+    recording.arrays.clear()
 
 
 def _stand_in(recording: Recording, tensor: Tensor) -> Any:

@@ -268,9 +268,10 @@ def node_of(image: Any) -> Node | None:
 
 def settle_images(recording: Recording) -> None:
     """Give its pixels to every image that is still in use, so that it needs no hook any more."""
-    while recording.images:
-        if (image := recording.images.pop()()) is not None and type(image._im) is DeferredCore:
+    for reference in recording.images:
+        if (image := reference()) is not None and type(image._im) is DeferredCore:
             image._im = image._im.force()
+    recording.images.clear()
 
 
 def _fits(size: Any) -> bool:

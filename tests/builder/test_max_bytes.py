@@ -335,7 +335,9 @@ def test_skipping_leaves_out_the_same_samples_under_any_budget(tmp_path, folder,
 
 
 def test_only_caches_the_calls_that_fit():
-    class Noisy(Listed):
+    class Noisy:
+        __init__, __len__ = Listed.__init__, Listed.__len__
+
         def load(self, index):
             self.reads.append(index)
             return self.items[index]

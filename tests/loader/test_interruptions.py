@@ -1,5 +1,6 @@
 """Going on after Ctrl-C, wherever it comes, against the same epoch left alone."""
 
+import gc
 import os
 import random
 import signal
@@ -9,11 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from torchvision import transforms as v1
 
 import cachedata
 from cachedata import CacheError, stochastic
+from cachedata.recording import context
 from tests.support.common import Listed, cache, loader, pictures
+from tests.support.recorded import Crops, recorded, write_photos
 
 pytestmark = pytest.mark.usefixtures("one_probe")
 
@@ -78,6 +82,25 @@ def test_the_other_batches_arrive_as_they_would_have(make, options, moments):
     for moment in random.Random(0).sample(range(calls), moments):
         assert epoch(moment)[0] in allowed, moment
         assert random.getstate() == state, moment
+
+
+def test_the_recorded_route_leaves_the_libraries_as_they_were(tmp_path, monkeypatch):
+    monkeypatch.setattr(context, "FEWEST_PIXELS", 1)
+    cached = recorded(Crops(write_photos(tmp_path, 2), side=2))
+
+    def epoch(moment):
+        return with_ctrl_c(loader(cached, 1, seed=1, num_workers=0), moment)
+
+    def functions():
+        gc.collect()  # A block that Ctrl-C came at the end of is left when its generator is.
+        return Image.open.__code__, Image.Image.im.fget.__code__, Image.core.new, torch.from_numpy
+
+    before = functions()
+    epoch(None)
+    expected, calls = epoch(None)
+    for moment in random.Random(0).sample(range(calls), 50):
+        assert epoch(moment)[0] in (expected, expected[:1], expected[1:]), moment
+        assert functions() == before, moment
 
 
 def test_workers_outlast_a_ctrl_c_in_the_training_loop():

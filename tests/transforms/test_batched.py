@@ -100,7 +100,7 @@ def test_an_interrupted_build_resumes(tmp_path, monkeypatch, capsys):
     dataset, results = features(pictures(64), batched(rounding_by_size)), batched_steps._results
 
     def interrupted(calls):
-        if calls[0].index >= 32:
+        if calls[0].sample >= 32:
             raise KeyboardInterrupt
         return results(calls)
 
