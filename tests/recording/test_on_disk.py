@@ -17,7 +17,7 @@ from PIL import Image
 from torchvision.transforms import functional as F
 
 from cachedata import CachedDataset, CacheError, CacheWarning
-from cachedata.builder.loads import writing
+from cachedata.builder.loads import fill, writing
 from cachedata.cli import main
 from cachedata.recording.results import Results
 from cachedata.storage.keyed import KeyedStore
@@ -301,6 +301,15 @@ def test_a_budget_for_nothing_leaves_nothing(max_bytes, photos, root):
     cached = recorded(Crops(photos), path=root, max_bytes=max_bytes)
     assert not os.listdir(root) and cached.explain().path is None
     check(cached, Crops(photos))
+
+
+def test_a_span_that_never_came_back_does_not_count_as_covered(tmp_path, root, monkeypatch):
+    """A worker may fill the store while another's span is on its way, which then ends the pass."""
+    read_span = fill._read_span
+    monkeypatch.setattr(fill, "_read_span", lambda *arguments: read_span(*arguments)._replace(full_at=None))
+    dataset = Crops(write_photos(tmp_path, 24, size=(100, 130)), resize=(125, 105))
+    cached = recorded(dataset, path=root, max_bytes=300_000)
+    assert 0 < Manifest.read(cached.explain().path).loads["covered"] < 12
 
 
 def test_a_small_disk_gets_what_fits(tmp_path, root, monkeypatch, decodes):

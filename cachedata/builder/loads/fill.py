@@ -89,7 +89,7 @@ class _Filler:
         self._room = room if encodes and options.compression is None else 0
 
     def run(self, workers: int) -> Filled:
-        store, failed, covered = self._results.store, list[Skipped](), self._length
+        store, failed, read, full_at = self._results.store, list[Skipped](), 0, list[int]()
         keep_encoding(self._results, self._options)
         pace = Pace(self._results, self._room, self._length) if self._room > 0 else None
         with reading(self._probed.recorder, self._offered or self._results) as reader:
@@ -98,7 +98,10 @@ class _Filler:
                 for span in self._pass(reader, workers, 0, most_idle, pace):
                     bar.update(span.count)
                     failed += span.failed
-                    covered = covered if span.full_at is None else min(covered, span.full_at)
+                    read += span.count
+                    full_at += [] if span.full_at is None else [span.full_at]
+                # The pass may end before the span that filled the store has come back.
+                covered = min([read, *full_at]) if store.refused else self._length
                 keep_encoding(self._results, self._options)
                 if self._listener and not store.refused:
                     self._read_again(reader, workers, bar)

@@ -13,6 +13,7 @@ from ...recording.context import Recording
 from ...recording.recorder import Recorder, read
 from ...recording.results import Jpeg, Results, Tier
 from ...records.layout import Record
+from ...records.transcode import raw_size
 from ...runtime import rng
 from ...runtime.hashing import hash_of
 from ...storage.keyed import Entry, KeyedStore
@@ -84,7 +85,7 @@ def reading(recorder: Recorder, results: Results, dataset: Any = None) -> Iterat
 
 
 class _Counting(Results):
-    """Notes the size of every result that is asked for, whether it is there or has to be made."""
+    """Notes the raw size of every result that is asked for, whether it is there or has to be made."""
 
     def __init__(self, store: KeyedStore, stored: Tier | None) -> None:
         super().__init__(store, stored)
@@ -100,7 +101,7 @@ class _Counting(Results):
 
     def _entry(self, key: bytes) -> Entry | None:
         if (entry := super()._entry(key)) is not None:
-            self.sizes[key] = entry.length
+            self.sizes[key] = raw_size(entry.record())
         return entry
 
     def _add(self, key: bytes, record: Record) -> None:
