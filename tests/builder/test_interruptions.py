@@ -112,6 +112,7 @@ def test_a_signal(dataset, root, tmp_path, kind, workers, how, capsys):
                 os.kill(driver, how)
                 time.sleep(60 if how == signal.SIGKILL else 0.2)
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
         driver, sys.stderr = os.getpid(), None
         with on_read(action):
             lasting(dataset, root, kind, num_workers=workers)

@@ -1,13 +1,16 @@
 """The loops are portable: what numba makes of each one compiles for arm64."""
 
+import os
 import re
 import sys
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import torch
 from numba.core.dispatcher import Dispatcher
+from torchvision import transforms as v1
 
 from cachedata.cli.check import cases
 from cachedata.jpeg import codec
@@ -15,7 +18,7 @@ from cachedata.kernels.boxes import cut_out
 from cachedata.kernels.cpu import kernel_set
 from cachedata.kernels.cpu.disk_cache import LoopCache
 from cachedata.kernels.primitives import Images, Window
-from tests.support.common import Listed, augmentation, cache, loader, pictures
+from tests.support.common import Listed, augmentation, cache, loader, pictures, run_python
 
 TRIPLE = "arm64-apple-macosx11.0.0"
 
@@ -35,6 +38,17 @@ def copy_a_box():
 
 
 @pytest.mark.slow
+def test_loops_without_the_processors_extensions(tmp_path):
+    """They take the path that arm64 does, which for bicubic is another. So its pixels are checked too."""
+    generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_OPT": "0", "NUMBA_CACHE_DIR": str(tmp_path)}
+    files = __file__, Path(__file__).with_name("test_pil_primitives.py")
+    options = "-qx", "-p", "no:cacheprovider", "-k", "compiles or (cpu and (cubic or warp))"
+    result = run_python("-m", "pytest", *options, *files, timeout=600, **generic)
+    assert result.returncode == 0, result.stdout
+    assert "skipped" not in result.stdout
+
+
+@pytest.mark.skipif(os.environ.get("NUMBA_CPU_NAME") != "generic", reason="the test above runs it")
 def test_every_loop_compiles_for_arm64(monkeypatch, one_probe):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -45,6 +59,7 @@ def test_every_loop_compiles_for_arm64(monkeypatch, one_probe):
     monkeypatch.setattr(kernel_set, "_STREAMED", 0)
     (padded := augmentation()).transforms[0].size = 16, 16
     list(loader(cache(Listed(pictures(), padded)), 6))
+    list(loader(cache(Listed(pictures(), v1.Compose([v1.RandomInvert(), np.array]))), 6))
     codec.load_loops()
     copy_a_box()
 
