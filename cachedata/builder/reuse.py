@@ -19,7 +19,7 @@ from ..introspect.naming import name_sample, sample_error
 from ..records.encode import Unstorable
 from ..records.layout import Record, Schema
 from ..runtime.log import log_ignored
-from ..runtime.platform.file_use import is_in_memory
+from ..runtime.platform.file_use import hides_mapped_writes
 from ..storage.disk import DiskStore
 from ..storage.local import LocalRoot, stale_reason
 from ..storage.manifest import Manifest
@@ -214,7 +214,7 @@ class Search:
         # Earlier releases did not list what C code reads. After a move, the same files must be read.
         expected = probed if move else () if manifest.recipe.get("watched") else self._watch.hidden
         unlisted = set(expected)
-        mapped = set(filter(is_in_memory, self._watch.mapped))
+        mapped = set(filter(hides_mapped_writes, self._watch.mapped))
         sources, touched = SourceFiles(), list(probed)
 
         def seen(path: str, stamp: Stamp, is_touched: bool) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import Damaged
-from ..runtime.platform.file_use import is_in_memory, locked_inodes
+from ..runtime.platform.file_use import hides_mapped_writes, locked_inodes
 from ..runtime.platform.files import changed_ns
 from .files import SOURCES, STAMPS, checksum_of, write_file
 from .manifest import Manifest, unreadable
@@ -40,8 +40,9 @@ class Move(NamedTuple):
     new: str
 
     def apply(self, path: str) -> str:
-        is_inside = path.startswith(self.old) and path[len(self.old) : len(self.old) + 1] in ("", os.sep)
-        return self.new + path[len(self.old) :] if is_inside else path
+        rest = path[len(self.old) :]
+        is_inside = path.startswith(self.old) and rest[:1] in ("", os.sep, os.altsep)
+        return self.new + rest if is_inside else path
 
 
 class SourceFiles:
@@ -64,7 +65,7 @@ class SourceFiles:
     def add_mapped(self, paths: Iterable[str]) -> None:
         """Know these files by their content too, where a write through a map may not show in their times."""
         for path in unlocked(paths):
-            if (size := stamp_of(path)[0]) <= _BLOCK or is_in_memory(path):
+            if (size := stamp_of(path)[0]) <= _BLOCK or hides_mapped_writes(path):
                 self._blocks += [(path, start, _checksum(path, start)) for start in range(0, size, _BLOCK)]
 
     def __len__(self) -> int:

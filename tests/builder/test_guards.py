@@ -22,14 +22,14 @@ from cachedata import CacheWarning
 from cachedata.builder import record_reader
 from cachedata.builder.probing import spread
 from cachedata.tracing.sites import Sites
-from tests.support.common import Custom, Listed, assert_same_samples, augmentation, cache
+from tests.support.common import C_LIBRARY, Custom, Listed, assert_same_samples, augmentation, cache
 
 UNPROBED = 37
 
 
 @functools.cache
 def libc():
-    return ctypes.CDLL(None)
+    return ctypes.CDLL(C_LIBRARY)
 
 
 def rand():

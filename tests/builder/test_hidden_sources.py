@@ -1,6 +1,5 @@
 """Source files that Python does not open, the check of them during a run, and who may read their cache."""
 
-import ctypes
 import math
 import mmap
 import os
@@ -25,19 +24,18 @@ from cachedata.runtime.platform import file_use
 from cachedata.storage import sources
 from tests.support import disk
 from tests.support.common import Custom, write_image_folder
-from tests.support.disk import Files, folder_of, lasting, on_read, rewrite_unnoticed, write_files
+from tests.support.disk import (
+    Files,
+    folder_of,
+    lasting,
+    on_read,
+    open_in_c,
+    read_in_c,
+    rewrite_unnoticed,
+    write_files,
+)
 
 blind, wrap = disk.blind, disk.wrap
-open_in_c = ctypes.CDLL(None).open if os.name == "posix" else ctypes.CDLL("ucrtbase")._open
-
-
-def read_in_c(path):
-    fd = open_in_c(os.fsencode(path), os.O_RDONLY)
-    try:
-        return os.read(fd, 999)
-    finally:
-        os.close(fd)
-
 
 READERS = {
     "below": lambda root: lambda self, i: read_in_c(f"{root}/masks/{i}.txt"),
@@ -61,6 +59,8 @@ def data(tmp_path):
 
 @pytest.mark.parametrize(("reader", "workers"), [*((name, 0) for name in READERS), ("below", 2)])
 def test_a_file_that_c_code_reads(wrap, blind, data, reader, workers):
+    if reader == "program" and not shutil.which("cat"):
+        pytest.skip("needs cat")
     dataset = Custom(READERS[reader](data), range(30))
     assert wrap(dataset, num_workers=workers) == ""
     (data / "masks" / "notes.log").write_text("no sample reads this")
@@ -170,7 +170,7 @@ def test_every_build_knows_its_sources(data, tmp_path, way):
     files = pickle.loads(pickle.dumps(result.sources))
     assert files.first_changed(math.inf) is None
     rewrite_unnoticed(data / "masks" / "3.txt", b"99999")
-    assert files.first_changed(math.inf) == str(data / "masks" / "3.txt")
+    assert Path(files.first_changed(math.inf)) == data / "masks" / "3.txt"
 
 
 @pytest.mark.durable

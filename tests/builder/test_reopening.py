@@ -1,6 +1,5 @@
 """Promise 4 for what a fingerprint of code cannot see: source files, late cuts, and the recheck."""
 
-import ctypes
 import itertools
 import os
 import random
@@ -37,6 +36,7 @@ from tests.support.disk import (
     builds,
     lasting,
     on_read,
+    read_in_c,
     rewrite_unnoticed,
     unseen_variable,
     write_files,
@@ -158,15 +158,6 @@ def test_a_live_steps_files_are_no_source(wrap, tmp_path):
     for level, said in (("1", ""), ("22", None)):
         (tmp_path / "level").write_text(level)
         assert wrap(Listed(NUMBERS[:20], noise)) == said
-
-
-def read_in_c(path):
-    """As cv2 does: Python never hears of the file."""
-    fd = ctypes.CDLL(None).open(os.fsencode(path), os.O_RDONLY)
-    try:
-        return os.read(fd, 99)
-    finally:
-        os.close(fd)
 
 
 @pytest.mark.posix

@@ -20,7 +20,16 @@ from torchvision import transforms as v1
 from cachedata import CachedDataset, CacheError, CacheWarning
 from cachedata.dataset import check_schedule, spot_check
 from cachedata.runtime.platform import writes
-from tests.support.common import Custom, Listed, assert_same, assert_same_samples, cache, loader, pictures
+from tests.support.common import (
+    C_LIBRARY,
+    Custom,
+    Listed,
+    assert_same,
+    assert_same_samples,
+    cache,
+    loader,
+    pictures,
+)
 
 
 class Labelled(data.Dataset):
@@ -308,7 +317,7 @@ def test_a_change_that_only_recomputing_shows(on_disk, ample_time, tmp_path):
 
 def test_a_step_that_turns_random_later_goes_live(ample_time, monkeypatch):
     monkeypatch.setattr(spot_check, "_ONE_IN", 1)
-    library, switch = ctypes.CDLL(None), mmap.mmap(-1, 1)
+    library, switch = ctypes.CDLL(C_LIBRARY), mmap.mmap(-1, 1)
 
     def step(x):
         return x + switch[0] * library.rand() if x == 17 else x

@@ -21,9 +21,6 @@ from tests.support import gpu_cases
 from tests.support.common import Custom, assert_same, assert_same_samples, cache, loader
 from tests.support.jpegs import epoch, jpeg_of, photo, training
 
-with patch.dict(os.environ, NO_ALBUMENTATIONS_UPDATE="1"):
-    import albumentations as A
-
 pytestmark = pytest.mark.usefixtures("one_probe")
 late = gpu_cases.late
 
@@ -55,6 +52,9 @@ def opened(self, index):
 
 
 def test_albumentations(files, late):
+    with patch.dict(os.environ, NO_ALBUMENTATIONS_UPDATE="1"):
+        A = pytest.importorskip("albumentations")
+
     def getitem(self, index):
         image = cv2.cvtColor(cv2.imread(self.items[index]), cv2.COLOR_BGR2RGB)
         return self.transform(image=image, mask=image[..., 0] // 64)

@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -83,7 +84,7 @@ def test_a_broken_file_stops_the_build(tmp_path, broken, workers):
     path.write_bytes(path.read_bytes()[:700])
     with (
         nothing_left(),
-        pytest.raises(CacheError, match=rf"sample {broken} \({path}\) failed to load") as caught,
+        pytest.raises(CacheError, match=re.escape(f"sample {broken} ({path}) failed to load")) as caught,
     ):
         cache(data.Subset(dataset, range(48)), num_workers=workers)
     assert isinstance(caught.value.__cause__, OSError)

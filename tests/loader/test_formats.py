@@ -75,6 +75,10 @@ def floats(*shape):
     return torch.ones(shape)
 
 
+def floats_for(label):
+    return floats(3, 10, 10)
+
+
 @pytest.mark.parametrize(
     ("sample", "changed"),
     [
@@ -111,7 +115,7 @@ def test_only_the_images_change(sample, changed):
 )
 def test_images_that_no_kernel_makes(wrap, arguments, changed):
     steps = v1.Compose([augmentation(), as_written(v1.RandomErasing())])
-    dataset = Listed(pictures(), steps, lambda n: floats(3, 10, 10))
+    dataset = Listed(pictures(), steps, floats_for)
     assert changed_fields(wrap(dataset), **arguments) == changed
 
 

@@ -21,6 +21,7 @@ import cachedata
 
 #: Set for the run with bounds checks. Each kind of image compiles the loops again, from the same source.
 FEW_KINDS = bool(os.environ.get("FEW_KINDS"))
+C_LIBRARY = None if os.name == "posix" else "ucrtbase"
 HAS_KEY_POINTS = hasattr(tv_tensors, "KeyPoints")
 
 

@@ -1,5 +1,6 @@
 """What the tests of caches on disk share."""
 
+import ctypes
 import importlib.util
 import json
 import multiprocessing
@@ -14,7 +15,18 @@ from torch.utils.data import Dataset
 
 from cachedata.builder import reuse
 from cachedata.runtime.platform.files import changed_ns
-from tests.support.common import Listed, assert_same_samples, cache
+from tests.support.common import C_LIBRARY, Listed, assert_same_samples, cache
+
+open_in_c = getattr(ctypes.CDLL(C_LIBRARY), "open" if os.name == "posix" else "_open")
+
+
+def read_in_c(path):
+    """As cv2 does: Python never hears of the file."""
+    fd = open_in_c(os.fsencode(path), os.O_RDONLY)
+    try:
+        return os.read(fd, 999)
+    finally:
+        os.close(fd)
 
 
 def needs(module):

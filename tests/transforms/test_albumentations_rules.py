@@ -24,7 +24,7 @@ from tests.transforms import test_contract
 from tests.transforms.test_contract import SETS, UNLIKELY, least_likely
 
 with patch.dict(os.environ, NO_ALBUMENTATIONS_UPDATE="1"):
-    import albumentations as A
+    A = pytest.importorskip("albumentations")
 
 pytestmark = pytest.mark.usefixtures("one_thread", "one_probe")
 sets = test_contract.sets

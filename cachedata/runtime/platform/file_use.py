@@ -110,10 +110,10 @@ def locked_inodes() -> set[int]:
     return {int(row[5].rpartition(b":")[2]) for row in rows if row[1] == b"POSIX" and row[4] == pid}
 
 
-def is_in_memory(path: str) -> bool:
-    """Return whether a file is on a tmpfs, where a write through a map may leave its times alone."""
+def hides_mapped_writes(path: str) -> bool:
+    """Return whether a write through a map may leave a file's times alone, as on a tmpfs and on Windows."""
     if not IS_LINUX:
-        return False
+        return os.name == "nt"
     with suppress(OSError):
         device = os.stat(path).st_dev
         number = b" %d:%d " % (os.major(device), os.minor(device))
