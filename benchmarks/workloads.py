@@ -75,7 +75,8 @@ class ByKeywords(Dataset):
         import cv2
 
         file, label = self.samples[index]
-        image = cv2.cvtColor(cv2.imread(file), cv2.COLOR_BGR2RGB)
+        flags = cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION  # The masks are not turned either.
+        image = cv2.cvtColor(cv2.imread(file, flags), cv2.COLOR_BGR2RGB)
         if not self.masks:
             return self.transform(image=image)["image"], label
         result = self.transform(
