@@ -13,6 +13,7 @@ from ..introspect.bytecode import asks_for_class
 from ..introspect.code_checks import READING, running
 from ..recording.recorder import BatchRecorder, CompositionRecorder
 from ..runtime.log import ignoring_errors, logger
+from ..runtime.progress import say
 from ..tracing.batches import reads_batches
 from ..tracing.plan import Plan
 from .structure import Member, Node, is_plain, structure_of
@@ -140,7 +141,12 @@ class Composition(Pipeline):
         """Note what a batch has read, which `predict` had got wrong."""
         if self._history is not None:
             with ignoring_errors("noting what a batch has read"):  # Its keys may not be numbers.
-                self._history.note(np.array(indices, np.int64), reads[:_MOST_READS])
+                if self._history.note(np.array(indices, np.int64), reads[:_MOST_READS]):
+                    say(
+                        f"{type(self.source).__name__} reads other samples from its cache in each epoch, so"
+                        " those are not batched. With small images that is slower than no cache. Choose"
+                        " samples in a sampler, or mix them in your loop."
+                    )
 
 
 def is_batched(pipeline: Pipeline) -> bool:
@@ -158,12 +164,18 @@ class ReadHistory:
     def __init__(self, length: int) -> None:
         self._length = max(1, min(length, _MOST_SAMPLES))
         # Pages that are never touched take no memory.
-        memory = mmap.mmap(-1, 8 * (_MOST_READS + 1) * self._length)
-        self._reads = np.frombuffer(memory, np.int64).reshape(-1, self._length)
+        memory = np.frombuffer(mmap.mmap(-1, 8 * ((_MOST_READS + 1) * self._length + 1)), np.int64)
+        self._has_varied, self._reads = memory[:1], memory[1:].reshape(-1, self._length)
 
-    def note(self, indices: np.ndarray, reads: np.ndarray) -> None:
+    def note(self, indices: np.ndarray, reads: np.ndarray) -> bool:
+        """Return whether this is the first batch in which most samples have read others than last time."""
         ended = np.concatenate([reads, np.zeros((1, len(indices)), np.int64)])
-        self._reads[: len(ended), indices % self._length] = np.where(ended, ended, _NO_READS)
+        place, ended = np.s_[: len(ended), indices % self._length], np.where(ended, ended, _NO_READS)
+        earlier, self._reads[place] = self._reads[place], ended
+        if self._has_varied[0] or ((earlier > 0) & (earlier != ended)).any(axis=0).mean() <= 0.5:
+            return False
+        self._has_varied[0] = True
+        return True
 
     def corrected(self, indices: np.ndarray, guess: np.ndarray) -> np.ndarray:
         columns = indices % self._length

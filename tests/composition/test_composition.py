@@ -360,6 +360,16 @@ def test_a_wrappers_draws_follow_the_seed_and_not_the_workers():
     assert_same(epochs(dataset, num_workers=2, persistent_workers=True), expected)
 
 
+def backwards(self, index):
+    return self.dataset[index], self.dataset[BACKWARDS[index]]
+
+
+@pytest.mark.parametrize(("getitem", "times"), [(mixing, 1), (backwards, 0)])
+def test_it_says_once_that_reads_cannot_be_predicted(getitem, times, capsys):
+    epochs(Calling(cache(source()), getitem), count=4, num_workers=0)
+    assert capsys.readouterr().err.count("Calling reads other samples from its cache in each epoch") == times
+
+
 @pytest.mark.slow
 def test_workers_that_are_not_forked():
     dataset = Calling(subclassed(source()) + cache(source()), mixing)
