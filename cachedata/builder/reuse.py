@@ -116,12 +116,15 @@ class Search:
         with reading_sources(cache.folder):
             for path, *_ in stored_entries(cache.folder, manifest):
                 if (now := read.get(os.path.basename(path))) is not None:
-                    old, new = path.split(os.sep), now.split(os.sep)
+                    old, new = (
+                        each.replace(os.altsep or os.sep, os.sep).split(os.sep) for each in (path, now)
+                    )
                     same = sum(takewhile(bool, map(eq, old[:0:-1], new[:0:-1])))
                     if now == path:  # That file has stayed, and others of its name say nothing.
                         del read[old[-1]]
                     elif same > best and old[:-same] != [""] != new[:-same]:
-                        best, move = same, Move(os.sep.join(old[:-same]), os.sep.join(new[:-same]))
+                        kept = len(os.sep.join(old[-same:])) + 1
+                        best, move = same, Move(path[:-kept], now[:-kept])
         return move
 
     def _probed_files(self) -> dict[str, Stamp]:

@@ -140,6 +140,7 @@ def test_a_dataset_that_holds_a_handle_is_built_here(make, tmp_path):
     getattr(dataset.handle, "close", int)()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("on_failure", ["raise", "skip", "zero"])
 def test_workers_do_not_talk_over_a_connection_that_is_out_of_sight(on_failure):
     ours, theirs = socket.socketpair()
