@@ -49,7 +49,7 @@ def image_folder(root: str) -> tuple[ImageFolder, list[str]]:
         parts = path[len(root) :].lstrip(os.sep).split(os.sep)
         depth = next((depth for depth, part in enumerate(parts, 1) if part.startswith(".")), 0)
         if depth:
-            hidden.add(os.path.join(*parts[:depth]))
+            hidden.add("/".join(parts[:depth]))
         return not depth
 
     class Visible(ImageFolder):

@@ -40,9 +40,12 @@ class Move(NamedTuple):
     new: str
 
     def apply(self, path: str) -> str:
-        rest = path[len(self.old) :]
-        is_inside = path.startswith(self.old) and rest[:1] in ("", os.sep, os.altsep)
-        return self.new + rest if is_inside else path
+        return self.new + path[len(self.old) :] if is_within(path, self.old) else path
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Return whether a path is the folder or below it, as both are spelt."""
+    return path.startswith(folder) and path[len(folder) : len(folder) + 1] in ("", os.sep, os.altsep)
 
 
 class SourceFiles:

@@ -30,7 +30,7 @@ def hook(monkeypatch, tmp_path, capfd):
 
     def hook(*options):
         with monkeypatch.context() as patch, pytest.raises(Ended) as caught:
-            patch.setattr(os, "execve", lambda program, command, environment: end(environment))
+            patch.setattr("cachedata.cli.commands.run.become", lambda command, environment: end(environment))
             main(["run", "--json", "--num-workers", "0", *map(str, options), __file__])
         for cls in (data.DataLoader, cachedata.DataLoader):
             for name in ("__init__", "__iter__"):

@@ -1,7 +1,6 @@
 """Shows that code only joins and opens a folder's path, so that the folder's name does not matter."""
 
 import builtins
-import os
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,7 +13,7 @@ from torchvision.datasets import DatasetFolder
 
 from ...introspect.bytecode import nested_code, read_operations
 from ...introspect.libraries import is_library
-from ...storage.sources import Move
+from ...storage.sources import Move, is_within
 from .hasher import ObjectHasher
 from .reads import Reads
 
@@ -103,7 +102,7 @@ def _names(holder: Any, child: str, names: set[str]) -> set[str]:
 
 def _shape(value: Any, folder: str) -> Shape:
     if isinstance(value, str | PurePath):
-        return FOLDER if str(value) == folder else INSIDE if str(value).startswith(folder + os.sep) else None
+        return None if not is_within(str(value), folder) else FOLDER if str(value) == folder else INSIDE
     if type(value) not in (list, tuple):
         return None if type(value) in (int, float, bool, type(None)) else _doubt()
     shapes = [_shape(item, folder) for item in value]

@@ -40,8 +40,7 @@ def memory_in_use() -> int:
     total, us = 0, psutil.Process()
     for process in (us, *us.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
-            info = process.memory_full_info()
-            total += getattr(info, "pss", info.rss)
+            total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss
     return total
 
 
