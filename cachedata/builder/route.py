@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from ..runtime.log import ignoring_errors
+from ..runtime.platform.limits import thread_time
 from ..tracing.plan import Plan, Unsplittable
 from ..tracing.planner import Planner
 from ..tracing.shortfalls import first_input, holds_only_file_names
@@ -76,9 +77,8 @@ def _is_slower_than_source(planner: Planner, plan: Plan) -> bool:
 
     with ignoring_errors("timing a sample"), planner.monitor.fork_rng(0):
         # Another process may hold up either, so the cache is given the clock that leaves that out.
-        return _least(lambda: first_input(record), time.thread_time) > _MARGIN * _least(
-            read, time.perf_counter
-        )
+        copying = _least(lambda: first_input(record), thread_time)
+        return copying > _MARGIN * _least(read, time.perf_counter)
     return False
 
 

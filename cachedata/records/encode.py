@@ -7,7 +7,7 @@ import struct
 import uuid
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
 
@@ -95,7 +95,9 @@ class Encoder:
         if value is None or isinstance(value, enum.Enum | torch.dtype):
             return Schema("const", value)
         if cls in (int, complex, str, np.str_) or isinstance(value, PurePath):
-            text = str(value).encode(errors="surrogatepass")
+            text = (value.as_posix() if isinstance(value, Path) else str(value)).encode(
+                errors="surrogatepass"
+            )
             return self._payload("text", cls, text, len(text))
         if cls is bytes:
             return self._payload("bytes", cls, value, len(value))

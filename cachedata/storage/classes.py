@@ -12,7 +12,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Iterable
 from functools import cache
-from pathlib import PosixPath, PurePath, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,7 +26,8 @@ _TV_TENSORS = ("Image", "Mask", "Video", "BoundingBoxes", "BoundingBoxFormat", "
 #: Names that need no description.
 KNOWN: dict[str, type] = {
     **{cls.__name__: cls for cls in (int, complex, str, tuple, list, dict, OrderedDict, SimpleNamespace)},
-    **{cls.__name__: cls for cls in (PosixPath, PurePosixPath, PureWindowsPath)},
+    **{cls.__name__: cls for cls in (PurePosixPath, PureWindowsPath)},
+    "PosixPath": type(Path()),  # Each system can make only its own kind.
     "numpy.str_": np.str_,
     "torch.Size": torch.Size,
     **{f"tv_tensors.{name}": getattr(tv_tensors, name) for name in _TV_TENSORS if hasattr(tv_tensors, name)},
@@ -130,7 +131,7 @@ def _substitute(description: str) -> type:
             raise ValueError("an enum has a special name for a member")
         cls = _ENUMS[kind](name, list(zip(names, values, strict=True)))
     else:
-        cls = type(name, ({"tv_tensor": tv_tensors.TVTensor, "path": PosixPath}[kind],), {})
+        cls = type(name, ({"tv_tensor": tv_tensors.TVTensor, "path": type(Path())}[kind],), {})
     # Pickle sends a class by name, so the name says how to make it in a worker.
     cls.__module__, cls.__qualname__ = __name__, _SUBSTITUTE + description.encode().hex()
     return cls

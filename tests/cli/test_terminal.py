@@ -43,6 +43,7 @@ def test_our_own_line_breaks_are_separate_arguments():
     assert not found
 
 
+@pytest.mark.posix
 def test_an_error_keeps_its_own_line_break_alone(tmp_path):
     write(tmp_path, "a")
     (tmp_path / "a" / f"{NAME}.png").write_bytes(b"")
@@ -64,6 +65,7 @@ def test_a_datasets_own_error_a_path_and_a_warning(tmp_path):
     assert str(CacheWarning(NAME)) == SHOWN
 
 
+@pytest.mark.posix
 def test_skipped_files_and_explain(tmp_path, capsys):
     write(tmp_path / "images", "a")
     (tmp_path / "images" / "a" / f"{NAME}.png").write_bytes(b"")
@@ -73,6 +75,7 @@ def test_skipped_files_and_explain(tmp_path, capsys):
         assert "\n  sample 1" in text
 
 
+@pytest.mark.posix
 def test_the_commands(tmp_path, capsys):
     root, images = str(tmp_path / NAME), write(tmp_path / "images", "a", f".{NAME}")
     assert main(["build", images, "--path", root, "--num-workers", "0"]) == 0

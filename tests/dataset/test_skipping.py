@@ -1,6 +1,7 @@
 """on_error="skip": unreadable samples are left out and listed, and nothing else shifts."""
 
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +108,7 @@ def test_a_live_steps_error_names_the_right_file(dataset):
     cached = cache(dataset, stochastic(lambda x: 1 / 0 if armed else x), on_error="skip")
     armed.append(True)
     for read in (lambda: cached[0], lambda: cached.__getitems__([0])):
-        with pytest.raises(CacheError, match=dataset.samples[1][0]):
+        with pytest.raises(CacheError, match=re.escape(dataset.samples[1][0])):
             read()
 
 

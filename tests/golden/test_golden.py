@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from importlib.metadata import version
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -33,7 +34,7 @@ def assert_recorded(name, fields):
 @same_bytecode
 @pytest.mark.parametrize("name", cases.FINGERPRINTS)
 def test_fingerprints(name, tmp_path):
-    if name == "albumentations" and version(name) != "2.0.8":
+    if name == "albumentations" and not (find_spec(name) and version(name) == "2.0.8"):
         pytest.skip("recorded with albumentations 2.0.8")
     found, expected = cases.fingerprint(name, tmp_path), EXPECTED["fingerprints"][name]
     if name == "functions":  # The release also recorded a setting that nothing reads. Its cache still fits.

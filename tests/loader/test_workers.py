@@ -16,6 +16,7 @@ from tests.support.common import assert_same, cache, loader
 SAMPLES = [torch.full((2000,), float(n)) for n in range(12)]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("collate", [torch.stack, lambda samples: samples[0][:3].clone()])
 def test_kept_batches_hold_no_descriptors(collate):
     cached = cache(SAMPLES)

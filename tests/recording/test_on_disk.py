@@ -84,6 +84,14 @@ def test_shards(kind, photos, root, decodes, monkeypatch):
     check(cached, Crops(photos))
 
 
+@pytest.mark.posix
+def test_a_disk_with_more_room_than_can_be_mapped(photos, root, monkeypatch):
+    usage = shutil.disk_usage(root.parent)._replace(free=1 << 50)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    check(recorded(dataset := Crops(photos), path=root), dataset)
+    assert len(os.listdir(root)) == 1
+
+
 def test_a_sweep_leaves_one_cache(photos, root):
     for dataset in (
         Crops(photos, 16),

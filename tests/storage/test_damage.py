@@ -128,6 +128,7 @@ def test_no_flipped_byte_changes_a_sample_unnoticed(tmp_path, kind, capsys):
     assert noticed > 20
 
 
+@pytest.mark.posix  # On Windows, an open cache has a copy of each file's end, and so of all of a small one.
 @both_backends
 @pytest.mark.parametrize("word", range(6))
 @pytest.mark.parametrize("value", [-8, 2**40, 2**63 - 1])

@@ -7,6 +7,7 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
@@ -315,6 +316,8 @@ class Fake(Double):
     device = torch.device("cuda", 0)
 
     def __init__(self, monkeypatch):
+        if not torch.backends.cuda.is_built():
+            pytest.skip("needs a build of torch with CUDA")
         super().__init__(monkeypatch, eager=True)
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self.operations = []

@@ -12,8 +12,7 @@ from tests.support.common import Custom, assert_same, cache, loader, pictures
 def A():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
-        import albumentations
-    return albumentations
+        return pytest.importorskip("albumentations")
 
 
 def with_mask(self, index):

@@ -3,6 +3,7 @@
 A build fills a file in its folder as it would fill memory, and then moves the entries into the back end.
 """
 
+import errno
 import os
 import shutil
 import stat
@@ -135,7 +136,13 @@ def _staging_store(folder: Path, options: Options, samples: int) -> tuple[KeyedS
         path, "r+b", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o600)
     ) as file:
         capacity = room if options.max_bytes is None else min(room, options.max_bytes)
-        return KeyedStore.in_file(file.fileno(), capacity, ENTRIES_A_SAMPLE * samples), fitted
+        while True:
+            try:
+                return KeyedStore.in_file(file.fileno(), capacity, ENTRIES_A_SAMPLE * samples), fitted
+            except OSError as error:  # A disk may have more room than a process may map.
+                if error.errno != errno.ENOMEM or not capacity:
+                    raise
+                fitted = capacity = capacity // 2
 
 
 def _alike(earlier: StoredLoads | None, options: Options, may_encode: bool) -> StoredLoads | None:

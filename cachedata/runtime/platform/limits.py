@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from . import IS_LINUX
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_LIST = Path("/proc/self/cgroup")
+#: Windows counts a thread's own time in steps of 16 ms.
+thread_time = time.perf_counter if os.name == "nt" else time.thread_time
 
 
 def all_cores(pid: int = 0) -> int:

@@ -191,7 +191,7 @@ def map_files(total: int, files: Callable[[], Iterable[tuple[int, int, int]]]) -
 def map_writable(fd: int, size: int = 0) -> Any:
     if size > os.fstat(fd).st_size:
         set_size(fd, size, sparse=True)
-    return mmap.mmap(fd, 0)
+    return mmap.mmap(fd, size)
 
 
 def read_ahead(first: int, end: int) -> None:
