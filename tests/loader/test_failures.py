@@ -13,6 +13,7 @@ import textwrap
 import threading
 import time
 from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from pathlib import Path
 from types import TracebackType
 
@@ -48,6 +49,8 @@ def resources():
 
 @contextmanager
 def nothing_left():
+    if os.name == "posix":  # The first spawned process would start it, and it stays.
+        resource_tracker.ensure_running()
     gc.collect()
     before = resources()
     gc.disable()  # Cleaning up must not wait for the collector.

@@ -1,5 +1,6 @@
 """The commands, on a dataset that takes the recorded route."""
 
+import gc
 import json
 import sys
 
@@ -55,6 +56,8 @@ def test_from_explain_to_prune(run, kind, photos, root, decodes):
     overwrite(file, at + 9, bytes(9))
     assert "checksums differ for record " in run("verify", code=1)[0]["problem"]
     assert_same_samples(cached, Crops(photos, 8))
+    del cached  # Windows keeps the folder of a file that is mapped.
+    gc.collect()
     assert len(run("prune")["removed"]) == 1 and not list(root.iterdir())
 
 

@@ -133,9 +133,13 @@ def test_a_step_that_decodes_less_of_an_opened_file(folder, workers):
     assert_same_samples(cache(dataset, num_workers=workers), dataset)
 
 
+def sums(x):
+    return x - x.mean(), x.square().sum(), x.sqrt().sum()
+
+
 def test_a_sum_whose_last_bit_depends_on_the_thread_count():
     items = list(torch.rand(4, 3, 300, 300, generator=torch.Generator().manual_seed(0)))
-    dataset = Listed(items, lambda x: (x - x.mean(), x.square().sum(), x.sqrt().sum()))
+    dataset = Listed(items, sums)
     cached = cache(dataset, num_workers=2)
     assert cached.explain().live == []
     assert_same(list(loader(cached, 2)), list(data.DataLoader(dataset, 2, num_workers=1)))
