@@ -34,6 +34,9 @@ def with_ctrl_c(batches, moment):
         if is_ours and next(calls) == moment and os.getpid() == pid:
             raise KeyboardInterrupt
 
+    # Python ignores one that comes in a finalizer, which the collector may run at any moment.
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda caught: caught.exc_type is KeyboardInterrupt or report(caught)
     try:
         sys.setprofile(profile)
         arrived.extend(iterator)
@@ -41,6 +44,7 @@ def with_ctrl_c(batches, moment):
         arrived.extend(iterator)
     finally:
         sys.setprofile(None)
+        sys.unraisablehook = report
     return [[part.tolist() for part in batch] for batch in arrived], next(calls)
 
 
