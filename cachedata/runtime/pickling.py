@@ -32,9 +32,14 @@ def is_packing() -> bool:
 def dumps(value: Any, reducers: Mapping[type, Any] | None = None) -> bytes:
     """Pickle for `pickle.loads`: code that can be imported by its name, and other code by value."""
     with _packing(), io.BytesIO() as file:
+        starting = get_spawning_popen()
         if reducers is None:  # With multiprocessing's, tensors and shared values stay shared.
-            reducers = {} if get_spawning_popen() is None else ForkingPickler(file).dispatch_table
-        _Pickler(file, reducers).dump(value)
+            reducers = {} if starting is None else ForkingPickler(file).dispatch_table
+        (pickler := _Pickler(file, reducers)).dump(value)
+        if starting is not None:
+            # A tensor that was made just to be pickled, as a generator's state is, lives in the memo alone.
+            # Its descriptor must stay open until the process has inherited it.
+            vars(starting).setdefault("cachedata_memos", []).append(pickler.memo.copy())
         return file.getvalue()
 
 

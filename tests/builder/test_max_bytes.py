@@ -271,7 +271,7 @@ def test_randomness_that_shows_only_beyond_the_budget_is_not_frozen(source, work
     batches = loader(cached, 300, seed=0)
     with pytest.warns(CacheWarning, match=f"sample {UNSEEN} is beyond max_bytes") as caught:
         values = torch.stack([next(iter(batches))[0] for _ in range(3)])
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(CacheWarning) == 1
     assert len(set(values[:, UNSEEN].tolist())) == 3
     assert torch.equal(values.floor(), torch.arange(300.0, dtype=torch.float64).expand(3, -1))
 

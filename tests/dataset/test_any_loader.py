@@ -27,6 +27,7 @@ from tests.support.common import (
     assert_same,
     assert_same_samples,
     cache,
+    forking,
     loader,
     pictures,
 )
@@ -105,7 +106,7 @@ def test_what_a_worker_init_fn_sets():
         data.get_worker_info().dataset.offset = 100 * (worker + 1)
 
     cached = cache(Labelled(4))
-    assert values(data.DataLoader(cached, num_workers=2, worker_init_fn=init)) == [100, 201, 102, 203]
+    assert values(data.DataLoader(cached, worker_init_fn=init, **forking(2))) == [100, 201, 102, 203]
     assert everything(cached) == [0, 1, 2, 3]
 
 

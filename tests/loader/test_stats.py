@@ -16,7 +16,7 @@ from cachedata.kernels.runner import Runner
 from cachedata.kernels.threads import Job
 from cachedata.loader import clock
 from cachedata.runtime.processes import Workers
-from tests.support.common import Listed, augmentation, cache, loader, pictures
+from tests.support.common import Listed, augmentation, cache, forking, loader, pictures
 
 pytestmark = pytest.mark.usefixtures("one_probe")
 
@@ -124,7 +124,7 @@ def test_samples_are_counted_however_they_are_batched():
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_verdict_names_the_slow_stage(time, workers):
     def verdict(dataset, step=1, **arguments):
-        batches = loader(dataset, 5, num_workers=workers, **arguments)
+        batches = loader(dataset, 5, **forking(workers), **arguments)
         with patch.object(Workers, "receive", time.taking(5, Workers.receive)):
             train(batches, time, step)
         return str(batches.stats)

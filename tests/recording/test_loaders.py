@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils import data
 from torchvision.transforms import functional as F
 
-from tests.support.common import assert_same, assert_same_samples, cache, loader, seed_all
+from tests.support.common import assert_same, assert_same_samples, cache, forking, loader, seed_all
 from tests.support.disk import OPTIONS, every_store, forked
 from tests.support.recorded import Crops, assert_same_batches, recorded, write_photos
 
@@ -71,7 +71,7 @@ def test_a_seed_fixes_the_batches_whatever_the_workers_the_back_end_and_the_budg
     for cached in caches:
         for workers in (0, 2):
             seed_all(workers)
-            assert_same(epochs(loader(cached, 4, shuffle=True, seed=3, num_workers=workers)), expected)
+            assert_same(epochs(loader(cached, 4, shuffle=True, seed=3, **forking(workers))), expected)
 
 
 @pytest.mark.parametrize(("seed", "workers"), [(3, 0), (None, 2)])

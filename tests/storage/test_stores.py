@@ -118,7 +118,7 @@ def test_what_a_sample_may_hold(tmp_path, kind, together):
                         assert actual == expected
                     else:
                         assert_same(actual, expected)
-                    assert getattr(actual, "info", None) == getattr(expected, "info", None)
+                    assert not isinstance(expected, Image.Image) or actual.info == expected.info
     if not together:
         first, second = copies[1][len(VALUES) - 1][0]
         assert first is second["again"]

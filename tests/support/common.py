@@ -1,6 +1,7 @@
 """Datasets, comparisons and strategies that the tests share."""
 
 import dataclasses
+import multiprocessing
 import os
 import random
 import subprocess
@@ -64,6 +65,12 @@ def cache(dataset, *args, **kwargs):
 
 def loader(dataset, *args, **kwargs):
     return cachedata.DataLoader(dataset, *args, **{"device": "cpu", **kwargs})
+
+
+def forking(workers):
+    """Return a loader's options for workers that inherit what a test has patched or defined."""
+    context = multiprocessing.get_context("fork") if workers else None
+    return {"num_workers": workers, "multiprocessing_context": context}
 
 
 def pixels(height, width, channels, seed=0):

@@ -144,8 +144,10 @@ def test_a_random_step_stays_live_however_rarely_it_fires(draw):
 
 
 @pytest.mark.parametrize("draw", [name for name in DRAWS if name.startswith("own")])
-def test_a_steps_own_generator_does_not_repeat_across_workers_or_epochs(draw):
-    batches = loader(cache(Listed([torch.zeros(1)] * 8, Shift(DRAWS[draw]))), 2, num_workers=2)
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_steps_own_generator_does_not_repeat_across_workers_or_epochs(draw, method):
+    cached = cache(Listed([torch.zeros(1)] * 8, Shift(DRAWS[draw])))
+    batches = loader(cached, 2, num_workers=2, multiprocessing_context=method)
     assert len(torch.cat([values for _ in range(2) for values, _ in batches]).unique()) == 16
 
 

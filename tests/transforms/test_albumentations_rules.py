@@ -19,7 +19,7 @@ from cachedata.transforms.batch_rng import BatchRNG
 from cachedata.transforms.rules.albumentations import arithmetic, binding, tested
 from tests.support import gpus
 from tests.support.catalogue import photo
-from tests.support.common import Custom, assert_same, cache, loader
+from tests.support.common import Custom, assert_same, cache, forking, loader
 from tests.transforms import test_contract
 from tests.transforms.test_contract import SETS, UNLIKELY, least_likely
 
@@ -260,7 +260,7 @@ def assert_collated(tail, returns, workers):
     cached = cache(Custom(lambda self, index: returns(call(self, index)), items, compose))
     numbers, keys = drawing_numbers()
     with numbers, keys:
-        stock = torch.utils.data.DataLoader(cached, 8, num_workers=workers)
+        stock = torch.utils.data.DataLoader(cached, 8, **forking(workers))
         assert_same(next(iter(stock if workers else loader(cached, 8))), expected, 1e-5)
 
 

@@ -14,7 +14,16 @@ from cachedata import stochastic
 from cachedata.batching.pipeline import Pipeline
 from cachedata.transforms.registry import RULES
 from tests.support.catalogue import CASES, Numbers, numbers_for, photo
-from tests.support.common import HAS_KEY_POINTS, Custom, as_kind, assert_same, cache, key_points, loader
+from tests.support.common import (
+    HAS_KEY_POINTS,
+    Custom,
+    as_kind,
+    assert_same,
+    cache,
+    forking,
+    key_points,
+    loader,
+)
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -162,7 +171,7 @@ def test_a_python_step_among_joint_steps(numbered, workers):
         pairs(),
         segmentation(swap_sides),
         Numbers(False),
-        lambda cached: next(iter(loader(cached, 8, num_workers=workers))),
+        lambda cached: next(iter(loader(cached, 8, **forking(workers)))),
     )
     assert explanation.count("per sample") == 1
     assert_same(ours, default_collate(theirs), 1e-5)

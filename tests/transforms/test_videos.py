@@ -13,7 +13,7 @@ from cachedata.transforms.rule import NoRule
 from cachedata.transforms.specs import spec_of
 from tests.support import gpus
 from tests.support.catalogue import CASES, Numbers, numbers_for, photo
-from tests.support.common import Custom, Listed, as_kind, assert_same, cache, loader
+from tests.support.common import Custom, Listed, as_kind, assert_same, cache, forking, loader
 from tests.transforms import test_targets
 from tests.transforms.test_targets import as_one, both, once
 
@@ -65,7 +65,7 @@ def in_a_dict(self, index):
 def test_a_batch_of_videos(numbered, getitem, more, workers):
     items = videos([(3, *size) for _, *size in SHAPES])
     ours, theirs, explanation = both(
-        getitem, items, recipe(*more), Numbers(False), lambda c: next(iter(loader(c, 4, num_workers=workers)))
+        getitem, items, recipe(*more), Numbers(False), lambda c: next(iter(loader(c, 4, **forking(workers))))
     )
     assert explanation.count("per sample") == len(more)
     assert_same(ours, default_collate(theirs), 1e-5)
