@@ -11,8 +11,8 @@ import nox
 nox.options.default_venv_backend = "micromamba"
 nox.options.reuse_venv = "yes"
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
-#: What the tests use, and cannot be installed beside the lowest torch. Its tests are skipped there.
-NEEDS_NEWER_TORCH = ("monai",)
+#: What the tests use, and cannot be installed beside the lowest torch or numpy. Its tests are skipped there.
+NEEDS_NEWER = "monai", "datasets"
 
 
 @nox.session(python=PYTHONS)
@@ -29,7 +29,7 @@ def lowest(session):
     extras = setup["options.extras_require"]
     floors = (setup["options"]["install_requires"] + extras["dask"] + extras["s3"]).replace(">=", "==")
     wanted = (floors + extras["test"]).strip().splitlines()
-    install(session, "--editable", ".", *(line for line in wanted if not line.startswith(NEEDS_NEWER_TORCH)))
+    install(session, "--editable", ".", *(line for line in wanted if not line.startswith(NEEDS_NEWER)))
     run_tests(session)
 
 

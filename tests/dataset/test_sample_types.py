@@ -135,6 +135,8 @@ def frames(image):
 
 @pytest.mark.parametrize("format", ["TIFF", "GIF", "PNG", "MPO"])
 def test_an_image_keeps_its_frames(format):
+    if format == "MPO":
+        pytest.importorskip("PIL", "11.3")  # Earlier ones write a broken third frame.
     dataset = Custom(opened, [clip(format)] * 5, None)
     cached = cache(dataset)
     assert cached.explain().backend == "memory"

@@ -16,7 +16,10 @@ from cachedata.tracing.sites import Sites
 from . import cases
 
 EXPECTED = json.loads((cases.RECORDED / "caches.json").read_text())
-same_bytecode = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="recorded with Python 3.11")
+same_bytecode = pytest.mark.skipif(
+    sys.version_info[:2] != (3, 11) or not version("torchvision").startswith("0.29."),
+    reason="recorded with Python 3.11 and torchvision 0.29",
+)
 
 
 def assert_recorded(name, fields):

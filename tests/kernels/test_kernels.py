@@ -93,7 +93,9 @@ def by_kernels(cached, all_batched=True):
                 lambda key, position, indices: indices.astype(np.uint64),
             ),
             patch.object(
-                BatchRNG, "uniform", lambda self, count: np.tile(np.take(NUMBERS, self.keys), (count, 1))
+                BatchRNG,
+                "uniform",
+                lambda self, count: np.tile(np.take(NUMBERS, self.keys.astype(int)), (count, 1)),
             ),
         ):
             yield [item for item, _ in cached.__getitems__(range(len(cached)))]

@@ -59,7 +59,9 @@ def test_a_fused_sum_is_rounded_once():
     found = stand_ins.fused(a, a, c)
     for value, truth in zip(found, exact, strict=True):
         error = abs(Fraction(float(value)) - truth)
-        assert all(error <= abs(Fraction(float(np.nextafter(value, way))) - truth) for way in (0, 9))
+        assert all(
+            error <= abs(Fraction(float(np.nextafter(value, way))) - truth) for way in np.float32([0, 9])
+        )
     assert found[0] > found[1]
 
 

@@ -316,8 +316,8 @@ class Fake(Double):
     device = torch.device("cuda", 0)
 
     def __init__(self, monkeypatch):
-        if not torch.backends.cuda.is_built():
-            pytest.skip("needs a build of torch with CUDA")
+        if not torch.backends.cuda.is_built() or torch.__version__ < "2.11":
+            pytest.skip("needs a recent build of torch with CUDA")
         super().__init__(monkeypatch, eager=True)
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True)
         self.operations = []

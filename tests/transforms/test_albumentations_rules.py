@@ -126,7 +126,7 @@ def by_library(compose, items):
 
 def drawing_numbers():
     def uniform(self, count):
-        return np.tile(np.take(NUMBERS, self.keys), (count, 1))
+        return np.tile(np.take(NUMBERS, self.keys.astype(int)), (count, 1))
 
     return patch.object(BatchRNG, "uniform", uniform), patch(
         "cachedata.batching.batch.sample_keys", lambda key, position, indices: indices.astype(np.uint64)

@@ -26,7 +26,7 @@ from cachedata.transforms.rule import NoRule
 from cachedata.transforms.specs import common_spec
 from tests.support import gpus
 from tests.support.catalogue import BICUBIC, BILINEAR, BY_POINTS, CASES, SCRIPTED, Case, numbers_for, photo
-from tests.support.common import FEW_KINDS, Listed, as_kind, cache, loader, pixels
+from tests.support.common import FEW_KINDS, HAS_KEY_POINTS, Listed, as_kind, cache, loader, pixels
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -106,10 +106,11 @@ def check_pixels(launch, case, step, reference, items, sets=ON_CPU):
 
 def test_every_rule_has_a_case():
     covered = {getattr(module, case.name) for case in CASES + SCRIPTED for module in case.modules}
-    covered |= {getattr(v2, name) for name in BY_POINTS}
+    covered |= {getattr(v2, name) for name in BY_POINTS if hasattr(v2, name)}
     assert set(RULES) - covered == {torch.nn.Identity, torch.nn.Sequential}
 
 
+@pytest.mark.skipif(not HAS_KEY_POINTS, reason="the manual names later transforms")
 def test_the_manual_says_how_every_transform_runs():
     sections = (Path(__file__).parents[2] / "docs" / "transforms.md").read_text().split("\n## ")
     batched, others = (

@@ -18,6 +18,7 @@ from cachedata.transforms.batch_rng import BatchRNG, sample_keys
 from cachedata.transforms.registry import bind
 from cachedata.transforms.rule import NoRule
 from cachedata.transforms.rules import policies
+from cachedata.transforms.rules.warps import _swaps_sides
 from cachedata.transforms.specs import spec_of
 from tests.support.catalogue import SCRIPTED
 from tests.support.common import Custom, Listed, assert_same, cache, loader
@@ -110,6 +111,22 @@ def test_the_weights_of_a_mix_follow_dirichlets_distribution(alpha):
         assert stats.kstest(beta.cdf(share[share < 0.999]) / beta.cdf(0.999), "uniform").pvalue > UNLIKELY
 
 
+elastic_as_today = pytest.mark.skipif(_swaps_sides(True), reason="it is not batched on this torchvision")
+
+
+@pytest.mark.parametrize("module", [v1, v2])
+def test_elastic_transform_shifts_each_axis_as_far_as_torchvision(module):
+    step, places = (
+        module.ElasticTransform(6.0, 0.0),
+        torch.meshgrid(torch.arange(20.0), torch.arange(80.0), indexing="ij"),
+    )
+    image = torch.stack([*places, places[0]])
+    torch.manual_seed(0)
+    ours = cache(Listed([image] * 2, step)).__getitems__([0, 1])[0][0]
+    shifts = [(each - image)[:2, 8:12, 20:60].abs().median(1).values.mean(1) for each in (ours, step(image))]
+    torch.testing.assert_close(*shifts, rtol=0.5, atol=0)
+
+
 def displaced_by_torchvision(step, keys, *inputs):
     height, width = v2.functional.get_size(inputs[0])
     planes = iter(uniform(torch.arange(2 * height * width), *map(int, keys)).view(2, 1, 1, height, width))
@@ -119,6 +136,7 @@ def displaced_by_torchvision(step, keys, *inputs):
 
 @pytest.mark.parametrize(("module", "kind", "channels"), KINDS)
 @pytest.mark.parametrize("case", ELASTICS, ids=["nearest", "bilinear", "unblurred"])
+@elastic_as_today
 def test_elastic_transform(launch, sets, case, module, kind, channels):
     step, items = case.make(module, 1 if kind == "float" else 255), make_items(kind, channels, RAGGED)
     keys = sample_keys(3, 0, np.arange(len(items)))
@@ -129,6 +147,7 @@ def test_elastic_transform(launch, sets, case, module, kind, channels):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int64])
+@elastic_as_today
 def test_elastic_transform_moves_a_mask_as_torchvision_does(dtype):
     step, items = (
         v2.ElasticTransform(30.0, 2.0, fill={tv_tensors.Mask: 255, "others": 0}),

@@ -27,6 +27,7 @@ from tests.support.common import (
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
+NEAREST = v2.InterpolationMode.NEAREST
 SIZES = [(24, 31), (37, 20), (26, 26), (45, 52)] * 2
 FILLS = {tv_tensors.Image: (9, 8, 7), tv_tensors.Mask: 255, "others": 0}
 GEOMETRY = [
@@ -157,7 +158,7 @@ def test_dtype_leaves_the_mask_alone(numbered):
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.float32])
 def test_masks_of_other_dtypes(numbered, monkeypatch, dtype):
     monkeypatch.setenv("CACHEDATA_KERNELS", "torch" if dtype == torch.int32 else "numba")
-    step = v2.Compose([v2.Pad(2, fill=1), v2.RandomAffine(20, fill=1), v2.Resize(17, "nearest")])
+    step = v2.Compose([v2.Pad(2, fill=1), v2.RandomAffine(20, fill=1), v2.Resize(17, NEAREST)])
     assert_same(*both(jointly, pairs("typed", dtype), step, Numbers(False))[:2])
 
 
@@ -212,10 +213,10 @@ def test_clean_ups_of_boxes_and_key_points(numbered, name):
 def test_with_real_draws_a_mask_still_fits_its_image():
     items = [(tv_tensors.Image(mask[None]), mask) for _, mask in pairs()]
     steps = [
-        v2.RandomResizedCrop(20, interpolation="nearest"),
-        v2.RandomChoice([v2.RandomPerspective(interpolation="nearest"), v2.RandomAffine(40, (0.2, 0.2))]),
+        v2.RandomResizedCrop(20, interpolation=NEAREST),
+        v2.RandomChoice([v2.RandomPerspective(interpolation=NEAREST), v2.RandomAffine(40, (0.2, 0.2))]),
         v2.RandomVerticalFlip(),
-        v2.ElasticTransform(9.0, 1.0, "nearest"),
+        v2.ElasticTransform(9.0, 1.0, NEAREST),
     ]
     images, masks = next(iter(loader(cache(Custom(jointly, items, v2.Compose(steps))), 64, sampler=[0] * 64)))
     assert torch.equal(images[:, 0], masks)

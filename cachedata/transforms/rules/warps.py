@@ -13,10 +13,11 @@ from torchvision.transforms.v2 import functional as F
 from ...kernels.elastic import Elastic
 from ...kernels.inplace_ops import Backend, Grid, Interpolation, Warp
 from ...kernels.primitives import Border
+from ...runtime.rng import fork_rng
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
 from ..points import Points
-from ..rule import Action, NoRule, register, sometimes
+from ..rule import Action, NoRule, is_v2, register, sometimes
 from ..specs import InputSpec
 from . import matrices
 from .settings import backend, fill_values, interpolation, number_range
@@ -181,6 +182,8 @@ def _elastic(step: Any, spec: InputSpec) -> Action:
         raise NoRule("it has no batched rule for boxes and key points")
     if name not in ("nearest", "bilinear"):
         raise NoRule(f"{name} warps have no batched rule")
+    if _swaps_sides(is_v2(step)):
+        raise NoRule("this release of torchvision scales its shifts differently")
     alphas, sigmas = (np.array(each, np.float64) for each in (step.alpha, step.sigma))
     if {alphas.shape, sigmas.shape} != {(2,)} or not np.isfinite((alphas, sigmas)).all():
         raise NoRule("its alpha and sigma are not two finite numbers each")
@@ -197,3 +200,14 @@ def _elastic(step: Any, spec: InputSpec) -> Action:
         batch.forget_info()
 
     return displace
+
+
+@cache
+def _swaps_sides(in_v2: bool) -> bool:
+    """Return whether ElasticTransform divides horizontal shifts by the height, as earlier releases do."""
+    with fork_rng(0), torch.device("cpu"):
+        if in_v2:
+            shifts = v2.ElasticTransform(1.0, 0.0).make_params([torch.zeros(1, 1, 64)])["displacement"]
+        else:
+            shifts = v1.ElasticTransform.get_params([1.0, 1.0], [0.0, 0.0], [1, 64])
+    return bool(shifts[..., 0].abs().max() > 1 / 64)
