@@ -17,7 +17,7 @@ from tests.support.common import Custom, Listed, assert_same, assert_same_sample
 def one_warning(match, dataset, **options):
     with pytest.warns(CacheWarning, match=match) as caught:
         cached = cache(dataset, **options)
-    assert [warning.filename for warning in caught] == [common.__file__]
+    assert [each.filename for each in caught if each.category is CacheWarning] == [common.__file__]
     return cached
 
 

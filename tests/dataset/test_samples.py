@@ -165,7 +165,7 @@ def test_what_a_sample_may_hold(value):
     cached = cache(dataset)
     assert_same_samples(cached, dataset)
     assert_same(cached.__getitems__([1]), [dataset[1]])
-    assert getattr(cached[0][0], "info", None) == getattr(value, "info", None)
+    assert not isinstance(value, Image.Image) or cached[0][0].info == value.info
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -26,7 +26,7 @@ def test_it_imports(name):
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
-        if error.name.partition(".")[0] not in PEERS:
+        if error.name.partition(".")[0] not in (*PEERS, "monai"):
             raise
         pytest.skip(f"needs {error.name}")
     assert Path(module.__file__).is_relative_to(FOLDER)

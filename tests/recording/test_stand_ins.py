@@ -162,7 +162,7 @@ TENSORS = [
     lambda x: (x[0].mul_(0), x)[1],
     lambda x: [plane.float() * 2 for plane in x],
     lambda x: in_thread(lambda: x.float().flip(-1) * 2),
-    lambda x: torch.jit.script(torch.nn.ReLU())(x),
+    lambda x: getattr(torch.jit, "script", lambda module: module)(torch.nn.ReLU())(x),
     lambda x: torch.nn.functional.conv2d(x.float(), torch.ones(1, 3, 1, 1, requires_grad=True)).requires_grad,
 ]
 

@@ -146,7 +146,8 @@ def assert_same(actual, expected, tolerance=0):
     assert type(actual) is type(expected), (actual, expected)
     if isinstance(expected, torch.Tensor):
         torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
-        assert vars(actual) == vars(expected)
+        later = [] if HAS_KEY_POINTS else ["clamping_mode"]  # In boxes that a later torchvision has stored.
+        assert {name: value for name, value in vars(actual).items() if name not in later} == vars(expected)
     elif isinstance(expected, np.ndarray | np.generic):
         np.testing.assert_array_equal(actual, expected, strict=True)
     elif isinstance(expected, dict):

@@ -164,6 +164,8 @@ def test_elastic_transform_moves_a_mask_as_torchvision_does(dtype):
 
 @pytest.mark.parametrize("case", [*MIXES, ELASTICS[1], ELASTICS[2]], ids=lambda case: case.name)
 def test_distribution_and_independence(launch, case):
+    if case.name == "ElasticTransform" and _swaps_sides(True):
+        pytest.skip("it is not batched on this torchvision")
     assert min(least_likely(launch, case.make(v2), case.make(v2))) > UNLIKELY
 
 
