@@ -30,6 +30,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CACHEDATA_DIR", str(tmp_path / "default"))
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
     for library in ("albumentations", "monai", "datasets") if page.name == "libraries.md" else ():
         pytest.importorskip(library)
     assumed, namespace = Assumed(request.getfixturevalue), {"__name__": "__main__"}

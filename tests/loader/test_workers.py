@@ -11,7 +11,7 @@ from torch.utils import data
 
 from cachedata.loader import shared_buffers
 from cachedata.runtime.platform.files import HAS_MEMORY_FILES
-from tests.support.common import assert_same, cache, loader
+from tests.support.common import assert_same, cache, forking, loader
 
 SAMPLES = [torch.full((2000,), float(n)) for n in range(12)]
 
@@ -20,8 +20,8 @@ SAMPLES = [torch.full((2000,), float(n)) for n in range(12)]
 @pytest.mark.parametrize("collate", [torch.stack, lambda samples: samples[0][:3].clone()])
 def test_kept_batches_hold_no_descriptors(collate):
     cached = cache(SAMPLES)
-    before = psutil.Process().num_fds()
-    kept = list(loader(cached, num_workers=1, collate_fn=collate))
+    before = psutil.Process().num_fds()  # A spawned worker would add one for each of the source's tensors.
+    kept = list(loader(cached, collate_fn=collate, **forking(1)))
     assert psutil.Process().num_fds() < before + len(kept) // 2
     assert_same([batch.add_(1) - 1 for batch in kept], list(data.DataLoader(SAMPLES, collate_fn=collate)))
 
