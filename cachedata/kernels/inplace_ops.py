@@ -141,7 +141,7 @@ class BoxBlur(InPlaceOp):
         """Return int64 [batch, axis, (whole radius, weight inside, weight beside, passes)], of 2**24."""
         numbers = np.where(self.chosen[:, None], self.numbers, 0)
         radii = numbers[:, :2].astype(np.float32)
-        whole, weights = radii.astype(np.int64), (2**24 / (radii * 2 + 1)).astype(np.int64)
+        whole, weights = radii.astype(np.int64), (np.float32(2**24) / (radii * 2 + 1)).astype(np.int64)
         passes = numbers[:, [2, 2]].astype(np.int64)
         return np.stack((whole, weights, (2**24 - (2 * whole + 1) * weights) // 2, passes), axis=2)
 

@@ -26,7 +26,8 @@ from .specs import CLASSES, PIL_MODES, InputSpec
 
 #: The latest release against which the rules are tested.
 TESTED = 0, 29
-IS_NEWER = tuple(int(part) for part in torchvision.__version__.split(".")[:2]) > TESTED
+RELEASE = tuple(int(part) for part in torchvision.__version__.split(".")[:2])
+IS_NEWER = RELEASE > TESTED
 
 _DRAWS, _AT_ONCE = 384, 32
 #: Two such samples of one distribution have a larger Kolmogorov distance once in 60,000 times.

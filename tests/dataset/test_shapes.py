@@ -280,8 +280,7 @@ def tokens(folder):
 
 
 def table(transform):
-    from datasets import Dataset
-
+    Dataset = pytest.importorskip("datasets").Dataset
     return Dataset.from_dict({"image": pictures(8), "label": list(range(8))}).with_transform(transform)
 
 

@@ -93,6 +93,9 @@ def turned(picture):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("options", [{}, {"short_side": 9}, {"max_bytes": 3000}, {"backend": "lmdb"}])
 def test_another_default_device(default, workers, options, tmp_path):
+    if workers:  # In the lowest torch, its own loader fails under another default device too.
+        pytest.importorskip("torch", "2.11")
+
     def epoch(folder):
         steps = v1.Compose([v1.ToPILImage(), stochastic(turned), with_tail(v1.CenterCrop(8))])
         location = {"path": tmp_path / folder} if "backend" in options else {}

@@ -123,9 +123,7 @@ def test_blurs_are_exact(lowered, kind, channels):
         item.filter(kind((x, y))) for item, (y, x) in zip(items, (radii * chosen).T.tolist(), strict=True)
     ]
     for ours in lowered(items, lower):
-        assert off_by(ours, expected) <= Image.__version__.startswith(
-            "11."
-        )  # Its Gaussian may be a level away.
+        assert off_by(ours, expected) == 0
 
 
 def test_a_negative_box_is_refused(lowered):

@@ -79,7 +79,8 @@ COLOURS = [
     (A.GaussianBlur(p=1), 1),
     (A.GaussianBlur((3, 7), p=1), 1),
     (A.Normalize(), 1e-5),
-    (A.Normalize(0.5, 0.25), 1e-5),
+    # Under numpy 1, plain numbers give it float64, which is not batched.
+    (A.Normalize(0.5, 0.25) if np.__version__ >= "2" else A.Normalize([0.5], [0.25]), 1e-5),
     (A.ToFloat(), 0),
     (A.ToTensorV2(), 0),
 ]

@@ -293,6 +293,8 @@ def test_the_contract_fails_for_one_draw_that_neighbours_share(launch):
 )
 @pytest.mark.parametrize("value", [torch.tensor(0.75), torch.tensor(100, dtype=torch.uint8)])
 def test_noise_follows_torchvision(launch, kernels, step, value):
+    if value.dtype == torch.uint8 and type(step) is v2.GaussianNoise:
+        pytest.importorskip("torchvision", "0.24")
     items = [value.expand(3, 64, 70)] * 12
     torch.manual_seed(0)
     ours = torch.stack(launch(step, items, sample_keys(7, 0, np.arange(12)), kernels))

@@ -13,6 +13,7 @@ from ...kernels.inplace_ops import Patch
 from ..batch_rng import BatchRNG
 from ..lowering import Lowering
 from ..rule import Action, NoRule, is_v2, register, sometimes
+from ..self_check import RELEASE
 from ..specs import InputSpec
 from .settings import backend, number_range, per_channel
 
@@ -57,6 +58,8 @@ def _noise(step: Any, spec: InputSpec) -> Action:
     backend(step, spec)
     if not spec.is_tensor:
         raise NoRule("its input is not a tensor")
+    if spec.dtype == torch.uint8 and RELEASE < (0, 24):
+        raise NoRule("this release of torchvision adds noise only to floats")
     (mean, _), (sigma, _) = number_range([step.mean] * 2), number_range([step.sigma] * 2, 0)
     white = 255 if spec.dtype == torch.uint8 else 1
     means = (mean * white,) * spec.channels
