@@ -32,6 +32,7 @@ from tests.support.common import (
     assert_same_samples,
     augmentation,
     cache,
+    forking,
     loader,
     pictures,
     write_image_folder,
@@ -135,7 +136,7 @@ def test_a_live_step_fails_in_its_turn_and_the_epoch_can_go_on(folder, workers, 
         raise error
 
     cached = failing(folder, fail)
-    batches, seen = iter(loader(cached, 1, num_workers=workers)), 0
+    batches, seen = iter(loader(cached, 1, **forking(workers))), 0
     with (
         nothing_left(),
         pytest.raises(CacheError, match=r"sample 21 \(.*017\.jpg\) failed in step: .*why") as caught,
