@@ -21,6 +21,7 @@ from torchvision.datasets import ImageFolder
 
 from cachedata import CacheError, CacheWarning
 from cachedata.builder.executors import dispatch
+from cachedata.builder.fingerprint.file_tracker import FileTracker
 from cachedata.runtime import pickling
 from tests.support.common import Custom, Listed, assert_same_samples, augmentation, cache, pictures
 from tests.support.disk import (
@@ -106,6 +107,15 @@ def test_threads_leave_the_generators_alone_and_need_no_pickle(tmp_path):
     assert_same_samples(cached, dataset)
     with processes() as pool, pytest.raises(CacheError, match=r"cannot be sent.*lock"):
         cache(dataset, path=tmp_path / "other", executor=pool)
+
+
+def test_the_cache_that_is_being_built_is_no_source(tmp_path):
+    building, source = tmp_path / "0123456789abcdef.partial", tmp_path / "data.partial"
+    tracker = FileTracker(absolute=True)
+    with tracker:
+        for path in (building, building / "shard", source):
+            path.exists()
+    assert list(tracker.paths) == [str(source)]
 
 
 @pytest.mark.linux

@@ -137,6 +137,7 @@ def sums(x):
     return x - x.mean(), x.square().sum(), x.sqrt().sum()
 
 
+@pytest.mark.linux  # Elsewhere a build this short stays in one process, with all its threads.
 def test_a_sum_whose_last_bit_depends_on_the_thread_count():
     items = list(torch.rand(4, 3, 300, 300, generator=torch.Generator().manual_seed(0)))
     dataset = Listed(items, sums)

@@ -226,6 +226,7 @@ def cropped_by_torchvision(step, rng, *inputs):
     ],
 )
 def test_iou_crop(step, format, dtype):
+    torch.manual_seed(0)
     items, generators, make = detection_items(format, dtype), [], BatchRNG
     cached = cache(Custom(jointly, items, step))
     assert "per sample" not in str(cached.explain())

@@ -1,6 +1,7 @@
 """Learns a dataset's files while it is read: from Python's audit events, and a few calls that raise none."""
 
 import os
+import re
 import stat
 import sys
 import threading
@@ -20,6 +21,7 @@ from ...introspect.libraries import is_installed
 from ...runtime.log import log_ignored
 from ...runtime.platform.file_use import locked_inodes
 from ...runtime.platform.files import KERNEL_FOLDERS
+from ...storage.files import UNFINISHED
 from ...storage.sources import FOLDER, Entry, Stamp, content_hash, stamp_of
 from ...tracing.plan import Plan
 
@@ -29,6 +31,8 @@ _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _TICK, _COARSE_TICK = 10**7, 2 * 10**9
 #: On Windows, from Python 3.12, these look for a file without calling `os.stat`.
 _PAST_STAT = [(os.path, name) for name in ("exists", "isfile") if isbuiltin(getattr(os.path, name))]
+#: A cache that is being built. The thread that gathers its shards looks at it while others read samples.
+_BEING_BUILT = re.compile(rf"[0-9a-f]{{16}}{re.escape(UNFINISHED)}(?![^/\\])")
 _listeners: list["FileTracker"] = []
 #: Those that note what other threads open between the reads.
 _overhearing: list["FileTracker"] = []
@@ -193,7 +197,7 @@ def is_database_lock(path: str) -> bool:
 
 
 def _report(path: str, flags: int = 0) -> None:
-    if is_database_lock(path):
+    if is_database_lock(path) or _BEING_BUILT.search(path):
         return
     if not (path.endswith(".py") or path.startswith(KERNEL_FOLDERS) or is_installed(path)):
         for listener in _listeners:
