@@ -170,12 +170,14 @@ class ReadHistory:
     def note(self, indices: np.ndarray, reads: np.ndarray) -> bool:
         """Return whether this is the first batch in which most samples have read others than last time."""
         ended = np.concatenate([reads, np.zeros((1, len(indices)), np.int64)])
-        place, ended = np.s_[: len(ended), indices % self._length], np.where(ended, ended, _NO_READS)
-        earlier, self._reads[place] = self._reads[place], ended
-        if self._has_varied[0] or ((earlier > 0) & (earlier != ended)).any(axis=0).mean() <= 0.5:
-            return False
-        self._has_varied[0] = True
-        return True
+        ended, columns = np.where(ended, ended, _NO_READS), indices % self._length
+        is_first = False
+        if not self._has_varied[0]:
+            earlier = self._reads[: len(ended), columns]
+            if is_first := bool(((earlier > 0) & (earlier != ended)).any(axis=0).mean() > 0.5):
+                self._has_varied[0] = True
+        self._reads[: len(ended), columns] = ended
+        return is_first
 
     def corrected(self, indices: np.ndarray, guess: np.ndarray) -> np.ndarray:
         columns = indices % self._length

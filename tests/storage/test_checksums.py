@@ -10,7 +10,7 @@ import pytest
 
 from cachedata import CachedDataset, CacheError
 from cachedata.runtime import machine
-from cachedata.runtime.platform import system
+from cachedata.runtime.platform.memory import MAPS_FOLLOW_WRITES
 from cachedata.storage import checksums, disk
 from cachedata.storage.backends.lmdb_backend import LmdbWriter
 from cachedata.storage.backends.protocol import Fetched
@@ -48,7 +48,7 @@ def test_a_flipped_bit_is_an_error_and_then_a_rebuild(tmp_path, kind, field, cap
     dataset = noisy()
     cached = lasting(dataset, tmp_path, kind)
     flip(folder_of(cached), dataset.items[17][field])
-    if not system.MAPS_FOLLOW_WRITES:
+    if not MAPS_FOLLOW_WRITES:
         cached = CachedDataset.open(folder_of(cached))
     # One piece of a compressed cache has several records.
     sample = r"sample \d+" if (kind, field) == ("zstd", "ragged") else "sample 17"

@@ -102,7 +102,7 @@ def _names(holder: Any, child: str, names: set[str]) -> set[str]:
 
 def _shape(value: Any, folder: str) -> Shape:
     if isinstance(value, str | PurePath):
-        return None if not is_within(str(value), folder) else FOLDER if str(value) == folder else INSIDE
+        return FOLDER if str(value) == folder else INSIDE if is_within(str(value), folder) else None
     if type(value) not in (list, tuple):
         return None if type(value) in (int, float, bool, type(None)) else _doubt()
     shapes = [_shape(item, folder) for item in value]
